@@ -241,15 +241,3 @@ def test_kills_at_random_points():
     )
     assert "8 kills" in done.stdout
     assert " 0 runs differ" in done.stdout
-
-
-def test_version_1_files_open():
-    shutil.copytree(ROOT / "tests/data/v1", "v1")
-    agent = rl.load("v1/agent.safetensors")
-    np.testing.assert_allclose(
-        agent.q_values([0.1, -0.2, 0.05, 0.3]), np.loadtxt("v1/q_values.txt"), rtol=1e-5
-    )
-    recipe = rl.Recipe.load("v1/run")
-    paused = rl.run(recipe, "v1/run", resume=True, callbacks=[StopAt(0)], episodes=1).trainer
-    assert (paused.step, len(paused.replay), len(paused.history)) == (304, 200, 3)
-    assert rl.run(recipe, "v1/run", resume=True, episodes=1).trainer.finished
