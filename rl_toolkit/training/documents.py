@@ -1,6 +1,5 @@
 """Reads TOML, YAML and JSON as people save them, into plain data of bounded size."""
 
-import codecs
 import json
 import re
 import tomllib
@@ -20,16 +19,10 @@ _TOO_DEEP = f"it is nested more than {MAX_DEPTH} levels deep"
 
 
 def _decode(raw: bytes) -> str:
-    if raw.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        return raw.decode("utf-32")
-    if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return raw.decode("utf-16")
-    if b"\0" in raw[:2]:
-        return raw.decode("utf-16-be" if raw[0] == 0 else "utf-16-le")
-    try:
-        return raw.decode("utf-8-sig")
-    except UnicodeDecodeError:
-        return raw.decode("cp1252")
+    from bs4 import UnicodeDammit  # Only a run that reads a file waits for this import.
+
+    encodings = [json.detect_encoding(raw), "cp1252"]
+    return UnicodeDammit(raw, user_encodings=encodings).unicode_markup or ""
 
 
 def _unique(pairs: list[tuple[Any, Any]]) -> dict[Any, Any]:

@@ -29,6 +29,16 @@ def test_files_as_people_save_them(form, encoding):
     assert type(rl.Recipe.load(path).steps) is int
 
 
+@pytest.mark.parametrize(
+    "encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "cp1252"]
+)
+@pytest.mark.parametrize("text", ["", "é", "Zürich €5", "50° “q” ½", "Größe, año"])
+def test_short_text_in_each_encoding(text, encoding):
+    """Detectors that go by statistics misread files as short as these."""
+    Path("short.toml").write_bytes(f'env_kwargs = {{a = "{text}", b = [1, 2]}}'.encode(encoding))
+    assert rl.Recipe.load("short.toml").env_kwargs == {"a": text, "b": [1, 2]}
+
+
 BOMB = "a0: &a0 [1, 1]\n" + "".join(f"a{i + 1}: &a{i + 1} [{f'*a{i}, ' * 9}]\n" for i in range(12))
 
 
