@@ -1,20 +1,8 @@
-"""The DQN agent. Its variants are settings that compose, never subclasses."""
+"""The DQN agent. Its variants are settings that compose, never subclasses.
 
-import importlib
-from typing import TYPE_CHECKING, Any
+The names in `__init__.pyi` load on first use, so that listing the settings needs no NumPy.
+"""
 
-from rl_toolkit.agents.config import DQNConfig
+import lazy_loader
 
-if TYPE_CHECKING:
-    from rl_toolkit.agents.agent import DQNAgent
-    from rl_toolkit.agents.learning import Loss, UpdateResult, td_loss
-
-__all__ = ["DQNAgent", "DQNConfig", "Loss", "UpdateResult", "td_loss"]
-
-
-def __getattr__(name: str) -> Any:
-    # Loaded on use, so that the command line can list the settings without importing NumPy.
-    if name not in __all__:
-        raise AttributeError(f"module '{__name__}' has no attribute '{name}'")
-    module = "agent" if name == "DQNAgent" else "learning"
-    return getattr(importlib.import_module(f"{__name__}.{module}"), name)
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

@@ -5,9 +5,9 @@ import typing
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
-from rl_toolkit import __version__
 from rl_toolkit.errors import InputError, suggestion
 from rl_toolkit.training.fields import FIELDS, NESTED
+from rl_toolkit.version import __version__
 
 
 class Parser(argparse.ArgumentParser):

@@ -4,7 +4,6 @@ from typing import Any
 
 import numpy as np
 
-from rl_toolkit import __version__
 from rl_toolkit.agents import acting
 from rl_toolkit.agents.agent import DQNAgent
 from rl_toolkit.agents.losses import best_action
@@ -18,6 +17,7 @@ from rl_toolkit.envs.spaces import MASK_KEY, Space
 from rl_toolkit.errors import InputError, require
 from rl_toolkit.program.ir import BOOL, Type
 from rl_toolkit.storage.atomic import PathLike, replacing
+from rl_toolkit.version import __version__
 
 OPSET, IR_VERSION = 18, 8
 _OUTPUTS = ("q_values", "action")

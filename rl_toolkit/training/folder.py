@@ -11,13 +11,13 @@ from typing import Any
 import filelock
 import numpy as np
 
-from rl_toolkit import __version__
 from rl_toolkit.agents.files import AGENT_FILE
 from rl_toolkit.errors import FileError, InputError
 from rl_toolkit.replay import chunks
 from rl_toolkit.replay.buffer import ReplayBuffer
 from rl_toolkit.storage import archive
 from rl_toolkit.storage.atomic import PathLike
+from rl_toolkit.version import __version__
 
 RECIPE_FILE, METRICS_FILE, LAST_FILE = "recipe.toml", "metrics.csv", "last.safetensors"
 SCORE_FILE = "score.json"
