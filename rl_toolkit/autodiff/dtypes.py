@@ -1,24 +1,25 @@
 """How Python values become arrays, and which dtype two operands meet in."""
 
 import functools
-from typing import Any
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from rl_toolkit.errors import brief
 from rl_toolkit.program.ir import DTYPES, FLOAT32, FLOAT64, Array, DType
 
+Axes = int | tuple[int, ...] | None
 _RANK = {"b": 0, "u": 1, "i": 1, "f": 2}
 
 
-def as_dtype(dtype: Any) -> DType:
+def as_dtype(dtype: DTypeLike) -> DType:
     found: DType = np.dtype(dtype)
     if found not in DTYPES:
         raise TypeError(f"A tensor holds bool, integers, float32 or float64, not {found}.")
     return found
 
 
-def as_array(data: Any, dtype: Any = None) -> Array:
+def as_array(data: object, dtype: DTypeLike | None = None) -> Array:
     """A contiguous copy. Python floats become float32, and arrays keep their dtype."""
     array = np.array(data, dtype=dtype, order="C")
     if array.dtype.kind not in _RANK:
@@ -41,7 +42,7 @@ def promote(first: DType, second: DType, second_is_weak: bool = False) -> DType:
     return first if gap < 0 or second_is_weak else np.promote_types(first, second)
 
 
-def as_axes(axis: int | tuple[int, ...] | None, ndim: int) -> tuple[int, ...]:
+def as_axes(axis: Axes, ndim: int) -> tuple[int, ...]:
     if axis is None:
         return tuple(range(ndim))
     return tuple(sorted(np.lib.array_utils.normalize_axis_tuple(axis, ndim)))

@@ -88,6 +88,7 @@ class NoisyLinear(Module):
         if x.size == n:  # For one input, it is cheaper to perturb that than the weight.
             return y + linear(x * noise[:n], self.weight_sigma, self.bias_sigma) * noise[n:]
         weight = self.mean.weight + self.weight_sigma * noise[n:, None] * noise[:n]
+        assert self.mean.bias is not None
         return linear(x, weight, self.bias_sigma * noise[n:] + self.mean.bias)
 
 

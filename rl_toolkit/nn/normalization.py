@@ -29,7 +29,7 @@ class LayerNorm(Module):
             )
         centred = x - x.mean(axes, keepdims=True)
         y = centred * (1 / ((centred * centred).mean(axes, keepdims=True) + self.eps).sqrt())
-        return y if self.weight is None else y * self.weight + self.bias
+        return y if self.weight is None or self.bias is None else y * self.weight + self.bias
 
 
 class _BatchNorm(Module):

@@ -12,6 +12,8 @@ import numpy as np
 Shape = tuple[int, ...]
 DType = np.dtype[Any]
 Array = np.ndarray[Any, Any]
+Params = tuple[Any, ...]
+"""A primitive's static parameters, which differ from one primitive to the next."""
 
 BOOL: DType = np.dtype(bool)
 INT64: DType = np.dtype(np.int64)

@@ -71,7 +71,8 @@ def _class(name, kind, public):
         yield f"{name}.{field.name}", "attribute"
         if typing.get_origin(field.type) is typing.Literal:
             yield from ((f"{name}({field.name}={x})", "choice") for x in field.type.__args__)
-    for owner in reversed([x for x in kind.__mro__[:-1] if x not in bases]):
+    inherited = {ancestor for base in bases for ancestor in base.__mro__}
+    for owner in reversed([x for x in kind.__mro__[:-1] if x not in inherited]):
         for member, value in vars(owner).items():
             special = member.startswith("__") and inspect.isfunction(value)
             if special and member not in PROTOCOLS:

@@ -1,0 +1,100 @@
+"""Functions along axes."""
+
+from __future__ import annotations
+
+import math
+from typing import TYPE_CHECKING
+
+from numpy.lib.array_utils import normalize_axis_index
+
+from rl_toolkit.autodiff.dtypes import Axes, as_axes
+from rl_toolkit.program import reductions, shaping
+from rl_toolkit.program.ir import BOOL, INT64, Primitive
+
+if TYPE_CHECKING:
+    from rl_toolkit.autodiff.tensor import Tensor
+
+
+class AlongAxes:
+    __slots__ = ()
+
+    def _reduce(self: Tensor, op: Primitive, axis: Axes, keepdims: bool) -> Tensor:
+        axes = as_axes(axis, self.ndim)
+        result = self._bind(op, (self,), (axes,))
+        if keepdims:
+            return result
+        kept = tuple([n for i, n in enumerate(self.shape) if i not in axes])
+        return self._bind(shaping.reshape, (result,), (kept,))
+
+    def _widened(self: Tensor) -> Tensor:
+        return self if self.dtype.kind == "f" else self.astype(INT64)
+
+    def sum(self: Tensor, axis: Axes = None, keepdims: bool = False) -> Tensor:
+        return self._widened()._reduce(reductions.reduce_sum, axis, keepdims)
+
+    def mean(self: Tensor, axis: Axes = None, keepdims: bool = False) -> Tensor:
+        return self.sum(axis, keepdims) / self._count(axis)
+
+    def var(self: Tensor, axis: Axes = None, keepdims: bool = False, ddof: int = 0) -> Tensor:
+        centred = self - self.mean(axis, keepdims=True)
+        return (centred * centred).sum(axis, keepdims) / max(self._count(axis) - ddof, 0)
+
+    def std(self: Tensor, axis: Axes = None, keepdims: bool = False, ddof: int = 0) -> Tensor:
+        return self.var(axis, keepdims, ddof).sqrt()
+
+    def _count(self: Tensor, axis: Axes) -> int:
+        if axis is None:
+            return self.size
+        return math.prod(self.shape[i] for i in as_axes(axis, self.ndim))
+
+    def max(self: Tensor, axis: Axes = None, keepdims: bool = False) -> Tensor:
+        return self._reduce(reductions.reduce_max, axis, keepdims)
+
+    def min(self: Tensor, axis: Axes = None, keepdims: bool = False) -> Tensor:
+        return self._reduce(reductions.reduce_min, axis, keepdims)
+
+    def any(self: Tensor, axis: Axes = None, keepdims: bool = False) -> Tensor:
+        truths = self.astype(BOOL)
+        return truths.max(axis, keepdims) if self.size else truths.sum(axis, keepdims) > 0
+
+    def all(self: Tensor, axis: Axes = None, keepdims: bool = False) -> Tensor:
+        return ~(~self.astype(BOOL)).any(axis, keepdims)
+
+    def argmax(self: Tensor, axis: int | None = None, keepdims: bool = False) -> Tensor:
+        """The first position of the largest element. As in NumPy, NaN counts as the largest."""
+        if axis is None:
+            position = self.flatten().argmax(0)
+            return position.reshape((1,) * self.ndim) if keepdims else position
+        axis, x = normalize_axis_index(axis, self.ndim), self.detach()
+        n = self.shape[axis]
+        positions = self._bind(shaping.iota, (), (n,), self.device)
+        positions = positions.reshape(n, *[1] * (self.ndim - axis - 1))
+        hits = (x == x.max(axis, keepdims=True)) | (x != x)
+        return self._where(hits, positions, n).min(axis, keepdims)
+
+    def argmin(self: Tensor, axis: int | None = None, keepdims: bool = False) -> Tensor:
+        return (-self._widened()).argmax(axis, keepdims)
+
+    def cumsum(self: Tensor, axis: int | None = None) -> Tensor:
+        if axis is None:
+            return self.flatten().cumsum(0)
+        return self._bind(
+            reductions.cumsum, (self._widened(),), (normalize_axis_index(axis, self.ndim),)
+        )
+
+    def _peak(self: Tensor, axis: Axes) -> Tensor:
+        peak = self.detach().max(axis, keepdims=True)
+        return self._where(peak.isfinite(), peak, 0)
+
+    def logsumexp(self: Tensor, axis: Axes = None, keepdims: bool = False) -> Tensor:
+        peak = self._peak(axis)
+        logged = (self - peak).exp().sum(axis, keepdims).log()
+        return logged + peak.reshape(logged.shape)
+
+    def softmax(self: Tensor, axis: int = -1) -> Tensor:
+        weights = (self - self._peak(axis)).exp()
+        return weights / weights.sum(axis, keepdims=True)
+
+    def log_softmax(self: Tensor, axis: int = -1) -> Tensor:
+        shifted = self - self._peak(axis)
+        return shifted - shifted.exp().sum(axis, keepdims=True).log()

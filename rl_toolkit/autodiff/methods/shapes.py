@@ -1,0 +1,54 @@
+"""Functions that change only the shape."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, SupportsIndex
+
+from numpy.lib.array_utils import normalize_axis_index
+
+from rl_toolkit.autodiff.dtypes import Axes, as_axes
+from rl_toolkit.program import shaping
+from rl_toolkit.program.ir import Shape
+
+if TYPE_CHECKING:
+    from rl_toolkit.autodiff.tensor import Tensor
+
+Sizes = SupportsIndex | Sequence[SupportsIndex]
+
+
+class Shapes:
+    __slots__ = ()
+
+    def reshape(self: Tensor, *shape: Sizes) -> Tensor:
+        sizes = _sizes(shape)
+        if sizes.count(-1) == 1 and (known := -math.prod(sizes)) and not self.size % known:
+            sizes = tuple(self.size // known if n == -1 else n for n in sizes)
+        return self._bind(shaping.reshape, (self,), (sizes,))
+
+    def flatten(self: Tensor) -> Tensor:
+        return self.reshape(self.size)
+
+    def transpose(self: Tensor, *axes: Sizes) -> Tensor:
+        order = _sizes(axes) if axes else range(self.ndim)[::-1]
+        normal = tuple(normalize_axis_index(axis, self.ndim) for axis in order)
+        return self._bind(shaping.transpose, (self,), (normal,))
+
+    @property
+    def T(self: Tensor) -> Tensor:  # noqa: N802
+        return self.transpose()
+
+    def squeeze(self: Tensor, axis: Axes = None) -> Tensor:
+        ones = tuple(i for i, n in enumerate(self.shape) if n == 1)
+        gone = ones if axis is None else as_axes(axis, self.ndim)
+        return self.reshape([n for i, n in enumerate(self.shape) if i not in gone])
+
+    def broadcast_to(self: Tensor, shape: Sequence[int]) -> Tensor:
+        return self._bind(shaping.broadcast, (self,), (_sizes([shape]),))
+
+
+def _sizes(arguments: Sequence[Sizes]) -> Shape:
+    """Sizes that were given either one by one or as one sequence."""
+    nested = len(arguments) == 1 and isinstance(arguments[0], tuple | list)
+    return tuple(map(int, arguments[0] if nested else arguments))  # type: ignore[arg-type]
