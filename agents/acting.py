@@ -11,13 +11,13 @@ import numpy as np
 
 from rl_toolkit.agents.heads import Prediction, head_of
 from rl_toolkit.agents.losses import best_action
-from rl_toolkit.autodiff.context import scope
 from rl_toolkit.autodiff.indexing import check
 from rl_toolkit.autodiff.jit import Jit
 from rl_toolkit.autodiff.tensor import Tensor, tensor, where
 from rl_toolkit.autodiff.trees import flatten, map_leaves
 from rl_toolkit.envs.actions import actions_of
 from rl_toolkit.errors import DivergenceError
+from rl_toolkit.nn.modes import Mode, inference
 from rl_toolkit.program.ir import Array, Shape
 
 if TYPE_CHECKING:
@@ -26,14 +26,14 @@ if TYPE_CHECKING:
 compiled = functools.cache(Jit)
 
 
-def predict(agent: DQNAgent, parts: Sequence[Tensor], mode: str = "eval") -> Prediction:
+def predict(agent: DQNAgent, parts: Sequence[Tensor], mode: Mode = Mode.EVAL) -> Prediction:
     space = agent._observation_space
-    with scope(mode=mode, grad_enabled=False):
+    with inference(mode):
         x = agent.encoder(space.join(iter(parts)) if space else parts[0])
         return head_of(agent.config).predict(agent.model, x)
 
 
-def q_values(agent: DQNAgent, parts: Sequence[Tensor], mode: str = "eval") -> Tensor:
+def q_values(agent: DQNAgent, parts: Sequence[Tensor], mode: Mode = Mode.EVAL) -> Tensor:
     return predict(agent, parts, mode).q
 
 
@@ -46,7 +46,7 @@ def choose(
     parts: Sequence[Tensor],
     mask: Tensor | None,
     epsilon: Any = None,
-    mode: str = "eval",
+    mode: Mode = Mode.EVAL,
 ) -> Tensor:
     """The number of the best legal action, or with probability `epsilon` of a random one."""
     q = q_values(agent, parts, mode)
@@ -102,7 +102,7 @@ def prepare(agent: DQNAgent, function: Callable[..., Any], *arguments: Any) -> A
 class Chooser:
     """Calls `choose` with the least Python between calls. For one thread at a time."""
 
-    def __init__(self, mode: str = "eval") -> None:
+    def __init__(self, mode: Mode = Mode.EVAL) -> None:
         self._mode = mode
         self._call: Any = None
 

@@ -177,7 +177,7 @@ class DQNAgent(Stateful):
             single.expect(self, parts[0], legal)
             return single.act(self, [x[0] for x in parts], legal, epsilon)
         chance = np.array(epsilon) if epsilon else None
-        numbers = acting.call(self, acting.choose, parts, legal, chance, "eval").numpy()
+        numbers = acting.call(self, acting.choose, parts, legal, chance).numpy()
         return actions_of(self._action_space).table[numbers] if self._action_space else numbers
 
     def q_values(self, obs: Any) -> Array:

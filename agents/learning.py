@@ -17,6 +17,7 @@ from rl_toolkit.autodiff.indexing import check
 from rl_toolkit.autodiff.tensor import Tensor, full, where
 from rl_toolkit.envs.actions import actions_of
 from rl_toolkit.errors import DivergenceError, InputError
+from rl_toolkit.nn.modes import inference
 from rl_toolkit.program.ir import INT64, Array
 from rl_toolkit.replay.batch import Batch
 
@@ -63,7 +64,7 @@ def td_loss(agent: DQNAgent, batch: Batch, target: DQNAgent) -> Loss:
     action = _action_numbers(agent, batch.action, q.shape)
     taken = one_hot(action, q.shape[1]).astype(q.dtype)
 
-    with scope(mode="eval", grad_enabled=False):
+    with inference():
         returns, probabilities = _targets(agent, batch, target, x, action)
 
     each = head.loss(weigh(taken, prediction.outputs), prediction.fractions, returns, probabilities)
@@ -138,7 +139,7 @@ def objective(agent: DQNAgent, batch: Batch, target: DQNAgent) -> Loss:
         raise InputError(
             f"`loss_fn` must return a Loss or a scalar tensor, not {type(found).__name__}."
         )
-    with scope(mode="eval", grad_enabled=False):
+    with inference():
         return td_loss(agent, batch, target)._replace(value=found)
 
 

@@ -10,10 +10,10 @@ import numpy as np
 from rl_toolkit import nn
 from rl_toolkit.agents.config import DQNConfig
 from rl_toolkit.agents.heads import head_of
-from rl_toolkit.autodiff.context import scope
 from rl_toolkit.autodiff.functions import concatenate
 from rl_toolkit.autodiff.tensor import Tensor, arange, tensor
 from rl_toolkit.errors import InputError
+from rl_toolkit.nn.modes import inference
 from rl_toolkit.program.ir import Shape
 
 ACTIVATIONS: dict[str, Callable[[], nn.Module]] = {
@@ -69,7 +69,7 @@ def _measured(features: Any, shapes: Any) -> int:
 
     if not isinstance(features, nn.Module):
         raise InputError(f"`features` must return an nn.Module, not {type(features).__name__}.")
-    with scope(mode="eval", grad_enabled=False):
+    with inference():
         out = features(
             {k: blank(x) for k, x in shapes.items()} if isinstance(shapes, dict) else blank(shapes)
         )

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from rl_toolkit.autodiff.tracing import Trace
@@ -14,15 +14,15 @@ if TYPE_CHECKING:
 class _Context(threading.local):
     grad_enabled = True
     trace: Trace | None = None
-    mode: str | None = None
-    """Stands in for every module's own mode: "eval", or "explore", which keeps weight noise."""
+    mode: Hashable = None
+    """Set and read by the layers above. A compiled call is traced once for each value."""
 
 
 context = _Context()
 
 
 @contextmanager
-def scope(**settings: Any) -> Iterator[None]:
+def scope(**settings: object) -> Iterator[None]:
     before = {name: getattr(context, name) for name in settings}
     vars(context).update(settings)
     try:

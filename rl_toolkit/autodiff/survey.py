@@ -10,6 +10,7 @@ import dis
 import functools
 import weakref
 from collections.abc import Callable, Iterator
+from enum import Enum
 from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
@@ -18,7 +19,7 @@ from rl_toolkit.autodiff.tensor import Tensor
 from rl_toolkit.autodiff.variable import Variable
 from rl_toolkit.devices import Device
 
-_PLAIN = (type(None), bool, int, float, str, bytes, Device)
+_PLAIN = (type(None), bool, int, float, str, bytes, Device, Enum)
 _UNBOUND = object()
 _OBJECT_DEPTH = 2
 

@@ -10,6 +10,7 @@ from rl_toolkit.autodiff.indexing import check
 from rl_toolkit.autodiff.tensor import Tensor, as_tensor, where
 from rl_toolkit.autodiff.variable import RandomStream
 from rl_toolkit.nn import init
+from rl_toolkit.nn.modes import Mode
 from rl_toolkit.nn.module import Module, Parameter, positive_size
 
 
@@ -80,7 +81,7 @@ class NoisyLinear(Module):
 
     def forward(self, x: Tensor) -> Tensor:
         y: Tensor = self.mean(x)
-        if not self.training and context.mode != "explore":
+        if not self.training and context.mode is not Mode.NOISY:
             return y
         n = self.mean.in_features
         draws = self.stream.normal((n + self.mean.out_features,), y.dtype)

@@ -10,6 +10,7 @@ from rl_toolkit.agents.agent import DQNAgent
 from rl_toolkit.envs.stepping import Stepper
 from rl_toolkit.errors import InputError, brief
 from rl_toolkit.nn import NoisyLinear
+from rl_toolkit.nn.modes import Mode
 from rl_toolkit.program.ir import Array
 from rl_toolkit.training.config import TrainConfig
 
@@ -37,7 +38,7 @@ class Explorer:
             rule,
         )
         self._warm_up = config.learning_starts if config.q_lambda is None else 0
-        self._choose = acting.Chooser("explore").choose
+        self._choose = acting.Chooser(Mode.NOISY).choose
         self._block, self._draws = -1, np.zeros(0)
         self._listed: list[float] = []
 
@@ -102,7 +103,7 @@ class Explorer:
 
     def _by_rule(self, parts: list[Array], mask: Array | None) -> Array:
         assert self._rule
-        q = acting.call(self._agent, acting.q_values, parts, "explore").numpy()
+        q = acting.call(self._agent, acting.q_values, parts, Mode.NOISY).numpy()
         legal, step = np.ones(q.shape, bool) if mask is None else mask, self._stepper.count
         chosen = np.asarray(
             self._rule(q, legal.copy(), step, np.random.default_rng([self._seed, step, 1]))
