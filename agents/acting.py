@@ -11,7 +11,7 @@ import numpy as np
 
 from rl_toolkit.agents.heads import Prediction, head_of
 from rl_toolkit.agents.losses import best_action
-from rl_toolkit.autodiff.indexing import check
+from rl_toolkit.autodiff.indexing import ensure
 from rl_toolkit.autodiff.jit import Jit
 from rl_toolkit.autodiff.tensor import Tensor, tensor, where
 from rl_toolkit.autodiff.trees import flatten, map_leaves
@@ -51,7 +51,7 @@ def choose(
     """The number of the best legal action, or with probability `epsilon` of a random one."""
     q = q_values(agent, parts, mode)
     message = "A Q-value is not finite: the observation has NaN or inf, or the weights diverged."
-    check(q.isfinite(), DivergenceError, message)
+    ensure(q.isfinite(), DivergenceError, message)
     if epsilon is not None:
         draws = agent.stream.uniform((len(q), 1 + q.shape[1]))
         q = where(draws[:, :1] < epsilon, draws[:, 1:], q)

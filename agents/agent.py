@@ -76,7 +76,7 @@ class DQNAgent(Stateful):
         self._origin: dict[str, Any] = {}  # The recipe's names for its environment and model.
         self._local = threading.local()
         self.to(place)
-        optimizer._prepare(model)
+        optimizer._make_room(model)
         if seed is not None:
             self._reseed(seed)
 

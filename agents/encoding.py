@@ -7,7 +7,7 @@ import numpy as np
 
 from rl_toolkit.agents.config import DQNConfig
 from rl_toolkit.autodiff.functions import concatenate, flatten, one_hot
-from rl_toolkit.autodiff.indexing import check
+from rl_toolkit.autodiff.indexing import ensure
 from rl_toolkit.autodiff.tensor import Tensor
 from rl_toolkit.autodiff.variable import Variable
 from rl_toolkit.envs.spaces import MASK_KEY, Space
@@ -141,7 +141,7 @@ def _vectors(x: Tensor, space: Space) -> list[Tensor]:
         return [x.astype(FLOAT32)]
     offsets = [x[:, i] - start for i, start in enumerate(space.starts)]
     for offset, size in zip(offsets, space.sizes, strict=True):
-        check((offset >= 0) & (offset < size), InputError, f"An observation is outside {space}.")
+        ensure((offset >= 0) & (offset < size), InputError, f"An observation is outside {space}.")
     return [
         one_hot(offset, n).astype(FLOAT32) for offset, n in zip(offsets, space.sizes, strict=True)
     ]

@@ -13,7 +13,7 @@ from rl_toolkit.agents.heads import head_of, weigh
 from rl_toolkit.autodiff.context import context, scope
 from rl_toolkit.autodiff.functions import flatten, one_hot
 from rl_toolkit.autodiff.gradients import Gradients
-from rl_toolkit.autodiff.indexing import check
+from rl_toolkit.autodiff.indexing import ensure
 from rl_toolkit.autodiff.tensor import Tensor, full, where
 from rl_toolkit.envs.actions import actions_of
 from rl_toolkit.errors import DivergenceError, InputError
@@ -120,12 +120,12 @@ def _action_numbers(agent: DQNAgent, action: Tensor, q_shape: tuple[int, ...]) -
     actions = space and actions_of(space)
     sizes, starts = (actions.sizes, actions.starts) if actions else (q_shape[1:], (0,))
     if action.dtype.kind == "f":
-        check(action == action.floor(), InputError, "Actions must be whole numbers.")
+        ensure(action == action.floor(), InputError, "Actions must be whole numbers.")
     digits, number = flatten(action).astype(INT64), None
     for i, (size, start) in enumerate(zip(sizes, starts, strict=True)):
         digit = digits[:, i] - start
         message = f"An action in the batch is out of range: expected {start} to {start + size - 1}."
-        check((digit >= 0) & (digit < size), IndexError, message)
+        ensure((digit >= 0) & (digit < size), IndexError, message)
         number = digit if number is None else number * size + digit
     assert number is not None
     return number
@@ -147,7 +147,7 @@ def descend(agent: DQNAgent, grads: Gradients, loss: Tensor | None = None) -> Te
     """Clip, check and take one optimizer step. Gives the norm before clipping."""
     own = grads.select(agent.model)
     norm = own.norm()
-    check((norm if loss is None else norm + loss).isfinite(), DivergenceError, _DIVERGED)
+    ensure((norm if loss is None else norm + loss).isfinite(), DivergenceError, _DIVERGED)
     limit = agent.config.max_grad_norm
     agent.optimizer.step(agent.model, own.clip(limit) if limit and own else grads)
     return norm

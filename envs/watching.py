@@ -3,7 +3,7 @@
 from typing import Any
 
 
-class Tripwire:
+class UseDetector:
     """While it is armed, it shadows the environment's `step` and `reset` until one is called."""
 
     def __init__(self, env: Any) -> None:

@@ -10,9 +10,9 @@ import numpy as np
 
 from rl_toolkit.autodiff import tape, trees
 from rl_toolkit.autodiff.context import scope
+from rl_toolkit.autodiff.dependencies import Dependencies
 from rl_toolkit.autodiff.dtypes import as_dtype
 from rl_toolkit.autodiff.stateful import Stateful
-from rl_toolkit.autodiff.survey import Survey
 from rl_toolkit.autodiff.tensor import Tensor, mixed_devices, tensor
 from rl_toolkit.autodiff.tracing import Trace, common_device
 from rl_toolkit.autodiff.variable import Structure, Variable
@@ -52,25 +52,25 @@ def describe(leaf: Any) -> Any:
 
 
 class Traced(NamedTuple):
-    """What one trace found. It fits every call whose survey has the same key."""
+    """What one trace found. It fits every call whose dependencies have the same key."""
 
     task: Task
     device: Device
     cells: list[int | Tensor]
-    """A position among the survey's variables, or else the constant or unlisted variable."""
+    """A position among the variables that were found, or else the constant or unlisted variable."""
     outline: Any
     results: list[Any]
     """Per leaf of the result: a Data for a tensor, or else a one-tuple with the value."""
-    strays: list[Any]
-    """Modules and optimizers that ran, but that the survey did not reach."""
+    unreached: list[Any]
+    """Modules and optimizers that ran, but that were not among the dependencies."""
 
 
 def trace_call(
-    function: Callable[..., Any], outline: Any, leaves: Sequence[Any], survey: Survey
+    function: Callable[..., Any], outline: Any, leaves: Sequence[Any], found: Dependencies
 ) -> Traced:
     described = [describe(leaf) for leaf in leaves]
     placed = [x.device for x in described if isinstance(x, Data) and x.device]
-    device = next(iter([*placed, *(x.device for x in survey.variables)]), CPU)
+    device = next(iter([*placed, *(x.device for x in found.variables)]), CPU)
     trace = Trace()
 
     def stand_in(leaf: Any, data: Any) -> Any:
@@ -92,7 +92,7 @@ def trace_call(
     if any(isinstance(x, Stateful) for x in results):
         raise TraceError("A `jit` function returns values, not modules: it changes those in place.")
     device = common_device([*cells, *tensors]) if cells or tensors else device
-    position: dict[Tensor, int] = {variable: i for i, variable in enumerate(survey.variables)}
+    position: dict[Tensor, int] = {variable: i for i, variable in enumerate(found.variables)}
     return Traced(
         task,
         device,
@@ -102,7 +102,7 @@ def trace_call(
             Data(x._type, device, x.requires_grad) if isinstance(x, Tensor) else (x,)
             for x in results
         ],
-        [owner for key, owner in trace.touched.items() if key not in survey.seen],
+        [owner for key, owner in trace.touched.items() if key not in found.seen],
     )
 
 
@@ -119,13 +119,13 @@ class Call:
     it is `current`.
     """
 
-    def __init__(self, traced: Traced, survey: Survey, threads: int) -> None:
-        cells = [survey.variables[x] if isinstance(x, int) else x for x in traced.cells]
+    def __init__(self, traced: Traced, found: Dependencies, threads: int) -> None:
+        cells = [found.variables[x] if isinstance(x, int) else x for x in traced.cells]
         self.traced = traced
         self.runner = traced.device.compile(traced.task, threads)(cells)
         self.arguments = self.runner.arguments
         self.epoch: object = None
-        self.survey = survey
+        self.dependencies = found
         self.watchers: list[Any] = []
         self._storage = [(x, x._data) for x in cells if x.device is CPU]
         # Only a tape asks for versions, and only for those of parameters.
@@ -138,14 +138,16 @@ class Call:
         )
 
     def current(self) -> bool:
-        guards = self.survey.guards
+        guards = self.dependencies.guards
         return self.epoch is Structure.epoch and (not guards or all(guard() for guard in guards))
 
-    def fits(self, survey: Survey) -> bool:
-        """Whether a new survey found the same structure and the very same state."""
+    def fits(self, found: Dependencies) -> bool:
+        """Whether a new search found the same structure and the very same state."""
         return (
-            survey.key == self.survey.key
-            and all(a is b for a, b in zip(survey.variables, self.survey.variables, strict=True))
+            found.key == self.dependencies.key
+            and all(
+                a is b for a, b in zip(found.variables, self.dependencies.variables, strict=True)
+            )
             and all(x._data is data for x, data in self._storage)
         )
 

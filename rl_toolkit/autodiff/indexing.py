@@ -13,9 +13,9 @@ from rl_toolkit.autodiff.tensor import Tensor, arange, as_tensor, bind, where
 from rl_toolkit.program import ir, shaping
 
 
-def check(condition: Tensor, error: type[Exception], message: str) -> None:
+def ensure(condition: Tensor, error: type[Exception], message: str) -> None:
     """Raise unless the condition holds everywhere. Compiled code then commits no state."""
-    bind(ir.check, (condition.all(),), (error, message))
+    bind(ir.assertion, (condition.all(),), (error, message))
 
 
 def take_rows(x: Tensor, rows: Tensor) -> Tensor:
@@ -34,7 +34,7 @@ def _positions(index: Tensor, length: int) -> Tensor:
         raise IndexError(f"Indices must be integers, not {index.dtype}.")
     index = index.astype(ir.INT64)
     message = f"An index is out of range for an axis of length {length}."
-    check((index >= -length) & (index < length), IndexError, message)
+    ensure((index >= -length) & (index < length), IndexError, message)
     return where(index < 0, index + length, index)
 
 

@@ -13,7 +13,7 @@ from typing import Any
 from rl_toolkit.autodiff import trees
 from rl_toolkit.autodiff.calls import Call, Data, Traced, describe, trace_call
 from rl_toolkit.autodiff.context import context
-from rl_toolkit.autodiff.survey import Survey
+from rl_toolkit.autodiff.dependencies import Dependencies
 from rl_toolkit.autodiff.tracing import Retrace
 from rl_toolkit.autodiff.variable import Structure, Variable
 from rl_toolkit.errors import TraceError
@@ -58,31 +58,31 @@ class Jit:
             slot[:] = [call]
         return slot[0], leaves, described
 
-    def _survey(
-        self, leaves: Sequence[Any], described: Sequence[Any], strays: Sequence[Any] = ()
-    ) -> Survey:
-        survey = Survey()
+    def _dependencies(
+        self, leaves: Sequence[Any], described: Sequence[Any], unreached: Sequence[Any] = ()
+    ) -> Dependencies:
+        found = Dependencies()
         for leaf, kind in zip(leaves, described, strict=True):
             if type(kind) is Data:
-                survey.key.append(kind)
+                found.key.append(kind)
             else:
-                survey.visit(leaf)
-        for root in (self._function, *strays):
-            survey.visit(root)
-        return survey
+                found.visit(leaf)
+        for root in (self._function, *unreached):
+            found.visit(root)
+        return found
 
     def _bind(
         self, old: Call | None, outline: Any, leaves: Sequence[Any], described: Sequence[Any]
     ) -> Call:
-        strays = list(old.traced.strays) if old else []
-        survey = self._survey(leaves, described, strays)
-        if old and old.fits(survey):
-            old.survey = survey
+        unreached = list(old.traced.unreached) if old else []
+        found = self._dependencies(leaves, described, unreached)
+        if old and old.fits(found):
+            old.dependencies = found
             return old
 
         def trace() -> Traced:
-            traced = trace_call(self._function, outline, leaves, survey)
-            if self._survey(leaves, described, strays).key != survey.key:
+            traced = trace_call(self._function, outline, leaves, found)
+            if self._dependencies(leaves, described, unreached).key != found.key:
                 raise TraceError(
                     "A module or optimizer had an attribute set inside a `jit` function, which "
                     "would happen on the first call only. Keep changing values in a Variable and "
@@ -90,20 +90,20 @@ class Jit:
                 )
             return traced
 
-        key = outline, tuple(survey.key), context.grad_enabled, context.mode
+        key = outline, tuple(found.key), context.grad_enabled, context.mode
         try:
             traced = self._traces.get(key, trace)
         except Retrace:
             return self._bind(old, outline, leaves, described)
         unlisted = any(isinstance(x, Variable) for x in traced.cells)
-        if unlisted or traced.strays or trees.has_gradients(traced.outline):
+        if unlisted or traced.unreached or trees.has_gradients(traced.outline):
             # It refers to particular objects, so it cannot serve their clones.
             self._traces.discard(key)
-            traced = traced._replace(strays=strays + traced.strays)
-            survey = self._survey(leaves, described, traced.strays)
-        elif strays:
-            traced = traced._replace(strays=strays)
-        return Call(traced, survey, self._threads)
+            traced = traced._replace(unreached=unreached + traced.unreached)
+            found = self._dependencies(leaves, described, traced.unreached)
+        elif unreached:
+            traced = traced._replace(unreached=unreached)
+        return Call(traced, found, self._threads)
 
     def __get__(self, instance: Any, owner: Any = None) -> Any:
         return self if instance is None else MethodType(self, instance)

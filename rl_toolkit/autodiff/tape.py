@@ -24,7 +24,7 @@ class Pullback(NamedTuple):
 
 
 @functools.lru_cache(maxsize=4096)
-def prepare(
+def type_and_pullback(
     op: Primitive, params: tuple[Any, ...], types: tuple[Type, ...], tracked: tuple[bool, ...]
 ) -> tuple[Type, Pullback | None]:
     """An operation's result type and derivative. It saves just what the derivative reads."""

@@ -15,7 +15,7 @@ from rl_toolkit.autodiff.methods.axes import AlongAxes
 from rl_toolkit.autodiff.methods.elementwise import Elementwise
 from rl_toolkit.autodiff.methods.operators import Operators
 from rl_toolkit.autodiff.methods.shapes import Shapes
-from rl_toolkit.autodiff.tape import Node, Pullback, prepare
+from rl_toolkit.autodiff.tape import Node, Pullback, type_and_pullback
 from rl_toolkit.devices import CPU, Device, find_device
 from rl_toolkit.errors import AutodiffError, DeviceError, traced_value_error
 from rl_toolkit.program import elementwise as ew
@@ -54,7 +54,7 @@ def bind(
         types.append(x._type)
         values.append(x._data)
         tracked.append(x._tracked)
-    type_, pullback = prepare(
+    type_, pullback = type_and_pullback(
         op, params, tuple(types), tuple(tracked) if context.grad_enabled else ()
     )
     if trace := context.trace:

@@ -14,7 +14,7 @@ from rl_toolkit.devices.base import Cell, Device, Executable, Runner, Task
 from rl_toolkit.errors import DeviceError, install_line
 from rl_toolkit.program.cache import Cache
 from rl_toolkit.program.elementwise import uniform_bits
-from rl_toolkit.program.ir import Array, Primitive, Shape, check, constant
+from rl_toolkit.program.ir import Array, Primitive, Shape, assertion, constant
 from rl_toolkit.program.shaping import as_slices
 
 # Without this, a GPU multiplies float32 with 10 bits of mantissa.
@@ -98,8 +98,8 @@ class XLADevice(Device):
             return jax.device_put(array, self.handle)
 
     def apply(self, op: Primitive, operands: Sequence[Any], params: tuple[Any, ...]) -> Any:
-        if op is check:
-            return check.kernel(*operands, *params)
+        if op is assertion:
+            return assertion.kernel(*operands, *params)
         with jax.enable_x64(True), jax.default_device(self.handle):
             return _RULES[op.name](*operands, *params)
 
@@ -113,7 +113,7 @@ def _lowered(task: Task, *inputs: Any) -> tuple[list[Any], Any]:
     passed = []
 
     def apply(op: Primitive, operands: list[Any], params: tuple[Any, ...]) -> Any:
-        if op is check:
+        if op is assertion:
             passed.append(operands[0])
             return operands[0]
         return _RULES[op.name](*operands, *params)
@@ -128,7 +128,7 @@ class XLARunner(Runner):
         super().__init__(task)
         self._device, self._function, self._cells = device, function, cells
         self._n_writes = task.n_writes
-        self._checks = [i.params for i in task.program.instructions if i.op is check]
+        self._checks = [i.params for i in task.program.instructions if i.op is assertion]
 
     def run(self) -> None:
         self.results = self(self.arguments)
@@ -140,7 +140,7 @@ class XLARunner(Runner):
             outputs, passed = self._function(*arrays, *(cell._data for cell in self._cells))
         if self._checks:
             for ok, params in zip(np.asarray(passed), self._checks, strict=True):
-                check.kernel(ok, *params)
+                assertion.kernel(ok, *params)
         for cell, value in zip(self._cells, outputs[: self._n_writes], strict=False):
             cell._data = value
         return list(outputs[self._n_writes :])

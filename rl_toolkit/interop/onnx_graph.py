@@ -97,7 +97,7 @@ class Graph:
         match name:
             case "constant" if params == other.params:
                 return self.array(constant.kernel(*params))
-            case "check":
+            case "assertion":
                 return xs[0]
             case "cast":
                 return self.cast(xs[0], params[0])

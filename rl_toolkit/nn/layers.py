@@ -6,7 +6,7 @@ from typing import Any
 
 from rl_toolkit.autodiff.context import context
 from rl_toolkit.autodiff.functions import flatten, linear
-from rl_toolkit.autodiff.indexing import check
+from rl_toolkit.autodiff.indexing import ensure
 from rl_toolkit.autodiff.tensor import Tensor, as_tensor, where
 from rl_toolkit.autodiff.variable import RandomStream
 from rl_toolkit.nn import init
@@ -101,7 +101,7 @@ class Embedding(Module):
 
     def forward(self, indices: Any) -> Tensor:
         indices = as_tensor(indices, self.weight.device)
-        check(indices >= 0, IndexError, "An embedding's index must not be negative.")
+        ensure(indices >= 0, IndexError, "An embedding's index must not be negative.")
         return self.weight[indices]
 
 

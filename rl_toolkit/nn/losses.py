@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from rl_toolkit.autodiff.indexing import check, take_along_axis
+from rl_toolkit.autodiff.indexing import ensure, take_along_axis
 from rl_toolkit.autodiff.tensor import Tensor, as_tensor, unify
 
 
@@ -50,5 +50,5 @@ def cross_entropy(logits: Tensor, target: Any, reduction: str = "mean") -> Tenso
         )
     if soft:
         return _reduce(-(target * logits.log_softmax()).sum(-1), reduction)
-    check(target >= 0, IndexError, "A class number must not be negative.")
+    ensure(target >= 0, IndexError, "A class number must not be negative.")
     return _reduce(-take_along_axis(logits.log_softmax(), target[..., None])[..., 0], reduction)

@@ -80,7 +80,7 @@ class Optimizer(Stateful, ABC):
         trainable = {path: x for path, x in model.named_parameters() if x.requires_grad}
         _check_complete(trainable, grads, allow_missing)
         updates = [(path, x, grads[x]) for path, x in trainable.items() if x in grads]
-        self._prepare(model)
+        self._make_room(model)
         if trace := context.trace:
             trace.touched |= {id(self): self, id(model): model}
         with no_grad():
@@ -98,7 +98,7 @@ class Optimizer(Stateful, ABC):
                     state["skipped"].assign(state["skipped"] + 1)
             self._count.assign(self._count + 1)
 
-    def _prepare(self, model: Module) -> None:
+    def _make_room(self, model: Module) -> None:
         """Check that the state fits the model, and create what is not there yet."""
         parameters = dict(model.named_parameters())
         for path, x in parameters.items():
@@ -131,7 +131,7 @@ class Optimizer(Stateful, ABC):
             raise Retrace
 
     def _members(self) -> list[tuple[str, Any]]:
-        # Listed flat, the state needs no guard in a compiled call: `_prepare` announces changes.
+        # Listed flat, the state needs no guard in a compiled call: `_make_room` announces changes.
         members = [member for member in super()._members() if member[0] != "_state"]
         return members + [
             (f"state.{path}.{name}", held)

@@ -78,13 +78,13 @@ constant = Primitive(
 )
 
 
-def _check(ok: Array, error: type[Exception], message: str) -> Array:
+def _assert(ok: Array, error: type[Exception], message: str) -> Array:
     if not ok:
         raise error(message)
     return ok
 
 
-check = Primitive("check", 1, infer=lambda ok, error, message: ok, kernel=_check)
+assertion = Primitive("assertion", 1, infer=lambda ok, error, message: ok, kernel=_assert)
 
 
 class Instruction(NamedTuple):
@@ -184,7 +184,7 @@ class Builder:
         live = {x.index for x in outputs}
         kept: list[tuple[int, Instruction]] = []
         for index, entry in reversed(list(enumerate(self._entries))):
-            if isinstance(entry, Instruction) and (index in live or entry.op is check):
+            if isinstance(entry, Instruction) and (index in live or entry.op is assertion):
                 live.update(entry.operands)
                 kept.append((index, entry))
         used = [i for i, x in enumerate(optional) if x.index in live]

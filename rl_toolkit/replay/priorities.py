@@ -4,7 +4,7 @@ Schaul et al., "Prioritized experience replay", 2016.
 """
 
 from rl_toolkit.autodiff.functions import maximum, minimum
-from rl_toolkit.autodiff.indexing import check, put_rows, take_rows
+from rl_toolkit.autodiff.indexing import ensure, put_rows, take_rows
 from rl_toolkit.autodiff.stateful import Stateful
 from rl_toolkit.autodiff.tensor import Tensor, arange, where
 from rl_toolkit.autodiff.variable import Variable
@@ -45,7 +45,7 @@ class SumTree(Stateful):
 
     def update(self, rows: Tensor, priorities: Tensor) -> None:
         message = "Priorities must be finite and not negative. The old ones are kept."
-        check(priorities.isfinite() & (priorities >= 0), InputError, message)
+        ensure(priorities.isfinite() & (priorities >= 0), InputError, message)
         raw = priorities.astype(FLOAT64) + self.eps
         self.largest.assign(maximum(self.largest, raw.max()))
         self._set(rows, self._leaf(raw))

@@ -14,7 +14,7 @@ from threadpoolctl import ThreadpoolController
 
 from rl_toolkit.agents.agent import DQNAgent
 from rl_toolkit.envs.making import Blueprint, blueprint_of, factory_of, open_env, vectorize
-from rl_toolkit.envs.watching import Tripwire
+from rl_toolkit.envs.watching import UseDetector
 from rl_toolkit.errors import DivergenceError, InputError, expect_instance
 from rl_toolkit.optim import LinearSchedule
 from rl_toolkit.replay.buffer import ReplayBuffer
@@ -72,7 +72,7 @@ class Trainer:
         except BaseException:
             self._owned.close()
             raise
-        self._tripwire.arm()
+        self._detector.arm()
 
     def _assemble(self, source: Any, eval_env: Any, rule: Rule | None, recorded: bool) -> None:
         agent, config, factory = self.agent, self.config, factory_of(source)
@@ -98,7 +98,7 @@ class Trainer:
         if self._selector.env and self._selector.owns_env:
             self._owned.callback(self._selector.env.close)
         self._monitor = Monitor(config.log_every or max(1000, self.steps // 1000))
-        self._tripwire = Tripwire(env)
+        self._detector = UseDetector(env)
         if (final := config.final_learning_rate) is not None:
             done = agent.optimizer._count.item()
             agent.optimizer.lr = LinearSchedule(
@@ -155,7 +155,7 @@ class Trainer:
 
     def close(self) -> None:
         """Close the environments that the trainer made itself."""
-        self._tripwire.disarm()
+        self._detector.disarm()
         with suppress(EOFError, ConnectionError):  # A signal may have ended their workers.
             self._owned.close()
 
@@ -270,16 +270,16 @@ class Trainer:
         for callback in self._callbacks:
             if not _overrides(callback, hook):
                 continue
-            self._tripwire.arm()
+            self._detector.arm()
             try:
                 getattr(callback, hook)(self, *arguments)
             finally:
-                self._collector.disturbed |= self._tripwire.disarm()
+                self._collector.disturbed |= self._detector.disarm()
 
     @contextmanager
     def _hooked(self) -> Iterator[None]:
         """Link the parts to the trainer for one `run` only, so that it is freed without a cycle."""
-        self._collector.disturbed |= self._tripwire.disarm()
+        self._collector.disturbed |= self._detector.disarm()
         self._deadline = time.monotonic() + (self.config.time_budget or math.inf)
         self._learner.follow_agent()
         if not self.finished:
@@ -295,7 +295,7 @@ class Trainer:
             self._monitor.seconds()
             self._notify("on_end")
             self._collector.on_episode, self._learner.on_update = lambda episode: None, None
-            self._tripwire.arm()
+            self._detector.arm()
 
 
 def _overrides(callback: Callback, hook: str) -> bool:

@@ -12,7 +12,7 @@ import numpy as np
 from rl_toolkit.devices.base import Cell, Runner, Task, aligned
 from rl_toolkit.devices.llvm.emit import UINT8, Machine
 from rl_toolkit.devices.llvm.lowering import lower
-from rl_toolkit.devices.llvm.module import Module
+from rl_toolkit.devices.llvm.module import ModuleText
 
 _compiling = threading.Lock()
 
@@ -46,7 +46,7 @@ class NativeCode:
         triple, cpu, features, machine = target or host()
         schedule, self.failures = lower(task, machine)
         self.task, self.arena_size = task, schedule.plan_arena()
-        text = str(Module(schedule, threads, x86=triple.startswith("x86")))
+        text = str(ModuleText(schedule, threads, x86=triple.startswith("x86")))
         with _compiling:
             # A context of its own, since LLVM frees constants and types only with their context.
             module = llvm.parse_assembly(text, llvm.create_context())

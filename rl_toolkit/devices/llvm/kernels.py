@@ -233,7 +233,7 @@ class Scan(Kernel):
 
 
 @dataclass(frozen=True)
-class Check(Kernel):
+class Assertion(Kernel):
     """Ends the program with `status` unless its operand is true. The entry function inlines it."""
 
     status: int

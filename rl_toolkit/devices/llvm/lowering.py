@@ -8,7 +8,7 @@ from typing import Any
 from rl_toolkit.devices.base import Task
 from rl_toolkit.devices.llvm import products
 from rl_toolkit.devices.llvm.emit import Axis, Machine
-from rl_toolkit.devices.llvm.kernels import Check, MoveRows, Scan, Step
+from rl_toolkit.devices.llvm.kernels import Assertion, MoveRows, Scan, Step
 from rl_toolkit.devices.llvm.schedule import Reduction, Schedule
 from rl_toolkit.devices.llvm.views import IOTA, View, axes_of
 from rl_toolkit.program.ir import DType, Instruction, Program, Shape, Type
@@ -119,9 +119,9 @@ class _Lowering:
     def iota(self, out: Type, n: int) -> View:
         return View(IOTA, out.dtype, (n,), (int(n > 1),))
 
-    def check(self, out: Type, ok: View, *failure: Any) -> View:
+    def assertion(self, out: Type, ok: View, *failure: Any) -> View:
         self.failures.append(failure)
-        self.schedule.launch(Check(len(self.failures)), [ok])
+        self.schedule.launch(Assertion(len(self.failures)), [ok])
         return ok
 
     def reshape(self, out: Type, x: View, shape: Shape) -> View:

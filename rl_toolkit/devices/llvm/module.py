@@ -8,7 +8,7 @@ import numpy as np
 
 from rl_toolkit.devices.llvm import team
 from rl_toolkit.devices.llvm.emit import UINT8, Counter, Cursor, Function, Literal, Pointer, Reg
-from rl_toolkit.devices.llvm.kernels import Check, Kernel
+from rl_toolkit.devices.llvm.kernels import Assertion, Kernel
 from rl_toolkit.devices.llvm.schedule import Launch, Schedule
 from rl_toolkit.devices.llvm.views import Buffer, View
 from rl_toolkit.program.ir import INT64
@@ -17,7 +17,7 @@ _INT32 = np.dtype(np.int32)
 _FLUSH_DENORMALS = 0x8040  # The FTZ and DAZ bits of x86's MXCSR register.
 
 
-class Module:
+class ModuleText:
     def __init__(self, schedule: Schedule, threads: int, x86: bool) -> None:
         self._machine = schedule.machine
         self._names: dict[object, str] = {}
@@ -69,7 +69,7 @@ class Module:
 
     def _call(self, f: Function, launch: Launch) -> None:
         addresses = [_address(f, view) for view in launch.views if view.in_memory]
-        if isinstance(launch.kernel, Check):
+        if isinstance(launch.kernel, Assertion):
             launch.kernel.emit(f, _cursors(f, launch.views, addresses))
         else:
             arguments = ", ".join(f"ptr {address}" for address in addresses)

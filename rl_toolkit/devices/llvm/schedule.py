@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from rl_toolkit.devices.llvm.emit import Axis, Machine
-from rl_toolkit.devices.llvm.kernels import Check, Kernel, Loop, Step
+from rl_toolkit.devices.llvm.kernels import Assertion, Kernel, Loop, Step
 from rl_toolkit.devices.llvm.views import Buffer, View, axes_of
 from rl_toolkit.program.ir import Shape, Type
 
@@ -116,7 +116,9 @@ class Schedule:
         for i, launch in enumerate(self.launches):
             for view in launch.views:
                 uses.setdefault(view.source, []).append(i)
-        checks = [i for i, launch in enumerate(self.launches) if isinstance(launch.kernel, Check)]
+        checks = [
+            i for i, launch in enumerate(self.launches) if isinstance(launch.kernel, Assertion)
+        ]
         sources = {value.source for value, _ in outputs}
         targets = {target.source for _, target in outputs}
         copies, idle = [], set()

@@ -24,7 +24,7 @@ _UNBOUND = object()
 _OBJECT_DEPTH = 2
 
 
-class Same:
+class Identity:
     """Compares by identity, and keeps its object alive only where Python has no weak reference."""
 
     __slots__ = ("_id", "get")
@@ -40,10 +40,12 @@ class Same:
         return self._id
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Same) and self._id == other._id and self.get() is other.get()
+        return isinstance(other, Identity) and self._id == other._id and self.get() is other.get()
 
 
-class Survey:
+class Dependencies:
+    """The variables that `visit` has reached, in order, and a key for all else that it met."""
+
     def __init__(self) -> None:
         self.key: list[Any] = []
         self.variables: list[Variable] = []
@@ -83,11 +85,11 @@ class Survey:
         elif isinstance(value, list | dict):
             self._visit_container(value, owned, depth)
         elif isinstance(value, FunctionType):
-            self.key.append(Same(value))
+            self.key.append(Identity(value))
             if not (value.__module__ or "").startswith(("rl_toolkit.", "numpy")):
                 self._visit_names(value, depth)
         else:
-            self.key.append(Same(value))
+            self.key.append(Identity(value))
             opaque = isinstance(value, type | ModuleType | Tensor) or depth >= _OBJECT_DEPTH
             if not opaque and hasattr(value, "__dict__"):
                 self._visit_container(vars(value), False, depth + 1)
@@ -122,7 +124,7 @@ class Survey:
             self.guards.append(functools.partial(_reads, read, value))
             foreign = isinstance(value, FunctionType) and value.__globals__ is not names
             if foreign and not value.__closure__:
-                self.key.append(Same(value))
+                self.key.append(Identity(value))
             else:
                 self.visit(value, False, depth)
 
