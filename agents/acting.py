@@ -95,7 +95,7 @@ def call(agent: DQNAgent, function: Callable[..., Any], *arguments: Any) -> Any:
 def prepare(agent: DQNAgent, function: Callable[..., Any], *arguments: Any) -> Any:
     """The same call, to be run many times with its array arguments filled in place."""
     if agent.config.jit:
-        return compiled(function, agent.config.threads).prepare(agent, *arguments)
+        return compiled(function, agent.config.threads).call_for(agent, *arguments)
     return Eager(function, agent.device, (agent, *arguments))
 
 

@@ -115,8 +115,7 @@ def _run(runner: Runner, written: list[Variable]) -> None:
 class Call:
     """A compiled function bound to particular state, for one thread at a time.
 
-    Hot loops keep one, fill `arguments` in place, `run` it and read `runner.results`, as long as
-    it is `current`.
+    `Prepared` keeps one for as long as it is `current`.
     """
 
     def __init__(self, traced: Traced, found: Dependencies, threads: int) -> None:

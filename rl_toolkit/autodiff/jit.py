@@ -37,7 +37,7 @@ class Jit:
         pairs = zip(leaves, described, strict=True)
         return call([getattr(x, "_data", x) for x, kind in pairs if type(kind) is Data])
 
-    def prepare(self, *args: Any, **kwargs: Any) -> Call:
+    def call_for(self, *args: Any, **kwargs: Any) -> Call:
         """This thread's call for arguments like these, compiled but not run."""
         return self._find(args, kwargs)[0]
 

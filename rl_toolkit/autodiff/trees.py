@@ -2,40 +2,73 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, TypeAlias, TypeVar
 
 from rl_toolkit.autodiff.gradients import Gradients
 from rl_toolkit.autodiff.stateful import Stateful
 
-
-def flatten(tree: Any, leaves: list[Any]) -> Any:
-    """Append the leaves to `leaves`, and give the tree's outline."""
-    kind: Any = type(tree)
-    parts = _parts_of(kind)
-    if parts is None:
-        leaves.append(tree)
-        return None
-    names, children = parts(tree)
-    return kind, names, tuple([flatten(child, leaves) for child in children])
+T = TypeVar("T")
+Tree = Any
+"""A leaf, or containers of leaves to any depth."""
+Outline: TypeAlias = "tuple[type, Any, tuple[Outline, ...]] | None"
+"""A container's type, its children's names if they have any, and their outlines. None is a leaf."""
+_Opener = Callable[[Tree], tuple[type, object, Iterable[Tree]]]
 
 
 @functools.lru_cache(maxsize=256)
-def _parts_of(kind: Any) -> Callable[[Any], tuple[Any, Any]] | None:
-    """What gives the names and the children of a container of this type. None for a leaf."""
+def _any_container(kind: type) -> _Opener | None:
+    """What gives the type, the names and the children of such a container. None for a leaf."""
     if issubclass(kind, tuple | list):
-        return lambda tree: (None, tree)
+        return lambda tree: (kind, None, tree)
     if issubclass(kind, dict):
-        return lambda tree: (tuple(tree), tree.values())
+        return lambda tree: (kind, tuple(tree), tree.values())
     if kind is Gradients:
-        return lambda tree: (_Keys(tree), tree._store.values())
+        return lambda tree: (kind, _Keys(tree), tree._store.values())
     if not issubclass(kind, Stateful) and dataclasses.is_dataclass(kind):
         names = tuple(field.name for field in dataclasses.fields(kind))
-        return lambda tree: (names, [getattr(tree, name) for name in names])
+        return lambda tree: (kind, names, [getattr(tree, name) for name in names])
     return None
 
 
-def unflatten(outline: Any, leaves: Iterator[Any]) -> Any:
+@functools.lru_cache(maxsize=256)
+def records(kind: type) -> _Opener | None:
+    """Opens only tuples, and dicts in the order of their keys. A list is a leaf, as an array is."""
+    if issubclass(kind, tuple):
+        return lambda tree: (tuple, None, tree)
+    if issubclass(kind, dict):
+        return lambda tree: (dict, keys := tuple(sorted(tree)), [tree[key] for key in keys])
+    return None
+
+
+def flatten(
+    tree: Tree, leaves: list[Tree], containers: Callable[[type], _Opener | None] = _any_container
+) -> Outline:
+    """Append the leaves to `leaves`, and give the tree's outline."""
+    opener = containers(type(tree))
+    if opener is None:
+        leaves.append(tree)
+        return None
+    kind, names, children = opener(tree)
+    return kind, names, tuple([flatten(child, leaves, containers) for child in children])
+
+
+def leaves_of(tree: Tree) -> list[Tree]:
+    leaves: list[Tree] = []
+    flatten(tree, leaves)
+    return leaves
+
+
+def pick(outline: Outline, tree: Tree) -> list[Tree]:
+    """What `tree` holds at each leaf of an outline of records. It may hold more besides."""
+    if outline is None:
+        return [tree]
+    _, names, outlines = outline
+    children = enumerate(outlines) if names is None else zip(names, outlines, strict=True)
+    return [leaf for key, child in children for leaf in pick(child, tree[key])]
+
+
+def unflatten(outline: Outline, leaves: Iterator[object]) -> Tree:
     if outline is None:
         return next(leaves)
     kind, names, outlines = outline
@@ -48,19 +81,20 @@ def unflatten(outline: Any, leaves: Iterator[Any]) -> Any:
         return gradients
     if issubclass(kind, dict):
         return dict(zip(names, children, strict=True))
-    instance = object.__new__(kind)
+    instance: object = object.__new__(kind)
     for name, child in zip(names, children, strict=True):
         object.__setattr__(instance, name, child)
     return instance
 
 
-def has_gradients(outline: Any) -> bool:
+def has_gradients(outline: Outline) -> bool:
     return outline is not None and (outline[0] is Gradients or any(map(has_gradients, outline[2])))
 
 
-def map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:
-    leaves: list[Any] = []
-    return unflatten(flatten(tree, leaves), map(function, leaves))
+def map_leaves(function: Callable[[Tree], object], tree: T) -> T:
+    leaves: list[Tree] = []
+    mapped: T = unflatten(flatten(tree, leaves), map(function, leaves))
+    return mapped
 
 
 class _Keys:

@@ -297,7 +297,7 @@ class ReplayBuffer:
     def _set_leaves(self, start: int, stop: int, present: bool) -> None:
         for first in range(start, stop, FILL_WIDTH):
             if self._filler is None or not self._filler.current():
-                self._filler = _fill.prepare(self._table.tree, np.int64(0), np.int64(1), np.True_)
+                self._filler = _fill.call_for(self._table.tree, np.int64(0), np.int64(1), np.True_)
             at, count, there = self._filler.arguments
             at[()], count[()], there[()] = first, stop - first, present
             self._filler.run()
