@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Iterator, Mapping
-from typing import Any, ClassVar, Self
+from collections.abc import Iterable, Iterator, Mapping
+from typing import ClassVar, Self
 
 import numpy as np
+from numpy.typing import ArrayLike
 
-from rl_toolkit.autodiff.variable import Structure, Variable
+from rl_toolkit.autodiff.variable import RandomStream, Structure, Variable
 from rl_toolkit.devices import find_device
 from rl_toolkit.errors import InputError
 from rl_toolkit.program.ir import Array
+from rl_toolkit.settings import as_seed
 
 
 class Stateful:
@@ -20,7 +22,7 @@ class Stateful:
     _unlisted: ClassVar[frozenset[str]] = frozenset()
     """Attributes that hold no state, and that no compiled function depends on."""
 
-    def __setattr__(self, name: str, value: Any) -> None:
+    def __setattr__(self, name: str, value: object) -> None:
         unchanged = vars(self).get(name, self) is value
         super().__setattr__(name, value)
         if not unchanged and name not in self._unlisted:
@@ -30,21 +32,22 @@ class Stateful:
         super().__delattr__(name)
         Structure.changed()
 
-    def _members(self) -> list[tuple[str, Any]]:
+    def _members(self) -> list[tuple[str, object]]:
         return [item for item in vars(self).items() if item[0] not in self._unlisted]
 
-    def _walk(self) -> Iterator[tuple[str, Any]]:
+    def _walk(self) -> Iterator[tuple[str, Variable | Stateful]]:
         """Every Variable and Stateful inside, once each, by its first path."""
         seen = set()
 
-        def visit(path: str, value: Any) -> Iterator[tuple[str, Any]]:
+        def visit(path: str, value: object) -> Iterator[tuple[str, Variable | Stateful]]:
             if isinstance(value, Variable | Stateful):
                 if id(value) in seen:
                     return
                 seen.add(id(value))
                 yield path, value
+            members: Iterable[tuple[object, object]]
             if isinstance(value, Stateful):
-                members: Any = [(name.lstrip("_"), member) for name, member in value._members()]
+                members = [(name.lstrip("_"), member) for name, member in value._members()]
             elif isinstance(value, list | tuple | dict):
                 members = value.items() if isinstance(value, dict) else enumerate(value)
             else:
@@ -67,7 +70,7 @@ class Stateful:
         """A copy of all state, by path."""
         return {path: variable.numpy() for path, variable in self._variables().items()}
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+    def load_state_dict(self, state: Mapping[str, ArrayLike]) -> None:
         """Replace all state. Unless every path and shape fits, nothing changes."""
         for variable, array in matched(self._variables(), state, type(self).__name__):
             variable.assign(array)
@@ -84,8 +87,26 @@ class Stateful:
         return self
 
 
+def parts_in(owner: Stateful) -> Iterator[tuple[str, Variable | Stateful]]:
+    """The owner, and every Variable and Stateful inside, once each, by its first path."""
+    return owner._walk()
+
+
+def variables_in(owner: Stateful) -> dict[str, Variable]:
+    """Every Variable inside, by its path in `state_dict`."""
+    return owner._variables()
+
+
+def reseed(owner: Stateful, seed: int) -> None:
+    """Start every random stream inside anew."""
+    generator = np.random.default_rng([as_seed(seed), 1])
+    for variable in owner._variables().values():
+        if isinstance(variable, RandomStream):
+            variable._restart(generator)
+
+
 def matched(
-    variables: Mapping[str, Variable], state: Mapping[str, Any], owner: str
+    variables: Mapping[str, Variable], state: Mapping[str, ArrayLike], owner: str
 ) -> list[tuple[Variable, Array]]:
     """Each variable with its new value, or one error that lists all that does not fit."""
     arrays = {path: np.asarray(value) for path, value in state.items()}

@@ -118,6 +118,12 @@ def tensor(
     return result
 
 
+def memory_of(x: Tensor) -> Array:
+    """The array behind a tensor on the processor. Writing to a variable's changes it unseen."""
+    array: Array = x._data
+    return array
+
+
 def as_tensor(value: ArrayLike, device: Device = CPU) -> Tensor:
     """A tensor stays as it is. Anything else becomes one on `device`."""
     return value if isinstance(value, Tensor) else tensor(value, device=device)

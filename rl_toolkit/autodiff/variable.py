@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import math
 import threading
-from typing import Any, Self
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import numpy as np
+from numpy.typing import ArrayLike, DTypeLike
 
 from rl_toolkit.autodiff.context import context
 from rl_toolkit.autodiff.dtypes import as_array
@@ -16,6 +18,7 @@ from rl_toolkit.devices.base import aligned
 from rl_toolkit.errors import TraceError
 from rl_toolkit.program import elementwise
 from rl_toolkit.program.ir import FLOAT32, INT64, Array, DType, Shape, Type
+from rl_toolkit.settings import as_seed
 
 
 class Structure:
@@ -38,7 +41,9 @@ class Variable(Tensor):
     _mutable = True
     _versioned = False
 
-    def __init__(self, data: Any, dtype: Any = None, device: str | None = None) -> None:
+    def __init__(
+        self, data: ArrayLike, dtype: DTypeLike | None = None, device: str | None = None
+    ) -> None:
         if context.trace:
             raise TraceError(
                 "State cannot be created inside a `jit` function, which is traced only once. "
@@ -50,13 +55,6 @@ class Variable(Tensor):
         self._name: str | None = None
         self._version = 0
         self._place(array, home if device is None else find_device(device))
-
-    @classmethod
-    def _zeros(cls, shape: Shape, dtype: DType) -> Self:
-        """Zeros on the processor, which take up memory only as they are written."""
-        variable = cls(0, dtype)
-        variable._data, variable._type = aligned(shape, dtype), Type(shape, dtype)
-        return variable
 
     def _place(self, array: Array, device: Device) -> None:
         if device is CPU:
@@ -73,7 +71,7 @@ class Variable(Tensor):
             self._version += 1
             Structure.changed()
 
-    def assign(self, value: Any) -> None:
+    def assign(self, value: ArrayLike) -> None:
         """Replace the values, keeping the shape, dtype and device."""
         if not isinstance(value, Tensor):
             value = as_tensor(as_array(value, self.dtype), self._device)
@@ -90,7 +88,7 @@ class Variable(Tensor):
             self._data = self._device.put(value._data)
         self._version += 1
 
-    def _snapshot(self) -> Any:
+    def _snapshot(self) -> object:
         if trace := context.trace:
             return trace.read(self)
         return self._data.copy() if self._device is CPU else self._data
@@ -99,8 +97,15 @@ class Variable(Tensor):
         kind = type(self).__name__.lower()
         return f"{kind} '{self._name}'" if self._name else f"the {self._type} {kind}"
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return _rebuilt, (type(self), self.numpy(), self._device, self._tracked, self._name)
+
+
+def unwritten_zeros(shape: Shape, dtype: DType) -> Variable:
+    """Zeros on the processor, which take up memory only as they are written."""
+    variable = Variable(0, dtype)
+    variable._data, variable._type = aligned(shape, dtype), Type(shape, dtype)
+    return variable
 
 
 def _rebuilt(kind: type[Variable], array: Array, device: str, tracked: bool, name: str) -> Variable:
@@ -123,6 +128,17 @@ def manual_seed(seed: int) -> None:
     seeds.generator = np.random.default_rng(seed)
 
 
+@contextmanager
+def seeded(seed: int | None) -> Iterator[None]:
+    """Seed the layers built inside, and leave `manual_seed`'s sequence as it was."""
+    before = seeds.generator
+    seeds.generator = before if seed is None else np.random.default_rng(as_seed(seed))
+    try:
+        yield
+    finally:
+        seeds.generator = before
+
+
 class RandomStream(Variable):
     """A key and a counter. Draws advance it the same way eager and compiled, on any device."""
 
@@ -133,16 +149,16 @@ class RandomStream(Variable):
         self._restart(seeds.generator if seed is None else np.random.default_rng(seed))
 
     def _restart(self, generator: np.random.Generator) -> None:
-        self.assign([generator.integers(2**63), 0])
+        self.assign([int(generator.integers(2**63)), 0])
 
-    def uniform(self, shape: Shape, dtype: Any = FLOAT32) -> Tensor:
+    def uniform(self, shape: Shape, dtype: DTypeLike = FLOAT32) -> Tensor:
         """Numbers in [0, 1)."""
         count = math.prod(shape)
         key, counters = self[0], self[1] + arange(count, self._device).reshape(shape)
         self.assign(self + arange(2, self._device) * count)
         return bind(elementwise.uniform, (key, counters), (np.dtype(dtype),))
 
-    def normal(self, shape: Shape, dtype: Any = FLOAT32) -> Tensor:
+    def normal(self, shape: Shape, dtype: DTypeLike = FLOAT32) -> Tensor:
         """Standard normal numbers, by the Box-Muller transform."""
         radius, angle = self.uniform((2, *shape), dtype)
         return (-2 * (1 - radius).log()).sqrt() * (2 * math.pi * angle).cos()

@@ -5,7 +5,7 @@ from typing import Any
 from rl_toolkit.autodiff.indexing import take_rows
 from rl_toolkit.autodiff.stateful import Stateful
 from rl_toolkit.autodiff.tensor import Tensor, arange, where
-from rl_toolkit.autodiff.variable import RandomStream, Variable
+from rl_toolkit.autodiff.variable import RandomStream, Variable, unwritten_zeros
 from rl_toolkit.program.ir import FLOAT32, FLOAT64, INT64, Type
 from rl_toolkit.replay import observations
 from rl_toolkit.replay.batch import Batch
@@ -25,7 +25,7 @@ class Table(Stateful):
         stream: RandomStream,
         tree: SumTree | None,
     ) -> None:
-        self.columns = tuple((name, Variable._zeros(*type_)) for name, type_ in layout.items())
+        self.columns = tuple((name, unwritten_zeros(*type_)) for name, type_ in layout.items())
         self.outline, self.leaves = outline, leaves
         self.n_steps, self.gamma = n_steps, gamma
         self.stream, self.tree = stream, tree

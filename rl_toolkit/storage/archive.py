@@ -12,6 +12,9 @@ from safetensors.numpy import save_file
 from rl_toolkit.errors import FileError, brief
 from rl_toolkit.storage.atomic import PathLike, replacing
 
+Document = dict[str, Any]
+"""JSON's kinds of value, and arrays, by name."""
+
 VERSION = 1
 _KEY = "rl_toolkit"
 
@@ -20,7 +23,7 @@ class NewerFileError(FileError):
     """Not damage, so no older checkpoint may silently take its place."""
 
 
-def _checksum(header: dict[str, Any], arrays: dict[str, Any]) -> str:
+def _checksum(header: Document, arrays: Document) -> str:
     digest = hashlib.sha256(json.dumps(header, sort_keys=True).encode())
     for name, array in sorted(arrays.items()):
         digest.update(json.dumps([name, array.dtype.name, array.shape]).encode())
@@ -28,7 +31,7 @@ def _checksum(header: dict[str, Any], arrays: dict[str, Any]) -> str:
     return digest.hexdigest()
 
 
-def _extract(value: Any, path: str, arrays: dict[str, Any]) -> Any:
+def _extract(value: object, path: str, arrays: Document) -> object:
     if isinstance(value, np.ndarray):
         arrays[path] = np.asarray(value, order="C")  # safetensors ignores strides.
         return {"$array": path}
@@ -40,7 +43,7 @@ def _extract(value: Any, path: str, arrays: dict[str, Any]) -> Any:
     return value.item() if isinstance(value, np.generic) else value
 
 
-def _insert(value: Any, arrays: dict[str, Any]) -> Any:
+def _insert(value: object, arrays: Document) -> Any:
     if isinstance(value, dict):
         if "$array" in value:
             return arrays[value["$array"]]
@@ -48,8 +51,8 @@ def _insert(value: Any, arrays: dict[str, Any]) -> Any:
     return [_insert(item, arrays) for item in value] if isinstance(value, list) else value
 
 
-def write(path: PathLike, kind: str, document: dict[str, Any]) -> None:
-    arrays: dict[str, Any] = {}
+def write(path: PathLike, kind: str, document: Document) -> None:
+    arrays: Document = {}
     header = {"kind": kind, "version": VERSION, "document": _extract(document, "", arrays)}
     text = json.dumps(header | {"checksum": _checksum(header, arrays)})
     with replacing(path) as partial:
@@ -59,7 +62,7 @@ def write(path: PathLike, kind: str, document: dict[str, Any]) -> None:
             raise OSError(f"Cannot write '{path}': {error}") from error
 
 
-def read(path: PathLike, kind: str) -> dict[str, Any]:
+def read(path: PathLike, kind: str) -> Document:
     """The document. safetensors checks every size against the file's before it allocates."""
     if not Path(path).is_file():
         raise FileError(f"There is no file '{path}'.")
@@ -95,7 +98,8 @@ def read(path: PathLike, kind: str) -> dict[str, Any]:
         RecursionError,
     ) as error:
         with open(path, "rb") as raw:
-            hint = " It is a zip: `rl-toolkit import` converts SB3 models." * (raw.read(2) == b"PK")
+            zipped = raw.read(2) == b"PK"
+        hint = " It is a zip: `rl-toolkit import` converts SB3 models." if zipped else ""
         raise FileError(
             f"'{path}' is truncated, damaged or not an rl-toolkit file ({error}).{hint}"
         ) from error

@@ -1,0 +1,72 @@
+"""What the layers above may know of an optimizer, and its settings as plain data for files."""
+
+from collections.abc import Callable
+
+from rl_toolkit.autodiff.tensor import Tensor, tensor
+from rl_toolkit.nn.module import Module
+from rl_toolkit.optim.adam import Adam, AdamW, RAdam
+from rl_toolkit.optim.optimizer import Optimizer
+from rl_toolkit.optim.rules import SGD, Adagrad, RMSprop
+from rl_toolkit.optim.schedules import CosineSchedule, ExponentialSchedule, LinearSchedule
+from rl_toolkit.storage.archive import Document
+
+_OPTIMIZERS = {x.__name__: x for x in (SGD, Adagrad, Adam, AdamW, RAdam, RMSprop)}
+_SCHEDULES = {x.__name__: x for x in (CosineSchedule, ExponentialSchedule, LinearSchedule)}
+
+
+def make_room(optimizer: Optimizer, model: Module) -> None:
+    """Create the optimizer's state for a model now, and not at its first step."""
+    optimizer._make_room(model)
+
+
+def update_count(optimizer: Optimizer) -> int:
+    return int(optimizer._count.item())
+
+
+def schedule_of(optimizer: Optimizer) -> Callable[[Tensor], Tensor | float] | None:
+    return optimizer._schedule
+
+
+def constant_rate(optimizer: Optimizer) -> float:
+    """The last number that `lr` was set to, even if a schedule has since taken its place."""
+    return float(optimizer._rate.item())
+
+
+def starting_rate(optimizer: Optimizer) -> float:
+    """The rate before any decay."""
+    schedule = optimizer._schedule
+    return constant_rate(optimizer) if schedule is None else float(schedule(tensor(0, "float64")))
+
+
+def _described_schedule(schedule: object) -> Document:
+    if type(schedule) in _SCHEDULES.values():
+        return {"kind": type(schedule).__name__, "settings": dict(vars(schedule))}
+    return {"kind": None, "settings": {}}
+
+
+def describe(optimizer: Optimizer) -> Document:
+    """A kind of None stands for the user's own class or function."""
+    ours = type(optimizer) in _OPTIMIZERS.values()
+    return {
+        "kind": type(optimizer).__name__ if ours else None,
+        "settings": optimizer._settings() if ours else {},
+        "schedule": optimizer._schedule and _described_schedule(optimizer._schedule),
+        "lr": optimizer.lr,
+    }
+
+
+def rebuild(described: Document) -> Optimizer:
+    """A new optimizer of a built-in kind. `restore` brings back its schedule."""
+    return _OPTIMIZERS[described["kind"]](**described["settings"])
+
+
+def restore(optimizer: Optimizer, described: Document) -> None:
+    """Settings that are no Variables: a callback may have changed them since the run began."""
+    schedule = described["schedule"]
+    if schedule is None:
+        optimizer._schedule = None
+    elif schedule["kind"]:
+        optimizer._schedule = _SCHEDULES[schedule["kind"]](**schedule["settings"])
+    for name in optimizer._settings().keys() & described["settings"].keys():
+        value = described["settings"][name]
+        setattr(optimizer, name, tuple(value) if isinstance(value, list) else value)
