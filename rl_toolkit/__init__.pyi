@@ -44,12 +44,12 @@ from .interop.onnx_export import export_onnx as export_onnx
 from .interop.sb3 import import_sb3 as import_sb3
 from .replay.batch import Batch as Batch
 from .replay.buffer import ReplayBuffer as ReplayBuffer
+from .runs.config import TrainConfig as TrainConfig
+from .runs.recipe import Recipe as Recipe
 from .training.callbacks import Callback as Callback
-from .training.config import TrainConfig as TrainConfig
 from .training.evaluation import Evaluation as Evaluation
 from .training.evaluation import evaluate as evaluate
-from .training.recipe import Recipe as Recipe
-from .training.runs import run as run
+from .training.running import run as run
 from .training.trainer import Trainer as Trainer
 from .training.trainer import train as train
 from .version import __version__ as __version__

@@ -11,9 +11,9 @@ import pytest
 import rl_toolkit as rl
 from rl_toolkit.cli.parser import parse
 from rl_toolkit.devices.cpu import executables
-from rl_toolkit.training.fields import FIELDS
-from rl_toolkit.training.metrics import COLUMNS
-from rl_toolkit.training.recipe import clean
+from rl_toolkit.runs.fields import FIELDS
+from rl_toolkit.runs.metrics import COLUMNS
+from rl_toolkit.runs.recipe import clean
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]

@@ -14,10 +14,10 @@ from rl_toolkit.cli.output import say
 from rl_toolkit.cli.progress import Progress
 from rl_toolkit.envs.making import Blueprint
 from rl_toolkit.errors import InputError, require
+from rl_toolkit.runs.recipe import Recipe, clean
 from rl_toolkit.settings import number
-from rl_toolkit.training import runs, video
+from rl_toolkit.training import running, video
 from rl_toolkit.training.evaluation import USER, Evaluation, derive_seeds
-from rl_toolkit.training.recipe import Recipe, clean
 
 Result = tuple[str, dict[str, Any]]
 
@@ -36,7 +36,7 @@ def _recipe(args: Namespace) -> Recipe:
 @contextmanager
 def _folder(args: Namespace, recipe: Recipe, *resuming: str) -> Iterator[Path]:
     """The folder to write. If the work stops, its error says how to go on."""
-    out = runs.new_folder(recipe) if args.out is None else Path(args.out)
+    out = running.new_folder(recipe) if args.out is None else Path(args.out)
     extra = [x for x in resuming if x not in args.typed] + ["--out", str(out)] * (args.out is None)
     args.again = "To go on, run: " + shlex.join(["rl-toolkit", *args.typed, *extra])
     try:
@@ -75,7 +75,7 @@ def _train(args: Namespace) -> Result:
         raise InputError("--resume needs --out, the folder of the run to continue.")
     with _folder(args, recipe, "--resume") as out:
         options = {"resume": args.resume, "init_from": args.init_from, "episodes": args.episodes}
-        result = runs.run(recipe, out, callbacks=[Progress(), Announcer()], **options)
+        result = running.run(recipe, out, callbacks=[Progress(), Announcer()], **options)
     trainer, file = result.trainer, out / AGENT_FILE
     kept = "last" if result.agent is trainer.agent else "best"
     if not trainer.finished:
@@ -101,7 +101,7 @@ def _eval(args: Namespace) -> Result:
             for k in ("env", "env_kwargs", "wrappers", "model")
             if recipe[k] is not None
         } | named
-    agent, plan = runs.open_saved(args.path, named, named.get("device", "cpu"))
+    agent, plan = running.open_saved(args.path, named, named.get("device", "cpu"))
     seed, cap = named.get("seed", 0), args.max_steps and number("max_steps", args.max_steps, int, 1)
     if args.video:
         video.film(agent, plan, args.video, derive_seeds(1, seed, USER)[0], cap)
@@ -180,7 +180,7 @@ def _import(args: Namespace) -> Result:
 
 def _export(args: Namespace) -> Result:
     _refuse_overwrite(args.path, args.out)
-    rl.export_onnx(runs.load_named(args.path, clean(args.settings).get("model")), args.out)
+    rl.export_onnx(running.load_named(args.path, clean(args.settings).get("model")), args.out)
     return f"Wrote {args.out}", {"out": args.out}
 
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any, NoReturn
 
 from rl_toolkit.errors import InputError, suggestion
-from rl_toolkit.training.fields import FIELDS, NESTED
+from rl_toolkit.runs.fields import FIELDS, NESTED
 from rl_toolkit.version import __version__
 
 

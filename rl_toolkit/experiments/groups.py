@@ -4,9 +4,9 @@ import json
 from pathlib import Path
 
 from rl_toolkit.errors import InputError
+from rl_toolkit.runs import documents
+from rl_toolkit.runs.folder import METRICS_FILE, RECIPE_FILE
 from rl_toolkit.storage.atomic import PathLike
-from rl_toolkit.training import documents
-from rl_toolkit.training.folder import METRICS_FILE, RECIPE_FILE
 
 Groups = dict[str, dict[str, list[Path]]]
 """Run folders by variant, then by environment."""

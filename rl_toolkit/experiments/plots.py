@@ -7,9 +7,9 @@ import numpy as np
 
 from rl_toolkit.errors import InputError, require
 from rl_toolkit.experiments.groups import find_runs
+from rl_toolkit.runs.folder import METRICS_FILE
+from rl_toolkit.runs.metrics import Row, read_csv
 from rl_toolkit.storage.atomic import PathLike, replacing
-from rl_toolkit.training.folder import METRICS_FILE
-from rl_toolkit.training.metrics import Row, read_csv
 
 _PANELS = {
     "episode_return": "Training return",

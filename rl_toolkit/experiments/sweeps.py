@@ -13,10 +13,10 @@ from typing import Any
 
 from rl_toolkit.errors import InputError, brief, require
 from rl_toolkit.experiments.worker import Job, LocalWorkers, work
+from rl_toolkit.runs.recipe import Recipe
 from rl_toolkit.settings import as_seed, number
 from rl_toolkit.storage.atomic import PathLike
-from rl_toolkit.training import runs
-from rl_toolkit.training.recipe import Recipe
+from rl_toolkit.training import running
 
 MAX_SEEDS = 10_000
 
@@ -100,7 +100,7 @@ def sweep(
 
     `seeds` is a count or a list. `scheduler` is a Dask cluster's address.
     """
-    runs.blueprint(recipe)
+    running.blueprint(recipe)
     counted = isinstance(seeds, str) or not isinstance(seeds, Iterable)
     listed: Any = range(number("seeds", seeds, int, 1, MAX_SEEDS)) if counted else seeds
     listed = [as_seed(seed) for seed, _ in zip(listed, range(MAX_SEEDS + 1), strict=False)]
@@ -110,16 +110,16 @@ def sweep(
         _variants(recipe, variants, keep),
         number("episodes", episodes, int, 1, 10**7),
     )
-    runs.make_agent(recipe.replace(device="cpu"))  # What would fail every run is refused now.
+    running.make_agent(recipe.replace(device="cpu"))  # What would fail every run is refused now.
 
     with _workers(workers, scheduler) as submit:
-        folder = (runs.new_folder(recipe) if out is None else Path(out)).absolute()
+        folder = (running.new_folder(recipe) if out is None else Path(out)).absolute()
         scores: dict[str, dict[int, float]] = {name: {} for name in recipes}
         pending, failures = {}, {}
         for name, variant in recipes.items():
             for seed in listed:
                 seeded, place = variant.replace(seed=seed), folder / name / f"seed-{seed}"
-                done = runs.read_score(place)
+                done = running.read_score(place)
                 if done and (done["recipe"], done["episodes"]) == (seeded.to_dict(), episodes):
                     scores[name][seed] = done["mean_return"]
                 else:

@@ -9,11 +9,12 @@ from pathlib import Path
 from typing import Any
 
 from rl_toolkit.errors import DivergenceError, InputError, ToolkitError, brief, require
+from rl_toolkit.runs import documents
+from rl_toolkit.runs.folder import RunFolder
+from rl_toolkit.runs.recipe import Recipe, clean
 from rl_toolkit.settings import normal_name, number, truth
 from rl_toolkit.storage.atomic import PathLike
-from rl_toolkit.training import documents, runs
-from rl_toolkit.training.folder import RunFolder
-from rl_toolkit.training.recipe import Recipe, clean
+from rl_toolkit.training import running
 
 _FRESH_SEEDS = 1_000_000  # Where the seeds that score the winner begin.
 _EVERY_ALGO = {
@@ -104,7 +105,7 @@ def tune(
     optuna.logging.set_verbosity(optuna.logging.ERROR)
     trials, seeds = number("trials", trials, int, 1), number("seeds", seeds, int, 1, 1000)
     episodes = number("episodes", episodes, int, 1, 10**7)
-    runs.make_agent(recipe)
+    running.make_agent(recipe)
     if space is None:
         space = _EVERY_ALGO | (_WITH_REPLAY if recipe.q_lambda is None else _WITH_ROLLOUTS)
     searched = _checked(space if isinstance(space, Mapping) else documents.read(Path(space)))
@@ -117,7 +118,7 @@ def tune(
             "target_return": None,
             "tensorboard": False,
         }
-        return runs.run(recipe.replace(**changes | quiet), episodes=episodes).evaluation.mean
+        return running.run(recipe.replace(**changes | quiet), episodes=episodes).evaluation.mean
 
     def objective(trial: Any) -> float:
         changes, scores = _suggest(trial, searched), []
@@ -129,7 +130,7 @@ def tune(
                 raise optuna.TrialPruned
         return statistics.fmean(scores)
 
-    folder = RunFolder(runs.new_folder(recipe) if out is None else out)
+    folder = RunFolder(running.new_folder(recipe) if out is None else out)
     with folder.locked():
         study = _open_study(
             optuna, folder.path / "study.db", [recipe.to_dict(), searched, seeds, episodes]

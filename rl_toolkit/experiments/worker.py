@@ -11,8 +11,8 @@ from contextlib import redirect_stdout
 from typing import Any
 
 from rl_toolkit.errors import ToolkitError
-from rl_toolkit.training.recipe import Recipe
-from rl_toolkit.training.runs import run
+from rl_toolkit.runs.recipe import Recipe
+from rl_toolkit.training.running import run
 
 Job = dict[str, Any]
 ATTEMPTS = 3

@@ -21,8 +21,8 @@ from rl_toolkit.envs.spaces import Space
 from rl_toolkit.errors import FileError, InputError, brief
 from rl_toolkit.interop.torch_files import member, read_state_dict
 from rl_toolkit.program.ir import Array
+from rl_toolkit.runs.zoo import ACTIVATIONS
 from rl_toolkit.storage.atomic import PathLike
-from rl_toolkit.training.zoo import ACTIVATIONS
 
 _NETWORKS = {
     "stable_baselines3.dqn.policies": "q_net",

@@ -11,10 +11,10 @@ from typing import TYPE_CHECKING, Any
 
 from rl_toolkit.agents.files import AGENT_FILE, describe_optimizer, restore_settings
 from rl_toolkit.errors import FileError, InputError
+from rl_toolkit.runs import metrics
+from rl_toolkit.runs.folder import LAST_FILE, METRICS_FILE, RECIPE_FILE, RunFolder, machine
+from rl_toolkit.runs.recipe import as_toml
 from rl_toolkit.storage.atomic import PathLike, write_text
-from rl_toolkit.training import metrics
-from rl_toolkit.training.folder import LAST_FILE, METRICS_FILE, RECIPE_FILE, RunFolder, machine
-from rl_toolkit.training.recipe import as_toml
 
 if TYPE_CHECKING:
     from rl_toolkit.training.trainer import Trainer

@@ -14,8 +14,8 @@ from rl_toolkit.envs.recording import DIFFERS, Recorder, attributes, layers, set
 from rl_toolkit.envs.stepping import Single
 from rl_toolkit.envs.vectors import Vector
 from rl_toolkit.replay.buffer import ReplayBuffer
+from rl_toolkit.runs.config import TrainConfig
 from rl_toolkit.training.callbacks import Episode
-from rl_toolkit.training.config import TrainConfig
 from rl_toolkit.training.evaluation import TRAINING, derive_seeds
 from rl_toolkit.training.exploration import Explorer, Rule
 

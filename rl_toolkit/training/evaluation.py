@@ -18,8 +18,8 @@ from rl_toolkit.envs.stepping import Single, Stepper
 from rl_toolkit.envs.vectors import Vector
 from rl_toolkit.errors import InputError, brief
 from rl_toolkit.program.ir import Array
+from rl_toolkit.runs.config import MAX_EPISODE_STEPS
 from rl_toolkit.settings import as_seed, number
-from rl_toolkit.training.config import MAX_EPISODE_STEPS
 
 # Student's t at 97.5% for 1 to 4 degrees of freedom, where the series below is not close enough.
 _T_975 = (12.706, 4.303, 3.182, 2.776)

@@ -12,7 +12,7 @@ from rl_toolkit.errors import InputError, brief
 from rl_toolkit.nn import NoisyLinear
 from rl_toolkit.nn.modes import Mode
 from rl_toolkit.program.ir import Array
-from rl_toolkit.training.config import TrainConfig
+from rl_toolkit.runs.config import TrainConfig
 
 Rule = Callable[[Array, Array, int, np.random.Generator], Any]
 """(Q-values, legal actions, step, generator) to action numbers, with one row per environment."""

@@ -20,7 +20,7 @@ from rl_toolkit.program.ir import FLOAT32, FLOAT64, Array
 from rl_toolkit.replay.batch import Batch
 from rl_toolkit.replay.buffer import ReplayBuffer
 from rl_toolkit.replay.table import Table
-from rl_toolkit.training.config import TrainConfig
+from rl_toolkit.runs.config import TrainConfig
 
 
 def _learn(agent: DQNAgent, batch: Batch, target: DQNAgent, totals: Variable) -> tuple[Tensor, ...]:

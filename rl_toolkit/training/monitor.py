@@ -7,9 +7,9 @@ from typing import Any
 
 from rl_toolkit.errors import InputError, brief
 from rl_toolkit.optim import LinearSchedule, Optimizer
+from rl_toolkit.runs.config import MAX_EPISODE_STEPS
+from rl_toolkit.runs.metrics import COLUMNS, Row
 from rl_toolkit.training.callbacks import Episode
-from rl_toolkit.training.config import MAX_EPISODE_STEPS
-from rl_toolkit.training.metrics import COLUMNS, Row
 
 
 class Monitor:

@@ -11,7 +11,7 @@ from rl_toolkit.agents.agent import DQNAgent
 from rl_toolkit.envs.making import open_env, share_statistics, twin_factory
 from rl_toolkit.envs.stepping import Stepper
 from rl_toolkit.errors import InputError
-from rl_toolkit.training.config import TrainConfig
+from rl_toolkit.runs.config import TrainConfig
 from rl_toolkit.training.evaluation import SELECTION, Evaluation, derive_seeds, play
 
 

@@ -18,13 +18,14 @@ from rl_toolkit.envs.watching import UseDetector
 from rl_toolkit.errors import DivergenceError, InputError, expect_instance
 from rl_toolkit.optim import LinearSchedule
 from rl_toolkit.replay.buffer import ReplayBuffer
+from rl_toolkit.runs import metrics
+from rl_toolkit.runs.config import TrainConfig, check_together
 from rl_toolkit.settings import as_seed, number
 from rl_toolkit.storage.atomic import PathLike
-from rl_toolkit.training import interrupts, metrics
+from rl_toolkit.training import interrupts
 from rl_toolkit.training.callbacks import Callback, Episode
 from rl_toolkit.training.checkpoints import Checkpointer
 from rl_toolkit.training.collectors import collector_for
-from rl_toolkit.training.config import TrainConfig, check_together
 from rl_toolkit.training.exploration import Rule
 from rl_toolkit.training.learners import ReplayLearner, RolloutLearner
 from rl_toolkit.training.monitor import Monitor

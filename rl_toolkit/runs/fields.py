@@ -4,8 +4,8 @@ from dataclasses import dataclass
 from typing import Literal
 
 from rl_toolkit.agents.config import DQNConfig
+from rl_toolkit.runs.config import TrainConfig
 from rl_toolkit.settings import Settings, fields_of, setting
-from rl_toolkit.training.config import TrainConfig
 
 
 @dataclass(frozen=True, kw_only=True)

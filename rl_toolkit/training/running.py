@@ -20,14 +20,14 @@ from rl_toolkit.envs.actions import action_space_of, actions_of
 from rl_toolkit.envs.making import Blueprint, import_object, share_statistics, single_spaces
 from rl_toolkit.envs.spaces import Space
 from rl_toolkit.errors import InputError, brief
+from rl_toolkit.runs import documents
+from rl_toolkit.runs.folder import RECIPE_FILE, SCORE_FILE
+from rl_toolkit.runs.recipe import Recipe, clean
 from rl_toolkit.settings import number
 from rl_toolkit.storage import archive
 from rl_toolkit.storage.atomic import PathLike, write_text
-from rl_toolkit.training import documents
 from rl_toolkit.training.callbacks import Callback
 from rl_toolkit.training.evaluation import REPORT, Evaluation, derive_seeds, play
-from rl_toolkit.training.folder import RECIPE_FILE, SCORE_FILE
-from rl_toolkit.training.recipe import Recipe, clean
 from rl_toolkit.training.trainer import Trainer
 
 _ARCHITECTURE = (

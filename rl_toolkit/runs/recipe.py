@@ -14,11 +14,11 @@ import tomli_w
 
 from rl_toolkit.agents.config import NETWORK_SETTINGS, DQNConfig
 from rl_toolkit.errors import InputError, brief
+from rl_toolkit.runs import documents, zoo
+from rl_toolkit.runs.config import TrainConfig, check_together
+from rl_toolkit.runs.fields import FIELDS, NESTED, RunConfig
 from rl_toolkit.settings import fields_of, normal_name, parse, refuse_unknown
 from rl_toolkit.storage.atomic import PathLike, write_text
-from rl_toolkit.training import documents, zoo
-from rl_toolkit.training.config import TrainConfig, check_together
-from rl_toolkit.training.fields import FIELDS, NESTED, RunConfig
 
 
 def _built_in(name: str) -> dict[str, Any]:
