@@ -64,6 +64,10 @@ def brief(value: object, limit: int = 80) -> str:
     return text if len(text) <= limit else text[: limit - 3] + "..."
 
 
+def counted(n: int, noun: str) -> str:
+    return f"1 {noun}" if n == 1 else f"{n:,} {noun}s"
+
+
 def expect_instance(name: str, value: object, kind: type) -> None:
     if not isinstance(value, kind):
         raise InputError(f"`{name}` must be an instance of {kind.__name__}, not {brief(value)}.")

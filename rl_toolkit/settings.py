@@ -12,6 +12,7 @@ from typing import Any, Self
 
 from rl_toolkit.errors import InputError, brief, suggestion
 
+Field = dataclasses.Field[Any]
 MAX_COUNT = 10**12
 _NUMBER = re.compile(r"[+-]?(\d+(_\d+)*\.?(\d+(_\d+)*)?|\.\d+)(e[+-]?\d{1,3})?", re.ASCII)
 _TRUTHS = {"true": True, "yes": True, "on": True, "1": True}
@@ -19,7 +20,7 @@ _TRUTHS |= {"false": False, "no": False, "off": False, "0": False}
 
 
 def setting(
-    default: Any,
+    default: object,
     help: str,
     low: float = -math.inf,
     high: float = MAX_COUNT,
@@ -33,7 +34,7 @@ def setting(
 class Settings:
     """Base of frozen dataclasses whose fields are made with `setting`."""
 
-    def __new__(cls, *unnamed: Any, **given: Any) -> Self:
+    def __new__(cls, *unnamed: object, **given: object) -> Self:
         if unnamed:
             raise TypeError(f"{cls.__name__} takes its settings by name.")
         refuse_unknown(given, fields_of(cls))
@@ -44,8 +45,13 @@ class Settings:
             object.__setattr__(self, name, parse(field, getattr(self, name)))
 
 
-def fields_of(kind: Any) -> dict[str, dataclasses.Field[Any]]:
+def fields_of(kind: Any) -> dict[str, Field]:
     return {field.name: field for field in dataclasses.fields(kind)}
+
+
+def differences(old: Settings, new: Settings) -> list[str]:
+    """The names of the settings whose values differ."""
+    return [name for name, value in vars(new).items() if value != getattr(old, name)]
 
 
 def refuse_unknown(given: Iterable[str], known: Iterable[str]) -> None:
@@ -60,7 +66,7 @@ def normal_name(name: object) -> str:
     return re.sub(r"[-\s]", "_", spaced.lower())
 
 
-def parse(field: dataclasses.Field[Any], value: Any) -> Any:
+def parse(field: Field, value: object) -> Any:
     kind: Any = field.type
     if typing.get_origin(kind) in (types.UnionType, typing.Union):
         if value is None or (isinstance(value, str) and value.strip().lower() in ("none", "null")):
@@ -92,7 +98,7 @@ def parse(field: dataclasses.Field[Any], value: Any) -> Any:
     return text
 
 
-def truth(name: str, value: Any) -> bool:
+def truth(name: str, value: object) -> bool:
     if (found := _TRUTHS.get(str(value).strip().lower())) is None:
         raise InputError(f"`{name}` must be true or false, not {brief(value)}.")
     return found
@@ -100,7 +106,7 @@ def truth(name: str, value: Any) -> bool:
 
 def number(
     name: str,
-    value: Any,
+    value: object,
     kind: type,
     low: float = -math.inf,
     high: float = MAX_COUNT,
@@ -128,5 +134,5 @@ def number(
     return kind(found)
 
 
-def as_seed(value: Any) -> int:
+def as_seed(value: object) -> int:
     return int(number("seed", value, int, 0, 2**63 - 1))

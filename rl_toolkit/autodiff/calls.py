@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,6 +15,7 @@ from rl_toolkit.autodiff.dtypes import as_dtype
 from rl_toolkit.autodiff.stateful import Stateful
 from rl_toolkit.autodiff.tensor import Tensor, mixed_devices, tensor
 from rl_toolkit.autodiff.tracing import Trace, common_device
+from rl_toolkit.autodiff.trees import Outline, Tree
 from rl_toolkit.autodiff.variable import Structure, Variable
 from rl_toolkit.devices import CPU, Device
 from rl_toolkit.devices.base import Runner, Task
@@ -39,7 +40,7 @@ def _array_data(shape: Shape, dtype: DType) -> Data:
     return Data(Type(shape, dtype))
 
 
-def describe(leaf: Any) -> Any:
+def describe(leaf: object) -> Data | tuple[type, object] | int:
     if isinstance(leaf, _ARRAYS):
         return _array_data(leaf.shape, leaf.dtype)
     if isinstance(leaf, Tensor) and not leaf._mutable:
@@ -58,22 +59,22 @@ class Traced(NamedTuple):
     device: Device
     cells: list[int | Tensor]
     """A position among the variables that were found, or else the constant or unlisted variable."""
-    outline: Any
-    results: list[Any]
+    outline: Outline
+    results: list[Data | tuple[object]]
     """Per leaf of the result: a Data for a tensor, or else a one-tuple with the value."""
-    unreached: list[Any]
+    unreached: list[object]
     """Modules and optimizers that ran, but that were not among the dependencies."""
 
 
 def trace_call(
-    function: Callable[..., Any], outline: Any, leaves: Sequence[Any], found: Dependencies
+    function: Callable[..., Tree], outline: Outline, leaves: Sequence[object], found: Dependencies
 ) -> Traced:
     described = [describe(leaf) for leaf in leaves]
     placed = [x.device for x in described if isinstance(x, Data) and x.device]
     device = next(iter([*placed, *(x.device for x in found.variables)]), CPU)
     trace = Trace()
 
-    def stand_in(leaf: Any, data: Any) -> Any:
+    def stand_in(leaf: object, data: Hashable) -> object:
         if not isinstance(data, Data):
             return leaf
         if data.device and data.device is not device:
@@ -84,7 +85,7 @@ def trace_call(
 
     with scope(trace=trace):
         args, kwargs = trees.unflatten(outline, map(stand_in, leaves, described))
-        results: list[Any] = []
+        results: list[object] = []
         result_outline = trees.flatten(function(*args, **kwargs), results)
         results = [tensor(x, device=device) if isinstance(x, np.ndarray) else x for x in results]
         tensors = [x for x in results if isinstance(x, Tensor)]
@@ -125,7 +126,7 @@ class Call:
         self.arguments = self.runner.arguments
         self.epoch: object = None
         self.dependencies = found
-        self.watchers: list[Any] = []
+        self.watchers: list[object] = []
         self._storage = [(x, x._data) for x in cells if x.device is CPU]
         # Only a tape asks for versions, and only for those of parameters.
         written: list[Any] = cells[: traced.task.n_writes]
@@ -150,7 +151,7 @@ class Call:
             and all(x._data is data for x, data in self._storage)
         )
 
-    def __call__(self, arrays: Sequence[Any]) -> Any:
+    def __call__(self, arrays: Sequence[object]) -> Tree:
         values = iter(self.runner(arrays))
         for variable in self._written:
             variable._version += 1

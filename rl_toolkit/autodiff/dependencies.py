@@ -11,7 +11,7 @@ import functools
 import weakref
 from collections.abc import Callable, Iterator
 from enum import Enum
-from types import CodeType, FunctionType, MethodType, ModuleType
+from types import CellType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 from rl_toolkit.autodiff.stateful import Stateful
@@ -29,10 +29,10 @@ class Identity:
 
     __slots__ = ("_id", "get")
 
-    def __init__(self, value: Any) -> None:
+    def __init__(self, value: object) -> None:
         self._id = id(value)
         try:
-            self.get: Callable[[], Any] = weakref.ref(value)
+            self.get: Callable[[], object] = weakref.ref(value)
         except TypeError:
             self.get = lambda: value
 
@@ -47,13 +47,13 @@ class Dependencies:
     """The variables that `visit` has reached, in order, and a key for all else that it met."""
 
     def __init__(self) -> None:
-        self.key: list[Any] = []
+        self.key: list[object] = []
         self.variables: list[Variable] = []
         self.seen: dict[int, int] = {}
         self.guards: list[Callable[[], bool]] = []
         """Each tells whether something that changes unannounced, such as a list, is as it was."""
 
-    def visit(self, value: Any, owned: bool = True, depth: int = 0) -> None:
+    def visit(self, value: object, owned: bool = True, depth: int = 0) -> None:
         """`owned` values belong to a module or are arguments, and count whatever their type.
 
         In other objects only state counts: a log that a function appends to must not retrace it.
@@ -73,7 +73,7 @@ class Dependencies:
             self.seen[id(value)] = len(self.seen)
             self._visit_object(value, owned, depth)
 
-    def _visit_object(self, value: Any, owned: bool, depth: int) -> None:
+    def _visit_object(self, value: object, owned: bool, depth: int) -> None:
         if isinstance(value, Variable):
             self.key.append((type(value), value._type, value.device, value.requires_grad))
             self.variables.append(value)
@@ -111,7 +111,7 @@ class Dependencies:
         code, names = function.__code__, function.__globals__
         loaded, stored = _names(code)
         cells = zip(code.co_freevars, function.__closure__ or (), strict=True)
-        readers: list[Callable[[], Any]] = [
+        readers: list[Callable[[], object]] = [
             *(functools.partial(_contents, cell) for name, cell in cells if name not in stored),
             *(
                 functools.partial(names.get, n, _UNBOUND)
@@ -122,43 +122,43 @@ class Dependencies:
         for read in readers:
             value = read()
             self.guards.append(functools.partial(_reads, read, value))
-            foreign = isinstance(value, FunctionType) and value.__globals__ is not names
-            if foreign and not value.__closure__:
+            called = value if isinstance(value, FunctionType) else None
+            if called and called.__globals__ is not names and not called.__closure__:
                 self.key.append(Identity(value))
             else:
                 self.visit(value, False, depth)
 
 
-def _is_frozen(value: Any) -> bool:
+def _is_frozen(value: object) -> bool:
     frozen = getattr(getattr(type(value), "__dataclass_params__", None), "frozen", False)
     return frozen and hasattr(value, "__dict__")
 
 
-def _parts(value: Any) -> tuple[Any, ...]:
+def _parts(value: MethodType | functools.partial[object]) -> tuple[object, ...]:
     if isinstance(value, MethodType):
         return value.__func__, value.__self__
     return value.func, value.args, tuple(value.keywords.items())
 
 
-def _leads_to_state(value: Any) -> bool:
+def _leads_to_state(value: object) -> bool:
     if isinstance(value, list | tuple | dict):
         items = value.values() if isinstance(value, dict) else value
         return isinstance(next(iter(items), None), Stateful | Variable)
     return isinstance(value, Stateful | Variable)
 
 
-def _holds(container: Any, length: int | None, pairs: list[tuple[Any, Any]]) -> bool:
+def _holds(container: Any, length: int | None, pairs: list[tuple[object, object]]) -> bool:
     try:
         return length in (None, len(container)) and all(container[k] is v for k, v in pairs)
     except LookupError:
         return False
 
 
-def _reads(read: Callable[[], Any], value: Any) -> bool:
+def _reads(read: Callable[[], object], value: object) -> bool:
     return read() is value
 
 
-def _contents(cell: Any) -> Any:
+def _contents(cell: CellType) -> object:
     try:
         return cell.cell_contents
     except ValueError:

@@ -2,39 +2,39 @@
 
 import math
 from collections.abc import Iterable
-from typing import Any
 
 from numpy.lib.array_utils import normalize_axis_index
+from numpy.typing import ArrayLike
 
 from rl_toolkit.autodiff.tensor import Tensor, arange, bind, settled, unify
 from rl_toolkit.program import elementwise, products, shaping
 from rl_toolkit.program.ir import Shape
 
 
-def maximum(x: Any, y: Any) -> Tensor:
+def maximum(x: ArrayLike, y: ArrayLike) -> Tensor:
     """The larger of each pair. A tie splits the gradient."""
     return bind(elementwise.maximum, settled(x, y))
 
 
-def minimum(x: Any, y: Any) -> Tensor:
+def minimum(x: ArrayLike, y: ArrayLike) -> Tensor:
     """The smaller of each pair. A tie splits the gradient."""
     return bind(elementwise.minimum, settled(x, y))
 
 
-def concatenate(tensors: Iterable[Any], axis: int = 0) -> Tensor:
+def concatenate(tensors: Iterable[ArrayLike], axis: int = 0) -> Tensor:
     """Join along an existing axis."""
     parts = _operands(tensors)
     return bind(shaping.concatenate, parts, (normalize_axis_index(axis, parts[0].ndim),))
 
 
-def stack(tensors: Iterable[Any], axis: int = 0) -> Tensor:
+def stack(tensors: Iterable[ArrayLike], axis: int = 0) -> Tensor:
     """Join along a new axis."""
     parts = _operands(tensors)
     axis = normalize_axis_index(axis, parts[0].ndim + 1)
     return concatenate([x.reshape(*x.shape[:axis], 1, *x.shape[axis:]) for x in parts], axis)
 
 
-def _operands(tensors: Iterable[Any]) -> list[Tensor]:
+def _operands(tensors: Iterable[ArrayLike]) -> list[Tensor]:
     if not (parts := list(tensors)):
         raise ValueError("There must be at least one tensor to join.")
     return list(settled(*parts))
@@ -49,7 +49,7 @@ def flatten(x: Tensor, start: int = 1) -> Tensor:
     return x.reshape(*x.shape[:start], math.prod(x.shape[start:]))
 
 
-def linear(x: Any, weight: Tensor, bias: Tensor | None) -> Tensor:
+def linear(x: ArrayLike, weight: Tensor, bias: Tensor | None) -> Tensor:
     x, weight = unify(x, weight)
     shape, (n_out, n_in) = x.shape, weight.shape
     if shape[-1:] != (n_in,):
@@ -73,6 +73,6 @@ def pad(x: Tensor, margins: Shape) -> Tensor:
     return bind(shaping.embed, (x,), (spans, shape))
 
 
-def conv2d(x: Any, weight: Tensor, stride: Shape, padding: Shape) -> Tensor:
+def conv2d(x: ArrayLike, weight: Tensor, stride: Shape, padding: Shape) -> Tensor:
     x, weight = unify(x, weight)
     return bind(products.conv, (pad(x, padding), weight), (stride,))

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMappin
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike, DTypeLike
 
 from rl_toolkit.autodiff.context import context
 from rl_toolkit.autodiff.functions import minimum
@@ -14,13 +15,13 @@ from rl_toolkit.autodiff.tensor import Tensor, as_tensor, full, tensor
 from rl_toolkit.devices import find_device
 from rl_toolkit.errors import GradientMismatchError, GradientNotFoundError, TraceError, brief
 
-_RAISE: Any = object()
+_RAISE = object()
 
 
 class Gradients(MutableMapping[Tensor, Tensor]):
     """Maps parameters and other leaves, by identity, to plain tensors that are off the tape."""
 
-    def __init__(self, entries: Mapping[Tensor, Any] | None = None) -> None:
+    def __init__(self, entries: Mapping[Tensor, ArrayLike] | None = None) -> None:
         self._store: dict[Tensor, Tensor] = {}
         self._closed = False  # Whether a backward pass drops the leaves that have no entry.
         self._trace = context.trace
@@ -56,13 +57,23 @@ class Gradients(MutableMapping[Tensor, Tensor]):
         return self._find(leaf, None, None)
 
     def get(
-        self, leaf: Tensor, default: Any = None, *, device: str | None = None, dtype: Any = None
+        self,
+        leaf: Tensor,
+        default: object = None,
+        *,
+        device: str | None = None,
+        dtype: DTypeLike | None = None,
     ) -> Any:
         """The gradient, or `default` if there is none. One that does not match still raises."""
         return self._find(leaf, device, dtype) if leaf in self else default
 
     def pop(
-        self, leaf: Tensor, default: Any = _RAISE, *, device: str | None = None, dtype: Any = None
+        self,
+        leaf: Tensor,
+        default: object = _RAISE,
+        *,
+        device: str | None = None,
+        dtype: DTypeLike | None = None,
     ) -> Any:
         """Remove and return the gradient. One that does not match raises, and stays."""
         if leaf not in self and default is not _RAISE:
@@ -71,7 +82,7 @@ class Gradients(MutableMapping[Tensor, Tensor]):
         del self[leaf]
         return gradient
 
-    def _find(self, leaf: Tensor, device: str | None, dtype: Any) -> Tensor:
+    def _find(self, leaf: Tensor, device: str | None, dtype: DTypeLike | None) -> Tensor:
         if (stored := self._entries().get(leaf)) is None:
             raise self._absent(leaf)
         place = leaf.device if device is None else device
@@ -87,7 +98,7 @@ class Gradients(MutableMapping[Tensor, Tensor]):
             )
         return stored
 
-    def _absent(self, leaf: Any) -> GradientNotFoundError:
+    def _absent(self, leaf: object) -> GradientNotFoundError:
         if not isinstance(leaf, Tensor):
             return GradientNotFoundError(
                 f"Gradients are looked up by tensor, not by {brief(leaf)}. "
@@ -104,7 +115,7 @@ class Gradients(MutableMapping[Tensor, Tensor]):
             "`grads.get` gives None instead of this error."
         )
 
-    def __setitem__(self, leaf: Tensor, gradient: Any) -> None:
+    def __setitem__(self, leaf: Tensor, gradient: ArrayLike) -> None:
         if not isinstance(leaf, Tensor):
             raise TypeError(f"Gradients are stored by tensor, not by {brief(leaf)}.")
         value = as_tensor(gradient, leaf.device)

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
+from numpy.typing import ArrayLike
 
 from rl_toolkit.autodiff.context import no_grad
 from rl_toolkit.autodiff.tensor import Tensor, arange, as_tensor, bind, where
@@ -47,7 +48,7 @@ def _gather(x: Tensor, indices: Sequence[Tensor]) -> Tensor:
     return take_rows(x if len(indices) == 1 else x.reshape(math.prod(leading), *rest), flat)
 
 
-def take_along_axis(x: Any, indices: Any, axis: int = -1) -> Tensor:
+def take_along_axis(x: ArrayLike, indices: ArrayLike, axis: int = -1) -> Tensor:
     """For each position of the other axes, the elements of `x` at `indices` along `axis`."""
     x = as_tensor(x)
     chosen = as_tensor(indices, x.device)
@@ -59,7 +60,7 @@ def take_along_axis(x: Any, indices: Any, axis: int = -1) -> Tensor:
     return _gather(x, grid)
 
 
-def _parts(x: Tensor, index: Any) -> list[Any]:
+def _parts(x: Tensor, index: object) -> list[Any]:
     """The index as None, Ellipsis (exactly one), slices, ints and integer tensors."""
     parts: list[Any] = []
     for part in index if isinstance(index, tuple) else (index,):
@@ -86,7 +87,7 @@ class _Found:
         self.positions, self.length = positions, length
 
 
-def select(x: Tensor, index: Any) -> Tensor:
+def select(x: Tensor, index: object) -> Tensor:
     parts = _parts(x, index)
     skipped = x.ndim - sum(part is not None and part is not Ellipsis for part in parts)
     fancy = [i for i, part in enumerate(parts) if isinstance(part, Tensor | _Found)]

@@ -8,13 +8,13 @@ import threading
 import weakref
 from collections.abc import Callable, Hashable, Sequence
 from types import MethodType
-from typing import Any
 
 from rl_toolkit.autodiff import trees
 from rl_toolkit.autodiff.calls import Call, Data, Traced, describe, trace_call
 from rl_toolkit.autodiff.context import context
 from rl_toolkit.autodiff.dependencies import Dependencies
 from rl_toolkit.autodiff.tracing import Retrace
+from rl_toolkit.autodiff.trees import Outline, Tree
 from rl_toolkit.autodiff.variable import Structure, Variable
 from rl_toolkit.errors import TraceError
 from rl_toolkit.program.cache import Cache
@@ -23,26 +23,26 @@ from rl_toolkit.program.cache import Cache
 class Jit:
     """See `jit`."""
 
-    def __init__(self, function: Callable[..., Any], threads: int = 1) -> None:
+    def __init__(self, function: Callable[..., Tree], threads: int = 1) -> None:
         functools.update_wrapper(self, function, updated=())
         self._function = function
         self._threads = threads
         self._traces: Cache[Traced] = Cache(64)
         self._calls: Cache[list[Call]] = Cache(64)
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, *args: Tree, **kwargs: Tree) -> Tree:
         if context.trace:
             return self._function(*args, **kwargs)
         call, leaves, described = self._find(args, kwargs)
         pairs = zip(leaves, described, strict=True)
         return call([getattr(x, "_data", x) for x, kind in pairs if type(kind) is Data])
 
-    def call_for(self, *args: Any, **kwargs: Any) -> Call:
+    def call_for(self, *args: Tree, **kwargs: Tree) -> Call:
         """This thread's call for arguments like these, compiled but not run."""
         return self._find(args, kwargs)[0]
 
-    def _find(self, args: Any, kwargs: Any) -> tuple[Call, list[Any], tuple[Hashable, ...]]:
-        leaves: list[Any] = []
+    def _find(self, args: Tree, kwargs: Tree) -> tuple[Call, list[object], tuple[Hashable, ...]]:
+        leaves: list[object] = []
         outline = trees.flatten((args, kwargs), leaves)
         described = tuple([describe(leaf) for leaf in leaves])
         key = outline, described, context.grad_enabled, context.mode, threading.get_ident()
@@ -59,7 +59,10 @@ class Jit:
         return slot[0], leaves, described
 
     def _dependencies(
-        self, leaves: Sequence[Any], described: Sequence[Any], unreached: Sequence[Any] = ()
+        self,
+        leaves: Sequence[object],
+        described: Sequence[object],
+        unreached: Sequence[object] = (),
     ) -> Dependencies:
         found = Dependencies()
         for leaf, kind in zip(leaves, described, strict=True):
@@ -72,7 +75,11 @@ class Jit:
         return found
 
     def _bind(
-        self, old: Call | None, outline: Any, leaves: Sequence[Any], described: Sequence[Any]
+        self,
+        old: Call | None,
+        outline: Outline,
+        leaves: Sequence[object],
+        described: Sequence[object],
     ) -> Call:
         unreached = list(old.traced.unreached) if old else []
         found = self._dependencies(leaves, described, unreached)
@@ -105,30 +112,30 @@ class Jit:
             traced = traced._replace(unreached=unreached)
         return Call(traced, found, self._threads)
 
-    def __get__(self, instance: Any, owner: Any = None) -> Any:
+    def __get__(self, instance: object, owner: type | None = None) -> Callable[..., Tree]:
         return self if instance is None else MethodType(self, instance)
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> Jit:
+    def __deepcopy__(self, memo: dict[int, object]) -> Jit:
         function = copy.deepcopy(self._function, memo)
         return self if function is self._function else Jit(function, self._threads)
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return Jit, (self._function, self._threads)
 
 
-def _watch(value: Any, forget: Callable[[Any], None]) -> Any:
+def _watch(value: object, forget: Callable[[object], None]) -> object:
     try:
         return weakref.ref(value, forget)
     except TypeError:
         return value
 
 
-def _forget(calls: Callable[[], Cache[Any] | None], key: Hashable, _: Any) -> None:
+def _forget(calls: Callable[[], Cache[list[Call]] | None], key: Hashable, _: object) -> None:
     if cache := calls():
         cache.discard(key)
 
 
-def jit(function: Callable[..., Any], *, threads: int = 1) -> Callable[..., Any]:
+def jit(function: Callable[..., Tree], *, threads: int = 1) -> Callable[..., Tree]:
     """Compile `function`, which may run forward passes, `backward` and `optimizer.step`.
 
     Tensors, arrays and floats among the arguments are data. Modules, optimizers and variables are

@@ -10,8 +10,8 @@ from numpy.typing import ArrayLike
 
 from rl_toolkit.autodiff.calls import Call
 from rl_toolkit.autodiff.jit import Jit
-from rl_toolkit.autodiff.tensor import Tensor, tensor
-from rl_toolkit.autodiff.trees import Tree, leaves_of, map_leaves
+from rl_toolkit.autodiff.tensor import Tensor, memory_of, tensor
+from rl_toolkit.autodiff.trees import T, Tree, leaves_of, map_leaves
 from rl_toolkit.autodiff.variable import Structure
 from rl_toolkit.devices import CPU, Device
 from rl_toolkit.program.ir import Array
@@ -36,6 +36,11 @@ def as_tensors(tree: Tree, device: Device) -> Tree:
     return map_leaves(lambda x: tensor(x, device=device) if isinstance(x, np.ndarray) else x, tree)
 
 
+def as_arrays(tree: T) -> T:
+    """The memory behind the tensors that a call on the processor has just given."""
+    return map_leaves(lambda x: memory_of(x) if isinstance(x, Tensor) else x, tree)
+
+
 def call(function: Callable[..., Tree], owner: Owner, *arguments: object) -> Tree:
     """`function(owner, *arguments)`, with tensors in place of arrays."""
     jit, threads, device = owner.__execution__()
@@ -58,7 +63,7 @@ class Prepared:
         self._call: Call | None = None
         self._epoch: object = None
 
-    def run(self, *values: ArrayLike) -> Sequence[Array]:
+    def run(self, values: Sequence[ArrayLike] = ()) -> Sequence[Array]:
         """Replace the first arrays by `values`, and give the tensors among the results.
 
         The next run may overwrite those.

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
@@ -12,7 +11,7 @@ from rl_toolkit.devices import CPU, Device
 from rl_toolkit.devices.base import Task
 from rl_toolkit.errors import TraceError, traced_value_error
 from rl_toolkit.program import shaping
-from rl_toolkit.program.ir import Builder, Primitive, Symbol, Type
+from rl_toolkit.program.ir import Array, Builder, Params, Primitive, Symbol, Type
 
 
 class Retrace(BaseException):
@@ -25,7 +24,7 @@ class Trace:
         self.arguments: list[Symbol] = []
         self.held: dict[Tensor, Symbol] = {}  # Variables and constants, as the call finds them.
         self.written: dict[Tensor, Symbol] = {}
-        self.touched: dict[int, Any] = {}  # The modules and optimizers that ran.
+        self.touched: dict[int, object] = {}  # The modules and optimizers that ran.
         self._parent = parent
 
     def argument(self, type_: Type, device: Device) -> Tensor:
@@ -52,8 +51,8 @@ class Trace:
         self.written[variable] = self.read(value)
 
     def apply(
-        self, op: Primitive, operands: Sequence[Tensor], params: tuple[Any, ...], device: Device
-    ) -> Any:
+        self, op: Primitive, operands: Sequence[Tensor], params: Params, device: Device
+    ) -> Array | Symbol:
         """Record a primitive, or compute it now if its operands are known for good."""
         known = all(not x._mutable and not isinstance(x._data, Symbol) for x in operands)
         if known and operands and op is not shaping.broadcast:

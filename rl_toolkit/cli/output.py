@@ -5,7 +5,6 @@ import logging
 import math
 import re
 import sys
-from typing import Any
 
 _CONTROLS = re.compile("[\x00-\x09\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
@@ -19,7 +18,7 @@ def say(text: str) -> None:
     print(inert(text), file=sys.stderr, flush=True)
 
 
-def _finite(value: Any) -> Any:
+def _finite(value: object) -> object:
     if isinstance(value, dict):
         return {key: _finite(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
@@ -27,7 +26,7 @@ def _finite(value: Any) -> Any:
     return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
-def report(text: str, data: dict[str, Any], as_json: bool) -> None:
+def report(text: str, data: dict[str, object], as_json: bool) -> None:
     print(json.dumps(_finite(data), default=str) if as_json else inert(text))
 
 

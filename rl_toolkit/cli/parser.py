@@ -1,12 +1,14 @@
 """The command line's arguments. Nothing heavy is imported here, so `--help` is quick."""
 
 import argparse
+import functools
 import typing
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
 from rl_toolkit.errors import InputError, suggestion
 from rl_toolkit.runs.fields import FIELDS, NESTED
+from rl_toolkit.settings import Field
 from rl_toolkit.version import __version__
 
 
@@ -21,41 +23,45 @@ class Parser(argparse.ArgumentParser):
 class _Setting(argparse.Action):
     """Collects the settings that were given, as text, in `settings`."""
 
-    def __call__(self, parser: Any, namespace: Any, values: Any, option: str | None = None) -> None:
-        negated = (option or "").startswith("--no-")
-        value = (
-            ",".join(values) if isinstance(values, list) else "true" if values is None else values
-        )
+    def __call__(
+        self,
+        parser: argparse.ArgumentParser,
+        namespace: argparse.Namespace,
+        values: str | Sequence[str] | None,
+        option: str | None = None,
+    ) -> None:
+        if (option or "").startswith("--no-"):
+            value = "false"
+        elif values is None:
+            value = "true"
+        else:
+            value = values if isinstance(values, str) else ",".join(values)
         if self.dest in namespace.settings:
             raise InputError(f"`{self.dest}` is given twice.")
-        namespace.settings = namespace.settings | {self.dest: "false" if negated else value}
+        namespace.settings = namespace.settings | {self.dest: value}
 
 
-def _add_settings(parser: Any, names: Sequence[str]) -> None:
+def _help(field: Field) -> str:
+    text: str = field.metadata["help"]
+    if typing.get_origin(field.type) is typing.Literal:
+        text += f": {', '.join(typing.get_args(field.type))}"
+    return text if field.default is None else f"{text} (default {str(field.default).lower()})"
+
+
+def _add_settings(parser: Parser, names: Sequence[str]) -> None:
     parser.set_defaults(settings={})
     group = parser.add_argument_group("settings")
     for name in names:
         flag, field = name.replace("_", "-"), FIELDS.get(name)
-        text, options = NESTED.get(name, ""), {"metavar": "X"}
-        if field:
-            choices = (
-                typing.get_args(field.type)
-                if typing.get_origin(field.type) is typing.Literal
-                else ()
-            )
-            text = field.metadata["help"] + f": {', '.join(choices)}" * bool(choices)
-            text += "" if field.default is None else f" (default {str(field.default).lower()})"
-            options |= (
-                {"nargs": "?"}
-                if field.type is bool
-                else {"nargs": "+"}
-                if name == "net_arch"
-                else {}
-            )
-        common = {"dest": name, "action": _Setting, "default": argparse.SUPPRESS}
-        group.add_argument(f"--{flag}", help=text, **common, **options)
+        text = _help(field) if field else NESTED[name]
+        add = functools.partial(
+            group.add_argument, dest=name, action=_Setting, default=argparse.SUPPRESS, metavar="X"
+        )
         if field and field.type is bool:
-            group.add_argument(f"--no-{flag}", nargs=0, help=argparse.SUPPRESS, **common)
+            add(f"--{flag}", help=text, nargs="?")
+            add(f"--no-{flag}", help=argparse.SUPPRESS, nargs=0)
+        else:
+            add(f"--{flag}", help=text, nargs="+" if name == "net_arch" else None)
 
 
 def build() -> Parser:
@@ -63,14 +69,14 @@ def build() -> Parser:
     parser.add_argument("--version", action="version", version=f"rl-toolkit {__version__}")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
 
-    def command(name: str, text: str) -> Any:
+    def command(name: str, text: str) -> Parser:
         added = commands.add_parser(name, help=text, description=text)
         added.add_argument(
             "--json", action="store_true", help="Print the result as one JSON object"
         )
         return added
 
-    def training(name: str, text: str) -> Any:
+    def training(name: str, text: str) -> Parser:
         added = command(name, text)
         added.usage = f"rl-toolkit {name} ENV [options] [settings]"
         added.add_argument("env", nargs="?", metavar="ENV", help="A Gymnasium id, or module:id")

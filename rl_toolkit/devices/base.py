@@ -8,13 +8,16 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from rl_toolkit.program.ir import Array, Primitive, Program
+from rl_toolkit.program.ir import Array, DType, Params, Primitive, Program
+
+Buffer = Any
+"""A device's own kind of array."""
 
 
 class Cell(Protocol):
     """Holds an array that a program reads, and may replace."""
 
-    _data: Any
+    _data: Buffer
 
 
 class Task(NamedTuple):
@@ -38,12 +41,12 @@ class Runner(ABC):
 
     def __init__(self, task: Task) -> None:
         self.arguments = [aligned(*type_) for type_ in task.program.inputs[: task.n_arguments]]
-        self.results: list[Any] = []
+        self.results: list[Buffer] = []
 
     @abstractmethod
     def run(self) -> None: ...
 
-    def __call__(self, arrays: Sequence[Any]) -> list[Any]:
+    def __call__(self, arrays: Sequence[Buffer]) -> list[Buffer]:
         """Run on `arrays`, and give results that are the caller's own."""
         for staged, array in zip(self.arguments, arrays, strict=True):
             staged[...] = array
@@ -58,23 +61,23 @@ class Device(str, ABC):
     """A place to compute. It is also its own name, so `agent.device == "cpu"` holds."""
 
     @abstractmethod
-    def put(self, array: Array) -> Any:
+    def put(self, array: Array) -> Buffer:
         """The device's form of an array that nobody else will change."""
 
     @abstractmethod
-    def apply(self, op: Primitive, operands: Sequence[Any], params: tuple[Any, ...]) -> Any:
+    def apply(self, op: Primitive, operands: Sequence[Buffer], params: Params) -> Buffer:
         """Compute one primitive now."""
 
     @abstractmethod
     def compile(self, task: Task, threads: int = 1) -> Executable: ...
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         from rl_toolkit.devices import find_device
 
         return find_device, (str(self),)
 
 
-def aligned(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
+def aligned(shape: tuple[int, ...], dtype: DType) -> Array:
     """Zeros that start on a cache line. The system backs their pages only once they are used."""
     size = int(np.prod(shape, dtype=np.int64)) * dtype.itemsize
     raw = np.zeros(size + 64, np.uint8)

@@ -1,15 +1,14 @@
 """Runs programs one NumPy call at a time. The other back ends must agree with this one."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
 from rl_toolkit.devices.base import Cell, Runner, Task
-from rl_toolkit.program.ir import Array, Primitive
+from rl_toolkit.program.ir import Array, Params, Primitive
 
 
-def apply(op: Primitive, operands: Sequence[Any], params: tuple[Any, ...]) -> Array:
+def apply(op: Primitive, operands: Sequence[Array], params: Params) -> Array:
     return np.asarray(op.kernel(*operands, *params))
 
 

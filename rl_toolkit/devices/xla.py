@@ -3,42 +3,41 @@
 import functools
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from rl_toolkit.devices.base import Cell, Device, Executable, Runner, Task
+from rl_toolkit.devices.base import Buffer, Cell, Device, Executable, Runner, Task
 from rl_toolkit.errors import DeviceError, install_line
 from rl_toolkit.program.cache import Cache
 from rl_toolkit.program.elementwise import uniform_bits
-from rl_toolkit.program.ir import Array, Primitive, Shape, assertion, constant
+from rl_toolkit.program.ir import Array, Params, Primitive, Shape, assertion, constant
 from rl_toolkit.program.shaping import as_slices
 
 # Without this, a GPU multiplies float32 with 10 bits of mantissa.
 _EXACT = lax.Precision.HIGHEST
 
 
-def _conv(x: Any, w: Any, stride: Shape) -> Any:
+def _conv(x: Buffer, w: Buffer, stride: Shape) -> Buffer:
     return lax.conv_general_dilated(x, w, stride, "VALID", precision=_EXACT)
 
 
-def _conv_input(g: Any, w: Any, stride: Shape, shape: Shape) -> Any:
+def _conv_input(g: Buffer, w: Buffer, stride: Shape, shape: Shape) -> Buffer:
     padding = [(w.shape[i] - 1, shape[i] - (g.shape[i] - 1) * stride[i - 2] - 1) for i in (2, 3)]
     turned = jnp.flip(w, (2, 3)).swapaxes(0, 1)
     return lax.conv_general_dilated(g, turned, (1, 1), padding, stride, precision=_EXACT)
 
 
-def _conv_weight(x: Any, g: Any, stride: Shape, shape: Shape) -> Any:
+def _conv_weight(x: Buffer, g: Buffer, stride: Shape, shape: Shape) -> Buffer:
     out = lax.conv_general_dilated(
         x.swapaxes(0, 1), g.swapaxes(0, 1), (1, 1), "VALID", None, stride, precision=_EXACT
     )
     return out.swapaxes(0, 1)[:, :, : shape[2], : shape[3]]
 
 
-def _put(base: Any, rows: Any, values: Any, accumulate: bool) -> Any:
+def _put(base: Buffer, rows: Buffer, values: Buffer, accumulate: bool) -> Buffer:
     place = base.at[jnp.clip(rows, 0, len(base) - 1)]
     return place.add(values) if accumulate else place.set(values)
 
@@ -46,7 +45,7 @@ def _put(base: Any, rows: Any, values: Any, accumulate: bool) -> Any:
 _SAME_NAME = (
     "power maximum minimum where absolute floor sqrt exp log log1p tanh sin cos reshape transpose"
 )
-_RULES: dict[str, Callable[..., Any]] = {
+_RULES: dict[str, Callable[..., Buffer]] = {
     **{name: getattr(jnp, name) for name in _SAME_NAME.split()},
     **{name: getattr(operator, name) for name in ("add", "sub", "mul", "neg", "lt", "le", "eq")},
     "constant": lambda *params: jnp.asarray(constant.kernel(*params)),
@@ -91,13 +90,13 @@ class XLADevice(Device):
         if number >= len(found):
             raise DeviceError(f"Device '{name}' is not there: JAX finds {len(found)} GPU(s).")
         self.handle = found[number]
-        self._functions: Cache[Callable[..., Any]] = Cache(128)
+        self._functions: Cache[Callable[..., Buffer]] = Cache(128)
 
-    def put(self, array: Array) -> Any:
+    def put(self, array: Array) -> Buffer:
         with jax.enable_x64(True):
             return jax.device_put(array, self.handle)
 
-    def apply(self, op: Primitive, operands: Sequence[Any], params: tuple[Any, ...]) -> Any:
+    def apply(self, op: Primitive, operands: Sequence[Buffer], params: Params) -> Buffer:
         if op is assertion:
             return assertion.kernel(*operands, *params)
         with jax.enable_x64(True), jax.default_device(self.handle):
@@ -108,11 +107,11 @@ class XLADevice(Device):
         return functools.partial(XLARunner, self, task, function)
 
 
-def _lowered(task: Task, *inputs: Any) -> tuple[list[Any], Any]:
+def _lowered(task: Task, *inputs: Buffer) -> tuple[list[Buffer], Buffer]:
     """The outputs, and whether each check passed."""
     passed = []
 
-    def apply(op: Primitive, operands: list[Any], params: tuple[Any, ...]) -> Any:
+    def apply(op: Primitive, operands: list[Buffer], params: Params) -> Buffer:
         if op is assertion:
             passed.append(operands[0])
             return operands[0]
@@ -123,7 +122,7 @@ def _lowered(task: Task, *inputs: Any) -> tuple[list[Any], Any]:
 
 class XLARunner(Runner):
     def __init__(
-        self, device: XLADevice, task: Task, function: Callable[..., Any], cells: Sequence[Cell]
+        self, device: XLADevice, task: Task, function: Callable[..., Buffer], cells: Sequence[Cell]
     ) -> None:
         super().__init__(task)
         self._device, self._function, self._cells = device, function, cells
@@ -133,7 +132,7 @@ class XLARunner(Runner):
     def run(self) -> None:
         self.results = self(self.arguments)
 
-    def __call__(self, arrays: Sequence[Any]) -> list[Any]:
+    def __call__(self, arrays: Sequence[Buffer]) -> list[Buffer]:
         # JAX may read a NumPy array after the call has returned, so it gets a copy.
         arrays = [x if isinstance(x, jax.Array) else np.array(x) for x in arrays]
         with jax.enable_x64(True), jax.default_device(self._device.handle):

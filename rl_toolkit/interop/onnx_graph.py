@@ -5,9 +5,9 @@ two is a linear function of the batch, which the graph works out when it runs.
 """
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 from onnx import helper, numpy_helper
 
 from rl_toolkit.errors import InputError
@@ -50,16 +50,16 @@ def element_type(dtype: DType) -> int:
 
 class Graph:
     def __init__(self, first_input: str) -> None:
-        self.nodes: list[Any] = []
-        self.initializers: list[Any] = []
+        self.nodes: list[object] = []
+        self.initializers: list[object] = []
         self._batch = self.node("Shape", first_input, start=0, end=1)
 
-    def node(self, kind: str, *inputs: str, name: str | None = None, **attributes: Any) -> str:
+    def node(self, kind: str, *inputs: str, name: str | None = None, **attributes: object) -> str:
         name = name or f"/v{len(self.nodes)}"
         self.nodes.append(helper.make_node(kind, inputs, [name], **attributes))
         return name
 
-    def array(self, values: Any, dtype: DType | None = None) -> str:
+    def array(self, values: ArrayLike, dtype: DType | None = None) -> str:
         name = f"/c{len(self.initializers)}"
         self.initializers.append(numpy_helper.from_array(np.array(values, dtype), name))
         return name

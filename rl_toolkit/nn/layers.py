@@ -4,6 +4,8 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
+from numpy.typing import ArrayLike
+
 from rl_toolkit.autodiff.context import context
 from rl_toolkit.autodiff.functions import flatten, linear
 from rl_toolkit.autodiff.indexing import ensure
@@ -99,7 +101,7 @@ class Embedding(Module):
         self.embedding_dim = positive_size("embedding_dim", embedding_dim)
         self.weight = Parameter(init.normal((num_embeddings, embedding_dim)))
 
-    def forward(self, indices: Any) -> Tensor:
+    def forward(self, indices: ArrayLike) -> Tensor:
         indices = as_tensor(indices, self.weight.device)
         ensure(indices >= 0, IndexError, "An embedding's index must not be negative.")
         return self.weight[indices]

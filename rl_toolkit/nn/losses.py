@@ -1,19 +1,19 @@
 """Losses. `reduction` is "mean", "sum" or "none". Shapes must agree: nothing is broadcast."""
 
-from typing import Any
+from numpy.typing import ArrayLike
 
 from rl_toolkit.autodiff.indexing import ensure, take_along_axis
 from rl_toolkit.autodiff.tensor import Tensor, as_tensor, unify
 
 
-def difference(prediction: Any, target: Any) -> Tensor:
+def difference(prediction: ArrayLike, target: ArrayLike) -> Tensor:
     prediction, target = unify(prediction, target)
     if prediction.shape != target.shape:
         raise ValueError(
             f"The prediction has shape {prediction.shape} and the target {target.shape}. They "
             "must be equal, since broadcasting would compare all pairs. Reshape one of them."
         )
-    return prediction - target  # type: ignore[no-any-return]
+    return prediction - target
 
 
 def huber(error: Tensor, delta: float = 1.0) -> Tensor:
@@ -24,22 +24,26 @@ def huber(error: Tensor, delta: float = 1.0) -> Tensor:
 def _reduce(losses: Tensor, reduction: str) -> Tensor:
     if reduction not in ("mean", "sum", "none"):
         raise ValueError(f"`reduction` must be 'mean', 'sum' or 'none', not {reduction!r}.")
-    return losses.mean() if reduction == "mean" else losses.sum() if reduction == "sum" else losses
+    if reduction == "none":
+        return losses
+    return losses.mean() if reduction == "mean" else losses.sum()
 
 
-def mse_loss(prediction: Any, target: Any, reduction: str = "mean") -> Tensor:
+def mse_loss(prediction: ArrayLike, target: ArrayLike, reduction: str = "mean") -> Tensor:
     return _reduce(difference(prediction, target) ** 2, reduction)
 
 
-def l1_loss(prediction: Any, target: Any, reduction: str = "mean") -> Tensor:
+def l1_loss(prediction: ArrayLike, target: ArrayLike, reduction: str = "mean") -> Tensor:
     return _reduce(difference(prediction, target).abs(), reduction)
 
 
-def huber_loss(prediction: Any, target: Any, reduction: str = "mean", delta: float = 1.0) -> Tensor:
+def huber_loss(
+    prediction: ArrayLike, target: ArrayLike, reduction: str = "mean", delta: float = 1.0
+) -> Tensor:
     return _reduce(huber(difference(prediction, target), delta), reduction)
 
 
-def cross_entropy(logits: Tensor, target: Any, reduction: str = "mean") -> Tensor:
+def cross_entropy(logits: Tensor, target: ArrayLike, reduction: str = "mean") -> Tensor:
     """Classes lie on the last axis. The target holds class numbers, or probabilities."""
     target = as_tensor(target, logits.device)
     soft = target.dtype.kind == "f"

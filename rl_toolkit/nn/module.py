@@ -6,6 +6,7 @@ import textwrap
 from typing import Any, Self
 
 import numpy as np
+from numpy.typing import ArrayLike, DTypeLike
 
 from rl_toolkit.autodiff.context import context
 from rl_toolkit.autodiff.dtypes import as_dtype
@@ -22,7 +23,9 @@ class Parameter(Variable):
     __slots__ = ()
     _versioned = True
 
-    def __init__(self, data: Any, dtype: Any = None, requires_grad: bool = True) -> None:
+    def __init__(
+        self, data: ArrayLike, dtype: DTypeLike | None = None, requires_grad: bool = True
+    ) -> None:
         super().__init__(data, dtype)
         if self.dtype.kind != "f":
             raise TypeError(f"A Parameter holds floats, not {self.dtype}. Pass dtype='float32'.")
@@ -55,7 +58,7 @@ class Module(Stateful):
             )
         return self.forward(*args, **kwargs)
 
-    def __setattr__(self, name: str, value: Any) -> None:
+    def __setattr__(self, name: str, value: object) -> None:
         super().__setattr__(name, value)
         # Error messages call a variable by its path in the outermost module that holds it.
         if isinstance(value, Variable):
@@ -98,14 +101,16 @@ class Module(Stateful):
             parameter.requires_grad = not frozen
         return self
 
-    def to(self, device: str | None = None, dtype: Any = None) -> Self:
+    def to(self, device: str | None = None, dtype: DTypeLike | None = None) -> Self:
         """Move all state to a device, or its floats to another precision, in place."""
         target = None if device is None else find_device(device)
-        if dtype is not None and as_dtype(dtype).kind != "f":
-            raise TypeError(f"A module computes in float32 or float64, not {np.dtype(dtype)}.")
+        floats = None if dtype is None else as_dtype(dtype)
+        if floats is not None and floats.kind != "f":
+            raise TypeError(f"A module computes in float32 or float64, not {floats}.")
         for variable in self._variables().values():
-            converts = dtype is not None and variable.dtype.kind == "f"
-            variable._move(target or variable.device, as_dtype(dtype) if converts else None)
+            variable._move(
+                target or variable.device, floats if variable.dtype.kind == "f" else None
+            )
         return self
 
     def alloc_grads(self) -> Gradients:
@@ -134,7 +139,7 @@ class Module(Stateful):
         return f"{type(self).__name__}({', '.join(settings)}{inside})"
 
 
-def positive_size(name: str, value: Any) -> int:
+def positive_size(name: str, value: object) -> int:
     if not isinstance(value, int | np.integer) or value < 1:
         raise ValueError(f"`{name}` must be a positive whole number, not {value!r}.")
     return int(value)

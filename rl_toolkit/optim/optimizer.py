@@ -8,6 +8,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from rl_toolkit.autodiff.context import context, no_grad, scope
 from rl_toolkit.autodiff.gradients import Gradients
@@ -19,7 +20,7 @@ from rl_toolkit.errors import GradientNotFoundError, InputError, brief
 from rl_toolkit.nn.module import Module, Parameter
 from rl_toolkit.program.ir import FLOAT64, INT64
 
-Rate = float | Callable[[Tensor], Any]
+Rate = float | Callable[[Tensor], Tensor | float]
 Slots = dict[str, Variable]
 
 
@@ -31,7 +32,7 @@ class Optimizer(Stateful, ABC):
 
     def __init__(self, lr: Rate, weight_decay: float = 0.0) -> None:
         self.weight_decay = in_range("weight_decay", weight_decay)
-        self._schedule: Callable[[Tensor], Any] | None = None
+        self._schedule: Callable[[Tensor], Tensor | float] | None = None
         self._rate = Variable(0, FLOAT64)
         self._count = Variable(0, INT64)
         self._state: dict[str, Slots] = {}
@@ -130,7 +131,7 @@ class Optimizer(Stateful, ABC):
         if context.trace:
             raise Retrace
 
-    def _members(self) -> list[tuple[str, Any]]:
+    def _members(self) -> list[tuple[str, object]]:
         # Listed flat, the state needs no guard in a compiled call: `_make_room` announces changes.
         members = [member for member in super()._members() if member[0] != "_state"]
         return members + [
@@ -139,7 +140,7 @@ class Optimizer(Stateful, ABC):
             for name, held in state.items()
         ]
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+    def load_state_dict(self, state: Mapping[str, ArrayLike]) -> None:
         """Replace all state, also in an optimizer that has not stepped yet."""
         loaded = self._for_state(state)
         pairs = matched(loaded._variables(), state, type(self).__name__)
@@ -148,7 +149,7 @@ class Optimizer(Stateful, ABC):
         vars(self).update(vars(loaded))
         Structure.changed()
 
-    def _for_state(self, state: Mapping[str, Any]) -> Optimizer:
+    def _for_state(self, state: Mapping[str, ArrayLike]) -> Optimizer:
         """Itself, or if it has not met a model, a copy with room for the parameters in `state`."""
         if self._state:
             return self
@@ -167,7 +168,7 @@ class Optimizer(Stateful, ABC):
                 )
         return roomy
 
-    def _settings(self) -> dict[str, Any]:
+    def _settings(self) -> dict[str, object]:
         return {name: value for name, value in vars(self).items() if not name.startswith("_")}
 
     def __repr__(self) -> str:
@@ -195,7 +196,7 @@ def _check_complete(trainable: dict[str, Parameter], grads: Gradients, allow_mis
         )
 
 
-def in_range(name: str, value: Any, below: float = math.inf) -> float:
+def in_range(name: str, value: object, below: float = math.inf) -> float:
     if (
         isinstance(value, bool)
         or not isinstance(value, int | float | np.number)

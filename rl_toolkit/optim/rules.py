@@ -53,11 +53,8 @@ class RMSprop(Optimizer):
 
     @property
     def slots(self) -> tuple[str, ...]:
-        return (
-            ("square_avg",)
-            + ("grad_avg",) * self.centered
-            + ("momentum_buffer",) * bool(self.momentum)
-        )
+        used = {"square_avg": True, "grad_avg": self.centered, "momentum_buffer": self.momentum}
+        return tuple(name for name, wanted in used.items() if wanted)
 
     def change(
         self, parameter: Tensor, gradient: Tensor, state: Slots, lr: Tensor, step: Tensor

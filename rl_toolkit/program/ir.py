@@ -90,7 +90,7 @@ assertion = Primitive("assertion", 1, infer=lambda ok, error, message: ok, kerne
 class Instruction(NamedTuple):
     op: Primitive
     operands: tuple[int, ...]
-    params: tuple[Any, ...]
+    params: Params
     type: Type
 
 
@@ -163,10 +163,10 @@ class Builder:
         self._entries.append(type_)
         return Symbol(self, len(self._entries) - 1, type_)
 
-    def constant(self, value: Any, dtype: DType) -> Symbol:
+    def constant(self, value: object, dtype: DType) -> Symbol:
         return self.record(constant, [], (np.asarray(value, dtype).tobytes(), dtype))
 
-    def record(self, op: Primitive, operands: Sequence[Symbol], params: tuple[Any, ...]) -> Symbol:
+    def record(self, op: Primitive, operands: Sequence[Symbol], params: Params) -> Symbol:
         type_ = op.infer(*(x.type for x in operands), *params)
         instruction = Instruction(op, tuple(x.index for x in operands), params, type_)
         index = self._known.setdefault(instruction, len(self._entries))

@@ -9,6 +9,7 @@ from typing import Any
 import yaml
 
 from rl_toolkit.errors import InputError, brief
+from rl_toolkit.storage.archive import Document
 
 MAX_BYTES = 256_000
 MAX_DEPTH = 16
@@ -25,8 +26,8 @@ def _decode(raw: bytes) -> str:
     return UnicodeDammit(raw, user_encodings=encodings).unicode_markup or ""
 
 
-def _unique(pairs: list[tuple[Any, Any]]) -> dict[Any, Any]:
-    found: dict[Any, Any] = {}
+def _unique(pairs: list[tuple[str, object]]) -> dict[str, object]:
+    found: dict[str, object] = {}
     for key, value in pairs:
         if key in found:
             raise ValueError(f"the key {brief(key)} is repeated")
@@ -39,7 +40,7 @@ class _Loader(yaml.SafeLoader):
 
     _depth = 0
 
-    def compose_node(self, parent: Any, index: Any) -> Any:
+    def compose_node(self, parent: yaml.Node | None, index: yaml.Node | int | None) -> yaml.Node:
         self._depth += 1
         if self._depth > MAX_DEPTH:
             raise ValueError(_TOO_DEEP)
@@ -54,7 +55,7 @@ class _Loader(yaml.SafeLoader):
         if len(node.value) > MAX_VALUES:
             raise ValueError(f"it has more than {MAX_VALUES:,} values")
 
-    def integer(self, node: Any) -> Any:
+    def integer(self, node: yaml.ScalarNode) -> object:
         # YAML 1.1 would read 010 as octal 8, and 1:30 as 90.
         return int(node.value) if re.fullmatch(r"[+-]?\d[\d_]*", node.value) else node.value
 
@@ -67,7 +68,7 @@ _Loader.add_implicit_resolver(
 )
 
 
-def check_plain(data: Any) -> None:
+def check_plain(data: object) -> None:
     """Counts values as they are expanded, so YAML's aliases cannot multiply a small file."""
     pending, count = [(data, 0)], 0
     while pending:
@@ -104,15 +105,14 @@ def parse(text: str, form: str = ".yaml") -> Any:
         lines = text.splitlines() or [""]
         at = re.findall(r"line (\d+)", message)
         line = lines[min(int(at[-1]) if at else len(lines), len(lines)) - 1].strip()
-        hint = " Write decimals with a point, and no thousands separator." * bool(
-            re.search(r"[=:]\s*\d+,\d", line)
-        )
+        has_comma = re.search(r"[=:]\s*\d+,\d", line)
+        hint = " Write decimals with a point, and no thousands separator." if has_comma else ""
         raise ValueError(f"{message[:300]}: {brief(line)}.{hint}".rstrip(".")) from None
     check_plain(data)
     return data
 
 
-def read(path: Path) -> dict[Any, Any]:
+def read(path: Path) -> Document:
     form = path.suffix.lower()
     try:
         with path.open("rb") as file:

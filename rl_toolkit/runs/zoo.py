@@ -6,6 +6,7 @@ from typing import Any
 
 from rl_toolkit.errors import InputError, brief
 from rl_toolkit.settings import number
+from rl_toolkit.storage.archive import Document
 
 _DQN = {
     "learning_rate": 1e-4,
@@ -24,7 +25,7 @@ _DQN = {
     "exploration_final_eps": 0.05,
     "max_grad_norm": 10,
 }
-_DEFAULTS: dict[str, dict[str, Any]] = {
+_DEFAULTS: dict[str, Document] = {
     "dqn": _DQN,
     "qrdqn": _DQN
     | {
@@ -45,7 +46,7 @@ _NO_EFFECT = ("policy", "optimize_memory_usage")
 _ATARI_WRAPPER = ["stable_baselines3.common.atari_wrappers.AtariWrapper"]
 
 
-def recognises(data: dict[Any, Any]) -> bool:
+def recognises(data: Document) -> bool:
     return any(isinstance(x, dict) and ("n_timesteps" in x or "policy" in x) for x in data.values())
 
 
@@ -58,7 +59,7 @@ def _literal(node: ast.expr) -> Any:
     return ast.literal_eval(node)
 
 
-def _policy_settings(kwargs: Any) -> dict[str, Any]:
+def _policy_settings(kwargs: Any) -> Document:
     try:
         kwargs = dict(
             _literal(ast.parse(kwargs.strip()[:2000], mode="eval").body)
@@ -77,13 +78,14 @@ def _policy_settings(kwargs: Any) -> dict[str, Any]:
     return settings
 
 
-def translate(data: dict[Any, Any], file_name: str, changes: dict[str, Any]) -> dict[str, Any]:
+def translate(data: Document, file_name: str, changes: Document) -> Document:
     if not (env := changes.get("env")):
         raise InputError(
             "This is an RL Zoo file, with many environments. Name the one to train on."
         )
     atari = env.startswith("ALE/")
-    section = next((data[key] for key in (env, *["atari"] * atari, "default") if key in data), None)
+    keys = (env, "atari", "default") if atari else (env, "default")
+    section = next((data[key] for key in keys if key in data), None)
     if not isinstance(section, dict):
         raise InputError(f"There is no entry for {brief(env)}, and no default one.")
     given = dict(section)

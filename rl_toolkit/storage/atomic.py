@@ -36,6 +36,10 @@ def _sync(path: Path, flags: int) -> None:
         os.close(descriptor)
 
 
+def as_bytes(text: str) -> bytes:
+    return text.encode(errors="backslashreplace")
+
+
 def write_text(path: PathLike, text: str) -> None:
     with replacing(path) as partial:
-        partial.write_bytes(text.encode(errors="backslashreplace"))
+        partial.write_bytes(as_bytes(text))

@@ -29,7 +29,7 @@ def prepared(tally):
 @pytest.mark.parametrize("jit", [True, False])
 def test_values_stay_until_they_are_replaced(jit):
     call = prepared(tally := Tally(jit))
-    seen = [call.run(*values)[0].item() for values in ([], [[1, 2]], [0, 10], [], [1])]
+    seen = [call.run(values)[0].item() for values in ([], [[1, 2]], [0, 10], [], [1])]
     assert seen == [2, 7, 27, 47, 69]
     assert tally.total.item() == 69
 
@@ -37,11 +37,11 @@ def test_values_stay_until_they_are_replaced(jit):
 @pytest.mark.parametrize("jit", [True, False])
 def test_changes_to_the_owner_are_followed(jit):
     call = prepared(tally := Tally(jit))
-    call.run(0, 5)
+    call.run([0, 5])
     tally.factor = 2
     assert call.run()[0] == 30
     tally.jit, tally.total = not jit, rl.Variable(100.0)
-    assert call.run(1)[0] == 124
+    assert call.run([1])[0] == 124
 
 
 @pytest.mark.parametrize("jit", [True, False])

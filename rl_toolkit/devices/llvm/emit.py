@@ -72,8 +72,10 @@ class Reg:
     def _compare(self, code: str, other: Reg | float) -> Reg:
         if self.dtype.kind == "f":
             test = f"fcmp o{code}"
+        elif code == "eq":
+            test = "icmp eq"
         else:
-            test = "icmp " + ("" if code == "eq" else "s" if self.dtype.kind == "i" else "u") + code
+            test = f"icmp s{code}" if self.dtype.kind == "i" else f"icmp u{code}"
         return self.derive(f"{test} {self}, {self.like(other).name}", BOOL)
 
     def __add__(self, other: Reg | float) -> Reg:

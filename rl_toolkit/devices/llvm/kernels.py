@@ -12,7 +12,7 @@ import numpy as np
 
 from rl_toolkit.devices.llvm.arithmetic import RULES
 from rl_toolkit.devices.llvm.emit import Axis, Cursor, Function, Pointer, Reg
-from rl_toolkit.program.ir import BOOL, DType
+from rl_toolkit.program.ir import BOOL, DType, Params
 
 
 class Kernel(ABC):
@@ -33,7 +33,7 @@ class Step(NamedTuple):
 
     name: str
     operands: tuple[int, ...]
-    params: tuple[Any, ...] = ()
+    params: Params = ()
 
 
 def _identity(combine: str, dtype: DType) -> Any:

@@ -11,13 +11,13 @@ from rl_toolkit.devices.llvm.emit import Axis, Machine
 from rl_toolkit.devices.llvm.kernels import Assertion, MoveRows, Scan, Step
 from rl_toolkit.devices.llvm.schedule import Reduction, Schedule
 from rl_toolkit.devices.llvm.views import IOTA, View, axes_of
-from rl_toolkit.program.ir import DType, Instruction, Program, Shape, Type
+from rl_toolkit.program.ir import DType, Instruction, Params, Program, Shape, Type
 from rl_toolkit.program.shaping import Spans
 
 _COMBINE = {"sum": "add", "max": "maximum", "min": "minimum"}
 
 
-def lower(task: Task, machine: Machine) -> tuple[Schedule, list[tuple[Any, ...]]]:
+def lower(task: Task, machine: Machine) -> tuple[Schedule, list[Params]]:
     """The schedule, and the error and message of each failure status from 1 on.
 
     The pointer table holds the arena, the program's inputs, then its results.
@@ -59,7 +59,7 @@ class _Lowering:
     def __init__(self, task: Task, machine: Machine) -> None:
         program = task.program
         self.schedule = Schedule(machine)
-        self.failures: list[tuple[Any, ...]] = []
+        self.failures: list[Params] = []
         self.views = {i: View.fresh(x, slot=i + 1) for i, x in enumerate(program.inputs)}
         self.types = program.types
         self.outputs = set(program.outputs)

@@ -38,7 +38,12 @@ def matmul(schedule: Schedule, out: Type, a: View, b: View, flip_a: bool, flip_b
     # meets the weight, and an input's gradient (neither flip) meets activations that lie along
     # the batch, unless they are as wide as a convolution's.
     lanes, size = schedule.machine.lanes(out.dtype), math.prod(out.shape[-2:])
-    later = size if flip_a else 0 if flip_b or size > 1 << 14 else -size
+    if flip_a:
+        later = size
+    elif flip_b or size > 1 << 14:
+        later = 0
+    else:
+        later = -size
     if _cycles(_turned(b), _turned(a), lanes) + later < _cycles(a, b, lanes):
         return _turned(_tiled(schedule, _turned(b), _turned(a)))
     return _tiled(schedule, a, b)
