@@ -4,6 +4,8 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any, overload
 
+from numpy.typing import ArrayLike
+
 from rl_toolkit.autodiff import tape
 from rl_toolkit.autodiff.context import context, scope
 from rl_toolkit.autodiff.gradients import Gradients
@@ -14,7 +16,7 @@ from rl_toolkit.devices import Device
 from rl_toolkit.errors import AutodiffError
 
 
-def _origin(x: Tensor) -> Any:
+def _origin(x: Tensor) -> tape.Node | Tensor:
     return x._node or x
 
 
@@ -72,6 +74,7 @@ def backward(loss: Tensor, into: Gradients | None) -> Gradients:
         parts = [
             Tensor(data, leaf._type, device) for data, leaf in zip(arrays, leaves, strict=True)
         ]
+    tape.run_effects(nodes)
     gradients = Gradients._of(zip(leaves, parts, strict=True))
     if into is None:
         return gradients
@@ -90,7 +93,16 @@ def _cotangents(
     found = (
         dict(zip(targets, _pull(nodes, outputs, seeds, targets), strict=True)) if targets else {}
     )
+    tape.run_effects(nodes)
     return [found.get(x) for x in inputs]
+
+
+def when_differentiated(x: Tensor, effect: Callable[[], None]) -> Tensor:
+    """The same values. The first derivative that is taken through them calls `effect`."""
+    marked = x.reshape(x.shape)
+    if marked._node:
+        marked._node.effect = effect
+    return marked
 
 
 @overload
@@ -99,7 +111,9 @@ def grad(output: Tensor, inputs: Tensor, *, allow_unused: bool = False) -> Tenso
 def grad(
     output: Tensor, inputs: Sequence[Tensor], *, allow_unused: bool = False
 ) -> list[Tensor]: ...
-def grad(output: Tensor, inputs: Any, *, allow_unused: bool = False) -> Any:
+def grad(
+    output: Tensor, inputs: Tensor | Sequence[Tensor], *, allow_unused: bool = False
+) -> object:
     """The derivative of a scalar by a tensor, or by each of a list. It is differentiable again.
 
     An input that the output does not depend on is an error, or None with `allow_unused`.
@@ -116,13 +130,13 @@ def grad(output: Tensor, inputs: Any, *, allow_unused: bool = False) -> Any:
     return results[0] if isinstance(inputs, Tensor) else results
 
 
-def _watched(value: Any) -> Tensor:
+def _watched(value: ArrayLike) -> Tensor:
     """The same values under a new identity, so nested derivatives cannot confuse their inputs."""
     x = as_tensor(value)
     return x.reshape(x.shape) if x.requires_grad else tensor(x, requires_grad=True)
 
 
-def _seed(value: Any, like: Tensor) -> Tensor:
+def _seed(value: ArrayLike, like: Tensor) -> Tensor:
     seed = (
         as_tensor(value, like.device)
         if isinstance(value, Tensor)
@@ -139,21 +153,21 @@ def _or_zeros(results: Sequence[Tensor | None], like: Sequence[Tensor]) -> list[
 
 
 def vjp(
-    function: Callable[..., Tensor], *primals: Any
-) -> tuple[Tensor, Callable[[Any], tuple[Tensor, ...]]]:
+    function: Callable[..., Tensor], *primals: ArrayLike
+) -> tuple[Tensor, Callable[[ArrayLike], tuple[Tensor, ...]]]:
     """`function(*primals)`, and a function from a cotangent to one cotangent per primal."""
     with scope(grad_enabled=True):
         inputs = [_watched(x) for x in primals]
         output = function(*inputs)
 
-    def pullback(cotangent: Any) -> tuple[Tensor, ...]:
+    def pullback(cotangent: ArrayLike) -> tuple[Tensor, ...]:
         return tuple(_or_zeros(_cotangents([output], [_seed(cotangent, output)], inputs), inputs))
 
     return output, pullback
 
 
 def jvp(
-    function: Callable[..., Tensor], primals: Sequence[Any], tangents: Sequence[Any]
+    function: Callable[..., Tensor], primals: Sequence[ArrayLike], tangents: Sequence[ArrayLike]
 ) -> tuple[Tensor, Tensor]:
     """`function(*primals)`, and its derivative along `tangents`, one per primal."""
     if not all(isinstance(x, tuple | list) for x in (primals, tangents)) or len(primals) != len(
@@ -176,7 +190,7 @@ def value_and_grad(function: Callable[..., Tensor]) -> Callable[..., tuple[Tenso
     """
 
     @functools.wraps(function)
-    def both(first: Any, *args: Any, **kwargs: Any) -> tuple[Tensor, Any]:
+    def both(first: Stateful | ArrayLike, *args: object, **kwargs: object) -> tuple[Tensor, Any]:
         with scope(grad_enabled=True):
             subject = first if isinstance(first, Stateful) else _watched(first)
             value = function(subject, *args, **kwargs)
@@ -187,7 +201,9 @@ def value_and_grad(function: Callable[..., Tensor]) -> Callable[..., tuple[Tenso
     return both
 
 
-def custom_vjp(forward: Callable[..., Any], backward: Callable[..., Any]) -> Callable[..., Tensor]:
+def custom_vjp(
+    forward: Callable[..., ArrayLike], backward: Callable[..., Any]
+) -> Callable[..., Tensor]:
     """A function of tensors with a derivative of your own.
 
     `backward(cotangent, output, *inputs)` gives one cotangent per input, or None for zeros. It is
@@ -195,7 +211,7 @@ def custom_vjp(forward: Callable[..., Any], backward: Callable[..., Any]) -> Cal
     """
 
     @functools.wraps(forward)
-    def function(*arguments: Any) -> Tensor:
+    def function(*arguments: ArrayLike) -> Tensor:
         inputs = [as_tensor(x) for x in arguments]
         with scope(grad_enabled=False):
             output = as_tensor(forward(*(x.detach() for x in inputs)), inputs[0].device).detach()

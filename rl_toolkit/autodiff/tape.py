@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from rl_toolkit.errors import AutodiffError
 from rl_toolkit.program.cache import Cache, CacheStats
 from rl_toolkit.program.elementwise import add
-from rl_toolkit.program.ir import Builder, Primitive, Program, Symbol, Type
+from rl_toolkit.program.ir import Builder, Params, Primitive, Program, Symbol, Type
 from rl_toolkit.program.reductions import sum_to
 
 
@@ -25,7 +25,7 @@ class Pullback(NamedTuple):
 
 @functools.lru_cache(maxsize=4096)
 def type_and_pullback(
-    op: Primitive, params: tuple[Any, ...], types: tuple[Type, ...], tracked: tuple[bool, ...]
+    op: Primitive, params: Params, types: tuple[Type, ...], tracked: tuple[bool, ...]
 ) -> tuple[Type, Pullback | None]:
     """An operation's result type and derivative. It saves just what the derivative reads."""
     result = op.infer(*types, *params)
@@ -48,7 +48,7 @@ _serials = itertools.count()
 class Node:
     """One operation on the tape. It never refers to its own result, so the tape has no cycles."""
 
-    __slots__ = ("parents", "pullback", "saved", "serial", "versions")
+    __slots__ = ("effect", "parents", "pullback", "saved", "serial", "versions")
 
     def __init__(
         self,
@@ -62,6 +62,7 @@ class Node:
         self.saved = saved
         self.versions = versions  # Of the variables that it read.
         self.serial = next(_serials)
+        self.effect: Callable[[], None] | None = None  # Runs when a derivative first passes.
 
 
 COMPILED = Node(None, (), (), ())
@@ -110,8 +111,15 @@ def history(roots: Sequence[Any]) -> tuple[list[Node], list[Any]]:
     return nodes, leaves
 
 
+def run_effects(nodes: Sequence[Node]) -> None:
+    for node in reversed(nodes):
+        if effect := node.effect:
+            node.effect = None
+            effect()
+
+
 def transpose(
-    nodes: Sequence[Node], roots: Sequence[Any], types: Sequence[Type], targets: Sequence[Any]
+    nodes: Sequence[Node], roots: Sequence[object], types: Sequence[Type], targets: Sequence[object]
 ) -> Program:
     """The program from the roots' cotangents, then all saved values, to the targets' cotangents.
 
@@ -120,7 +128,7 @@ def transpose(
     number = {id(item): i for i, item in enumerate(itertools.chain(nodes, targets))}
     steps = []
     for node in nodes:
-        step: list[Any] = [number[id(node)], node.pullback]
+        step: list[object] = [number[id(node)], node.pullback]
         for parent in node.parents:
             if parent is not None:
                 step.append(number.get(id(parent)))

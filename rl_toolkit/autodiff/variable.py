@@ -101,6 +101,11 @@ class Variable(Tensor):
         return _rebuilt, (type(self), self.numpy(), self._device, self._tracked, self._name)
 
 
+def version_of(variable: Variable) -> int:
+    """It rises with each `assign`."""
+    return variable._version
+
+
 def unwritten_zeros(shape: Shape, dtype: DType) -> Variable:
     """Zeros on the processor, which take up memory only as they are written."""
     variable = Variable(0, dtype)

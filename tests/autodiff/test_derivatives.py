@@ -8,6 +8,7 @@ import pytest
 import rl_toolkit as rl
 from rl_toolkit import nn, optim
 from rl_toolkit.autodiff import tape
+from rl_toolkit.autodiff.derivatives import when_differentiated
 
 POINTS = np.array([0.3, -0.4])
 
@@ -137,3 +138,13 @@ def test_no_grad_is_per_thread():
         thread.join()
         seen.append((x * 2).requires_grad)
     assert seen == [True, False]
+
+
+@pytest.mark.parametrize("differentiate", [lambda y, x: y.backward(), rl.grad])
+def test_an_effect_runs_when_a_derivative_first_passes(differentiate):
+    x, calls = rl.tensor(2.0, requires_grad=True), []
+    y = when_differentiated(x * x, lambda: calls.append(1)) + 1
+    differentiate(x * 3, x)
+    assert (y.item(), calls) == (5, [])
+    differentiate(y, x)
+    assert (rl.grad(y, x).item(), calls) == (4, [1])
