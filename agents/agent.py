@@ -19,8 +19,8 @@ from rl_toolkit.autodiff.stateful import Stateful
 from rl_toolkit.autodiff.tensor import Tensor, tensor
 from rl_toolkit.autodiff.variable import RandomStream, Variable, seeds
 from rl_toolkit.devices import Device, find_device
-from rl_toolkit.envs.actions import action_space_of, actions_of
-from rl_toolkit.envs.making import open_env, single_spaces
+from rl_toolkit.envs.actions import actions_of
+from rl_toolkit.envs.making import open_env, spaces_of
 from rl_toolkit.envs.spaces import Space
 from rl_toolkit.errors import InputError, expect_instance
 from rl_toolkit.program.ir import Array
@@ -99,10 +99,10 @@ class DQNAgent(Stateful):
         them, and returns the module that goes under the built-in head.
         """
         opened = open_env(env)
-        observations, actions = single_spaces(opened)
+        observations, actions = spaces_of(opened)
         if opened is not env:
             opened.close()
-        spaces = action_space_of(actions), Space.of(observations)
+        spaces = actions, observations
         config = DQNConfig() if config is None else config
         if model is not None and features is not None:
             raise InputError("Give `model`, which is the whole network, or `features`, not both.")

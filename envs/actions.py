@@ -2,11 +2,12 @@
 
 import functools
 import math
-from typing import Any
+from collections.abc import Callable
 
 import numpy as np
 from gymnasium import spaces
 
+from rl_toolkit.envs.kinds import Env, Raw
 from rl_toolkit.envs.spaces import Space
 from rl_toolkit.errors import InputError, brief
 from rl_toolkit.program.ir import Array
@@ -14,7 +15,7 @@ from rl_toolkit.program.ir import Array
 MAX_ACTIONS = 65_536
 
 
-def action_space_of(space: Any) -> Space:
+def action_space_of(space: object) -> Space:
     if isinstance(space, spaces.Box):
         raise InputError(
             f"The action space {brief(space)} is continuous, and DQN chooses among discrete "
@@ -30,7 +31,7 @@ def action_space_of(space: Any) -> Space:
     return found
 
 
-def mask_method(env: Any) -> Any:
+def mask_method(env: Env) -> Callable[[], Raw] | None:
     """The `action_masks` method of an environment or of one of its wrappers, or None."""
     return env.get_wrapper_attr("action_masks") if env.has_wrapper_attr("action_masks") else None
 
@@ -52,14 +53,22 @@ class Actions:
         self.table: Array = (
             (self._digits + self.starts).astype(space.dtype).reshape(self.n, *space.shape)
         )
-        self.own: Any = self if space.shape else list(self.table)
+        self.own: Actions | list[Raw] = self if space.shape else list(self.table)
         """Indexed as this is, but for single numbers at the speed of a list."""
 
-    def __getitem__(self, index: int) -> Any:
+    def __getitem__(self, index: int) -> Raw:
         """The action as the environment takes it."""
         return self.table[index].copy()
 
-    def mask(self, mask: Any, *batch: int) -> Array:
+    def holds(self, action: Raw) -> bool:
+        """Whether this is one of the environment's own actions."""
+        array = np.asarray(action)
+        if array.shape != self.space.shape or array.dtype.kind not in "biuf":
+            return False
+        digits = array.ravel() - np.array(self.starts)
+        return bool(((digits >= 0) & (digits < self.sizes) & (digits % 1 == 0)).all())
+
+    def mask(self, mask: Raw, *batch: int) -> Array:
         """One boolean per action, from that or from one mask per component."""
         several = len(self.sizes) > 1
         if (

@@ -5,7 +5,9 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
+from rl_toolkit.envs.kinds import Env, Info, Raw, Wrapper
 from rl_toolkit.errors import require
+from rl_toolkit.storage.archive import Document
 
 
 def register(env_id: str) -> None:
@@ -17,7 +19,7 @@ def register(env_id: str) -> None:
         require("minatar.gym", "minatar", "MinAtar").register_envs()
 
 
-def make(env_id: str, kwargs: dict[str, Any]) -> gym.Env[Any, Any]:
+def make(env_id: str, kwargs: Document) -> Env:
     if env_id.startswith("MinAtar/"):
         kwargs = {"max_episode_steps": 27_000, **kwargs}
         return SeededMinAtar(gym.make(env_id, **kwargs))
@@ -30,25 +32,25 @@ def make(env_id: str, kwargs: dict[str, Any]) -> gym.Env[Any, Any]:
     return gym.wrappers.TimeLimit(gym.wrappers.FrameStackObservation(env, 4), limit)
 
 
-class SeededMinAtar(gym.Wrapper[Any, Any, Any, Any], gym.utils.RecordConstructorArgs):
+class SeededMinAtar(Wrapper, gym.utils.RecordConstructorArgs):
     """Makes an episode follow from `np_random` alone.
 
     MinAtar has a generator of its own, and carries its sticky action across a reset.
     """
 
-    def __init__(self, env: gym.Env[Any, Any]) -> None:
+    def __init__(self, env: Env) -> None:
         gym.utils.RecordConstructorArgs.__init__(self)
         gym.Wrapper.__init__(self, env)
 
-    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
+    def reset(self, *, seed: int | None = None, options: Info | None = None) -> tuple[Raw, Info]:
         inner: Any = self.unwrapped
         gym.Env.reset(inner, seed=seed)
         inner.game.seed(int(self.np_random.integers(2**32)))
         inner.game.last_action = 0
         return self.env.reset(options=options)
 
-    def render(self) -> Any:
-        frame: Any = self.env.render()
+    def render(self) -> Raw:
+        frame: Raw = self.env.render()
         if not isinstance(frame, np.ndarray):
             return frame
         return (frame * 255).astype(np.uint8).repeat(16, 0).repeat(16, 1)

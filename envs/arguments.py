@@ -4,9 +4,9 @@ import inspect
 import re
 from collections.abc import Mapping
 from contextlib import suppress
-from typing import Any
 
 from rl_toolkit.settings import number, truth
+from rl_toolkit.storage.archive import Document
 
 
 def _declared(parameter: inspect.Parameter) -> type | None:
@@ -18,11 +18,11 @@ def _declared(parameter: inspect.Parameter) -> type | None:
     return next(iter(kinds), default if default in (float, int, bool) else None)
 
 
-def as_declared(kwargs: Mapping[str, Any], *creators: Any) -> dict[str, Any]:
+def as_declared(kwargs: Mapping[str, object], *creators: object) -> Document:
     """Only a signature can say whether "5" means a number. Where none does, it stays text."""
-    typed = dict(kwargs)
+    typed: Document = dict(kwargs)
     parameters: dict[str, inspect.Parameter] = {}
-    for creator in creators:
+    for creator in filter(callable, creators):
         with suppress(TypeError, ValueError):
             parameters.update(inspect.signature(creator).parameters)
     for name, value in kwargs.items():

@@ -1,10 +1,9 @@
 """A small game that is seen only as pixels."""
 
-from typing import Any
-
 import gymnasium as gym
 import numpy as np
 
+from rl_toolkit.envs.kinds import Info, Raw
 from rl_toolkit.program.ir import Array
 
 SIZE = 10
@@ -26,19 +25,17 @@ class Catch(gym.Env[Array, int]):
         screen[self.height, self.ball, 0] = screen[-1, self.paddle, 1] = 255
         return screen
 
-    def reset(
-        self, *, seed: int | None = None, options: Any = None
-    ) -> tuple[Array, dict[str, Any]]:
+    def reset(self, *, seed: int | None = None, options: Info | None = None) -> tuple[Array, Info]:
         super().reset(seed=seed)
         self.height, self.ball, self.paddle = 0, int(self.np_random.integers(SIZE)), SIZE // 2
         return self._screen(), {}
 
-    def step(self, action: int) -> tuple[Array, float, bool, bool, dict[str, Any]]:
+    def step(self, action: int) -> tuple[Array, float, bool, bool, Info]:
         self.paddle = min(max(self.paddle + int(action) - 1, 0), SIZE - 1)
         self.height += 1
         landed = self.height == SIZE - 1
-        reward = (1.0 if self.ball == self.paddle else -1.0) if landed else 0.0
-        return self._screen(), reward, landed, False, {}
+        outcome = 1.0 if self.ball == self.paddle else -1.0
+        return self._screen(), outcome if landed else 0.0, landed, False, {}
 
-    def render(self) -> Any:
+    def render(self) -> Raw:
         return self._screen().repeat(16, 0).repeat(16, 1)

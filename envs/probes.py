@@ -1,11 +1,11 @@
 """Tiny environments that each test one thing that a value learner must get right."""
 
 from abc import ABC, abstractmethod
-from typing import Any
 
 import gymnasium as gym
 import numpy as np
 
+from rl_toolkit.envs.kinds import Info
 from rl_toolkit.program.ir import Array
 
 
@@ -37,12 +37,12 @@ class Tabular(gym.Env[int, int], ABC):
                 return q
         raise ValueError(f"The values do not converge for gamma={gamma}.")
 
-    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[int, dict[str, Any]]:
+    def reset(self, *, seed: int | None = None, options: Info | None = None) -> tuple[int, Info]:
         super().reset(seed=seed)
         self.state, self.time = self.starts[self.np_random.integers(len(self.starts))], 0
         return self.state, {}
 
-    def step(self, action: int) -> tuple[int, float, bool, bool, dict[str, Any]]:
+    def step(self, action: int) -> tuple[int, float, bool, bool, Info]:
         reward, following = self.outcome(self.state, int(action))
         self.state, self.time = self.state if following is None else following, self.time + 1
         return self.state, reward, following is None, self.time >= self.time_limit, {}
@@ -94,5 +94,5 @@ class TimeLimited(Tabular):
 class CoinFlip(ConstantReward):
     """One step with reward 0 or 2, equally likely: a distribution with two values."""
 
-    def step(self, action: int) -> tuple[int, float, bool, bool, dict[str, Any]]:
+    def step(self, action: int) -> tuple[int, float, bool, bool, Info]:
         return 0, 2.0 * int(self.np_random.integers(2)), True, False, {}

@@ -1,14 +1,15 @@
 """`rl.check`: what an environment looks like to the toolkit."""
 
 import time
-from contextlib import ExitStack, closing
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 from gymnasium.vector import VectorEnv
 
-from rl_toolkit.envs.making import open_env, time_limit
+from rl_toolkit.envs.inspection import time_limit
+from rl_toolkit.envs.kinds import EnvLike
+from rl_toolkit.envs.making import opened
+from rl_toolkit.envs.normalizers import statistics_kept
 from rl_toolkit.envs.stepping import Single
 from rl_toolkit.errors import InputError
 from rl_toolkit.settings import as_seed, number
@@ -47,33 +48,34 @@ class Report:
         return "\n".join(f"{name:14} {value}" for name, value in lines.items())
 
 
-def check(env: Any, steps: int = 2000, seed: int = 0) -> Report:
+def check(env: EnvLike, steps: int = 2000, seed: int = 0) -> Report:
     """Play random legal actions, with all the checks of training, and report what was found."""
     steps, seed = number("steps", steps, int, 1), as_seed(seed)
-    with ExitStack() as stack:
-        opened = open_env(env)
-        if opened is not env:
-            stack.enter_context(closing(opened))
-        if isinstance(opened, VectorEnv):
+    with opened(env) as made:
+        if isinstance(made, VectorEnv):
             raise InputError("`check` takes one environment, not a vector environment.")
-        stepper = Single(opened)
-        first, returns, seconds = _play(stepper, steps, seed)
-        second = _play(stepper, len(first), seed)[0]
+        stepper = Single(made)
+        with statistics_kept(made):
+            first, returns, seconds = _play(stepper, steps, seed)
+        with statistics_kept(made):
+            second, _, _ = _play(stepper, len(first), seed)
     return Report(
-        str(stepper.space),
-        str(stepper.actions.space),
-        stepper.actions.n,
-        stepper.mask is not None,
-        time_limit(opened),
-        seconds / steps * 1e6,
-        first == second,
-        len(returns),
-        float(np.mean(returns)) if returns else None,
+        observation_space=str(stepper.space),
+        action_space=str(stepper.actions.space),
+        n_actions=stepper.actions.n,
+        masks=stepper.mask is not None,
+        time_limit=time_limit(made),
+        step_microseconds=seconds / steps * 1e6,
+        seeding_works=first == second,
+        episodes=len(returns),
+        mean_return=float(np.mean(returns)) if returns else None,
     )
 
 
-def _play(stepper: Single, steps: int, seed: int) -> tuple[list[Any], list[float], float]:
-    generator, log, returns, total, seconds = np.random.default_rng(seed), [], [], 0.0, 0.0
+def _play(stepper: Single, steps: int, seed: int) -> tuple[list[object], list[float], float]:
+    generator, total, seconds = np.random.default_rng(seed), 0.0, 0.0
+    log: list[object] = []
+    returns = []
     stepper.reset(seed)
     for step in range(steps):
         legal = stepper.actions.n if stepper.mask is None else np.flatnonzero(stepper.mask)

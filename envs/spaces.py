@@ -3,17 +3,22 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import asdict, dataclass
-from typing import Any
+from typing import ClassVar, NamedTuple
 
 import numpy as np
 from gymnasium import spaces
 
+from rl_toolkit.autodiff import trees
+from rl_toolkit.envs.kinds import Raw
 from rl_toolkit.errors import EnvError, InputError, brief
 from rl_toolkit.program.ir import DTYPES, Array, DType, Shape
+from rl_toolkit.storage.archive import Document
 
 MASK_KEY = "action_mask"
+Key = str | int
+Reader = Callable[[Raw], list[Array]]
 
 
 @dataclass(frozen=True)
@@ -26,11 +31,20 @@ class Space:
     starts: tuple[int, ...] = ()
     pixels: bool = False
     """Whether it is uint8 that reaches 255."""
-    children: tuple[tuple[Any, Space], ...] = ()
+    children: tuple[tuple[Key, Space], ...] = ()
     """By position, or sorted by key: the order that a Dict was written in is ignored."""
 
+    outline: ClassVar[trees.Outline]
+    """How its leaves nest. Each space has its own, which is no field."""
+
+    def __post_init__(self) -> None:
+        keys = tuple(key for key, _ in self.children)
+        outlines = tuple(child.outline for _, child in self.children)
+        forms = {"dict": (dict, keys, outlines), "tuple": (tuple, None, outlines)}
+        object.__setattr__(self, "outline", forms.get(self.kind))
+
     @staticmethod
-    def of(space: Any) -> Space:
+    def of(space: object) -> Space:
         if isinstance(space, spaces.Box):
             dtype = np.dtype(space.dtype if space.dtype in DTYPES else np.float32)
             pixels = dtype == np.uint8 and bool((space.high == 255).all())
@@ -53,35 +67,30 @@ class Space:
             "gymnasium.wrappers.TransformObservation."
         )
 
-    def to_json(self) -> dict[str, Any]:
+    def to_json(self) -> Document:
         return asdict(self)
 
     @staticmethod
-    def from_json(data: Mapping[str, Any]) -> Space:
-        numbers: Any = {name: tuple(map(int, data[name])) for name in ("shape", "sizes", "starts")}
+    def from_json(data: Document) -> Space:
+        shape, sizes, starts = (tuple(map(int, data[x])) for x in ("shape", "sizes", "starts"))
         children = tuple((key, Space.from_json(child)) for key, child in data["children"])
-        return Space(
-            data["kind"], dtype=data["dtype"], pixels=data["pixels"], children=children, **numbers
-        )
+        return Space(data["kind"], shape, data["dtype"], sizes, starts, data["pixels"], children)
 
     def __str__(self) -> str:
         if self.children:
             return f"{self.kind.title()}({', '.join(f'{k!r}: {x}' for k, x in self.children)})"
-        if self.kind != "discrete":
-            return (
-                f"Box({self.shape}, {self.dtype})"
-                if self.kind == "box"
-                else f"MultiBinary({self.shape})"
-            )
+        if self.kind == "box":
+            return f"Box({self.shape}, {self.dtype})"
+        if self.kind == "binary":
+            return f"MultiBinary({self.shape})"
         sizes, starts = (np.reshape(x, self.shape).tolist() for x in (self.sizes, self.starts))
-        return (
-            f"{'Multi' * bool(self.shape)}Discrete({sizes}{f', start={starts}' * any(self.starts)})"
-        )
+        name = "MultiDiscrete" if self.shape else "Discrete"
+        return f"{name}({sizes}, start={starts})" if any(self.starts) else f"{name}({sizes})"
 
     def accepts(self, other: Space) -> bool:
         """Whether an agent for this space works in the other. Bounds and precision may differ."""
 
-        def essence(x: Space) -> Any:
+        def essence(x: Space) -> object:
             family = "uint8" if x.dtype == "uint8" else x.dtype[:3]
             own = x.kind, x.shape, x.sizes, x.starts, x.kind == "box" and family
             return own, [(key, essence(child)) for key, child in x.children]
@@ -92,36 +101,26 @@ class Space:
     def mask_space(self) -> Space | None:
         return dict(self.children).get(MASK_KEY)
 
-    def leaves(self, path: tuple[Any, ...] = ()) -> Iterator[tuple[tuple[Any, ...], Space]]:
+    def leaves(self, path: tuple[Key, ...] = ()) -> Iterator[tuple[tuple[Key, ...], Space]]:
         if not self.children:
             yield path, self
         for key, child in self.children:
             yield from child.leaves((*path, key))
 
-    def split(self, value: Any) -> list[Any]:
+    def split(self, value: Raw) -> list[Raw]:
         """The parts of an observation, or of a batch of them, in the order of `leaves`."""
-        if not self.children:
-            return [value]
         try:
-            parts = [value[key] for key, _ in self.children]
+            return trees.pick(self.outline, value)
         except (LookupError, TypeError):
             raise InputError(
                 f"Expected an observation in {self}, but got {brief(value)}."
             ) from None
-        return [
-            x
-            for part, (_, child) in zip(parts, self.children, strict=True)
-            for x in child.split(part)
-        ]
 
-    def join(self, parts: Iterator[Any]) -> Any:
-        if not self.children:
-            return next(parts)
-        joined = {key: child.join(parts) for key, child in self.children}
-        return joined if self.kind == "dict" else tuple(joined.values())
+    def join(self, parts: Iterable[object]) -> Raw:
+        return trees.unflatten(self.outline, iter(parts))
 
     @property
-    def storage(self) -> np.dtype[Any]:
+    def storage(self) -> DType:
         return np.dtype(np.int64 if self.kind == "discrete" else self.dtype)
 
     def zeros(self, *batch: int) -> list[Array]:
@@ -133,13 +132,13 @@ class Space:
             for _, x in self.leaves()
         ]
 
-    def reader(self, *batch: int) -> Callable[[Any], list[Array]]:
+    def reader(self, *batch: int) -> Reader:
         """A function that checks what an environment returned, and copies it into arrays."""
         readers = [_reader(path, leaf, batch) for path, leaf in self.leaves()]
         if not self.children:
             return _quick_reader(readers[0], batch + self.shape, self.storage)
 
-        def read(obs: Any) -> list[Array]:
+        def read(obs: Raw) -> list[Array]:
             try:
                 parts = self.split(obs)
             except InputError:
@@ -149,13 +148,24 @@ class Space:
         return read
 
 
-def _quick_reader(
-    read: Callable[[Any], Array], shape: Shape, dtype: DType
-) -> Callable[[Any], list[Array]]:
+class Spaces(NamedTuple):
+    """Those of one lane of an environment."""
+
+    observations: Space
+    actions: Space
+
+    def accepts(self, other: Spaces) -> bool:
+        return self.observations.accepts(other.observations) and self.actions.accepts(other.actions)
+
+    def __str__(self) -> str:
+        return f"observations {self.observations} and actions {self.actions}"
+
+
+def _quick_reader(read: Callable[[Raw], Array], shape: Shape, dtype: DType) -> Reader:
     if len(shape) != 1 or shape[0] > 64 or dtype.kind != "f":
         return lambda value: [read(value)]
 
-    def read_short_vector(value: Any) -> list[Array]:
+    def read_short_vector(value: Raw) -> list[Array]:
         # Summing in Python is several times quicker than any NumPy call on a short vector.
         usual = type(value) is np.ndarray and value.dtype is dtype and value.shape == shape
         return [value.copy() if usual and math.isfinite(sum(value.tolist())) else read(value)]
@@ -163,7 +173,7 @@ def _quick_reader(
     return read_short_vector
 
 
-def _reader(path: tuple[Any, ...], space: Space, batch: Shape) -> Callable[[Any], Array]:
+def _reader(path: tuple[Key, ...], space: Space, batch: Shape) -> Callable[[Raw], Array]:
     shape, dtype = batch + space.shape, space.storage
     name = "the observation" + "".join(f"[{key!r}]" for key in path)
     real = dtype.kind == "f"
@@ -173,7 +183,7 @@ def _reader(path: tuple[Any, ...], space: Space, batch: Shape) -> Callable[[Any]
         range(int(low), int(high)) if low is not None and high is not None and not shape else None
     )
 
-    def read(value: Any) -> Array:
+    def read(value: Raw) -> Array:
         try:
             array = np.array(value)
             if array.dtype != dtype:

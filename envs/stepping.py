@@ -1,12 +1,13 @@
 """Steps one environment by action number, and checks all that it returns."""
 
-from typing import Any
+from abc import ABC, abstractmethod
 
 import numpy as np
 
-from rl_toolkit.envs.actions import action_space_of, actions_of, mask_method
-from rl_toolkit.envs.making import single_spaces
-from rl_toolkit.envs.spaces import MASK_KEY, Space
+from rl_toolkit.envs.actions import actions_of, mask_method
+from rl_toolkit.envs.kinds import Env, Info, Raw
+from rl_toolkit.envs.making import spaces_of
+from rl_toolkit.envs.spaces import MASK_KEY, Spaces
 from rl_toolkit.errors import EnvError, InputError, brief
 from rl_toolkit.program.ir import Array
 
@@ -17,21 +18,23 @@ OLD_STEP = (
 )
 
 
-class Stepper:
+class Stepper(ABC):
     """`obs`, in parts, and `mask` are what the next action is chosen from. Both are copies."""
 
     lanes = 1
 
-    def __init__(self, env: Any) -> None:
-        self.env = env
-        observations, actions = single_spaces(env)
-        self.actions = actions_of(action_space_of(actions))
-        self.space = Space.of(observations)
+    def __init__(self, spaces: Spaces) -> None:
+        self.spaces = spaces
+        self.space, self.actions = spaces.observations, actions_of(spaces.actions)
         self.count = 0  # Steps so far, summed over the lanes.
         self.obs: list[Array] = []
         self.mask: Array | None = None
         self._in_obs = self.space.mask_space is not None
         self._masked: bool | None = None
+
+    @abstractmethod
+    def reset(self, seed: int | None = None) -> None:
+        """Start new episodes in all lanes."""
 
     def _fault(self, error: Exception, resetting: bool = False) -> EnvError:
         when = (
@@ -41,7 +44,7 @@ class Stepper:
         )
         return EnvError(f"{when}, {error}. This was not stored or learned from.")
 
-    def _unpacked_reset(self, result: Any) -> tuple[Any, dict[str, Any]]:
+    def _unpacked_reset(self, result: object) -> tuple[Raw, Info]:
         if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], dict)):
             raise EnvError(f"`reset` must return (observation, info), but gave {brief(result)}.")
         return result
@@ -58,11 +61,12 @@ class Stepper:
 
 
 class Single(Stepper):
-    def __init__(self, env: Any) -> None:
-        super().__init__(env)
+    def __init__(self, env: Env) -> None:
+        super().__init__(spaces_of(env))
+        self.env = env
         self._read = self.space.reader()
         self._method = mask_method(env)
-        self.raw: Any = None  # The observation as the environment gave it.
+        self.raw: Raw = None  # The observation as the environment gave it.
 
     def reset(self, seed: int | None = None) -> None:
         self.raw, info = self._unpacked_reset(self.env.reset(seed=seed))
@@ -71,7 +75,7 @@ class Single(Stepper):
         except (EnvError, InputError) as error:
             raise self._fault(error, resetting=True) from None
 
-    def step(self, action: Any) -> tuple[float, bool, bool]:
+    def step(self, action: Raw) -> tuple[float, bool, bool]:
         """Take one of the environment's own actions. Gives the reward, terminated and truncated."""
         try:
             self.raw, reward, terminated, truncated, info = self.env.step(action)
@@ -81,7 +85,7 @@ class Single(Stepper):
             raise self._fault(EnvError(OLD_STEP)) from None
         try:
             if type(reward) is not float:
-                reward = _as_reward(reward)
+                reward = as_reward(reward)
             if not -MAX_REWARD <= reward <= MAX_REWARD:
                 raise EnvError(f"the reward is {reward}")
             obs = self._read(self.raw)
@@ -93,7 +97,7 @@ class Single(Stepper):
         self.count += 1
         return reward, terminated, truncated
 
-    def _read_mask(self, info: dict[str, Any], ended: bool) -> Array | None:
+    def _read_mask(self, info: Info, ended: bool) -> Array | None:
         given = self.raw[MASK_KEY] if self._in_obs else info.get(MASK_KEY)
         if given is None and self._method:
             given = self._method()
@@ -106,7 +110,7 @@ class Single(Stepper):
         return mask
 
 
-def _as_reward(reward: Any) -> float:
+def as_reward(reward: Raw) -> float:
     if isinstance(reward, int | np.number | np.bool) or (
         isinstance(reward, np.ndarray | float) and np.size(reward) == 1
     ):

@@ -1,10 +1,12 @@
 """Steps a vector environment, and gives the same transitions in all three autoreset modes."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
 
+from rl_toolkit.envs.kinds import Info, Lanes, Raw
+from rl_toolkit.envs.making import spaces_of
 from rl_toolkit.envs.recording import Recorder
 from rl_toolkit.envs.spaces import MASK_KEY
 from rl_toolkit.envs.stepping import MAX_REWARD, OLD_STEP, Stepper
@@ -24,10 +26,29 @@ class Outcome(NamedTuple):
     """False for a lane that spent this step on a reset."""
 
 
+class _Recorded:
+    """Inside `with`, and only there, the lanes of a sync environment are wrapped in recorders."""
+
+    def __init__(self, env: Lanes) -> None:
+        self._env = env if isinstance(env, SyncVectorEnv) else None
+        self._own = self._env.envs if self._env else []
+        self.recorders = [
+            x if isinstance(x, Recorder) else Recorder(x, i) for i, x in enumerate(self._own)
+        ]
+
+    def __enter__(self) -> None:
+        if self._env:
+            self._env.envs = self.recorders  # type: ignore[assignment]
+
+    def __exit__(self, *_: object) -> None:
+        if self._env:
+            self._env.envs = self._own
+
+
 class Vector(Stepper):
-    def __init__(self, env: Any) -> None:
-        super().__init__(env)
-        self.lanes, inner = env.num_envs, env.unwrapped
+    def __init__(self, env: Lanes) -> None:
+        super().__init__(spaces_of(env))
+        self.env, self.lanes, inner = env, env.num_envs, env.unwrapped
         # Some environments share one metadata dict, so their own attribute comes first.
         declared = env.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP)
         self._mode = AutoresetMode(getattr(inner, "autoreset_mode", declared))
@@ -35,12 +56,9 @@ class Vector(Stepper):
         self._read, self._read_one = self.space.reader(self.lanes), self.space.reader()
         self._method = getattr(inner, "action_masks", None)
         self.recorded = isinstance(inner, SyncVectorEnv)
-        if isinstance(inner, SyncVectorEnv):
-            inner.envs = [
-                x if isinstance(x, Recorder) else Recorder(x, i) for i, x in enumerate(inner.envs)
-            ]
-        elif isinstance(inner, AsyncVectorEnv):
-            self.recorded = inner.call("has_wrapper_attr", "_outcome")[0]
+        self._members = _Recorded(inner)
+        if isinstance(inner, AsyncVectorEnv):
+            self.recorded = inner.call("has_wrapper_attr", "snapshot_before_failure")[0]
             if not self.recorded and inner.call("has_wrapper_attr", "action_masks")[0]:
                 self._method = lambda: np.stack(inner.call("action_masks"))
         if self._method and self._mode is AutoresetMode.SAME_STEP:
@@ -51,7 +69,8 @@ class Vector(Stepper):
             )
 
     def reset(self, seed: int | list[int] | None = None) -> None:
-        raw, info = self._unpacked_reset(self.env.reset(seed=seed))
+        with self._members:
+            raw, info = self._unpacked_reset(self.env.reset(seed=seed))  # type: ignore[arg-type]
         self.resetting = np.zeros(self.lanes, bool)
         try:
             self.obs, self.mask = self._read(raw), self._read_mask(raw, info, self.resetting)
@@ -60,7 +79,8 @@ class Vector(Stepper):
 
     def step(self, actions: Array) -> Outcome:
         try:
-            raw, reward, terminated, truncated, info = self.env.step(actions)
+            with self._members:
+                raw, reward, terminated, truncated, info = self.env.step(actions)
         except ValueError as error:
             if (cause := self._explain(error)) is None:
                 raise
@@ -86,18 +106,25 @@ class Vector(Stepper):
         self.count += self.lanes
         return outcome
 
+    def ask_recorders(self, method: str, *arguments: object) -> tuple[Raw, ...]:
+        """Each lane's answer, if the lanes are `recorded`."""
+        inner = self.env.unwrapped
+        assert isinstance(inner, SyncVectorEnv | AsyncVectorEnv)
+        with self._members:
+            return inner.call(method, *arguments)
+
     def _explain(self, error: ValueError) -> EnvError | None:
         """Gymnasium trips over some faults of an environment before we can see them."""
         if "expected 5, got 4" in str(error):
             return EnvError(OLD_STEP)
-        for member in getattr(self.env.unwrapped, "envs", []) if self.recorded else []:
+        for member in self._members.recorders:
             try:
-                self._read_one(member._obs)
+                self._read_one(member.last_obs)
             except EnvError as cause:
                 return cause
         return None
 
-    def _before_reset(self, outcome: Outcome, info: dict[str, Any]) -> Outcome:
+    def _before_reset(self, outcome: Outcome, info: Info) -> Outcome:
         obs, mask = [x.copy() for x in outcome.obs], outcome.mask
         if mask is not None and not self._in_obs:
             last = self._read_mask(None, info.get("final_info", {}), np.ones(self.lanes, bool))
@@ -113,7 +140,8 @@ class Vector(Stepper):
         return outcome._replace(obs=obs, mask=mask)
 
     def _reset_lanes(self, ended: Array) -> None:
-        raw, info = self.env.reset(options={"reset_mask": ended.copy()})
+        with self._members:
+            raw, info = self.env.reset(options={"reset_mask": ended.copy()})
         self.obs = [
             np.where(ended.reshape(-1, *[1] * (new.ndim - 1)), new, old)
             for new, old in zip(self._read(raw), self.obs, strict=True)
@@ -123,7 +151,7 @@ class Vector(Stepper):
                 ended[:, None], np.asarray(self._read_mask(raw, info, ~ended)), self.mask
             )
 
-    def _read_mask(self, raw: Any, info: dict[str, Any], excused: Array) -> Array | None:
+    def _read_mask(self, raw: Raw, info: Info, excused: Array) -> Array | None:
         """`excused` lanes need no legal action, and get all actions if they give no mask."""
         if self._masked is False and MASK_KEY not in info:
             return None

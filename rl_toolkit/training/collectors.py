@@ -9,8 +9,10 @@ import numpy as np
 from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv, VectorEnv
 
 from rl_toolkit.agents.agent import DQNAgent
-from rl_toolkit.envs.making import stack_size
-from rl_toolkit.envs.recording import DIFFERS, Recorder, attributes, layers, set_attributes
+from rl_toolkit.envs.attributes import attributes, set_attributes
+from rl_toolkit.envs.inspection import stack_size
+from rl_toolkit.envs.kinds import layers
+from rl_toolkit.envs.recording import DIFFERS, Recorder
 from rl_toolkit.envs.stepping import Single
 from rl_toolkit.envs.vectors import Vector
 from rl_toolkit.replay.buffer import ReplayBuffer
@@ -145,9 +147,9 @@ class SingleCollector(Collector):
         problem = recorder.restore(snapshot)
         if problem or snapshot[0]["outcome"] is not None:
             return problem
-        obs = self.stepper.space.reader()(recorder._obs)
+        obs = self.stepper.space.reader()(recorder.last_obs)
         same = all(map(np.array_equal, obs, self.stepper.obs))
-        return None if same and np.isclose(recorder._return, self.returns[0]) else DIFFERS
+        return None if same and np.isclose(recorder.total_reward, self.returns[0]) else DIFFERS
 
 
 class VectorCollector(Collector):
@@ -199,7 +201,7 @@ class VectorCollector(Collector):
     def _snapshot(self) -> Any:
         env = self.stepper.env
         try:
-            members = env.unwrapped.call("snapshot") if self.stepper.recorded else None
+            members = self.stepper.ask_recorders("snapshot") if self.stepper.recorded else None
         except (EOFError, ConnectionError):
             return None  # A signal to the whole process group has ended the workers.
         return {
@@ -214,7 +216,9 @@ class VectorCollector(Collector):
         for layer, values in zip(layers(env), snapshot["attributes"], strict=False):
             set_attributes(layer, values)
         if self.stepper.recorded and snapshot["members"]:
-            return next(filter(None, inner.call("restore", snapshot["members"])), None)
+            return next(
+                filter(None, self.stepper.ask_recorders("restore", snapshot["members"])), None
+            )
         if isinstance(inner, SyncVectorEnv | AsyncVectorEnv):
             return "its workers keep no record of their episodes, as those made with `n_envs` do"
         # Gymnasium's native vector environments keep all their state in plain attributes.

@@ -13,7 +13,9 @@ from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv, VectorEnv
 
 from rl_toolkit.agents.acting import Chooser
 from rl_toolkit.agents.agent import DQNAgent
-from rl_toolkit.envs.making import open_env, time_limit
+from rl_toolkit.envs.inspection import time_limit
+from rl_toolkit.envs.making import open_env
+from rl_toolkit.envs.normalizers import statistics_kept
 from rl_toolkit.envs.stepping import Single, Stepper
 from rl_toolkit.envs.vectors import Vector
 from rl_toolkit.errors import InputError, brief
@@ -94,6 +96,7 @@ def play(
         opened = open_env(env)
         if opened is not env:
             stack.callback(opened.close)
+        stack.enter_context(statistics_kept(opened))
         cap = (
             time_limit(opened) or MAX_EPISODE_STEPS
             if max_steps is None

@@ -16,8 +16,9 @@ from rl_toolkit.agents.agent import DQNAgent, seeded
 from rl_toolkit.agents.config import NETWORK_SETTINGS, DQNConfig
 from rl_toolkit.agents.encoding import Encoder
 from rl_toolkit.devices import find_device
-from rl_toolkit.envs.actions import action_space_of, actions_of
-from rl_toolkit.envs.making import Blueprint, import_object, share_statistics, single_spaces
+from rl_toolkit.envs.actions import actions_of
+from rl_toolkit.envs.making import Blueprint, import_object, spaces_of
+from rl_toolkit.envs.normalizers import statistics_of
 from rl_toolkit.envs.spaces import Space
 from rl_toolkit.errors import InputError, brief
 from rl_toolkit.runs import documents
@@ -68,8 +69,7 @@ def _own_model(name: str, observations: Space, actions: Space, config: DQNConfig
 
 def make_agent(recipe: Recipe) -> DQNAgent:
     with closing(blueprint(recipe)()) as env, seeded(recipe.seed):
-        observations, actions = single_spaces(env)
-        spaces = Space.of(observations), action_space_of(actions)
+        spaces = spaces_of(env)
         model = recipe.model and _own_model(recipe.model, *spaces, recipe.agent_config)
         if recipe.model and model is None:
             raise InputError(f"The model factory {brief(recipe.model)} returned None.")
@@ -139,8 +139,8 @@ def run(
     with closing(trainer), closing(plan()) as env:
         trainer.run()
         kept = trainer.best if recipe.keep == "best" else trainer.agent
-        share_statistics(trainer._collector.stepper.env, env)
-        evaluation = play(kept, env, seeds, recipe.eval_max_steps)
+        with statistics_of(trainer._collector.stepper.env, env):
+            evaluation = play(kept, env, seeds, recipe.eval_max_steps)
     if trainer.out and trainer.finished:
         score = {"mean_return": evaluation.mean, "episodes": len(seeds), "recipe": recipe.to_dict()}
         if score != read_score(trainer.out):

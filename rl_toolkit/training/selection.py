@@ -8,8 +8,9 @@ from typing import Any
 import gymnasium as gym
 
 from rl_toolkit.agents.agent import DQNAgent
-from rl_toolkit.envs.making import open_env, share_statistics, twin_factory
-from rl_toolkit.envs.stepping import Stepper
+from rl_toolkit.envs.inspection import twin_factory
+from rl_toolkit.envs.making import open_env, spaces_of
+from rl_toolkit.envs.normalizers import statistics_of
 from rl_toolkit.errors import InputError
 from rl_toolkit.runs.config import TrainConfig
 from rl_toolkit.training.evaluation import SELECTION, Evaluation, derive_seeds, play
@@ -36,8 +37,7 @@ class Selector:
                     "Evaluation would disturb training: `eval_env`, or a factory, must give a "
                     "second environment."
                 )
-            probe = Stepper(self.env)
-            agent._require(probe.space, probe.actions.space)
+            agent._require(*spaces_of(self.env))
 
     def _open(self, source: Any) -> Any:
         if source is not None:
@@ -60,9 +60,9 @@ class Selector:
 
     def evaluate(self, step: int, each_step: Callable[[], None]) -> Evaluation:
         config = self._config
-        share_statistics(self._training_env, self.env)
         seeds = derive_seeds(config.eval_episodes, self._seed, SELECTION, step)
-        result = play(self._agent, self.env, seeds, config.eval_max_steps, each_step)
+        with statistics_of(self._training_env, self.env):
+            result = play(self._agent, self.env, seeds, config.eval_max_steps, each_step)
         if result.mean >= self.best_mean:
             self.best, self.best_mean = self._agent.clone(), result.mean
         self.due = (step // config.eval_every + 1) * config.eval_every

@@ -13,7 +13,8 @@ from gymnasium.vector import VectorEnv
 from threadpoolctl import ThreadpoolController
 
 from rl_toolkit.agents.agent import DQNAgent
-from rl_toolkit.envs.making import Blueprint, blueprint_of, factory_of, open_env, vectorize
+from rl_toolkit.envs.inspection import blueprint_of
+from rl_toolkit.envs.making import Blueprint, factory_of, open_env, vectorize
 from rl_toolkit.envs.watching import UseDetector
 from rl_toolkit.errors import DivergenceError, InputError, expect_instance
 from rl_toolkit.optim import LinearSchedule
