@@ -7,6 +7,8 @@ from rl_toolkit.errors import InputError
 from rl_toolkit.settings import Settings, setting
 
 NETWORK_SETTINGS = ("net_arch", "activation", "layer_norm", "dueling", "noisy")
+HEAD_SETTINGS = ("head", "n_atoms", "n_quantiles", "n_cosines")
+ENCODER_SETTINGS = ("normalize_obs", "image_layout")
 
 
 @dataclass(frozen=True, kw_only=True)

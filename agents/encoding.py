@@ -1,7 +1,7 @@
 """Turns an environment's observations into a network's input, inside the compiled program."""
 
 import math
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 
@@ -10,13 +10,16 @@ from rl_toolkit.autodiff.functions import concatenate, flatten, one_hot
 from rl_toolkit.autodiff.indexing import ensure
 from rl_toolkit.autodiff.tensor import Tensor
 from rl_toolkit.autodiff.variable import Variable
-from rl_toolkit.envs.spaces import MASK_KEY, Space
+from rl_toolkit.envs.kinds import Raw
+from rl_toolkit.envs.spaces import MASK_KEY, Key, Space
 from rl_toolkit.errors import InputError
 from rl_toolkit.nn import Module
 from rl_toolkit.program.ir import FLOAT32, FLOAT64, Shape
 
 MAX_INPUTS = 10_000_000
 VECTOR = "vector"
+InputShapes = Shape | dict[str, Shape]
+Encoded = Tensor | dict[str, Tensor]
 
 
 class Standardizer(Module):
@@ -54,17 +57,36 @@ def _image_layout(space: Space, setting: str) -> str | None:
             f"Observations of shape {shape} could have their channels first or last. Set "
             "`image_layout` to channels_first or channels_last, or to flat if they are no images."
         )
-    return (
-        "channels_last"
-        if first == middle or (middle != last and last < first)
-        else "channels_first"
-    )
+    channels_last = first == middle or (middle != last and last < first)
+    return "channels_last" if channels_last else "channels_first"
 
 
 def _image_shape(shape: Shape, layout: str) -> Shape:
     if layout == "channels_last":
         return (math.prod(shape[:-3]) * shape[-1], *shape[-3:-1])
     return (math.prod(shape[:-2]), *shape[-2:])
+
+
+class _Treatment(NamedTuple):
+    """What becomes of one leaf of an observation."""
+
+    name: str | None
+    """The input that it goes into. None for a mask, which the network does not see."""
+    space: Space
+    layout: str | None
+    standardized: bool
+
+    @staticmethod
+    def of(path: tuple[Key, ...], space: Space, config: DQNConfig, alone: bool) -> "_Treatment":
+        layout = _image_layout(space, config.image_layout)
+        if path[:1] == (MASK_KEY,) and not alone:
+            return _Treatment(None, space, layout, False)
+        name = VECTOR
+        if layout:
+            key = ".".join(map(str, path))
+            name = f"{key}_image" if key == VECTOR else key
+        scaled = config.normalize_obs and space.kind == "box" and not (layout and space.pixels)
+        return _Treatment(name, space, layout, scaled)
 
 
 class Encoder(Module):
@@ -75,43 +97,33 @@ class Encoder(Module):
 
     def __init__(self, space: Space | None, config: DQNConfig) -> None:
         self.space = space
-        parts: list[tuple[str | None, Space, str | None, Standardizer | None]] = []
-        shapes: dict[str, Shape] = {}
         leaves = list(space.leaves()) if space else []
-        if sum(sum(x.sizes) or math.prod(x.shape) for _, x in leaves) > MAX_INPUTS:
+        if sum(_width(leaf) for _, leaf in leaves) > MAX_INPUTS:
             raise InputError(f"Observations may have at most {MAX_INPUTS:,} inputs once encoded.")
-        for path, leaf in leaves:
-            layout = _image_layout(leaf, config.image_layout)
-            name = None if path[:1] == (MASK_KEY,) and len(leaves) > 1 else VECTOR
-            if name and layout:
-                name = ".".join(map(str, path))
-                name += "_image" * (name == VECTOR)
-                shapes[name] = _image_shape(leaf.shape, layout)
-            elif name:
-                width = sum(leaf.sizes) or math.prod(leaf.shape)
-                shapes[name] = (shapes.get(name, (0,))[0] + width,)
-            scaled = (
-                config.normalize_obs
-                and leaf.kind == "box"
-                and name
-                and not (layout and leaf.pixels)
-            )
-            parts.append((name, leaf, layout, Standardizer(leaf.shape) if scaled else None))
-        self._parts = tuple(part[:3] for part in parts)
-        self.statistics = tuple(part[3] for part in parts)
-        self._shapes = tuple(shapes.items())
+        self.plan = tuple(_Treatment.of(*leaf, config, alone=len(leaves) == 1) for leaf in leaves)
+        self.statistics = tuple(
+            Standardizer(x.space.shape) if x.standardized else None for x in self.plan
+        )
 
     @property
-    def shapes(self) -> Any:
+    def shapes(self) -> InputShapes:
         """The shape of one input, or a dict of them."""
-        return self._shapes[0][1] if len(self._shapes) == 1 else dict(self._shapes)
+        shapes: dict[str, Shape] = {}
+        for name, leaf, layout, _ in self.plan:
+            if name is not None and layout:
+                shapes[name] = _image_shape(leaf.shape, layout)
+            elif name is not None:
+                (width,) = shapes.get(name, (0,))
+                shapes[name] = (width + _width(leaf),)
+        return next(iter(shapes.values())) if len(shapes) == 1 else shapes
 
-    def forward(self, obs: Any) -> Any:
+    def forward(self, obs: Raw) -> Encoded:
         if self.space is None:
-            return obs if obs.dtype == FLOAT32 else obs.astype(FLOAT32)
+            array: Tensor = obs
+            return array if array.dtype == FLOAT32 else array.astype(FLOAT32)
         inputs: dict[str, list[Tensor]] = {}
-        for x, (name, leaf, layout), standardize in zip(
-            self.space.split(obs), self._parts, self.statistics, strict=True
+        for x, (name, leaf, layout, _), standardize in zip(
+            self.space.split(obs), self.plan, self.statistics, strict=True
         ):
             if not x.ndim or x.shape[1:] != leaf.shape:
                 raise InputError(
@@ -126,6 +138,10 @@ class Encoder(Module):
             name: xs[0] if len(xs) == 1 else concatenate(xs, 1) for name, xs in inputs.items()
         }
         return next(iter(joined.values())) if len(joined) == 1 else joined
+
+
+def _width(space: Space) -> int:
+    return sum(space.sizes) or math.prod(space.shape)
 
 
 def _image(x: Tensor, space: Space, layout: str) -> Tensor:

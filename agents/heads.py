@@ -1,10 +1,11 @@
 """What a network's outputs say about the return, and how they are fitted to a target."""
 
 from abc import ABC, abstractmethod
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from rl_toolkit.agents import losses
 from rl_toolkit.agents.config import DQNConfig
+from rl_toolkit.agents.encoding import Encoded
 from rl_toolkit.autodiff.tensor import Tensor, arange
 from rl_toolkit.autodiff.variable import RandomStream
 from rl_toolkit.errors import InputError
@@ -36,12 +37,12 @@ class Head(ABC):
         """The network's outputs per action."""
 
     @abstractmethod
-    def predict(self, model: Module, x: Any, stream: RandomStream | None = None) -> Prediction:
+    def predict(self, model: Module, x: Encoded, stream: RandomStream | None = None) -> Prediction:
         """`stream` is given while learning, for a head that samples."""
 
     @abstractmethod
     def loss(
-        self, outputs: Tensor, fractions: Any, returns: Tensor, probabilities: Tensor
+        self, outputs: Tensor, fractions: Tensor | None, returns: Tensor, probabilities: Tensor
     ) -> Tensor:
         """Per transition, for one action's outputs and a target distribution."""
 
@@ -53,7 +54,7 @@ class Head(ABC):
         """The distribution of the return under a policy."""
         return self.distribution(weigh(policy, outputs))
 
-    def _checked(self, outputs: Any) -> Tensor:
+    def _checked(self, outputs: object) -> Tensor:
         if not isinstance(outputs, Tensor) or outputs.ndim < 2 or outputs.shape[2:] != self.shape:
             expected = ", ".join(["batch", "actions", *map(str, self.shape)])
             raise InputError(
@@ -66,12 +67,12 @@ class Head(ABC):
 class ScalarHead(Head):
     shape = ()
 
-    def predict(self, model: Module, x: Any, stream: RandomStream | None = None) -> Prediction:
+    def predict(self, model: Module, x: Encoded, stream: RandomStream | None = None) -> Prediction:
         q = self._checked(model(x))
         return Prediction(q[:, :, None], q)
 
     def loss(
-        self, outputs: Tensor, fractions: Any, returns: Tensor, probabilities: Tensor
+        self, outputs: Tensor, fractions: Tensor | None, returns: Tensor, probabilities: Tensor
     ) -> Tensor:
         error = (outputs - returns)[:, 0]
         return huber(error, self.config.huber_delta) if self.config.loss == "huber" else error**2
@@ -82,7 +83,7 @@ class CategoricalHead(Head):
     def shape(self) -> tuple[int, ...]:
         return (self.config.n_atoms,)
 
-    def predict(self, model: Module, x: Any, stream: RandomStream | None = None) -> Prediction:
+    def predict(self, model: Module, x: Encoded, stream: RandomStream | None = None) -> Prediction:
         logits = self._checked(model(x))
         atoms, probabilities = self.distribution(logits)
         return Prediction(logits, (atoms * probabilities).sum(2))
@@ -99,7 +100,7 @@ class CategoricalHead(Head):
         return atoms[:, 0], weigh(policy, probabilities) + spare.relu()
 
     def loss(
-        self, outputs: Tensor, fractions: Any, returns: Tensor, probabilities: Tensor
+        self, outputs: Tensor, fractions: Tensor | None, returns: Tensor, probabilities: Tensor
     ) -> Tensor:
         config = self.config
         target = losses.project(
@@ -117,7 +118,7 @@ class QuantileHead(Head):
     def shape(self) -> tuple[int, ...]:
         return (self.config.n_quantiles,)
 
-    def predict(self, model: Module, x: Any, stream: RandomStream | None = None) -> Prediction:
+    def predict(self, model: Module, x: Encoded, stream: RandomStream | None = None) -> Prediction:
         quantiles = self._checked(model(x))
         return Prediction(quantiles, quantiles.mean(2), self._midpoints(quantiles))
 
@@ -126,8 +127,9 @@ class QuantileHead(Head):
         return ((arange(n, like.device).astype(like.dtype) + 0.5) / n).broadcast_to((len(like), n))
 
     def loss(
-        self, outputs: Tensor, fractions: Any, returns: Tensor, probabilities: Tensor
+        self, outputs: Tensor, fractions: Tensor | None, returns: Tensor, probabilities: Tensor
     ) -> Tensor:
+        assert fractions is not None
         delta = self.config.huber_delta
         return losses.quantile_loss(
             quantiles_t=outputs, fractions_t=fractions, target=returns, delta=delta
@@ -137,7 +139,7 @@ class QuantileHead(Head):
 class ImplicitHead(QuantileHead):
     """Dabney et al., "Implicit quantile networks", 2018. Acting uses evenly spaced fractions."""
 
-    def predict(self, model: Module, x: Any, stream: RandomStream | None = None) -> Prediction:
+    def predict(self, model: Module, x: Encoded, stream: RandomStream | None = None) -> Prediction:
         first = next(iter(x.values())) if isinstance(x, dict) else x
         size = len(first), self.config.n_quantiles
         fractions = self._midpoints(first) if stream is None else stream.uniform(size)

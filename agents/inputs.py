@@ -1,36 +1,32 @@
 """Checks what users pass to an agent, and makes arrays of it."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING, Any
-
 import numpy as np
 
+from rl_toolkit.agents.config import DQNConfig
+from rl_toolkit.agents.spec import Spec
 from rl_toolkit.autodiff.tensor import Tensor
 from rl_toolkit.envs.actions import actions_of
+from rl_toolkit.envs.kinds import Raw
 from rl_toolkit.envs.spaces import MASK_KEY
 from rl_toolkit.errors import InputError, brief
 from rl_toolkit.program.ir import Array
 from rl_toolkit.replay.batch import Batch
 
-if TYPE_CHECKING:
-    from rl_toolkit.agents.agent import DQNAgent
 
-
-def _array(name: str, value: Any) -> Array:
+def _array(name: str, value: Raw) -> Array:
     try:
         array = np.asarray(value)
     except ValueError:
         array = np.array(None)
     if array.dtype.kind not in "biuf":
-        hint = " `env.reset()` returns (observation, info)." * isinstance(value, tuple)
+        hint = " `env.reset()` returns (observation, info)." if isinstance(value, tuple) else ""
         raise InputError(f"`{name}` must be an array of numbers, not {brief(value)}.{hint}")
     return array.astype(np.float32) if array.dtype == np.float16 else array
 
 
-def observations(agent: DQNAgent, obs: Any) -> tuple[list[Array], bool]:
+def observations(spec: Spec, obs: Raw) -> tuple[list[Array], bool]:
     """The parts, each with a batch axis, and whether they were one observation without it."""
-    space = agent._observation_space
+    space = spec.observations
     if space is None:
         array = _array("obs", obs).astype(np.float32)
         return [np.atleast_2d(array)], array.ndim <= 1
@@ -56,24 +52,24 @@ def observations(agent: DQNAgent, obs: Any) -> tuple[list[Array], bool]:
     return [part[None] for part in parts] if single else parts, single
 
 
-def _mask(agent: DQNAgent, obs: Any, given: Any, *batch: int) -> Any:
-    space = agent._observation_space
+def _mask(spec: Spec, obs: Raw, given: Raw, *batch: int) -> Raw:
+    space = spec.observations
     if given is None and obs is not None and space and space.mask_space:
         given = obs[MASK_KEY]
     if given is None or isinstance(given, Tensor):
         return given
-    if agent._action_space is None:
+    if spec.actions is None:
         return _array("mask", given).astype(bool)
-    per_action = (*batch, actions_of(agent._action_space).n)
+    per_action = (*batch, actions_of(spec.actions).n)
     if isinstance(given, np.ndarray) and given.dtype == bool and given.shape == per_action:
         return given
-    return actions_of(agent._action_space).mask(given, *batch)
+    return actions_of(spec.actions).mask(given, *batch)
 
 
-def mask(agent: DQNAgent, obs: Any, given: Any, size: int, single: bool) -> Array | None:
-    found = _mask(agent, obs, given, *(() if single else (size,)))
+def mask(spec: Spec, obs: Raw, given: Raw, size: int, single: bool) -> Array | None:
+    found = _mask(spec, obs, given, *(() if single else (size,)))
     if found is None:
-        if agent._masked:
+        if spec.masked:
             raise InputError(
                 "This agent was trained with action masks, so its Q-values for illegal actions "
                 "mean nothing. Pass `mask=`, for example info['action_mask']."
@@ -85,17 +81,18 @@ def mask(agent: DQNAgent, obs: Any, given: Any, size: int, single: bool) -> Arra
     return legal
 
 
-def batch(agent: DQNAgent, given: Any) -> Batch:
+def batch(spec: Spec, config: DQNConfig, given: object) -> Batch:
     if not isinstance(given, Batch):
         raise InputError(
             f"Expected an rl.Batch, as `replay.sample` gives, not {type(given).__name__}."
         )
+    _require_discount(config.gamma, given.gamma)
 
-    def field(name: str, value: Any) -> Any:
+    def field(name: str, value: Raw) -> Raw:
         return value if value is None or isinstance(value, Tensor) else _array(name, value)
 
-    def nested(name: str, value: Any) -> Any:
-        space = agent._observation_space
+    def nested(name: str, value: Raw) -> Raw:
+        space = spec.observations
         if value is None or space is None:
             return field(name, value)
         return space.join(field(name, part) for part in space.split(value))
@@ -110,7 +107,17 @@ def batch(agent: DQNAgent, given: Any) -> Batch:
         )
     size = len(fields["reward"])
     fields |= {name: nested(name, getattr(given, name)) for name in ("obs", "next_obs")}
-    fields["mask"] = _mask(agent, given.obs, given.mask, size)
-    fields["next_mask"] = _mask(agent, given.next_obs, given.next_mask, size)
-    agent._masked |= fields["next_mask"] is not None
+    fields["mask"] = _mask(spec, given.obs, given.mask, size)
+    fields["next_mask"] = _mask(spec, given.next_obs, given.next_mask, size)
     return Batch(**fields)
+
+
+def _require_discount(gamma: float, summed_with: Raw) -> None:
+    if summed_with is None or isinstance(summed_with, Tensor):
+        return  # A traced value cannot be read.
+    others = np.ravel(summed_with)
+    if len(others := others[np.abs(others - gamma) > 1e-6]):
+        raise InputError(
+            f"This batch's n-step rewards were summed with gamma {others[0]}, but the agent's is "
+            f"{gamma}. Make the buffer with `gamma=agent.config.gamma`, or set `replay.gamma`."
+        )

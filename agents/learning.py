@@ -1,28 +1,28 @@
 """The DQN update, for every head and every kind of target."""
 
-from __future__ import annotations
-
-from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections.abc import Iterable
+from typing import NamedTuple
 
 import numpy as np
 
 from rl_toolkit.agents import losses
+from rl_toolkit.agents.actions import expect_shape, taken_action
+from rl_toolkit.agents.encoding import Encoded
 from rl_toolkit.agents.heads import head_of, weigh
+from rl_toolkit.agents.parts import AgentParts, mark_masked
 from rl_toolkit.autodiff.context import context, scope
-from rl_toolkit.autodiff.functions import flatten, one_hot
+from rl_toolkit.autodiff.derivatives import when_differentiated
+from rl_toolkit.autodiff.functions import one_hot
 from rl_toolkit.autodiff.gradients import Gradients
 from rl_toolkit.autodiff.indexing import ensure
+from rl_toolkit.autodiff.stateful import variables_in
 from rl_toolkit.autodiff.tensor import Tensor, full, where
-from rl_toolkit.envs.actions import actions_of
+from rl_toolkit.autodiff.variable import RandomStream, Variable, version_of
 from rl_toolkit.errors import DivergenceError, InputError
+from rl_toolkit.nn import Parameter
 from rl_toolkit.nn.modes import inference
-from rl_toolkit.program.ir import INT64, Array
+from rl_toolkit.program.ir import Array
 from rl_toolkit.replay.batch import Batch
-
-if TYPE_CHECKING:
-    from rl_toolkit.agents.agent import DQNAgent
 
 _DIVERGED = (
     "The loss or its gradient is not finite, so this update was not applied. Check the batch for "
@@ -49,19 +49,28 @@ class UpdateResult(NamedTuple):
     """Per transition: the absolute TD error, or a distributional head's loss."""
 
 
-def td_loss(agent: DQNAgent, batch: Batch, target: DQNAgent) -> Loss:
+class Summary(NamedTuple):
+    """An `UpdateResult` that is still in tensors."""
+
+    loss: Tensor
+    td_error: Tensor
+    grad_norm: Tensor
+    priority: Tensor
+
+
+def td_loss(agent: AgentParts, batch: Batch, target: AgentParts) -> Loss:
     """The built-in loss. A `loss_fn` has the same arguments, and may build on this one."""
     head, x = head_of(agent.config), agent.encoder(batch.obs)
     prediction = head.predict(agent.model, x, agent.stream)
     q = prediction.q
-    losses.expect_shape(
+    expect_shape(
         q.shape[:1],
         reward=batch.reward,
         terminated=batch.terminated,
         steps=batch.steps,
         weight=batch.weight,
     )
-    action = _action_numbers(agent, batch.action, q.shape)
+    action = taken_action(batch.action, agent.spec.actions, q.shape)
     taken = one_hot(action, q.shape[1]).astype(q.dtype)
 
     with inference():
@@ -76,7 +85,7 @@ def td_loss(agent: DQNAgent, batch: Batch, target: DQNAgent) -> Loss:
 
 
 def _targets(
-    agent: DQNAgent, batch: Batch, target: DQNAgent, x: Any, action: Tensor
+    agent: AgentParts, batch: Batch, target: AgentParts, x: Encoded, action: Tensor
 ) -> tuple[Tensor, Tensor]:
     """The distribution to learn: its returns and their probabilities, each (batch, width)."""
     config, head = agent.config, head_of(agent.config)
@@ -114,24 +123,7 @@ def _targets(
     return losses.bootstrap(reward_t=reward, discount=discount, returns_next=returns), probabilities
 
 
-def _action_numbers(agent: DQNAgent, action: Tensor, q_shape: tuple[int, ...]) -> Tensor:
-    space = agent._action_space
-    losses.expect_shape(q_shape[:1] + (space.shape if space else ()), action=action)
-    actions = space and actions_of(space)
-    sizes, starts = (actions.sizes, actions.starts) if actions else (q_shape[1:], (0,))
-    if action.dtype.kind == "f":
-        ensure(action == action.floor(), InputError, "Actions must be whole numbers.")
-    digits, number = flatten(action).astype(INT64), None
-    for i, (size, start) in enumerate(zip(sizes, starts, strict=True)):
-        digit = digits[:, i] - start
-        message = f"An action in the batch is out of range: expected {start} to {start + size - 1}."
-        ensure((digit >= 0) & (digit < size), IndexError, message)
-        number = digit if number is None else number * size + digit
-    assert number is not None
-    return number
-
-
-def objective(agent: DQNAgent, batch: Batch, target: DQNAgent) -> Loss:
+def objective(agent: AgentParts, batch: Batch, target: AgentParts) -> Loss:
     found = (agent.loss_fn or td_loss)(agent, batch, target)
     if isinstance(found, Loss):
         return found
@@ -143,7 +135,7 @@ def objective(agent: DQNAgent, batch: Batch, target: DQNAgent) -> Loss:
         return td_loss(agent, batch, target)._replace(value=found)
 
 
-def descend(agent: DQNAgent, grads: Gradients, loss: Tensor | None = None) -> Tensor:
+def descend(agent: AgentParts, grads: Gradients, loss: Tensor | None = None) -> Tensor:
     """Clip, check and take one optimizer step. Gives the norm before clipping."""
     own = grads.select(agent.model)
     norm = own.norm()
@@ -153,36 +145,104 @@ def descend(agent: DQNAgent, grads: Gradients, loss: Tensor | None = None) -> Te
     return norm
 
 
-def update(agent: DQNAgent, batch: Batch, target: DQNAgent) -> tuple[Loss, Tensor, Gradients]:
-    with scope(grad_enabled=True), _all_or_nothing(agent):
-        loss = objective(agent, batch, target)
-        grads = loss.value.backward()
-        return loss, descend(agent, grads, loss.value), grads
-
-
-@contextmanager
-def _all_or_nothing(agent: DQNAgent) -> Iterator[None]:
-    """An eager forward pass changes buffers before any check fails. Compiled code never does."""
-    state = {} if context.trace else agent._variables()
-    buffers = [
-        (x, x.detach())
-        for path, x in state.items()
-        if not (x._versioned or path.startswith("optimizer."))
-    ]
+def update(agent: AgentParts, batch: Batch, target: AgentParts) -> tuple[Loss, Tensor, Gradients]:
+    """One step of learning. Gives the loss, the gradients' norm before clipping, and those."""
+    # An eager forward pass changes buffers before any check fails. Compiled code never does.
+    before = {} if context.trace else _buffers(agent)
     try:
-        yield
+        with scope(grad_enabled=True):
+            loss = objective(agent, batch, target)
+            grads = loss.value.backward()
+            return loss, descend(agent, grads, loss.value), grads
     except Exception:
-        for buffer, before in buffers:
-            buffer.assign(before)
+        _assign(before)
         raise
 
 
-def summary(loss: Loss, norm: Tensor) -> tuple[Tensor, ...]:
-    return loss.value.detach(), loss.td_error.detach(), norm, loss.priority.detach()
+def update_in_brief(agent: AgentParts, batch: Batch, target: AgentParts) -> Summary:
+    loss, norm, _ = update(agent, batch, target)
+    return summary(loss, norm)
 
 
-def as_result(values: Any) -> UpdateResult:
+def summary(loss: Loss, norm: Tensor) -> Summary:
+    return Summary(loss.value.detach(), loss.td_error.detach(), norm, loss.priority.detach())
+
+
+def as_result(figures: Iterable[Tensor | Array]) -> UpdateResult:
     loss, td_error, norm, priority = (
-        x.numpy() if isinstance(x, Tensor) else np.array(x) for x in values
+        x.numpy() if isinstance(x, Tensor) else np.array(x) for x in figures
     )
     return UpdateResult(loss.item(), td_error, norm.item(), priority)
+
+
+def loss_without_marks(agent: AgentParts, batch: Batch, target: AgentParts) -> Tensor:
+    """What the forward pass does to buffers is held back until the loss is differentiated."""
+    before = _buffers(agent) | _buffers(target)
+    versions = {x: version_of(x) for x in before}
+    try:
+        value = objective(agent, batch, target).value
+    finally:
+        after = {x: x.detach() for x in before if version_of(x) != versions[x]}
+        _assign({x: before[x] for x in after})
+
+    def take_in() -> None:
+        _assign(after)
+        if batch.next_mask is not None:
+            mark_masked(agent)
+
+    return when_differentiated(value, take_in)
+
+
+def _buffers(agent: AgentParts) -> dict[Variable, Tensor]:
+    """The present values of all that a forward pass may change."""
+    return {
+        x: x.detach() for x in _outside_optimizer(agent).values() if not isinstance(x, Parameter)
+    }
+
+
+def _assign(values: dict[Variable, Tensor]) -> None:
+    for variable, value in values.items():
+        variable.assign(value)
+
+
+def _outside_optimizer(agent: AgentParts) -> dict[str, Variable]:
+    return {path: x for path, x in variables_in(agent).items() if not path.startswith("optimizer.")}
+
+
+def blend(target: AgentParts, source: AgentParts, tau: Tensor | float | None) -> None:
+    """Move the target's parameters and buffers towards the source's. None is an exact copy."""
+    mine, theirs = (
+        {
+            path: x
+            for path, x in _outside_optimizer(agent).items()
+            if not isinstance(x, RandomStream)
+        }
+        for agent in (target, source)
+    )
+    types = [{(path, x.shape, x.dtype) for path, x in side.items()} for side in (mine, theirs)]
+    if different := sorted({path for path, _, _ in types[0] ^ types[1]}):
+        raise InputError(
+            "`sync` needs two agents with the same network, but they differ in "
+            f"{', '.join(different)}."
+        )
+    for path, x in mine.items():
+        if tau is None or x.dtype.kind != "f":
+            x.assign(theirs[path])
+        else:
+            x.assign(tau * theirs[path] + (1 - tau) * x)
+
+
+def lambda_returns(
+    *, reward: Array, discount: Array, value_next: Array, following: Array, q_lambda: float
+) -> Array:
+    """Peng's Q(lambda) returns. `following` is the step that continues each one's episode, or -1.
+
+    Gallici et al., "Simplifying deep temporal difference learning", 2025.
+    """
+    factor = discount * np.where(following >= 0, q_lambda, 0)
+    returns, following = reward + (discount - factor) * value_next, np.maximum(following, 0)
+    # Each pass doubles how far every return reaches, so a rollout takes a logarithmic number.
+    while factor.any():
+        returns = returns + factor * returns[following]
+        factor, following = factor * factor[following], following[following]
+    return np.asarray(returns)

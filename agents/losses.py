@@ -3,11 +3,9 @@
 As in the papers, `_t` is the time of the action and `_next` the time of the bootstrap.
 """
 
-import math
-
+from rl_toolkit.agents.actions import best_action, expect_shape, legal_values
 from rl_toolkit.autodiff.functions import one_hot
 from rl_toolkit.autodiff.tensor import Tensor, arange, where
-from rl_toolkit.errors import InputError
 from rl_toolkit.nn.losses import huber
 
 __all__ = [
@@ -19,21 +17,6 @@ __all__ = [
     "quantile_loss",
     "soft_policy",
 ]
-
-
-def expect_shape(shape: tuple[int, ...], **tensors: Tensor | None) -> None:
-    for name, x in tensors.items():
-        if x is not None and x.shape != shape:
-            raise InputError(f"`{name}` must have shape {shape}, but has {x.shape}.")
-
-
-def _legal(q: Tensor, mask: Tensor | None) -> Tensor:
-    expect_shape(q.shape, mask=mask)
-    return q if mask is None else where(mask, q, -math.inf)
-
-
-def best_action(q: Tensor, mask: Tensor | None = None) -> Tensor:
-    return _legal(q, mask).argmax(1)
 
 
 def greedy_policy(q: Tensor, mask: Tensor | None = None) -> Tensor:
@@ -54,7 +37,9 @@ def soft_policy(
         return log_policy.exp(), temperature * log_policy
     legal = mask.astype(bool)
     # A row with no legal action would give NaN, so its softmax is taken over all, and dropped.
-    log_policy = (_legal(q, legal | ~legal.any(1, keepdims=True)) / temperature).log_softmax(1)
+    log_policy = (legal_values(q, legal | ~legal.any(1, keepdims=True)) / temperature).log_softmax(
+        1
+    )
     return where(legal, log_policy.exp(), 0), where(legal, temperature * log_policy, 0)
 
 
@@ -113,7 +98,8 @@ def quantile_loss(
     Dabney et al., "Distributional reinforcement learning with quantile regression", 2018.
     """
     expect_shape(quantiles_t.shape, fractions_t=fractions_t)
-    expect_shape((len(quantiles_t), *target.shape[1:2], *[1] * (target.ndim < 2)), target=target)
+    n_samples = target.shape[1] if target.ndim > 1 else 1
+    expect_shape((len(quantiles_t), n_samples), target=target)
     error = target[:, None, :] - quantiles_t[:, :, None]
     weight = where(error < 0, 1 - fractions_t[:, :, None], fractions_t[:, :, None])
     return (weight * huber(error, delta)).sum((1, 2)) / (delta * target.shape[1])

@@ -2,13 +2,14 @@
 
 import itertools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
 from rl_toolkit import nn
 from rl_toolkit.agents.config import DQNConfig
+from rl_toolkit.agents.encoding import Encoded, InputShapes
 from rl_toolkit.agents.heads import head_of
 from rl_toolkit.autodiff.functions import concatenate
 from rl_toolkit.autodiff.tensor import Tensor, arange, tensor
@@ -24,6 +25,8 @@ ACTIVATIONS: dict[str, Callable[[], nn.Module]] = {
     "silu": nn.SiLU,
     "leaky_relu": nn.LeakyReLU,
 }
+Features = Callable[[Any], nn.Module]
+"""From the encoded input's shape, or a dict of them, to a module that gives (batch, width)."""
 MAX_PARAMETERS = 500_000_000
 _LARGE_IMAGE = 36  # The smallest side that the Nature network fits.
 
@@ -56,14 +59,14 @@ class Branches(nn.Module):
         )
 
 
-def _features(shapes: Any) -> tuple[nn.Module, int]:
+def _features(shapes: InputShapes) -> tuple[nn.Module, int]:
     if isinstance(shapes, dict):
-        built = {key: _features(shape) for key, shape in shapes.items()}
-        return Branches({key: x[0] for key, x in built.items()}), sum(x[1] for x in built.values())
+        modules, widths = zip(*map(_features, shapes.values()), strict=True)
+        return Branches(dict(zip(shapes, modules, strict=True))), sum(widths)
     return _convolutions(shapes) if len(shapes) == 3 else (nn.Identity(), shapes[0])
 
 
-def _measured(features: Any, shapes: Any) -> int:
+def _measured(features: nn.Module, shapes: InputShapes) -> int:
     def blank(shape: Shape) -> Tensor:
         return tensor(np.zeros((2, *shape), np.float32), device=features.device)
 
@@ -78,77 +81,80 @@ def _measured(features: Any, shapes: Any) -> int:
     return out.shape[1]
 
 
+def _usual_widths(images: Sequence[Shape]) -> tuple[int, ...]:
+    if not images:
+        return 64, 64
+    return (512,) if any(map(_is_large, images)) else (128,)
+
+
+class _LinearLayers:
+    """Makes a network's dense layers, and refuses one that would pass the limit on weights."""
+
+    def __init__(self, config: DQNConfig, max_parameters: int) -> None:
+        self._config, self._left = config, max_parameters
+
+    def make(self, inputs: int, outputs: int, noisy: bool) -> nn.Module:
+        self._left -= inputs * outputs
+        if self._left < 0:
+            raise InputError(
+                f"A layer of {inputs:,} by {outputs:,} makes the network too large. Lower "
+                "`net_arch`."
+            )
+        if noisy:
+            return nn.NoisyLinear(inputs, outputs, self._config.noisy_sigma)
+        return nn.Linear(inputs, outputs)
+
+    def stack(self, widths: list[int], noisy: bool) -> nn.Module:
+        layers = []
+        for inputs, outputs in itertools.pairwise(widths):
+            layers.append(self.make(inputs, outputs, noisy))
+            if self._config.layer_norm:
+                layers.append(nn.LayerNorm(outputs))
+            layers.append(ACTIVATIONS[self._config.activation]())
+        return nn.Sequential(*layers)
+
+
 class QNetwork(nn.Module):
     """Features, hidden layers, then the head's outputs for each action."""
 
     def __init__(
         self,
-        shapes: Any,
+        shapes: InputShapes,
         n_actions: int,
         config: DQNConfig,
-        features: Callable[[Any], nn.Module] | None = None,
-        budget: int = MAX_PARAMETERS,
+        features: Features | None = None,
+        max_parameters: int = MAX_PARAMETERS,
     ) -> None:
-        self._budget = budget
-        images = [
-            x for x in (shapes.values() if isinstance(shapes, dict) else [shapes]) if len(x) == 3
-        ]
-        self.features, width = (
-            (own := features(shapes), _measured(own, shapes)) if features else _features(shapes)
-        )
-        usual = (
-            ()
-            if features
-            else (64, 64)
-            if not images
-            else (512,)
-            if any(map(_is_large, images))
-            else (128,)
-        )
+        linear = _LinearLayers(config, max_parameters)
+        each = shapes.values() if isinstance(shapes, dict) else [shapes]
+        images = [shape for shape in each if len(shape) == 3]
+        usual: tuple[int, ...] = ()
+        if features:
+            self.features = features(shapes)
+            width = _measured(self.features, shapes)
+        else:
+            self.features, width = _features(shapes)
+            usual = _usual_widths(images)
         widths = [width, *(usual if config.net_arch is None else config.net_arch)]
         # On plain vectors, the first layer stands in for features: it has no noise, and it comes
         # before the implicit head's fractions.
         n_early = int(not images and not features and len(widths) > 1)
-        self.encode = self._layers(widths[: n_early + 1], config, noisy=False)
+        self.encode = linear.stack(widths[: n_early + 1], noisy=False)
         self.implicit = config.head == "implicit"
         if self.implicit:
-            self.cosines = self._linear(config.n_cosines, widths[n_early], config, noisy=False)
-        self.hidden = self._layers(widths[n_early:], config, config.noisy)
+            self.cosines = linear.make(config.n_cosines, widths[n_early], noisy=False)
+            self.n_cosines = config.n_cosines
+        self.hidden = linear.stack(widths[n_early:], config.noisy)
         self.n_actions = n_actions
         self.per_action = () if self.implicit else head_of(config).shape
         size = math.prod(self.per_action)
-        self.output = self._linear(widths[-1], n_actions * size, config, config.noisy)
-        self.value = (
-            self._linear(widths[-1], size, config, config.noisy) if config.dueling else None
-        )
-        del self._budget
+        self.output = linear.make(widths[-1], n_actions * size, config.noisy)
+        self.value = linear.make(widths[-1], size, config.noisy) if config.dueling else None
 
-    def _linear(self, inputs: int, outputs: int, config: DQNConfig, noisy: bool) -> Any:
-        self._budget -= inputs * outputs
-        if self._budget < 0:
-            raise InputError(
-                f"A layer of {inputs:,} by {outputs:,} makes the network too large. Lower "
-                "`net_arch`."
-            )
-        return (
-            nn.NoisyLinear(inputs, outputs, config.noisy_sigma)
-            if noisy
-            else nn.Linear(inputs, outputs)
-        )
-
-    def _layers(self, widths: list[int], config: DQNConfig, noisy: bool) -> nn.Module:
-        layers = []
-        for inputs, outputs in itertools.pairwise(widths):
-            layers.append(self._linear(inputs, outputs, config, noisy))
-            layers += [nn.LayerNorm(outputs)] * config.layer_norm + [
-                ACTIVATIONS[config.activation]()
-            ]
-        return nn.Sequential(*layers)
-
-    def forward(self, x: Any, fractions: Tensor | None = None) -> Tensor:
+    def forward(self, x: Encoded, fractions: Tensor | None = None) -> Tensor:
         h = self.encode(self.features(x))
         if fractions is not None:
-            multiples = arange(self.cosines.in_features, h.device).astype(fractions.dtype)
+            multiples = arange(self.n_cosines, h.device).astype(fractions.dtype)
             h = (
                 h[:, None]
                 * self.cosines((math.pi * fractions[:, :, None] * multiples).cos()).relu()

@@ -4,7 +4,7 @@ from . import agents as agents
 from . import envs as envs
 from . import nn as nn
 from . import optim as optim
-from .agents.files import load as load
+from .agents.loading import load as load
 from .autodiff.context import no_grad as no_grad
 from .autodiff.derivatives import custom_vjp as custom_vjp
 from .autodiff.derivatives import grad as grad

@@ -9,17 +9,22 @@ from pathlib import Path
 from typing import Any
 
 import rl_toolkit as rl
+from rl_toolkit.agents.building import OwnParts
 from rl_toolkit.agents.files import AGENT_FILE
+from rl_toolkit.agents.loading import SavedAgent
 from rl_toolkit.cli.output import say
 from rl_toolkit.cli.progress import Progress
 from rl_toolkit.envs.making import Blueprint
 from rl_toolkit.errors import InputError, require
+from rl_toolkit.runs.folder import new_folder
 from rl_toolkit.runs.recipe import Recipe, clean
 from rl_toolkit.settings import number
-from rl_toolkit.training import running, video
-from rl_toolkit.training.evaluation import USER, Evaluation, derive_seeds
+from rl_toolkit.storage.archive import Document
+from rl_toolkit.training import running, saved, video
+from rl_toolkit.training.evaluation import Evaluation
+from rl_toolkit.training.seeds import USER, derive_seeds
 
-Result = tuple[str, dict[str, Any]]
+Result = tuple[str, Document]
 
 
 def _recipe(args: Namespace) -> Recipe:
@@ -36,8 +41,10 @@ def _recipe(args: Namespace) -> Recipe:
 @contextmanager
 def _folder(args: Namespace, recipe: Recipe, *resuming: str) -> Iterator[Path]:
     """The folder to write. If the work stops, its error says how to go on."""
-    out = running.new_folder(recipe) if args.out is None else Path(args.out)
-    extra = [x for x in resuming if x not in args.typed] + ["--out", str(out)] * (args.out is None)
+    out = new_folder(recipe) if args.out is None else Path(args.out)
+    extra = [x for x in resuming if x not in args.typed]
+    if args.out is None:
+        extra += ["--out", str(out)]
     args.again = "To go on, run: " + shlex.join(["rl-toolkit", *args.typed, *extra])
     try:
         yield out
@@ -51,7 +58,7 @@ def _folder(args: Namespace, recipe: Recipe, *resuming: str) -> Iterator[Path]:
         raise
 
 
-def _score(evaluation: Evaluation) -> dict[str, Any]:
+def _score(evaluation: Evaluation) -> Document:
     return {
         "mean_return": evaluation.mean,
         "ci": evaluation.ci,
@@ -101,7 +108,7 @@ def _eval(args: Namespace) -> Result:
             for k in ("env", "env_kwargs", "wrappers", "model")
             if recipe[k] is not None
         } | named
-    agent, plan = running.open_saved(args.path, named, named.get("device", "cpu"))
+    agent, plan = saved.open_saved(args.path, named, named.get("device", "cpu"))
     seed, cap = named.get("seed", 0), args.max_steps and number("max_steps", args.max_steps, int, 1)
     if args.video:
         video.film(agent, plan, args.video, derive_seeds(1, seed, USER)[0], cap)
@@ -180,7 +187,8 @@ def _import(args: Namespace) -> Result:
 
 def _export(args: Namespace) -> Result:
     _refuse_overwrite(args.path, args.out)
-    rl.export_onnx(running.load_named(args.path, clean(args.settings).get("model")), args.out)
+    own = OwnParts(model_factory=clean(args.settings).get("model"))
+    rl.export_onnx(SavedAgent(args.path).restore(own).to("cpu"), args.out)
     return f"Wrote {args.out}", {"out": args.out}
 
 

@@ -27,7 +27,8 @@ def find_runs(paths: tuple[PathLike, ...]) -> Groups:
             members = found.setdefault(
                 (variant, json.dumps(settings | {"seed": 0}, sort_keys=True)), []
             )
-            members += [run] * (run not in members)
+            if run not in members:
+                members.append(run)
     groups: Groups = {}
     for (variant, settings_text), members in found.items():
         env, home = (

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from rl_toolkit.errors import InputError, require
+from rl_toolkit.errors import InputError, counted, require
 from rl_toolkit.experiments.groups import find_runs
 from rl_toolkit.runs.folder import METRICS_FILE
 from rl_toolkit.runs.metrics import Row, read_csv
@@ -61,7 +61,7 @@ def plot(*paths: PathLike, out: PathLike) -> None:
                 for metric, axes in panels.items():
                     _draw(axes, runs, metric, f"C{i}")
                 lines.append(Line2D([], [], color=f"C{i}"))
-                labels.append(f"{name} ({len(runs)} seed{'s' * (len(runs) > 1)})")
+                labels.append(f"{name} ({counted(len(runs), 'seed')})")
         for metric, axes in panels.items():
             axes.set(title=_PANELS[metric], xlabel="Environment steps")
             axes.xaxis.set_major_formatter(EngFormatter(sep=""))

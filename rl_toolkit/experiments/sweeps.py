@@ -13,8 +13,10 @@ from typing import Any
 
 from rl_toolkit.errors import InputError, brief, require
 from rl_toolkit.experiments.worker import Job, LocalWorkers, work
+from rl_toolkit.runs.folder import new_folder, read_score
 from rl_toolkit.runs.recipe import Recipe
 from rl_toolkit.settings import as_seed, number
+from rl_toolkit.storage.archive import Document
 from rl_toolkit.storage.atomic import PathLike
 from rl_toolkit.training import running
 
@@ -40,7 +42,7 @@ class SweepResult:
         )
 
 
-def _variants(recipe: Recipe, variants: Any, keep: str) -> dict[str, Recipe]:
+def _variants(recipe: Recipe, variants: object, keep: str) -> dict[str, Recipe]:
     variants = {recipe.algo: {}} if variants is None else variants
     if not isinstance(variants, Mapping) or not variants:
         raise InputError(
@@ -62,7 +64,9 @@ def _variants(recipe: Recipe, variants: Any, keep: str) -> dict[str, Recipe]:
 
 
 @contextmanager
-def _workers(count: Any, scheduler: str | None) -> Iterator[Callable[[Job], Future[Any]]]:
+def _workers(
+    count: int | None, scheduler: str | None
+) -> Iterator[Callable[[Job], Future[Document]]]:
     if scheduler is None:
         cores = (
             len(os.sched_getaffinity(0))
@@ -86,7 +90,7 @@ def _workers(count: Any, scheduler: str | None) -> Iterator[Callable[[Job], Futu
 
 def sweep(
     recipe: Recipe,
-    variants: Mapping[str, Mapping[str, Any]] | None = None,
+    variants: Mapping[str, Mapping[str, object]] | None = None,
     seeds: int | Iterable[int] = 5,
     *,
     out: PathLike | None = None,
@@ -113,13 +117,13 @@ def sweep(
     running.make_agent(recipe.replace(device="cpu"))  # What would fail every run is refused now.
 
     with _workers(workers, scheduler) as submit:
-        folder = (running.new_folder(recipe) if out is None else Path(out)).absolute()
+        folder = (new_folder(recipe) if out is None else Path(out)).absolute()
         scores: dict[str, dict[int, float]] = {name: {} for name in recipes}
         pending, failures = {}, {}
         for name, variant in recipes.items():
             for seed in listed:
                 seeded, place = variant.replace(seed=seed), folder / name / f"seed-{seed}"
-                done = running.read_score(place)
+                done = read_score(place)
                 if done and (done["recipe"], done["episodes"]) == (seeded.to_dict(), episodes):
                     scores[name][seed] = done["mean_return"]
                 else:
@@ -137,7 +141,7 @@ def sweep(
                     pending[submit(job)] = name, seed
         for count, future in enumerate(as_completed(pending), 1):
             name, seed = pending[future]
-            outcome: dict[str, Any] = (
+            outcome: Document = (
                 {"error": repr(future.exception())} if future.exception() else future.result()
             )
             if "error" in outcome:

@@ -6,13 +6,15 @@ import statistics
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 from rl_toolkit.errors import DivergenceError, InputError, ToolkitError, brief, require
 from rl_toolkit.runs import documents
-from rl_toolkit.runs.folder import RunFolder
+from rl_toolkit.runs.folder import RunFolder, new_folder
 from rl_toolkit.runs.recipe import Recipe, clean
 from rl_toolkit.settings import normal_name, number, truth
+from rl_toolkit.storage.archive import Document
 from rl_toolkit.storage.atomic import PathLike
 from rl_toolkit.training import running
 
@@ -35,7 +37,7 @@ class TuneResult:
     recipe: Recipe
     path: Path
     """Where the best recipe is written."""
-    changes: dict[str, Any]
+    changes: Document
     search_return: float
     """Too high, since it is the best of many."""
     mean_return: float
@@ -49,8 +51,8 @@ class TuneResult:
         )
 
 
-def _checked(space: Mapping[Any, Any]) -> dict[str, Any]:
-    checked: dict[str, Any] = {}
+def _checked(space: Mapping[str, object]) -> Document:
+    checked: Document = {}
     for key, given in space.items():
         name = normal_name(key)
         if name in checked or name in ("seed", "env"):
@@ -76,8 +78,8 @@ def _checked(space: Mapping[Any, Any]) -> dict[str, Any]:
     return checked
 
 
-def _suggest(trial: Any, space: dict[str, Any]) -> dict[str, Any]:
-    def one(name: str, given: Any) -> Any:
+def _suggest(trial: Any, space: Document) -> Document:
+    def one(name: str, given: list[str] | Document) -> object:
         if isinstance(given, list):
             return json.loads(trial.suggest_categorical(name, given))
         return (trial.suggest_int if isinstance(given["low"], int) else trial.suggest_float)(
@@ -89,7 +91,7 @@ def _suggest(trial: Any, space: dict[str, Any]) -> dict[str, Any]:
 
 def tune(
     recipe: Recipe,
-    space: Mapping[str, Any] | PathLike | None = None,
+    space: Mapping[str, object] | PathLike | None = None,
     *,
     trials: int = 30,
     seeds: int = 3,
@@ -110,7 +112,7 @@ def tune(
         space = _EVERY_ALGO | (_WITH_REPLAY if recipe.q_lambda is None else _WITH_ROLLOUTS)
     searched = _checked(space if isinstance(space, Mapping) else documents.read(Path(space)))
 
-    def score(changes: dict[str, Any], seed: int) -> float:
+    def score(changes: Document, seed: int) -> float:
         quiet = {
             "seed": seed,
             "keep": "last",
@@ -130,7 +132,7 @@ def tune(
                 raise optuna.TrialPruned
         return statistics.fmean(scores)
 
-    folder = RunFolder(running.new_folder(recipe) if out is None else out)
+    folder = RunFolder(new_folder(recipe) if out is None else out)
     with folder.locked():
         study = _open_study(
             optuna, folder.path / "study.db", [recipe.to_dict(), searched, seeds, episodes]
@@ -159,7 +161,7 @@ def tune(
         return TuneResult(recipe.replace(**changes), path, changes, study.best_value, fresh)
 
 
-def _open_study(optuna: Any, path: Path, identity: Any) -> Any:
+def _open_study(optuna: ModuleType, path: Path, identity: object) -> Any:
     # Connecting by function keeps the folder's name out of a URL, where ? and % have meanings.
     connect = {"creator": lambda: sqlite3.connect(path, check_same_thread=False)}
     storage = optuna.storages.RDBStorage("sqlite:///study.db", engine_kwargs=connect)

@@ -8,17 +8,17 @@ import threading
 import traceback
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import redirect_stdout
-from typing import Any
 
 from rl_toolkit.errors import ToolkitError
 from rl_toolkit.runs.recipe import Recipe
+from rl_toolkit.storage.archive import Document
 from rl_toolkit.training.running import run
 
-Job = dict[str, Any]
+Job = Document
 ATTEMPTS = 3
 
 
-def work(job: Job) -> dict[str, Any]:
+def work(job: Job) -> Document:
     """Start or resume the run. A failure is a result like any other."""
     sys.path += [entry for entry in job["path"] if entry not in sys.path]
     try:
@@ -41,7 +41,7 @@ class LocalWorkers(ThreadPoolExecutor):
         self._running: set[subprocess.Popen[str]] = set()
         self._guard, self._closing = threading.Lock(), False
 
-    def work(self, job: Job) -> dict[str, Any]:
+    def work(self, job: Job) -> Document:
         for _ in range(ATTEMPTS):
             with self._guard:
                 if self._closing:

@@ -1,12 +1,12 @@
 """`export_onnx`."""
 
-from typing import Any
+from collections.abc import Sequence
 
 import numpy as np
 
-from rl_toolkit.agents import acting
+from rl_toolkit.agents import policy
+from rl_toolkit.agents.actions import best_action
 from rl_toolkit.agents.agent import DQNAgent
-from rl_toolkit.agents.losses import best_action
 from rl_toolkit.autodiff.context import scope
 from rl_toolkit.autodiff.indexing import take_rows
 from rl_toolkit.autodiff.tensor import Tensor, tensor
@@ -32,9 +32,9 @@ def _trace(
             name = ".".join(map(str, path if space.kind == "dict" else ("obs", *path)))
             name = f"obs.{name}" if name in (*_OUTPUTS, "mask") else name
             inputs[name] = trace.argument(Type((size, *leaf.shape), leaf.storage), agent.device)
-        q = acting.q_values(agent, list(inputs.values()))
+        q = policy.q_values(agent, list(inputs.values()))
         mask = inputs.get(MASK_KEY)
-        if mask is None and agent._masked:
+        if mask is None and agent.spec.masked:
             mask = inputs["mask"] = trace.argument(Type(q.shape, BOOL), agent.device)
         if mask is not None and mask.shape != q.shape:
             raise InputError("Only a mask with one entry per action can be exported.")
@@ -50,9 +50,9 @@ def export_onnx(agent: DQNAgent, path: PathLike) -> None:
     onnx = require("onnx", "onnx", "Exporting")
     from rl_toolkit.interop.onnx_graph import BATCH_SIZES, FIXED_BATCH, Graph, element_type
 
-    if not isinstance(agent, DQNAgent) or not (agent._observation_space and agent._action_space):
+    if not isinstance(agent, DQNAgent) or agent.spec.spaces is None:
         raise InputError("Exporting needs an agent that knows its spaces, as `for_env` makes.")
-    spaces = agent._observation_space, agent._action_space
+    spaces = agent.spec.spaces
     (names, task, cells), (_, twin, twins) = (_trace(agent, *spaces, size) for size in BATCH_SIZES)
     if task.n_writes:
         raise InputError(
@@ -65,7 +65,7 @@ def export_onnx(agent: DQNAgent, path: PathLike) -> None:
     for name, result in zip(_OUTPUTS, results, strict=True):
         graph.node("Identity", result, name=name)
 
-    def declared(names: Any, types: Any) -> list[Any]:
+    def declared(names: Sequence[str], types: Sequence[Type]) -> list[object]:
         info = onnx.helper.make_tensor_value_info
         return [
             info(name, element_type(x.dtype), ["batch", *x.shape[1:]])

@@ -5,23 +5,23 @@ import math
 import re
 import zipfile
 import zlib
-from contextlib import closing
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from rl_toolkit.agents.agent import DQNAgent, seeded
+from rl_toolkit.agents.agent import DQNAgent
+from rl_toolkit.agents.building import build, fit
 from rl_toolkit.agents.config import DQNConfig
-from rl_toolkit.agents.encoding import Encoder
-from rl_toolkit.agents.networks import QNetwork
-from rl_toolkit.envs.actions import action_space_of, actions_of
-from rl_toolkit.envs.making import Blueprint
-from rl_toolkit.envs.spaces import Space
+from rl_toolkit.agents.spec import Spec
+from rl_toolkit.envs.actions import actions_of
+from rl_toolkit.envs.making import opened, spaces_of
+from rl_toolkit.envs.spaces import Space, Spaces
 from rl_toolkit.errors import FileError, InputError, brief
 from rl_toolkit.interop.torch_files import member, read_state_dict
 from rl_toolkit.program.ir import Array
 from rl_toolkit.runs.zoo import ACTIVATIONS
+from rl_toolkit.storage.archive import Document
 from rl_toolkit.storage.atomic import PathLike
 
 _NETWORKS = {
@@ -47,10 +47,10 @@ def import_sb3(path: PathLike, env: str | None = None) -> DQNAgent:
     """
     spaces = None
     if env is not None:
-        with closing(Blueprint(env)()) as made:
-            spaces = Space.of(made.observation_space), action_space_of(made.action_space)
+        with opened(env) as made:
+            spaces = spaces_of(made)
     try:
-        with zipfile.ZipFile(path) as archive, seeded(0):
+        with zipfile.ZipFile(path) as archive:
             data = json.loads(member(archive, "data", 1 << 27))
             module = data["policy_class"]["__module__"]
             if module not in _NETWORKS:
@@ -75,15 +75,15 @@ def import_sb3(path: PathLike, env: str | None = None) -> DQNAgent:
         raise FileError(
             f"'{path}' is damaged, or not an SB3 model ({brief(error, 200)})."
         ) from error
-    agent._origin = {"env": env} if env else {}
+    agent.spec = replace(agent.spec, origin={"env": env} if env else {})
     return agent
 
 
-def _numbers(text: Any) -> tuple[int, ...]:
+def _numbers(text: object) -> tuple[int, ...]:
     return tuple(int(x) for x in re.findall(r"(?<![\w.])-?\d+", str(text)))
 
 
-def _space(described: dict[str, Any]) -> Space:
+def _space(described: Document) -> Space:
     kind = described[":type:"].rstrip("'>").rpartition(".")[2]
     shape = _numbers(described.get("_shape", described.get("shape")))
     if kind == "Box":
@@ -100,7 +100,7 @@ def _space(described: dict[str, Any]) -> Space:
     return Space("discrete", shape, "int64", sizes, (0,) * len(sizes))
 
 
-def _activation(kwargs: dict[str, Any]) -> Any:
+def _activation(kwargs: Document) -> Any:
     known = [*_UNDERSTOOD, ":type:", ":serialized:"]
     if re.fullmatch(
         r"<class 'stable_baselines3\.common\.torch_layers\.(NatureCNN|FlattenExtractor)'>",
@@ -120,16 +120,20 @@ def _activation(kwargs: dict[str, Any]) -> Any:
     return ACTIVATIONS[name]
 
 
-def _convert(data: dict[str, Any], net: str, weights: dict[str, Array], spaces: Any) -> DQNAgent:
+def _convert(
+    data: Document, net: str, weights: dict[str, Array], spaces: Spaces | None
+) -> DQNAgent:
     kwargs = data["policy_kwargs"]
     activation = _activation(kwargs)
     observations, actions = _space(data["observation_space"]), _space(data["action_space"])
     shape, n_actions = observations.shape, actions_of(actions).n
-    turned = bool(spaces) and spaces[0].shape != shape and spaces[0].shape == shape[1:] + shape[:1]
+    # SB3 moves an image's channels to the front before it notes the shape.
+    real_shape = spaces.observations.shape if spaces else shape
+    turned = real_shape != shape and real_shape == shape[1:] + shape[:1]
 
     names = list(dict.fromkeys(name.rpartition(".")[0] for name in weights))
     convolutional = names[:4] == _NATURE
-    dense = names[4 * convolutional :]
+    dense = names[len(_NATURE) :] if convolutional else names
     if dense != [f"{net}.{2 * i}" for i in range(len(dense))] or len(weights) != 2 * len(names):
         raise ValueError(f"its network has custom layers: {brief(names)}")
     layers = [[weights[f"{name}.weight"], weights[f"{name}.bias"]] for name in names]
@@ -153,30 +157,24 @@ def _convert(data: dict[str, Any], net: str, weights: dict[str, Array], spaces: 
         x.reshape(-1, n_actions, *x.shape[1:]).swapaxes(0, 1).reshape(x.shape) for x in layers[-1]
     ]
 
-    observations = replace(observations, shape=spaces[0].shape) if turned else observations
+    observations = replace(observations, shape=real_shape) if turned else observations
+    layout: Any = "channels_last" if turned else "channels_first"
     config = DQNConfig(
-        net_arch=tuple(len(bias) for _, bias in layers[3 * convolutional : -1]),
+        net_arch=tuple(len(bias) for weight, bias in layers[:-1] if weight.ndim == 2),
         activation="relu" if convolutional else activation,
         head="scalar" if net == "q_net" else "quantile",
         n_quantiles=len(layers[-1][1]) // n_actions if net != "q_net" else DQNConfig.n_quantiles,
-        image_layout="flat"
-        if not convolutional
-        else "channels_last"
-        if turned
-        else "channels_first",
+        image_layout=layout if convolutional else "flat",
         gamma=data["gamma"],
         max_grad_norm=data.get("max_grad_norm"),
         learning_rate=rate if isinstance(rate := data.get("learning_rate"), float) else 1e-4,
         double=False,
     )
-    budget = sum(x.size for x in weights.values())
-    model = QNetwork(Encoder(observations, config).shapes, n_actions, config, budget=budget)
-    model.load_state_dict(
-        dict(zip(model.state_dict(), (x for layer in layers for x in layer), strict=True))
-    )
-    agent = DQNAgent(model, config=config)
-    agent._network = "built-in"
-    agent._adopt(observations, actions)
+    spec = Spec(Spaces(observations, actions), network="built-in")
+    size = sum(x.size for x in weights.values())
+    agent = build(DQNAgent, spec, config, seed=0, max_parameters=size)
+    arrays = (x for layer in layers for x in layer)
+    agent.model.load_state_dict(dict(zip(agent.model.state_dict(), arrays, strict=True)))
     if spaces:
-        agent._require(*spaces)
+        fit(agent, spaces)
     return agent

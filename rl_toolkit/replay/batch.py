@@ -3,25 +3,30 @@
 from dataclasses import dataclass
 from typing import Any
 
+Column = Any
+"""An array or a tensor, or for observations also a dict or tuple of those."""
+
 
 @dataclass(frozen=True, eq=False)
 class Batch:
     """Transitions along the first axis. Observations and actions are the environment's own."""
 
-    obs: Any
-    action: Any
-    reward: Any
+    obs: Column
+    action: Column
+    reward: Column
     """For n steps, their discounted sum."""
-    next_obs: Any
+    next_obs: Column
     """None makes `reward` the whole target."""
-    terminated: Any
-    next_mask: Any = None
+    terminated: Column
+    next_mask: Column = None
     """The legal actions in `next_obs`."""
-    steps: Any = None
+    steps: Column = None
     """The exponent of gamma; 1 if left out."""
-    weight: Any = None
+    weight: Column = None
     """Each transition's factor in the loss."""
-    index: Any = None
+    index: Column = None
     """Each transition's place in replay, for `update_priorities`."""
-    mask: Any = None
+    mask: Column = None
     """The legal actions in `obs`."""
+    gamma: Column = None
+    """The discount that summed each n-step `reward`. It must be the agent's."""

@@ -1,9 +1,12 @@
 """The run folder: its lock, its checkpoints, and the files that people read."""
 
+import itertools
+import json
 import logging
 import platform
+import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -15,6 +18,8 @@ from rl_toolkit.agents.files import AGENT_FILE
 from rl_toolkit.errors import FileError, InputError
 from rl_toolkit.replay import chunks
 from rl_toolkit.replay.buffer import ReplayBuffer
+from rl_toolkit.runs import documents
+from rl_toolkit.runs.recipe import Recipe
 from rl_toolkit.storage import archive
 from rl_toolkit.storage.atomic import PathLike
 from rl_toolkit.version import __version__
@@ -146,3 +151,23 @@ def machine(device: str, threads: int) -> dict[str, str]:
         "gymnasium": metadata.version("gymnasium"),
     }
     return versions | {"processor": processor, "device": str(device), "threads": str(threads)}
+
+
+def new_folder(recipe: Recipe, parent: PathLike = "runs") -> Path:
+    """Creates it, so that runs which start together get different ones."""
+    stem = re.sub(r"[^\w.-]+", "_", f"{recipe.env}-{recipe.algo}")[:100].lstrip(".-")
+    for count in itertools.count(1):
+        with suppress(FileExistsError):
+            (path := Path(parent, f"{stem}-{count}")).mkdir(parents=True)
+            return path
+    raise AssertionError
+
+
+def read_score(folder: Path) -> dict[str, Any] | None:
+    """What `run` found for a finished run. None if it is unfinished, or has been extended since."""
+    try:
+        score = dict(json.loads((folder / SCORE_FILE).read_bytes()))
+        current = score["recipe"]["steps"] == documents.read(folder / RECIPE_FILE)["steps"]
+    except (OSError, ValueError, LookupError, TypeError):
+        return None
+    return score if current else None

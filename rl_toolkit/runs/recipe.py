@@ -8,7 +8,7 @@ import tomllib
 from collections.abc import Mapping
 from importlib import resources
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import tomli_w
 
@@ -17,19 +17,22 @@ from rl_toolkit.errors import InputError, brief
 from rl_toolkit.runs import documents, zoo
 from rl_toolkit.runs.config import TrainConfig, check_together
 from rl_toolkit.runs.fields import FIELDS, NESTED, RunConfig
-from rl_toolkit.settings import fields_of, normal_name, parse, refuse_unknown
+from rl_toolkit.settings import Settings, fields_of, normal_name, parse, refuse_unknown
+from rl_toolkit.storage.archive import Document
 from rl_toolkit.storage.atomic import PathLike, write_text
 
+S = TypeVar("S", bound=Settings)
 
-def _built_in(name: str) -> dict[str, Any]:
+
+def _built_in(name: str) -> Document:
     files = {x.name: x for x in (resources.files("rl_toolkit.agents") / "recipes").iterdir()}
     found = files.get(f"{name}.toml")
     return tomllib.loads(found.read_text(encoding="utf-8")) if found else {}
 
 
-def clean(given: Mapping[Any, Any]) -> dict[str, Any]:
+def clean(given: Mapping[Any, object]) -> Document:
     """Settings under their proper names, with values of their proper types."""
-    settings: dict[str, Any] = {}
+    settings: Document = {}
     for key, value in given.items():
         name = normal_name(key)
         refuse_unknown([name], [*FIELDS, *NESTED])
@@ -39,7 +42,7 @@ def clean(given: Mapping[Any, Any]) -> dict[str, Any]:
     return settings
 
 
-def _nested(name: str, value: Any) -> Any:
+def _nested(name: str, value: object) -> object:
     try:
         value = documents.parse(value[: documents.MAX_BYTES]) if isinstance(value, str) else value
         documents.check_plain(value)
@@ -47,13 +50,14 @@ def _nested(name: str, value: Any) -> Any:
         raise InputError(f"Cannot read `{name}`: {error}.") from error
     value = json.loads(json.dumps(value))
     if name == "wrappers":
-        return [_wrapper(x) for x in (value if isinstance(value, list) else [value] * bool(value))]
+        entries = value or []
+        return [_wrapper(x) for x in (entries if isinstance(entries, list) else [entries])]
     if not isinstance(value or {}, dict):
         raise InputError(f"`env_kwargs` must be a table of names and values, not {brief(value)}.")
     return value or {}
 
 
-def _wrapper(entry: Any) -> dict[str, Any]:
+def _wrapper(entry: object) -> Document:
     if isinstance(entry, str):
         return {entry: {}}
     if isinstance(entry, dict) and isinstance(entry.get("name"), str):
@@ -69,10 +73,10 @@ def _wrapper(entry: Any) -> dict[str, Any]:
     )
 
 
-def as_toml(settings: Mapping[str, Any]) -> str:
+def as_toml(settings: Mapping[str, object]) -> str:
     """TOML has no null, so a setting's is "none", and a nested one is written as JSON text."""
 
-    def spelled(name: str, value: Any) -> Any:
+    def spelled(name: str, value: object) -> object:
         if name in NESTED and "null" in (text := json.dumps(value)):
             return text
         return "none" if value is None else value
@@ -83,12 +87,12 @@ def as_toml(settings: Mapping[str, Any]) -> str:
 class Recipe:
     """Settings over the defaults and the preset that `algo` names. Each is also an attribute."""
 
-    def __init__(self, env: str | None = None, **settings: Any) -> None:
+    def __init__(self, env: str | None = None, **settings: object) -> None:
         given = clean({"env": env, **settings})
         preset = _built_in("presets")[given.get("algo", "dqn")]
-        merged: dict[str, Any] = {"env_kwargs": {}, "wrappers": [], **preset, **given}
+        merged: Document = {"env_kwargs": {}, "wrappers": [], **preset, **given}
 
-        def part(kind: Any) -> Any:
+        def part(kind: type[S]) -> S:
             return kind(**{name: merged[name] for name in fields_of(kind) if name in merged})
 
         run, agent, training = part(RunConfig), part(DQNConfig), part(TrainConfig)
@@ -114,10 +118,9 @@ class Recipe:
             fixed = {"loss", "munchausen", "double", *_built_in("presets")[algo]}
             tuned = {k: v for k, v in book["dqn"].items() if k not in fixed} if borrows else {}
         # What was tuned for the built-in network and head yields to a model or head of one's own.
-        moot = [
-            *(NETWORK_SETTINGS if changes.get("model") else ()),
-            *["loss"] * ("head" in changes),
-        ]
+        moot = set(NETWORK_SETTINGS if changes.get("model") else ())
+        if "head" in changes:
+            moot.add("loss")
         if "env_kwargs" in changes:
             changes["env_kwargs"] = shared.get("env_kwargs", {}) | changes["env_kwargs"]
         recipe = cls(**{k: v for k, v in (shared | tuned).items() if k not in moot} | changes)
@@ -148,7 +151,7 @@ class Recipe:
         vars(recipe)["_found_with"] = found_with
         return recipe
 
-    def to_dict(self) -> dict[str, Any]:
+    def to_dict(self) -> Document:
         """Every setting, as resolved."""
         return dict(json.loads(json.dumps(self._all)))
 
@@ -163,7 +166,7 @@ class Recipe:
             return self._all[name]
         raise AttributeError(f"A recipe has no setting `{name}`.")
 
-    def __setattr__(self, name: str, value: Any) -> None:
+    def __setattr__(self, name: str, value: object) -> None:
         raise AttributeError(f"A recipe does not change. Use `recipe.replace({name}=...)`.")
 
     def __eq__(self, other: object) -> bool:
@@ -174,3 +177,9 @@ class Recipe:
 
     def __repr__(self) -> str:
         return f"Recipe({', '.join(f'{name}={value!r}' for name, value in self._given.items())})"
+
+
+def under_choices(recipe: Recipe, settings: Document) -> Recipe:
+    """The recipe with these settings, but for those that the user chose."""
+    chosen = recipe._found_with or recipe._given
+    return recipe.replace(**{name: x for name, x in settings.items() if name not in chosen})

@@ -9,8 +9,9 @@ import time
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
 
-from rl_toolkit.agents.files import AGENT_FILE, describe_optimizer, restore_settings
+from rl_toolkit.agents.files import AGENT_FILE
 from rl_toolkit.errors import FileError, InputError
+from rl_toolkit.optim import description
 from rl_toolkit.runs import metrics
 from rl_toolkit.runs.folder import LAST_FILE, METRICS_FILE, RECIPE_FILE, RunFolder, machine
 from rl_toolkit.runs.recipe import as_toml
@@ -53,7 +54,7 @@ class Checkpointer:
     def _settings(trainer: Trainer) -> dict[str, Any]:
         agent = trainer.agent
         run = {"steps": trainer.steps, "seed": trainer.seed, "device": str(agent.device)}
-        return agent._origin | run | asdict(agent.config) | asdict(trainer.config)
+        return agent.spec.origin | run | asdict(agent.config) | asdict(trainer.config)
 
     def _write_recipe(self, trainer: Trainer) -> None:
         write_text(self.folder.path / RECIPE_FILE, as_toml(self._settings(trainer)))
@@ -71,7 +72,7 @@ class Checkpointer:
             "machine": self._machine,
             "horizon": trainer._learner.horizon,
             "agent": agent.state_dict(),
-            "optimizer": describe_optimizer(agent.optimizer),
+            "optimizer": description.describe(agent.optimizer),
             "learner": trainer._learner.state(),
             "collector": trainer._collector.state(),
             "monitor": monitor.state(),
@@ -129,7 +130,7 @@ class Checkpointer:
         ]
         try:
             trainer.agent.load_state_dict(state["agent"])
-            restore_settings(trainer.agent.optimizer, state["optimizer"])
+            description.restore(trainer.agent.optimizer, state["optimizer"])
             trainer._learner.load(state["learner"])
             trainer._learner.horizon = trainer._collector.explorer.horizon = state["horizon"]
             trainer._monitor.load(state["monitor"])

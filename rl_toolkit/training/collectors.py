@@ -9,6 +9,8 @@ import numpy as np
 from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv, VectorEnv
 
 from rl_toolkit.agents.agent import DQNAgent
+from rl_toolkit.agents.building import fit
+from rl_toolkit.agents.parts import mark_masked
 from rl_toolkit.envs.attributes import attributes, set_attributes
 from rl_toolkit.envs.inspection import stack_size
 from rl_toolkit.envs.kinds import layers
@@ -18,8 +20,8 @@ from rl_toolkit.envs.vectors import Vector
 from rl_toolkit.replay.buffer import ReplayBuffer
 from rl_toolkit.runs.config import TrainConfig
 from rl_toolkit.training.callbacks import Episode
-from rl_toolkit.training.evaluation import TRAINING, derive_seeds
 from rl_toolkit.training.exploration import Explorer, Rule
+from rl_toolkit.training.seeds import TRAINING, derive_seeds
 
 
 class Collector(ABC):
@@ -27,9 +29,8 @@ class Collector(ABC):
 
     def __init__(self, agent: DQNAgent, config: TrainConfig, seed: int, rule: Rule | None) -> None:
         stepper = self.stepper
-        agent._require(stepper.space, stepper.actions.space)
+        fit(agent, stepper.spaces)
         env_seed, explorer_seed, replay_seed = derive_seeds(3, seed, TRAINING)
-        self.explorer = Explorer(agent, stepper, config, explorer_seed, rule)
         self.halted = False
         self.disturbed = False  # Whether the environment has failed, or been used from outside.
         self.on_episode: Callable[[Episode], None] = lambda episode: None
@@ -47,10 +48,12 @@ class Collector(ABC):
             priority_alpha=config.priority_alpha,
         )
         stepper.reset(env_seed)
+        self.explorer = Explorer(agent, stepper, config, explorer_seed, rule)
         mask = None if stepper.mask is None else np.ones(stepper.actions.n, bool)
         example = stepper.space.join(iter(stepper.space.zeros()))
         self.replay._open(example, stepper.actions.table[0], mask, stepper.lanes)
-        agent._masked |= mask is not None
+        if mask is not None:
+            mark_masked(agent)
 
     @abstractmethod
     def collect(self, until: int) -> None:

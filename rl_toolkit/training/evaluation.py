@@ -4,29 +4,38 @@ import copy
 import math
 import statistics
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
 from dataclasses import dataclass
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv, VectorEnv
 
-from rl_toolkit.agents.acting import Chooser
+from rl_toolkit.agents.acting import greedy_call
 from rl_toolkit.agents.agent import DQNAgent
+from rl_toolkit.agents.building import fit
+from rl_toolkit.autodiff.prepared import Prepared
 from rl_toolkit.envs.inspection import time_limit
-from rl_toolkit.envs.making import open_env
+from rl_toolkit.envs.kinds import EnvLike, Raw
+from rl_toolkit.envs.making import opened
 from rl_toolkit.envs.normalizers import statistics_kept
 from rl_toolkit.envs.stepping import Single, Stepper
 from rl_toolkit.envs.vectors import Vector
-from rl_toolkit.errors import InputError, brief
+from rl_toolkit.errors import InputError, brief, counted
 from rl_toolkit.program.ir import Array
 from rl_toolkit.runs.config import MAX_EPISODE_STEPS
 from rl_toolkit.settings import as_seed, number
+from rl_toolkit.training.seeds import USER, derive_seeds
 
 # Student's t at 97.5% for 1 to 4 degrees of freedom, where the series below is not close enough.
 _T_975 = (12.706, 4.303, 3.182, 2.776)
-# The purposes that seeds are drawn for. Their episodes never coincide.
-USER, SELECTION, REPORT, TRAINING = range(4)
+Policy = DQNAgent | Callable[[Raw, Array | None], Raw]
+Hook = Callable[[], None] | None
+
+
+class _Played(NamedTuple):
+    total_reward: float
+    length: int
+    capped: bool
 
 
 @dataclass(frozen=True, eq=False)
@@ -55,19 +64,14 @@ class Evaluation:
 
     def __str__(self) -> str:
         n = len(self.returns)
-        interval = " (95% interval {:.2f} to {:.2f})".format(*self.ci) * (n > 1)
-        capped = f"; {self.capped} capped at {self.lengths.max():,} steps" * bool(self.capped)
-        return f"mean return {self.mean:.2f}{interval} over {n:,} episode{'s' * (n > 1)}{capped}"
-
-
-def derive_seeds(n: int, *key: int) -> list[int]:
-    """The first seeds of a sequence that `key` names."""
-    return list((np.random.SeedSequence(key).generate_state(n) >> 1).tolist())
+        interval = " (95% interval {:.2f} to {:.2f})".format(*self.ci) if n > 1 else ""
+        capped = f"; {self.capped} capped at {self.lengths.max():,} steps" if self.capped else ""
+        return f"mean return {self.mean:.2f}{interval} over {counted(n, 'episode')}{capped}"
 
 
 def evaluate(
-    policy: DQNAgent | Callable[[Any, Any], Any],
-    env: Any,
+    policy: Policy,
+    env: EnvLike,
     episodes: int = 100,
     seed: int = 0,
     max_steps: int | None = None,
@@ -82,67 +86,72 @@ def evaluate(
 
 
 def play(
-    policy: Any,
-    env: Any,
+    policy: Policy,
+    env: EnvLike,
     seeds: Sequence[int],
     max_steps: int | None,
-    each_step: Callable[[], None] | None = None,
+    each_step: Hook = None,
 ) -> Evaluation:
     if not isinstance(policy, DQNAgent) and not callable(policy):
         raise InputError(
             f"`policy` must be an agent or a function of (obs, mask), not {brief(policy)}."
         )
-    with ExitStack() as stack:
-        opened = open_env(env)
-        if opened is not env:
-            stack.callback(opened.close)
-        stack.enter_context(statistics_kept(opened))
-        cap = (
-            time_limit(opened) or MAX_EPISODE_STEPS
-            if max_steps is None
-            else number("max_steps", max_steps, int, 1)
-        )
-        if isinstance(opened, VectorEnv):
-            rows = _play_together(policy, Vector(opened), seeds, cap, each_step)
+    with opened(env) as made, statistics_kept(made):
+        if max_steps is None:
+            cap = time_limit(made) or MAX_EPISODE_STEPS
         else:
-            stepper = Single(opened)
+            cap = number("max_steps", max_steps, int, 1)
+        if isinstance(made, VectorEnv):
+            played = _play_together(policy, Vector(made), seeds, cap, each_step)
+        else:
+            stepper = Single(made)
             act = _actor(policy, stepper)
-            rows = [_play_one(act, stepper, seed, cap, each_step) for seed in seeds]
-    returns, lengths, capped = zip(*rows, strict=True)
+            played = [_play_one(act, stepper, seed, cap, each_step) for seed in seeds]
+    returns, lengths, capped = zip(*played, strict=True)
     return Evaluation(np.array(returns), np.array(lengths), int(sum(capped)))
 
 
-def _actor(policy: Any, stepper: Stepper) -> Callable[[], Any]:
+def _actor(policy: Policy, stepper: Stepper) -> Callable[[], Raw]:
     """A function that gives the action, or one per lane, for the stepper's present state."""
-    actions, lanes = stepper.actions, stepper.lanes if isinstance(stepper, Vector) else 0
-    if not isinstance(policy, DQNAgent):
-        if isinstance(stepper, Single):
-            return lambda: policy(stepper.raw, stepper.mask)
-        return lambda: np.array([policy(*_lane(stepper, i)) for i in range(lanes)])
-    # An agent without spaces would take on the environment's, so a shallow copy does that.
-    agent = policy if policy._observation_space else copy.copy(policy)
-    agent._require(stepper.space, actions.space)
-    choose = Chooser().choose
-
-    def act() -> Any:
-        if stepper.mask is None and agent._masked:
-            raise InputError(
-                "This agent was trained with action masks, but the environment gives none."
-            )
-        numbers = choose(agent, stepper.obs, stepper.mask, 0.0, lanes)
-        return actions.table[np.asarray(numbers)] if lanes else actions.own[numbers.item()]
-
-    return act
+    if isinstance(policy, DQNAgent):
+        return _Greedy(policy, stepper).act
+    if isinstance(stepper, Single):
+        return lambda: policy(stepper.raw, stepper.mask)
+    return lambda: np.array([policy(*_lane(stepper, i)) for i in range(stepper.lanes)])
 
 
-def _lane(stepper: Stepper, i: int) -> tuple[Any, Any]:
+class _Greedy:
+    def __init__(self, agent: DQNAgent, stepper: Stepper) -> None:
+        # An agent without spaces would take on the environment's, so a shallow copy does that.
+        self._agent, self._stepper = agent if agent.spec.spaces else copy.copy(agent), stepper
+        fit(self._agent, stepper.spaces)
+        self._call: Prepared | None = None  # Only a reset shows whether there are masks.
+        self._single = isinstance(stepper, Single)
+
+    def act(self) -> Raw:
+        now = self._stepper
+        if self._call is None:
+            if now.mask is None and self._agent.spec.masked:
+                raise InputError(
+                    "This agent was trained with action masks, but the environment gives none."
+                )
+            self._call = greedy_call(self._agent, now.lanes, masked=now.mask is not None)
+        (numbers,) = self._call.run(now.obs if now.mask is None else [*now.obs, now.mask])
+        return (
+            now.actions.own[numbers.item()]
+            if self._single
+            else now.actions.table[np.asarray(numbers)]
+        )
+
+
+def _lane(stepper: Stepper, i: int) -> tuple[Raw, Array | None]:
     obs = stepper.space.join(part[i] for part in stepper.obs)
     return obs, None if stepper.mask is None else stepper.mask[i]
 
 
 def _play_one(
-    act: Callable[[], Any], stepper: Single, seed: int, cap: int, each_step: Any
-) -> tuple[float, int, bool]:
+    act: Callable[[], Raw], stepper: Single, seed: int, cap: int, each_step: Hook
+) -> _Played:
     stepper.reset(seed)
     total = 0.0
     for length in range(1, cap + 1):
@@ -151,30 +160,28 @@ def _play_one(
         reward, terminated, truncated = stepper.step(act())
         total += reward
         if terminated or truncated:
-            return total, length, False
-    return total, cap, True
+            return _Played(total, length, capped=False)
+    return _Played(total, cap, capped=True)
 
 
 def _play_together(
-    policy: Any, stepper: Vector, seeds: Sequence[int], cap: int, each_step: Any
-) -> list[Any]:
+    policy: Policy, stepper: Vector, seeds: Sequence[int], cap: int, each_step: Hook
+) -> list[_Played]:
     """One episode per lane at a time: taking the first to end would favour short ones."""
     act, n = _actor(policy, stepper), stepper.lanes
-    rows: list[Any] = []
+    listed = isinstance(stepper.env.unwrapped, SyncVectorEnv | AsyncVectorEnv)
+    played: list[_Played] = []
     for start in range(0, len(seeds), n):
-        wave = [*seeds[start : start + n], *[0] * n][:n]
-        listed = isinstance(stepper.env.unwrapped, SyncVectorEnv | AsyncVectorEnv)
-        stepper.reset(wave if listed else wave[0])
-        totals, lengths, playing = (
-            np.zeros(n),
-            np.zeros(n, int),
-            np.arange(start, start + n) < len(seeds),
-        )
+        wave = list(seeds[start : start + n])
+        playing = np.arange(n) < len(wave)
+        idle = [0] * (n - len(wave))
+        stepper.reset(wave + idle if listed else wave[0])
+        totals, lengths = np.zeros(n), np.zeros(n, int)
         while playing.any() and lengths.max() < cap:
             if each_step:
                 each_step()
             outcome = stepper.step(act())
             totals, lengths = totals + outcome.reward * playing, lengths + playing
             playing &= ~outcome.ended
-        rows += zip(totals, lengths, playing, strict=True)
-    return rows[: len(seeds)]
+        played += map(_Played, totals, lengths, playing)
+    return played[: len(seeds)]

@@ -5,8 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from rl_toolkit.agents import acting
+from rl_toolkit.agents import acting, policy
 from rl_toolkit.agents.agent import DQNAgent
+from rl_toolkit.autodiff.prepared import call
 from rl_toolkit.envs.stepping import Stepper
 from rl_toolkit.errors import InputError, brief
 from rl_toolkit.nn import NoisyLinear
@@ -38,7 +39,9 @@ class Explorer:
             rule,
         )
         self._warm_up = config.learning_starts if config.q_lambda is None else 0
-        self._choose = acting.Chooser(Mode.NOISY).choose
+        self._greedy = acting.greedy_call(
+            agent, stepper.lanes, stepper.mask is not None, Mode.NOISY
+        )
         self._block, self._draws = -1, np.zeros(0)
         self._listed: list[float] = []
 
@@ -81,7 +84,7 @@ class Explorer:
                     [part[None] for part in stepper.obs], None if mask is None else mask[None]
                 )[0]
             )
-        return self._choose(self._agent, stepper.obs, mask).item()  # type: ignore[no-any-return]
+        return self._greedy.run(stepper.obs if mask is None else [*stepper.obs, mask])[0].item()  # type: ignore[no-any-return]
 
     def many(self) -> Array:
         stepper = self._stepper
@@ -98,12 +101,12 @@ class Explorer:
             return np.asarray(numbers)
         if self._rule:
             return self._by_rule(stepper.obs, mask)
-        best: Array = self._choose(self._agent, stepper.obs, mask, 0.0, stepper.lanes)
+        best: Array = self._greedy.run(stepper.obs if mask is None else [*stepper.obs, mask])[0]
         return np.asarray(np.where(place < 1, numbers, best))
 
     def _by_rule(self, parts: list[Array], mask: Array | None) -> Array:
         assert self._rule
-        q = acting.call(self._agent, acting.q_values, parts, Mode.NOISY).numpy()
+        q = call(policy.q_values, self._agent, parts, Mode.NOISY).numpy()
         legal, step = np.ones(q.shape, bool) if mask is None else mask, self._stepper.count
         chosen = np.asarray(
             self._rule(q, legal.copy(), step, np.random.default_rng([self._seed, step, 1]))

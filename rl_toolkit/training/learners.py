@@ -6,12 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from rl_toolkit.agents import acting, learning
-from rl_toolkit.agents.agent import DQNAgent, blend
+from rl_toolkit.agents import learning, policy
+from rl_toolkit.agents.agent import DQNAgent
 from rl_toolkit.agents.losses import greedy_policy
 from rl_toolkit.autodiff.functions import stack
 from rl_toolkit.autodiff.indexing import take_rows
 from rl_toolkit.autodiff.jit import Jit
+from rl_toolkit.autodiff.prepared import Prepared, call
 from rl_toolkit.autodiff.tensor import Tensor
 from rl_toolkit.autodiff.trees import map_leaves
 from rl_toolkit.autodiff.variable import Variable
@@ -108,8 +109,11 @@ class ReplayLearner(Learner):
         self.next_sync = config.target_update_interval
         self.due = min(self.next_round, self.next_sync)
         self._per_round = config.train_freq if config.gradient_steps < 0 else config.gradient_steps
-        self._step: Any = None
-        self._sync: Any = None
+        self._step = Prepared(
+            _sample_and_learn, agent, replay._table, config.batch_size, self.target, self.totals
+        )
+        tau = None if config.tau == 1 else np.array(config.tau, np.float32)
+        self._sync = Prepared(learning.blend, self.target, agent, tau)
 
     def updates_in(self, steps: int) -> int:
         return (steps - self.config.learning_starts) // self.config.train_freq * self._per_round
@@ -117,7 +121,7 @@ class ReplayLearner(Learner):
     def learn(self, step: int) -> None:
         config, beta = self.config, 1.0
         if self.next_sync <= step:
-            self._sync_target()
+            self._sync.run()
             interval = config.target_update_interval
             self.next_sync = (step // interval + 1) * interval
         while self.next_round <= step:
@@ -126,64 +130,27 @@ class ReplayLearner(Learner):
             self.next_round += config.train_freq
             self.replay._publish(beta)
             for _ in range(self._per_round):
-                call = self._step
-                if call is None or not call.current():
-                    call = self._step = self._prepare()
-                if call is None:
-                    self._update_in_steps(beta)
+                if self.agent.device is CPU:  # Sampling and learning are then one compiled call.
+                    self._count(self._step.run())
                 else:
-                    call.run()
-                    self._count(call.runner.results)
+                    self._update_in_steps(beta)
         self.due = self.next_round if self.next_round < self.next_sync else self.next_sync
-
-    def _prepare(self) -> Any:
-        """On the processor, sampling and learning are one compiled call."""
-        if self.agent.device is not CPU:
-            return None
-        table, size = self.replay._table, self.config.batch_size
-        return acting.prepare(self.agent, _sample_and_learn, table, size, self.target, self.totals)
 
     def _update_in_steps(self, beta: float) -> None:
         batch = self.replay.sample(self.config.batch_size, beta=beta)
-        results = acting.call(self.agent, _learn, batch, self.target, self.totals)
+        results = call(_learn, self.agent, batch, self.target, self.totals)
         if self.config.prioritized:
             self.replay.update_priorities(batch.index, results[3].numpy())
         self._count(results)
 
-    def _sync_target(self) -> None:
-        tau = None if self.config.tau == 1 else np.float32(self.config.tau)
-        if self._sync is None or not self._sync.current():
-            self._sync = acting.prepare(
-                self.target, blend, self.agent, tau if tau is None else np.array(tau)
-            )
-        for staged in self._sync.arguments:
-            staged[...] = tau
-        self._sync.run()
-
-
-def lambda_returns(
-    *, reward: Array, discount: Array, value_next: Array, following: Array, q_lambda: float
-) -> Array:
-    """Peng's Q(lambda) returns. `following` is the step that continues each one's episode, or -1.
-
-    Gallici et al., "Simplifying deep temporal difference learning", 2025.
-    """
-    factor = discount * np.where(following >= 0, q_lambda, 0)
-    returns, following = reward + (discount - factor) * value_next, np.maximum(following, 0)
-    # Each pass doubles how far every return reaches, so a rollout takes a logarithmic number.
-    while factor.any():
-        returns = returns + factor * returns[following]
-        factor, following = factor * factor[following], following[following]
-    return np.asarray(returns)
-
 
 def _best_values(agent: DQNAgent, next_obs: Any, mask: Tensor | None) -> Tensor:
-    assert agent._observation_space
-    q = acting.q_values(agent, agent._observation_space.split(next_obs))
+    assert agent.spec.observations
+    q = policy.q_values(agent, agent.spec.observations.split(next_obs))
     return (greedy_policy(q, mask) * q).sum(1)
 
 
-def _fit(agent: DQNAgent, rollout: Any, rows: Tensor, totals: Variable) -> tuple[Tensor, ...]:
+def _fit(agent: DQNAgent, rows: Tensor, rollout: Any, totals: Variable) -> tuple[Tensor, ...]:
     obs, action, returns = map_leaves(lambda x: take_rows(x, rows), rollout)
     return _learn(agent, Batch(obs, action, returns, None, rows < 0), agent, totals)
 
@@ -212,11 +179,11 @@ class RolloutLearner(Learner):
         batch = map_leaves(lambda x: getattr(x, "_data", x), _gather(replay._table, rows))
         following = replay._next[rows[:count]]
         returns = np.zeros(replay.capacity, FLOAT32)
-        returns[:count] = lambda_returns(
+        returns[:count] = learning.lambda_returns(
             reward=batch.reward[:count],
             discount=self.agent.config.gamma * ~batch.terminated[:count],
-            value_next=acting.call(
-                self.agent, _best_values, self._padded(batch.next_obs, count), batch.next_mask
+            value_next=call(
+                _best_values, self.agent, self._padded(batch.next_obs, count), batch.next_mask
             ).numpy()[:count],
             following=np.where(following < 0, -1, (following - replay._oldest) % replay.capacity),
             q_lambda=config.q_lambda or 0.0,
@@ -228,14 +195,9 @@ class RolloutLearner(Learner):
         order = np.concatenate(
             [np.resize(generator.permutation(count), shape) for _ in range(config.n_epochs)]
         )
-        call = None
+        fit = Prepared(_fit, self.agent, order[0], rollout, self.totals)
         for chosen in order:
-            if call is None or not call.current():
-                call = acting.prepare(self.agent, _fit, rollout, chosen, self.totals)
-                acting.stage(call, (rollout, chosen))
-            call.arguments[-1][...] = chosen
-            call.run()
-            self._count(call.runner.results)
+            self._count(fit.run([chosen]))
 
     @staticmethod
     def _padded(obs: Any, count: int) -> Any:

@@ -8,12 +8,14 @@ from typing import Any
 import gymnasium as gym
 
 from rl_toolkit.agents.agent import DQNAgent
+from rl_toolkit.agents.building import fit
 from rl_toolkit.envs.inspection import twin_factory
 from rl_toolkit.envs.making import open_env, spaces_of
 from rl_toolkit.envs.normalizers import statistics_of
 from rl_toolkit.errors import InputError
 from rl_toolkit.runs.config import TrainConfig
-from rl_toolkit.training.evaluation import SELECTION, Evaluation, derive_seeds, play
+from rl_toolkit.training.evaluation import Evaluation, play
+from rl_toolkit.training.seeds import SELECTION, derive_seeds
 
 
 class Selector:
@@ -37,7 +39,7 @@ class Selector:
                     "Evaluation would disturb training: `eval_env`, or a factory, must give a "
                     "second environment."
                 )
-            agent._require(*spaces_of(self.env))
+            fit(agent, spaces_of(self.env))
 
     def _open(self, source: Any) -> Any:
         if source is not None:

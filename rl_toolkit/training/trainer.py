@@ -6,6 +6,7 @@ import math
 import time
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -90,7 +91,7 @@ class Trainer:
                 "of that size."
             )
         self._collector = collector_for(env, recorded, agent, config, self.seed, rule)
-        agent._origin = _origin(agent, factory, env)
+        agent.spec = replace(agent.spec, origin=_origin(agent, factory, env))
         kind = ReplayLearner if config.q_lambda is None else RolloutLearner
         self._learner = learner = kind(agent, self._collector.replay, config)
         learner.horizon = self._collector.explorer.horizon = self.steps
@@ -321,7 +322,7 @@ def _check_arguments(agent: Any, config: Any, callbacks: list[Any], out: Any, re
 def _origin(agent: DQNAgent, factory: Any, env: Any) -> dict[str, Any]:
     """The recipe's names for the environment, if plain data can give them."""
     own: dict[str, Any] = {
-        name: agent._origin[name] for name in ("algo", "model") if name in agent._origin
+        name: agent.spec.origin[name] for name in ("algo", "model") if name in agent.spec.origin
     }
     blueprint = factory if isinstance(factory, Blueprint) else blueprint_of(env)
     try:

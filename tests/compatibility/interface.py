@@ -39,6 +39,7 @@ WITH_EXTRAS = {
 }
 # Python calls these by position, or reads them for itself.
 PROTOCOLS = {"__init__", "__new__", "__post_init__", "__getattr__", "__setattr__", "__delattr__"}
+PROTOCOLS |= {"__execution__"}  # Ours: how a prepared call asks its owner about compiling.
 PROTOCOLS |= {"__getstate__", "__setstate__", "__reduce__", "__getnewargs__", "__repr__"}
 
 

@@ -9,7 +9,7 @@ from threadpoolctl import threadpool_info
 import rl_toolkit as rl
 from rl_toolkit import nn
 from rl_toolkit.agents import DQNAgent, DQNConfig
-from rl_toolkit.training.evaluation import REPORT, SELECTION, USER, derive_seeds
+from rl_toolkit.training.seeds import REPORT, SELECTION, USER, derive_seeds
 
 
 def test_one_seed_gives_the_same_actions_and_weights():
