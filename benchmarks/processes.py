@@ -16,7 +16,7 @@ from timing import alternate, report, run_named
 import numpy as np
 
 import rl_toolkit as rl
-from rl_toolkit.training.checkpoints import Checkpointer
+from rl_toolkit.runs.checkpoints import Checkpoints
 
 COMMAND = [sys.executable, "-m", "rl_toolkit"]
 PRELUDE = """
@@ -108,21 +108,21 @@ def atari_memory():
 
 
 def checkpoints():
-    save, spent = Checkpointer.save, []
+    save, spent = Checkpoints.save, []
 
-    def timed_save(self, trainer):
+    def timed_save(self, publish):
         began = time.perf_counter()
-        save(self, trainer)
+        save(self, publish)
         spent.append(time.perf_counter() - began)
 
-    Checkpointer.save = timed_save
+    Checkpoints.save = timed_save
     for env, steps in ("CartPole-v1", 30_000), ("ALE/Pong-v5", 28_000):
         spent.clear()
         with tempfile.TemporaryDirectory() as out:
             trainer = rl.run(rl.Recipe.find(env, steps=steps), out, episodes=1).trainer
         share = sum(spent) / trainer.history[-1]["seconds"]
         report(f"checkpoints' share of {env}", share, 0.05, f"{len(spent)} saves", at_most=True)
-    Checkpointer.save = save
+    Checkpoints.save = save
 
 
 def sweep():

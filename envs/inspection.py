@@ -83,4 +83,4 @@ def time_limit(env: SomeEnv) -> int | None:
         return getattr(_spec_of(env.unwrapped), "max_episode_steps", None)
     # Its `spec` has the limit too, but is None for an environment that was never registered.
     limits = (x for x in layers(env) if isinstance(x, gym.wrappers.TimeLimit))
-    return min((x._max_episode_steps for x in limits), default=None)
+    return min((x._max_episode_steps for x in limits), default=None)  # noqa: SLF001

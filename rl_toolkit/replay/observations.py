@@ -1,9 +1,5 @@
 """Two ways to store one array of an observation: whole, or as frames that are kept once."""
 
-from typing import Any
-
-import numpy as np
-
 from rl_toolkit.autodiff.indexing import take_rows
 from rl_toolkit.autodiff.tensor import Tensor
 from rl_toolkit.autodiff.variable import Variable
@@ -11,6 +7,7 @@ from rl_toolkit.program.ir import INT64, Array, Type
 
 Layout = dict[str, Type]
 _SPARE_BYTES = 32 << 20
+_FRAME_BYTES = 256  # Images of at least this size are stored as frames.
 
 
 class WholeStore:
@@ -21,10 +18,13 @@ class WholeStore:
         rows = Type((capacity, *type_.shape), type_.dtype)
         self.layout: Layout = {f"obs{name}": rows, f"next{name}": rows}
 
-    def attach(self, columns: dict[str, Variable]) -> None:
-        self._obs, self._next = (columns[name]._data for name in self.layout)
+    def attach(self, arrays: dict[str, Array]) -> None:
+        self._obs, self._next = (arrays[name] for name in self.layout)
 
-    def write(self, row: Any, previous: Any, obs: Array, next_obs: Array) -> None:
+    def __getstate__(self) -> dict[str, object]:
+        return vars(self) | dict.fromkeys(("_obs", "_next"))
+
+    def write(self, row: int | Array, previous: int, obs: Array, next_obs: Array) -> None:
         self._obs[row] = obs
         self._next[row] = next_obs
 
@@ -49,6 +49,7 @@ class FrameStore:
         spare = max(capacity // 32, min(2 * self.stack * capacity, affordable))
         self.room = capacity + spare + self.reach + 4 * self.stack
         self.count = 0
+        self.crowded = False  # Whether the user has heard that rows leave early.
         numbers = Type((capacity, self.stack), INT64)
         self.layout: Layout = {
             f"obs{name}": numbers,
@@ -57,10 +58,13 @@ class FrameStore:
             f"frames{name}": Type((self.room, *frame), type_.dtype),
         }
 
-    def attach(self, columns: dict[str, Variable]) -> None:
-        self._obs, self._next, self._mark, self.frames = (columns[x]._data for x in self.layout)
+    def attach(self, arrays: dict[str, Array]) -> None:
+        self._obs, self._next, self._mark, self.frames = (arrays[name] for name in self.layout)
 
-    def write(self, row: int, previous: int, obs: Array, next_obs: Array) -> None:
+    def __getstate__(self) -> dict[str, object]:
+        return vars(self) | dict.fromkeys(("_obs", "_next", "_mark", "frames"))
+
+    def write(self, row: int | Array, previous: int, obs: Array, next_obs: Array) -> None:
         self._mark[row] = self.count
         before, after = (x.reshape(self.stack, *self.frames.shape[1:]) for x in (obs, next_obs))
         numbers = self._next[previous].tolist() if previous >= 0 else []
@@ -90,28 +94,15 @@ class FrameStore:
         return self.first_frame(row) < self.count - self.room
 
 
+def store_for(name: str, type_: Type, capacity: int, stack: int) -> WholeStore | FrameStore:
+    if len(type_.shape) > 1 and type_.size * type_.dtype.itemsize >= _FRAME_BYTES:
+        return FrameStore(name, type_, capacity, stack)
+    return WholeStore(name, type_, capacity)
+
+
 def read(columns: dict[str, Variable], side: str, name: str, type_: Type, rows: Tensor) -> Tensor:
     """The "obs" or "next" observations of some rows."""
     found = take_rows(columns[side + name], rows)
     if (frames := columns.get(f"frames{name}")) is None:
         return found
     return take_rows(frames, found % len(frames)).reshape(len(rows), *type_.shape)
-
-
-def split(obs: Any, leaves: list[Array]) -> Any:
-    """Append an observation's arrays to `leaves`, dicts in key order, and give its outline."""
-    if isinstance(obs, dict):
-        return "dict", tuple((key, split(obs[key], leaves)) for key in sorted(obs))
-    if isinstance(obs, tuple):
-        return "tuple", tuple(enumerate(split(item, leaves) for item in obs))
-    array = np.asarray(obs)
-    leaves.append(array.astype(np.float32) if array.dtype == np.float16 else array)
-    return None
-
-
-def join(outline: Any, leaves: Any) -> Any:
-    """The inverse of `split`, for an iterator of leaves."""
-    if outline is None:
-        return next(leaves)
-    children = {key: join(child, leaves) for key, child in outline[1]}
-    return children if outline[0] == "dict" else tuple(children.values())

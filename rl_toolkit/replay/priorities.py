@@ -1,7 +1,6 @@
-"""A sum tree in tensor operations, so that sampling and updating compile into the learning step.
+"""A sum tree in tensor operations, so that sampling and updating compile into the learning step."""
 
-Schaul et al., "Prioritized experience replay", 2016.
-"""
+from typing import NamedTuple
 
 from rl_toolkit.autodiff.functions import maximum, minimum
 from rl_toolkit.autodiff.indexing import ensure, put_rows, take_rows
@@ -15,8 +14,17 @@ FAN_OUT = 16  # Wide nodes mean few levels, and so few cache misses.
 FILL_WIDTH = 8
 
 
+class Priorities(NamedTuple):
+    alpha: float
+    """The exponent."""
+    eps: float = 1e-6
+    """Added first, so that every row can be drawn."""
+
+
 class SumTree(Stateful):
     """Level 0 holds each row's priority to the power alpha; a node holds its children's sum."""
+
+    BYTES_PER_ROW = 9
 
     def __init__(self, capacity: int, alpha: float, eps: float) -> None:
         self.capacity, self.alpha, self.eps = capacity, alpha, eps

@@ -1,74 +1,155 @@
-"""Replay's arrays, and sampling written in tensor operations so that it compiles."""
+"""Replay's arrays, and reading them in tensor operations so that it compiles."""
 
-from typing import Any
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
 
+import numpy as np
+
+from rl_toolkit.autodiff import trees
 from rl_toolkit.autodiff.indexing import take_rows
 from rl_toolkit.autodiff.stateful import Stateful
-from rl_toolkit.autodiff.tensor import Tensor, arange, where
-from rl_toolkit.autodiff.variable import RandomStream, Variable, unwritten_zeros
-from rl_toolkit.program.ir import FLOAT32, FLOAT64, INT64, Type
-from rl_toolkit.replay import observations
+from rl_toolkit.autodiff.tensor import Tensor, memory_of, where
+from rl_toolkit.autodiff.variable import Variable, unwritten_zeros
+from rl_toolkit.errors import InputError
+from rl_toolkit.program.ir import BOOL, FLOAT32, INT64, Array, Shape, Type
+from rl_toolkit.replay import memory, observations
 from rl_toolkit.replay.batch import Batch
-from rl_toolkit.replay.priorities import SumTree
+from rl_toolkit.replay.observations import FrameStore, store_for
+
+OLDEST, TOTAL = 0, 1
+"""The places in `Table.cursors`."""
+Discounts = Sequence[float] | Tensor
+"""The powers of gamma, from 0 up: one for each step that a window may span."""
+
+
+@dataclass(frozen=True)
+class RowFormat:
+    """The shapes and dtypes of one transition."""
+
+    outline: trees.Outline
+    leaves: tuple[Type, ...]
+    action: Type
+    mask: Shape | None
+
+    @staticmethod
+    def like(
+        outline: trees.Outline, obs: Sequence[Array], action: Array, mask: Array | None
+    ) -> "RowFormat":
+        return RowFormat(
+            outline,
+            tuple(Type(x.shape, x.dtype) for x in obs),
+            Type(action.shape, FLOAT32 if action.dtype.kind == "f" else INT64),
+            None if mask is None else mask.shape,
+        )
+
+
+def discounts_for(gamma: float, n_steps: int) -> list[float]:
+    return [gamma**k for k in range(n_steps)]
 
 
 class Table(Stateful):
-    """One row per transition. Column "next" holds the row that continues a row's episode, or -1."""
+    """One row per transition. Transitions are numbered for good; n lives in row n % capacity.
+
+    Column "previous" holds the number of the transition that a row continues, and "next" the row
+    that continues it. Both are -1 where there is none.
+    """
+
+    _unlisted = frozenset({"arrays", "stores", "frame_stores"})
 
     def __init__(
-        self,
-        layout: dict[str, Type],
-        outline: Any,
-        leaves: tuple[Type, ...],
-        n_steps: int,
-        gamma: float,
-        stream: RandomStream,
-        tree: SumTree | None,
+        self, form: RowFormat, capacity: int, stack: int = 1, extra_bytes: int = 0
     ) -> None:
+        """Reserves the memory, unless that and `extra_bytes` are more than the machine has."""
+        self.form, self.capacity = form, capacity
+        self.stores = [store_for(str(i), x, capacity, stack) for i, x in enumerate(form.leaves)]
+        self.frame_stores = [x for x in self.stores if isinstance(x, FrameStore)]
+        layout = self._layout()
+        self.nbytes = extra_bytes + sum(x.size * x.dtype.itemsize for x in layout.values())
+        if self.nbytes > (limit := memory.limit()):
+            raise InputError(
+                f"Replay for {capacity:,} transitions needs {self.nbytes / 1e9:,.1f} GB, but this "
+                f"machine has {limit / 1e9:,.1f} GB. Lower `buffer_size` to well under "
+                f"{math.floor(capacity * limit / self.nbytes):,}."
+            )
         self.columns = tuple((name, unwritten_zeros(*type_)) for name, type_ in layout.items())
-        self.outline, self.leaves = outline, leaves
-        self.n_steps, self.gamma = n_steps, gamma
-        self.stream, self.tree = stream, tree
-        self.extent = Variable([0, 0], INT64)  # The oldest row, and how many there are.
-        self.beta = Variable(1.0, FLOAT64)
+        self.cursors = Variable([0, 0], INT64)
+        """The number of the oldest transition that is still held, and of the next to come."""
+        self._attach()
 
-    def draw(self, size: int) -> Batch:
-        fractions = self.stream.uniform((size,), FLOAT64)
-        if self.tree is None:
-            capacity = len(dict(self.columns)["reward"])
-            rows = self.extent[0] + (fractions * self.extent[1]).astype(INT64)
-            return self.gather(where(rows < capacity, rows, rows - capacity))
-        rows = self.tree.find((arange(size) + fractions) / size)
-        mass = take_rows(self.tree.levels[0], rows)
-        share = (mass.min() / mass).astype(FLOAT32).clip(min=1e-30)
-        return self.gather(rows, weight=(share.log() * self.beta.astype(FLOAT32)).exp())
+    def _layout(self) -> observations.Layout:
+        n, action, mask = self.capacity, self.form.action, self.form.mask
+        layout = {
+            "action": Type((n, *action.shape), action.dtype),
+            "reward": Type((n,), FLOAT32),
+            "terminated": Type((n,), BOOL),
+            "previous": Type((n,), INT64),
+            "next": Type((n,), INT64),
+        }
+        if mask is not None:
+            layout |= dict.fromkeys(("mask", "next_mask"), Type((n, *mask), BOOL))
+        for store in self.stores:
+            layout |= store.layout
+        return layout
 
-    def gather(self, rows: Tensor, weight: Tensor | None = None) -> Batch:
-        """A window of up to `n_steps` from each row. It ends early with its episode or the data."""
+    def _attach(self) -> None:
+        self.arrays = {name: memory_of(column) for name, column in self.columns}
+        """The columns' own memory, for writing in place."""
+        for store in self.stores:
+            store.attach(self.arrays)
+
+    def __getstate__(self) -> dict[str, object]:
+        return vars(self) | {"arrays": None}
+
+    def __setstate__(self, state: dict[str, object]) -> None:
+        vars(self).update(state)
+        self._attach()
+
+    @property
+    def held(self) -> range:
+        """The numbers of the transitions that are there."""
+        return range(*memory_of(self.cursors).tolist())
+
+    def hold(self, numbers: range) -> None:
+        """Take these as the transitions that are there, once their rows have been filled."""
+        self.cursors.assign([numbers.start, numbers.stop])
+        rows = np.arange(numbers.start, numbers.stop) % self.capacity
+        previous, following = self.arrays["previous"][rows], self.arrays["next"]
+        linked = previous >= numbers.start
+        following[rows] = -1
+        following[previous[linked] % self.capacity] = rows[linked]
+
+    def clear(self) -> None:
+        cursors = memory_of(self.cursors)
+        cursors[OLDEST] = cursors[TOTAL]
+
+    def gather(self, rows: Tensor, discounts: Discounts, weight: Tensor | None = None) -> Batch:
+        """A window of steps from each row. It ends early with its episode or the data."""
         columns = dict(self.columns)
         last, steps, reward = rows, rows * 0 + 1, take_rows(columns["reward"], rows)
-        for k in range(1, self.n_steps):
+        for k in range(1, len(discounts)):
             following = take_rows(columns["next"], last)
             goes_on = following >= 0
             last, steps = where(goes_on, following, last), steps + goes_on
-            reward = reward + where(goes_on, self.gamma**k * take_rows(columns["reward"], last), 0)
+            reward = reward + where(goes_on, discounts[k] * take_rows(columns["reward"], last), 0)
         masked = "mask" in columns
         return Batch(
-            obs=self.observations("obs", rows),
+            obs=self._observations("obs", rows),
             action=take_rows(columns["action"], rows),
             reward=reward,
-            next_obs=self.observations("next", last),
+            next_obs=self._observations("next", last),
             terminated=take_rows(columns["terminated"], last),
             next_mask=take_rows(columns["next_mask"], last) if masked else None,
-            steps=steps if self.n_steps > 1 else None,
+            steps=steps if len(discounts) > 1 else None,
             weight=weight,
             index=rows,
             mask=take_rows(columns["mask"], rows) if masked else None,
         )
 
-    def observations(self, side: str, rows: Tensor) -> Any:
+    def _observations(self, side: str, rows: Tensor) -> trees.Tree:
         columns = dict(self.columns)
         leaves = (
-            observations.read(columns, side, str(i), x, rows) for i, x in enumerate(self.leaves)
+            observations.read(columns, side, str(i), x, rows)
+            for i, x in enumerate(self.form.leaves)
         )
-        return observations.join(self.outline, leaves)
+        return trees.unflatten(self.form.outline, leaves)

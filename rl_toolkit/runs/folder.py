@@ -3,26 +3,21 @@
 import itertools
 import json
 import logging
-import platform
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from importlib import metadata
 from pathlib import Path
-from typing import Any
 
 import filelock
-import numpy as np
 
 from rl_toolkit.agents.files import AGENT_FILE
 from rl_toolkit.errors import FileError, InputError
-from rl_toolkit.replay import chunks
-from rl_toolkit.replay.buffer import ReplayBuffer
+from rl_toolkit.replay.chunks import files_of
 from rl_toolkit.runs import documents
 from rl_toolkit.runs.recipe import Recipe
 from rl_toolkit.storage import archive
+from rl_toolkit.storage.archive import Document
 from rl_toolkit.storage.atomic import PathLike
-from rl_toolkit.version import __version__
 
 RECIPE_FILE, METRICS_FILE, LAST_FILE = "recipe.toml", "metrics.csv", "last.safetensors"
 SCORE_FILE = "score.json"
@@ -34,12 +29,9 @@ _log = logging.getLogger("rl_toolkit")
 class RunFolder:
     def __init__(self, path: PathLike) -> None:
         self.path = Path(path).absolute()
-        self._checkpoints, self._replay = (
-            self.path / "checkpoints",
-            self.path / "checkpoints" / "replay",
-        )
-        self._kept: Path | None = None  # The checkpoint that was last written or restored.
-        self._chunks: list[dict[str, Any]] = []
+        self._checkpoints = self.path / "checkpoints"
+        self.replay = self._checkpoints / "replay"
+        self._kept: list[Path] = []  # The files of the checkpoint last written or restored.
         self._seen: list[Path] = []
         self._lock = filelock.FileLock(self.path / ".lock", timeout=0, thread_local=False)
 
@@ -84,13 +76,15 @@ class RunFolder:
                 f"Another trainer has written to '{self.path}'. Make a new one with resume=True."
             )
 
-    def latest(self) -> dict[str, Any] | None:
+    def latest(self) -> Document | None:
         """The newest checkpoint that is whole, with all its chunks."""
         self._seen, failures = self._listed(), []
         for path in reversed(self._seen):
             try:
                 state = archive.read(path, "checkpoint")
-                chunks.verify(state["replay"], self._replay)
+                chunks = files_of(state["replay"], self.replay)
+                for chunk in chunks:
+                    archive.read(chunk, "replay")  # Damage must show before anything is restored.
             except archive.NewerFileError:
                 raise
             except FileError as error:
@@ -102,7 +96,7 @@ class RunFolder:
                     failures[0],
                     state["collector"]["count"],
                 )
-            self._kept, self._chunks = path, state["replay"]["chunks"]
+            self._kept = [path, *chunks]
             return state
         if failures:
             raise FileError(
@@ -110,47 +104,23 @@ class RunFolder:
             )
         return None
 
-    def load_replay(self, replay: ReplayBuffer, state: dict[str, Any]) -> None:
-        chunks.load(replay, state["replay"], self._replay)
-
-    def save(self, state: dict[str, Any], replay: ReplayBuffer) -> None:
+    def save(self, state: Document) -> None:
         """Write a checkpoint, then delete all that neither it nor the one before it needs."""
-        saved = chunks.save(replay, self._replay, self._chunks)
         number = int(self._seen[-1].stem) + 1 if self._seen else 1
         path = self._checkpoints / f"{number:08}.safetensors"
-        archive.write(path, "checkpoint", state | {"replay": saved})
-        needed = {
-            path,
-            self._kept,
-            *(self._replay / x["file"] for x in self._chunks + saved["chunks"]),
-        }
-        self._kept, self._chunks = path, saved["chunks"]
+        archive.write(path, "checkpoint", state)
+        before, self._kept = self._kept, [path, *files_of(state["replay"], self.replay)]
+        needed = {*before, *self._kept}
         partial = [*self.path.glob(".partial-*"), *self.path.glob("tensorboard/.partial-*")]
         for old in (
             *self._listed(),
-            *self._replay.glob("*"),
+            *self.replay.glob("*"),
             *self._checkpoints.glob(".*"),
             *partial,
         ):
             if old.is_file() and old not in needed and old.name.startswith(_OURS):
                 old.unlink(missing_ok=True)
         self._seen = self._listed()
-
-
-def machine(device: str, threads: int) -> dict[str, str]:
-    """What bit-for-bit results depend on."""
-    try:
-        from rl_toolkit.devices.llvm.engine import host
-
-        processor = f"{host().cpu}, llvmlite {metadata.version('llvmlite')}"
-    except (ImportError, OSError, RuntimeError):
-        processor = f"{platform.machine()}, without LLVM"
-    versions = {
-        "rl-toolkit": __version__,
-        "numpy": np.__version__,
-        "gymnasium": metadata.version("gymnasium"),
-    }
-    return versions | {"processor": processor, "device": str(device), "threads": str(threads)}
 
 
 def new_folder(recipe: Recipe, parent: PathLike = "runs") -> Path:
@@ -163,7 +133,7 @@ def new_folder(recipe: Recipe, parent: PathLike = "runs") -> Path:
     raise AssertionError
 
 
-def read_score(folder: Path) -> dict[str, Any] | None:
+def read_score(folder: Path) -> Document | None:
     """What `run` found for a finished run. None if it is unfinished, or has been extended since."""
     try:
         score = dict(json.loads((folder / SCORE_FILE).read_bytes()))

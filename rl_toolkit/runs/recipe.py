@@ -181,5 +181,5 @@ class Recipe:
 
 def under_choices(recipe: Recipe, settings: Document) -> Recipe:
     """The recipe with these settings, but for those that the user chose."""
-    chosen = recipe._found_with or recipe._given
+    chosen = recipe._found_with or recipe._given  # noqa: SLF001
     return recipe.replace(**{name: x for name, x in settings.items() if name not in chosen})

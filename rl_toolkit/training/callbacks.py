@@ -2,18 +2,14 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
+
+from rl_toolkit.agents.learning import UpdateResult
+from rl_toolkit.training.evaluation import Evaluation
+from rl_toolkit.training.sources.base import Episode
 
 if TYPE_CHECKING:
-    from rl_toolkit.agents import UpdateResult
-    from rl_toolkit.training.evaluation import Evaluation
     from rl_toolkit.training.trainer import Trainer
-
-
-class Episode(NamedTuple):
-    total_reward: float
-    """The environment's own, before any scaling or clipping."""
-    length: int
 
 
 class Callback:
@@ -36,3 +32,7 @@ class Callback:
 
     def on_end(self, trainer: Trainer) -> None:
         """`run` is ending, for whatever reason."""
+
+
+def overrides(callback: Callback, hook: str) -> bool:
+    return hook in vars(callback) or getattr(type(callback), hook) is not getattr(Callback, hook)

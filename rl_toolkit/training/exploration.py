@@ -1,119 +1,79 @@
 """Chooses the actions of training."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable
-from typing import Any
+from dataclasses import dataclass
 
 import numpy as np
+from numpy.typing import ArrayLike
 
-from rl_toolkit.agents import acting, policy
-from rl_toolkit.agents.agent import DQNAgent
+from rl_toolkit.agents import policy
+from rl_toolkit.agents.acting import greedy_call
+from rl_toolkit.agents.actions import legal_action_at
+from rl_toolkit.agents.parts import AgentParts
 from rl_toolkit.autodiff.prepared import call
 from rl_toolkit.envs.stepping import Stepper
 from rl_toolkit.errors import InputError, brief
-from rl_toolkit.nn import NoisyLinear
 from rl_toolkit.nn.modes import Mode
 from rl_toolkit.program.ir import Array
+from rl_toolkit.replay.transition import PerLane
 from rl_toolkit.runs.config import TrainConfig
+from rl_toolkit.training.plan import Horizon
 
-Rule = Callable[[Array, Array, int, np.random.Generator], Any]
+Rule = Callable[[Array, Array, int, np.random.Generator], ArrayLike]
 """(Q-values, legal actions, step, generator) to action numbers, with one row per environment."""
 
 _BLOCK = 4096
+_GREEDY = 1.0
 
 
-class Explorer:
-    """Random during warm-up, then epsilon-greedy or by the user's rule.
+@dataclass(frozen=True)
+class Strategy:
+    """Random for `warm_up` steps, then epsilon-greedy or by the user's rule."""
 
-    Draws come in blocks that depend on the seed and the step alone, so there is no state to save.
-    """
+    config: TrainConfig
+    horizon: Horizon
+    warm_up: int
+    rule: Rule | None
 
-    def __init__(
-        self, agent: DQNAgent, stepper: Stepper, config: TrainConfig, seed: int, rule: Rule | None
-    ) -> None:
-        self.horizon = 1
-        self._agent, self._stepper, self._config, self._seed, self._rule = (
-            agent,
-            stepper,
-            config,
-            seed,
-            rule,
-        )
-        self._warm_up = config.learning_starts if config.q_lambda is None else 0
-        self._greedy = acting.greedy_call(
-            agent, stepper.lanes, stepper.mask is not None, Mode.NOISY
-        )
-        self._block, self._draws = -1, np.zeros(0)
-        self._listed: list[float] = []
-
-    def epsilon(self, step: Any) -> Any:
-        config = self._config
-        decay = config.exploration_fraction * self.horizon
+    def epsilon(self, step: int | Array) -> Array:
+        start, end = self.config.exploration_initial_eps, self.config.exploration_final_eps
+        decay = self.config.exploration_fraction * self.horizon.steps
         progress = np.minimum(step / decay, 1) if decay else np.ones_like(step)
-        return (
-            config.exploration_initial_eps * (1 - progress)
-            + config.exploration_final_eps * progress
-        )
+        return np.asarray(start * (1 - progress) + end * progress)
 
-    def is_noisy(self) -> bool:
-        """Whether choosing draws weight noise, so that a step cannot be chosen twice alike."""
-        return any(isinstance(part, NoisyLinear) for _, part in self._agent.model._walk())
 
-    def _load(self, block: int) -> None:
-        """For each step and lane: below 1, where among the legal actions to act at random."""
-        lanes = self._stepper.lanes
-        size = max(1, _BLOCK // lanes)
-        steps = (block * size + np.arange(size))[:, None] * lanes
-        chance, place = np.random.default_rng([self._seed, block]).random((2, size, lanes))
-        explores = (steps < self._warm_up) | ((chance < self.epsilon(steps)) & (self._rule is None))
-        self._block, self._draws = block, np.where(explores, place, 1)
-        self._listed = self._draws[:, 0].tolist()
+class Explorer(ABC):
+    """Draws come in blocks that depend on the seed and the step alone, so it has no state."""
 
-    def one(self) -> int:
-        stepper = self._stepper
-        if stepper.count // _BLOCK != self._block:
-            self._load(stepper.count // _BLOCK)
-        place, mask = self._listed[stepper.count % _BLOCK], stepper.mask
-        if place < 1:
-            if mask is None:
-                return int(place * stepper.actions.n)
-            legal = np.flatnonzero(mask)
-            return int(legal[int(place * len(legal))])
-        if self._rule:
-            return int(
-                self._by_rule(
-                    [part[None] for part in stepper.obs], None if mask is None else mask[None]
-                )[0]
-            )
-        return self._greedy.run(stepper.obs if mask is None else [*stepper.obs, mask])[0].item()  # type: ignore[no-any-return]
+    def __init__(self, agent: AgentParts, now: Stepper, strategy: Strategy, seed: int) -> None:
+        self.strategy = strategy
+        self._agent, self._seed, self._lanes, self._rule = agent, seed, now.lanes, strategy.rule
+        self._greedy = greedy_call(agent, now.lanes, now.mask is not None, Mode.NOISY)
+        self._block_size = max(1, _BLOCK // now.lanes)
 
-    def many(self) -> Array:
-        stepper = self._stepper
-        block, at = divmod(stepper.count // stepper.lanes, max(1, _BLOCK // stepper.lanes))
-        if block != self._block:
-            self._load(block)
-        place, mask = self._draws[at], stepper.mask
-        if mask is None:
-            numbers = (place * stepper.actions.n).astype(int)
-        else:
-            mask = mask | ~mask.any(1, keepdims=True)  # Such a lane only waits for its reset.
-            numbers = (mask.cumsum(1) <= (place * mask.sum(1))[:, None]).sum(1)
-        if stepper.count < self._warm_up:
-            return np.asarray(numbers)
-        if self._rule:
-            return self._by_rule(stepper.obs, mask)
-        best: Array = self._greedy.run(stepper.obs if mask is None else [*stepper.obs, mask])[0]
-        return np.asarray(np.where(place < 1, numbers, best))
+    @abstractmethod
+    def act(self, now: Stepper) -> PerLane:
+        """The numbers of the actions to take."""
 
-    def _by_rule(self, parts: list[Array], mask: Array | None) -> Array:
-        assert self._rule
+    def _draws(self, block: int) -> Array:
+        """For each step and lane, how far along the legal actions to act at random, or _GREEDY."""
+        size, strategy = self._block_size, self.strategy
+        steps = (block * size + np.arange(size))[:, None] * self._lanes
+        chance, place = np.random.default_rng([self._seed, block]).random((2, size, self._lanes))
+        explores = steps < strategy.warm_up
+        if strategy.rule is None:
+            explores = explores | (chance < strategy.epsilon(steps))
+        return np.where(explores, place, _GREEDY)
+
+    def _by_rule(self, rule: Rule, parts: list[Array], mask: Array | None, step: int) -> Array:
         q = call(policy.q_values, self._agent, parts, Mode.NOISY).numpy()
-        legal, step = np.ones(q.shape, bool) if mask is None else mask, self._stepper.count
-        chosen = np.asarray(
-            self._rule(q, legal.copy(), step, np.random.default_rng([self._seed, step, 1]))
-        )
-        valid = chosen.shape == q.shape[:1] and chosen.dtype.kind in "iu"
+        legal = np.ones(q.shape, bool) if mask is None else mask
+        generator = np.random.default_rng([self._seed, step, 1])
+        chosen = np.asarray(rule(q, legal.copy(), step, generator))
         if not (
-            valid
+            chosen.shape == q.shape[:1]
+            and chosen.dtype.kind in "iu"
             and ((chosen >= 0) & (chosen < q.shape[1])).all()
             and legal[np.arange(len(q)), chosen].all()
         ):
@@ -122,3 +82,48 @@ class Explorer:
                 f"at step {step} it gave {brief(chosen)}."
             )
         return chosen
+
+
+class SingleExplorer(Explorer):
+    """Works on Python numbers, which for one lane are several times quicker than arrays."""
+
+    _block = -1
+    _places: list[float]
+
+    def act(self, now: Stepper) -> int:
+        if now.count // _BLOCK != self._block:
+            self._block = now.count // _BLOCK
+            self._places = self._draws(self._block)[:, 0].tolist()
+        place, mask = self._places[now.count % _BLOCK], now.mask
+        if place < _GREEDY:
+            if mask is None:
+                return int(place * now.actions.n)
+            legal = np.flatnonzero(mask)
+            return int(legal[int(place * len(legal))])
+        if self._rule:
+            parts, mask = [x[None] for x in now.obs], None if mask is None else mask[None]
+            return int(self._by_rule(self._rule, parts, mask, now.count)[0])
+        number: int = self._greedy.run(now.obs if mask is None else [*now.obs, mask])[0].item()
+        return number
+
+
+class VectorExplorer(Explorer):
+    _block = -1
+    _places: Array
+
+    def act(self, now: Stepper) -> Array:
+        block, at = divmod(now.count // now.lanes, self._block_size)
+        if block != self._block:
+            self._block, self._places = block, self._draws(block)
+        place, mask = self._places[at], now.mask
+        if mask is None:
+            at_random: Array = (place * now.actions.n).astype(int)
+        else:
+            mask = mask | ~mask.any(1, keepdims=True)  # Such a lane only waits for its reset.
+            at_random = legal_action_at(place, mask)
+        if now.count < self.strategy.warm_up:
+            return at_random
+        if self._rule:
+            return self._by_rule(self._rule, now.obs, mask, now.count)
+        (best,) = self._greedy.run(now.obs if mask is None else [*now.obs, mask])
+        return np.where(place < _GREEDY, at_random, best)

@@ -4,7 +4,6 @@ import signal
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
 
 
 @contextmanager
@@ -12,7 +11,7 @@ def deferred(on_signal: Callable[[], None]) -> Iterator[list[int]]:
     """Gives the list of signals so far. A second Ctrl-C interrupts at once, for a stuck step."""
     received: list[int] = []
 
-    def handle(number: int, frame: Any) -> None:
+    def handle(number: int, frame: object) -> None:
         if number == signal.SIGINT and number in received:
             raise KeyboardInterrupt
         received.append(number)

@@ -3,13 +3,13 @@
 import json
 import logging
 import time
-from typing import Any
 
 from rl_toolkit.errors import InputError, brief
-from rl_toolkit.optim import LinearSchedule, Optimizer
+from rl_toolkit.optim import Optimizer
 from rl_toolkit.runs.config import MAX_EPISODE_STEPS
 from rl_toolkit.runs.metrics import COLUMNS, Row
-from rl_toolkit.training.callbacks import Episode
+from rl_toolkit.training import decay
+from rl_toolkit.training.sources.base import Episode
 
 
 class Monitor:
@@ -40,7 +40,7 @@ class Monitor:
         self._add("episode_return", episode.total_reward)
         self._add("episode_length", episode.length)
 
-    def add_own(self, name: str, value: Any) -> None:
+    def add_own(self, name: str, value: float) -> None:
         if not isinstance(name, str) or not 0 < len(name) <= 200 or name in COLUMNS:
             raise InputError(
                 f"{brief(name)} cannot name a metric: use up to 200 characters, and none of "
@@ -82,19 +82,7 @@ class Monitor:
             )
 
     def warn_if_decayed(self, optimizer: Optimizer) -> None:
-        """A run that was extended, or that trains a loaded agent, may hardly learn."""
-        schedule = optimizer._schedule
-        if (
-            isinstance(schedule, LinearSchedule)
-            and not self._told_of_decay
-            and optimizer.lr == schedule.end < schedule.start
-        ):
-            self._told_of_decay = True
-            logging.getLogger("rl_toolkit").warning(
-                "The learning rate has already decayed to %g, and stays there. For a new schedule, "
-                "start a run with --init-from, or set `agent.optimizer.lr`.",
-                schedule.end,
-            )
+        self._told_of_decay = self._told_of_decay or decay.warn_if_over(optimizer)
 
     def state(self) -> str:
         """As text, since the names of metrics are the user's."""

@@ -100,7 +100,7 @@ def run(
     with closing(trainer), closing(plan()) as env:
         trainer.run()
         kept = trainer.best if recipe.keep == "best" else trainer.agent
-        with statistics_of(trainer._collector.stepper.env, env):
+        with statistics_of(trainer.env, env):
             evaluation = play(kept, env, seeds, recipe.eval_max_steps)
     if trainer.out and trainer.finished:
         score = {"mean_return": evaluation.mean, "episodes": len(seeds), "recipe": recipe.to_dict()}

@@ -4,7 +4,6 @@ import os
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -42,7 +41,7 @@ def film(
     with _offscreen(), closing(plan(render_mode="rgb_array")) as env, replacing(path) as partial:
         rate = env.metadata.get("render_fps") or 30
         skip = -(-rate // _GIF_RATE) if form == ".gif" else 1
-        options: dict[str, Any] = (
+        options: dict[str, float] = (
             {"duration": 1000 * skip / rate, "loop": 0}
             if form == ".gif"
             else {"fps": rate, "macro_block_size": 2}

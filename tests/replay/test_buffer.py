@@ -104,11 +104,11 @@ def test_each_frame_is_stored_once_in_its_own_dtype(dtype):
     for transition in stacked_episodes([10, 10], dtype):
         replay.add(*transition)
     assert replay.sample(1).obs.dtype == dtype
-    assert replay._frames[0].count <= 22
+    assert replay._sampler.table.frame_stores[0].count <= 22
 
 
 def test_the_size_of_atari_replay_is_known_first(monkeypatch):
-    monkeypatch.setattr("rl_toolkit.replay.buffer._memory", lambda: 10**9)
+    monkeypatch.setattr("rl_toolkit.replay.memory.limit", lambda: 10**9)
     stack = np.zeros((4, 84, 84), "uint8")
     tracemalloc.start()
     with pytest.raises(rl.InputError, match=r"needs 7\.[1-4] GB.*buffer_size"):
@@ -119,19 +119,21 @@ def test_the_size_of_atari_replay_is_known_first(monkeypatch):
 
 
 def test_a_save_writes_only_what_is_new(tmp_path):
-    replay, saved = (
-        rl.ReplayBuffer(30, seed=0, stacked_frames=4, n_steps=3, prioritized=True),
-        {"chunks": []},
-    )
-    for count, transition in enumerate(stacked_episodes([7] * 10), 1):
+    def opened(transition, **options):
+        replay = rl.ReplayBuffer(30, stacked_frames=4, n_steps=3, prioritized=True, **options)
+        replay.add(*transition)
+        return replay, chunks.StoredReplay(tmp_path, replay._sampler, *[replay._writer] * 2)
+
+    first, *others = stacked_episodes([7] * 10)
+    (replay, stored), saved = opened(first, seed=0), {"chunks": []}
+    for count, transition in enumerate(others, 2):
         replay.add(*transition)
         if count % 10 == 0:
-            earlier, saved = saved["chunks"], chunks.save(replay, tmp_path, saved["chunks"])
+            earlier, saved = saved["chunks"], stored.state()
             new = [x for x in saved["chunks"] if x not in earlier and x["ring"] == "rows"]
             assert sum(x["stop"] - x["start"] for x in new) == 10
-    twin = rl.ReplayBuffer(30, stacked_frames=4, n_steps=3, prioritized=True)
-    twin.add(*transition)
-    chunks.load(twin, saved, tmp_path)
+    twin, stored = opened(first)
+    stored.load(saved)
     np.testing.assert_equal(vars(twin.sample(64)), vars(replay.sample(64)))
 
 
@@ -158,7 +160,7 @@ def test_a_part_filled_tree_stays_exact():
         replay.update_priorities(
             generator.integers(333, size=32) // 2 * 2, 10 ** generator.uniform(-9, 9, 32)
         )
-    tree = replay._table.tree
+    tree = replay._sampler.tree
     assert tree.total().item() == pytest.approx(tree.levels[0].numpy().sum(), rel=1e-14)
     assert tree.find(rl.tensor(np.array([1 - 1e-16, 1.0]))).tolist() == [332, 332]
     batch = replay.sample(5000)
@@ -172,10 +174,10 @@ def test_a_part_filled_tree_stays_exact():
 def test_a_bad_priority_leaves_the_tree_unchanged(index, priority):
     replay = prioritized(10, 5)
     replay.sample(1)
-    before = replay._table.tree.state_dict()
+    before = replay._sampler.tree.state_dict()
     with pytest.raises(rl.InputError):
         replay.update_priorities([0, index], [9, priority])
-    np.testing.assert_equal(replay._table.tree.state_dict(), before)
+    np.testing.assert_equal(replay._sampler.tree.state_dict(), before)
 
 
 def test_a_new_entry_gets_the_largest_priority():
@@ -183,4 +185,4 @@ def test_a_new_entry_gets_the_largest_priority():
     replay.update_priorities([0, 1], [4, 1])
     replay.add([2], 0, 0, [3], False)
     replay.sample(1)
-    assert replay._table.tree.levels[0][:4].tolist() == [2, 1, 2, 0]
+    assert replay._sampler.tree.levels[0][:4].tolist() == [2, 1, 2, 0]

@@ -1,0 +1,121 @@
+"""Samplers choose the rows to learn from, in tensor operations that compile into the update."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+
+import numpy as np
+
+from rl_toolkit.autodiff.indexing import take_rows
+from rl_toolkit.autodiff.prepared import Execution, Prepared, as_arrays, call
+from rl_toolkit.autodiff.stateful import Stateful, variables_in
+from rl_toolkit.autodiff.tensor import Tensor, arange, memory_of, where
+from rl_toolkit.autodiff.variable import RandomStream
+from rl_toolkit.program.ir import FLOAT32, FLOAT64, INT64
+from rl_toolkit.replay.batch import Batch
+from rl_toolkit.replay.priorities import FILL_WIDTH, Priorities, SumTree
+from rl_toolkit.replay.table import OLDEST, TOTAL, Discounts, RowFormat, Table
+from rl_toolkit.storage.archive import Document
+
+
+class Sampler(Stateful, ABC):
+    def __init__(self, table: Table, stream: RandomStream) -> None:
+        self.table, self.stream = table, stream
+
+    def __execution__(self) -> Execution:
+        return Execution()
+
+    @abstractmethod
+    def draw(self, size: int, discounts: Discounts, beta: Tensor) -> Batch:
+        """With replacement. `beta` is the exponent of any importance weights."""
+
+    def catch_up(self) -> None:
+        """Take note of the rows that have come and gone. Call it before `draw`, uncompiled."""
+
+    def reprioritize(self, rows: Tensor, priorities: Tensor) -> None:
+        """Hear how much there was to learn from rows that were drawn."""
+
+    def state(self) -> Document:
+        return {"stream": self.stream.numpy(), "tree": None}
+
+    def load(self, state: Document) -> None:
+        """The table comes first."""
+        self.stream.assign(state["stream"])
+
+
+class Uniform(Sampler):
+    def draw(self, size: int, discounts: Discounts, beta: Tensor) -> Batch:
+        table, fractions = self.table, self.stream.uniform((size,), FLOAT64)
+        oldest, total = table.cursors[OLDEST], table.cursors[TOTAL]
+        rows = oldest % table.capacity + (fractions * (total - oldest)).astype(INT64)
+        return table.gather(where(rows < table.capacity, rows, rows - table.capacity), discounts)
+
+
+class Prioritized(Sampler):
+    """Schaul et al., "Prioritized experience replay", 2016."""
+
+    _unlisted = frozenset({"_known", "_fill"})
+
+    def __init__(self, table: Table, stream: RandomStream, priorities: Priorities) -> None:
+        super().__init__(table, stream)
+        self.tree = SumTree(table.capacity, *priorities)
+        self._known = range(0)  # The transitions that the tree has heard of.
+        self._fill: Prepared | None = None
+
+    def draw(self, size: int, discounts: Discounts, beta: Tensor) -> Batch:
+        rows = self.tree.find((arange(size) + self.stream.uniform((size,), FLOAT64)) / size)
+        mass = take_rows(self.tree.levels[0], rows)
+        share = (mass.min() / mass).astype(FLOAT32).clip(min=1e-30)
+        weight = (share.log() * beta.astype(FLOAT32)).exp()
+        return self.table.gather(rows, discounts, weight)
+
+    def catch_up(self) -> None:
+        known, held = self._known, self.table.held
+        if held == known:
+            return
+        self._known = held
+        # Rows that left early lose their priority. The others have been overwritten.
+        self._set_leaves(max(known.start, held.stop - self.table.capacity), held.start, False)
+        self._set_leaves(max(known.stop, held.start), held.stop, True)
+
+    def _set_leaves(self, start: int, stop: int, present: bool) -> None:
+        for first in range(start, stop, FILL_WIDTH):
+            if self._fill is None:
+                self._fill = Prepared(_fill, self, np.array(0), np.array(1), np.array(True))
+            self._fill.run((first, stop - first, present))
+
+    def reprioritize(self, rows: Tensor, priorities: Tensor) -> None:
+        self.tree.update(rows, priorities)
+
+    def state(self) -> Document:
+        self.catch_up()
+        tree = {path: memory_of(x) for path, x in variables_in(self.tree).items()}
+        return super().state() | {"tree": tree}
+
+    def load(self, state: Document) -> None:
+        super().load(state)
+        self.tree.load_state_dict(state["tree"])
+        self._known = self.table.held
+
+    def __getstate__(self) -> dict[str, object]:
+        return vars(self) | {"_fill": None}
+
+
+def _fill(sampler: Prioritized, start: Tensor, count: Tensor, present: Tensor) -> None:
+    sampler.tree.fill(start, count, present)
+
+
+def sample(sampler: Sampler, size: int, discounts: Sequence[float], beta: float = 1.0) -> Batch:
+    """A batch of arrays, outside any compiled update."""
+    sampler.catch_up()
+    batch: Batch = call(type(sampler).draw, sampler, size, np.array(discounts, FLOAT32), beta)
+    return as_arrays(batch)
+
+
+def open_table(
+    form: RowFormat, capacity: int, stack: int, stream: RandomStream, priorities: Priorities | None
+) -> Sampler:
+    """A new table, under the sampler that reads it."""
+    if priorities is None:
+        return Uniform(Table(form, capacity, stack), stream)
+    table = Table(form, capacity, stack, extra_bytes=SumTree.BYTES_PER_ROW * capacity)
+    return Prioritized(table, stream, priorities)

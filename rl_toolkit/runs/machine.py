@@ -1,0 +1,40 @@
+"""What bit-for-bit results depend on, as a part of a checkpoint."""
+
+import platform
+from importlib import metadata
+
+import numpy as np
+
+from rl_toolkit.agents.parts import AgentParts
+from rl_toolkit.version import __version__
+
+
+def _processor() -> str:
+    try:
+        from rl_toolkit.devices.llvm.engine import host
+
+        return f"{host().cpu}, llvmlite {metadata.version('llvmlite')}"
+    except (ImportError, OSError, RuntimeError):
+        return f"{platform.machine()}, without LLVM"
+
+
+class Machine:
+    def __init__(self, agent: AgentParts) -> None:
+        self._agent = agent
+        self._fixed = {
+            "rl-toolkit": __version__,
+            "numpy": np.__version__,
+            "gymnasium": metadata.version("gymnasium"),
+            "processor": _processor(),
+        }
+
+    def state(self) -> dict[str, str]:
+        agent = self._agent
+        return self._fixed | {"device": str(agent.device), "threads": str(agent.config.threads)}
+
+    def load(self, state: dict[str, str]) -> str | None:
+        now = self.state()
+        unlike = [f"{k} was {v}, now {now.get(k)}" for k, v in state.items() if v != now.get(k)]
+        if unlike:
+            return f"The run goes on, but not bit for bit as it would have: {'; '.join(unlike)}."
+        return None

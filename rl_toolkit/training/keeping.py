@@ -1,0 +1,92 @@
+"""Keeps a run's folder: its checkpoints, and the files for people that follow from them."""
+
+import logging
+
+from rl_toolkit.agents.agent import DQNAgent
+from rl_toolkit.agents.files import AGENT_FILE
+from rl_toolkit.optim import description
+from rl_toolkit.replay.chunks import StoredReplay
+from rl_toolkit.runs import metrics
+from rl_toolkit.runs.checkpoints import Checkpoints, Part
+from rl_toolkit.runs.folder import LAST_FILE, METRICS_FILE, RECIPE_FILE, RunFolder
+from rl_toolkit.runs.machine import Machine
+from rl_toolkit.storage.archive import Document
+from rl_toolkit.storage.atomic import as_bytes, write_text
+from rl_toolkit.training.assemble import Parts, Passed
+from rl_toolkit.training.provenance import Provenance
+
+
+class _Weights:
+    def __init__(self, agent: DQNAgent) -> None:
+        self.state, self.load = agent.state_dict, agent.load_state_dict
+
+
+class _OptimizerSettings:
+    def __init__(self, agent: DQNAgent) -> None:
+        self._agent = agent
+
+    def state(self) -> Document:
+        return description.describe(self._agent.optimizer)
+
+    def load(self, state: Document) -> None:
+        description.restore(self._agent.optimizer, state)
+
+
+class Keeper:
+    def __init__(self, folder: RunFolder, parts: Parts, passed: Passed) -> None:
+        self.folder, self._parts = folder, parts
+        self._provenance = Provenance(parts, passed, folder.path)
+        self._published = 0  # How many rows TensorBoard has been given.
+        named: dict[str, Part] = {
+            "settings": self._provenance,
+            "machine": Machine(parts.agent),
+            "horizon": parts.horizon,
+            "collector": parts.source,
+            "agent": _Weights(parts.agent),
+            "optimizer": _OptimizerSettings(parts.agent),
+            "learner": parts.learner,
+            "monitor": parts.monitor,
+            "selector": parts.selector,
+            "replay": StoredReplay(folder.replay, parts.sampler, parts.writer, parts.users_writer),
+        }
+        self.checkpoints = Checkpoints(folder, named, parts.plan.config.checkpoint_every)
+
+    def open(self, resume: bool) -> None:
+        """Go back to the latest checkpoint, or start the folder if there is none."""
+        with self.folder.locked():
+            self.folder.claim(resume)
+            notices = self.checkpoints.restore()
+            if notices is None:
+                self._write_recipe()
+            elif not self._parts.finished:
+                for notice in notices:
+                    logging.getLogger("rl_toolkit").warning("%s", notice)
+
+    def save(self) -> None:
+        self.checkpoints.save(self._publish)
+
+    def repair(self) -> None:
+        """Publish again if the run was killed between its last checkpoint and those files."""
+        path, rows = self.folder.path, as_bytes(metrics.as_csv(self._parts.monitor.history))
+        present = all((path / name).is_file() for name in (AGENT_FILE, LAST_FILE, METRICS_FILE))
+        if not (present and (path / METRICS_FILE).read_bytes() == rows):
+            self._publish()
+
+    def _write_recipe(self) -> None:
+        write_text(self.folder.path / RECIPE_FILE, self._provenance.recipe_text())
+
+    def _publish(self) -> None:
+        path, parts = self.folder.path, self._parts
+        config, history = parts.plan.config, parts.monitor.history
+        kept = parts.selector.best if config.keep == "best" else None
+        (kept or parts.agent).save(path / AGENT_FILE)
+        parts.agent.save(path / LAST_FILE)
+        self._write_recipe()
+        if config.tensorboard and history[self._published :]:
+            events = path / "tensorboard"
+            stale = [] if self._published else list(events.glob("events.out.tfevents.*.rl-toolkit"))
+            for old in stale:
+                old.unlink()
+            metrics.write_events(events, history[self._published :])
+            self._published = len(history)
+        write_text(path / METRICS_FILE, metrics.as_csv(history))

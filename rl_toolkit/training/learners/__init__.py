@@ -1,0 +1,1 @@
+"""Learners turn stored steps into updates."""
