@@ -115,8 +115,7 @@ def batch(spec: Spec, config: DQNConfig, given: object) -> Batch:
 def _require_discount(gamma: float, summed_with: Raw) -> None:
     if summed_with is None or isinstance(summed_with, Tensor):
         return  # A traced value cannot be read.
-    others = np.ravel(summed_with)
-    if len(others := others[np.abs(others - gamma) > 1e-6]):
+    if others := [x for x in set(np.ravel(summed_with).tolist()) if abs(x - gamma) > 1e-6]:
         raise InputError(
             f"This batch's n-step rewards were summed with gamma {others[0]}, but the agent's is "
             f"{gamma}. Make the buffer with `gamma=agent.config.gamma`, or set `replay.gamma`."

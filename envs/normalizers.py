@@ -17,13 +17,15 @@ def _stacks(env: SomeEnv) -> list[list[SomeEnv]]:
 
 
 def _normalizers(stack: list[SomeEnv]) -> list[SomeEnv]:
-    return [layer for layer in stack if "obs_rms" in vars(layer)]
+    return [layer for layer in stack if hasattr(layer, "obs_rms")]
 
 
 @contextmanager
 def statistics_kept(env: SomeEnv) -> Iterator[None]:
     """Whatever is played inside, the statistics are as before when it ends."""
-    values = (x for stack in _stacks(env) for layer in stack for x in vars(layer).values())
+    # Not through `vars`, after which Python is slower to read an object's attributes.
+    found = (layer for stack in _stacks(env) for layer in stack)
+    values = (getattr(layer, name, None) for layer in found for name in ("obs_rms", "return_rms"))
     before = {x: attributes(x) for x in values if isinstance(x, RunningMeanStd)}
     try:
         yield
@@ -39,10 +41,8 @@ def statistics_of(training: SomeEnv, env: SomeEnv) -> Iterator[None]:
     with ExitStack() as undo:
         for stack in _stacks(env):
             for lender, layer in zip(lenders, _normalizers(stack), strict=False):
-                for name, value in (
-                    ("obs_rms", vars(lender)["obs_rms"]),
-                    ("update_running_mean", False),
-                ):
+                lent = {"obs_rms": lender.obs_rms, "update_running_mean": False}  # type: ignore[union-attr]
+                for name, value in lent.items():
                     undo.callback(setattr, layer, name, getattr(layer, name, True))
                     setattr(layer, name, value)
         yield

@@ -61,6 +61,7 @@ class Prepared:
         self._arguments = map_leaves(_copied, arguments)
         self._staged = _arrays(self._arguments)
         self._call: Call | None = None
+        self._guarded: Call | None = None  # The call, if it rests on more than the epoch.
         self._epoch: object = None
 
     def run(self, values: Sequence[ArrayLike] = ()) -> Sequence[Array]:
@@ -69,15 +70,13 @@ class Prepared:
         The next run may overwrite those.
         """
         compiled = self._call
-        if self._epoch is not Structure.epoch or (
-            compiled and compiled.dependencies.guards and not compiled.current()
-        ):
+        if self._epoch is not Structure.epoch or (self._guarded and not self._guarded.current()):
             compiled = self._bind()
         if len(values) == 1:  # The usual case, for which a loop would cost a tenth of `act`.
             self._staged[0][...] = values[0]
         elif values:
-            for staged, value in zip(self._staged, values, strict=False):
-                staged[...] = value
+            for i, value in enumerate(values):
+                self._staged[i][...] = value
         if compiled is None:
             return self._run_eagerly()
         compiled.run()
@@ -95,6 +94,7 @@ class Prepared:
         for place, value in zip(places, self._staged, strict=True):
             place[...] = value
         self._staged, self._epoch = places, epoch
+        self._guarded = self._call if self._call and self._call.dependencies.guards else None
         return self._call
 
     def _run_eagerly(self) -> list[Array]:

@@ -1,7 +1,5 @@
 """`ReplayBuffer`."""
 
-from dataclasses import replace
-
 import numpy as np
 from numpy.typing import ArrayLike
 
@@ -14,7 +12,7 @@ from rl_toolkit.replay import checking
 from rl_toolkit.replay.batch import Batch
 from rl_toolkit.replay.priorities import Priorities
 from rl_toolkit.replay.samplers import Sampler, open_table, sample
-from rl_toolkit.replay.table import RowFormat, discounts_for
+from rl_toolkit.replay.table import RowFormat
 from rl_toolkit.replay.transition import Transition
 from rl_toolkit.replay.writers import RewardRule, Writer
 from rl_toolkit.settings import number
@@ -122,8 +120,7 @@ class ReplayBuffer:
         )
         if not (self._sampler and len(self)):
             raise InputError("The replay buffer is empty: `add` a transition before you sample.")
-        batch = sample(self._sampler, size, discounts_for(self.gamma, self._n_steps), beta)
-        return replace(batch, gamma=np.full(size, self.gamma)) if self._n_steps > 1 else batch
+        return sample(self._sampler, size, self.gamma, self._n_steps, beta)
 
     def update_priorities(self, index: ArrayLike, priorities: ArrayLike) -> None:
         """Set the priorities of sampled transitions, usually to `abs(result.td_error)`."""

@@ -1,5 +1,7 @@
 """Checks a transition that a user adds, before any of it is stored."""
 
+import math
+
 import numpy as np
 
 from rl_toolkit.autodiff import trees
@@ -12,14 +14,22 @@ from rl_toolkit.replay.transition import Transition
 def in_parts(obs: trees.Tree) -> tuple[trees.Outline, list[Array]]:
     leaves: list[object] = []
     outline = trees.flatten(obs, leaves, trees.records)
-    arrays = map(np.asarray, leaves)
-    return outline, [x.astype(np.float32) if x.dtype == np.float16 else x for x in arrays]
+    return outline, [np.asarray(x) for x in leaves]
+
+
+def _is_finite(x: Array) -> bool:
+    if x.dtype.kind != "f":
+        return x.dtype in DTYPES
+    # For a few numbers, Python is several times quicker than NumPy.
+    return (
+        all(map(math.isfinite, x.ravel().tolist())) if x.size < 32 else bool(np.isfinite(x).all())
+    )
 
 
 def require_finite(**fields: list[Array]) -> None:
     for name, arrays in fields.items():
         for x in arrays:
-            if x.dtype not in DTYPES or (x.dtype.kind == "f" and not np.isfinite(x).all()):
+            if not _is_finite(x):
                 raise InputError(f"`{name}` must hold finite numbers, but has {brief(x)}.")
 
 
@@ -38,12 +48,15 @@ def conform(step: Transition, form: RowFormat) -> None:
         require_same("mask", () if mask is None else mask.shape, form.mask or ())
     step.obs = list(map(_as_stored, step.obs, form.leaves))
     step.next_obs = list(map(_as_stored, step.next_obs, form.leaves))
+    step.action = step.action.astype(form.action.dtype)[()]
     step.reward = float(step.reward)
 
 
 def _as_stored(array: Array, type_: Type) -> Array:
-    stored = array.astype(type_.dtype, copy=False)
-    if stored.dtype.kind != "f" and stored is not array and not np.array_equal(stored, array):
+    if array.dtype == type_.dtype:
+        return array
+    stored = array.astype(type_.dtype)
+    if stored.dtype.kind != "f" and not np.array_equal(stored, array):
         raise InputError(
             f"Replay holds {stored.dtype}, as it was first given, which cannot hold {brief(array)}."
         )

@@ -1,7 +1,7 @@
 """Samplers choose the rows to learn from, in tensor operations that compile into the update."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -13,7 +13,7 @@ from rl_toolkit.autodiff.variable import RandomStream
 from rl_toolkit.program.ir import FLOAT32, FLOAT64, INT64
 from rl_toolkit.replay.batch import Batch
 from rl_toolkit.replay.priorities import FILL_WIDTH, Priorities, SumTree
-from rl_toolkit.replay.table import OLDEST, TOTAL, Discounts, RowFormat, Table
+from rl_toolkit.replay.table import OLDEST, TOTAL, Discounts, RowFormat, Table, discounts_for
 from rl_toolkit.storage.archive import Document
 
 
@@ -58,7 +58,7 @@ class Prioritized(Sampler):
     def __init__(self, table: Table, stream: RandomStream, priorities: Priorities) -> None:
         super().__init__(table, stream)
         self.tree = SumTree(table.capacity, *priorities)
-        self._known = range(0)  # The transitions that the tree has heard of.
+        self._known = [0, 0]  # The table's cursors, as the tree last heard of them.
         self._fill: Prepared | None = None
 
     def draw(self, size: int, discounts: Discounts, beta: Tensor) -> Batch:
@@ -69,18 +69,17 @@ class Prioritized(Sampler):
         return self.table.gather(rows, discounts, weight)
 
     def catch_up(self) -> None:
-        known, held = self._known, self.table.held
-        if held == known:
-            return
-        self._known = held
+        known_oldest, known_total = self._known
+        self._known[:] = oldest, total = self.table.counts
         # Rows that left early lose their priority. The others have been overwritten.
-        self._set_leaves(max(known.start, held.stop - self.table.capacity), held.start, False)
-        self._set_leaves(max(known.stop, held.start), held.stop, True)
+        if oldest > known_oldest and oldest > total - self.table.capacity:
+            self._set_leaves(max(known_oldest, total - self.table.capacity), oldest, False)
+        self._set_leaves(known_total if known_total > oldest else oldest, total, True)
 
     def _set_leaves(self, start: int, stop: int, present: bool) -> None:
+        if self._fill is None:
+            self._fill = Prepared(_fill, self, np.array(0), np.array(1), np.array(True))
         for first in range(start, stop, FILL_WIDTH):
-            if self._fill is None:
-                self._fill = Prepared(_fill, self, np.array(0), np.array(1), np.array(True))
             self._fill.run((first, stop - first, present))
 
     def reprioritize(self, rows: Tensor, priorities: Tensor) -> None:
@@ -94,7 +93,7 @@ class Prioritized(Sampler):
     def load(self, state: Document) -> None:
         super().load(state)
         self.tree.load_state_dict(state["tree"])
-        self._known = self.table.held
+        self._known[:] = self.table.counts
 
     def __getstate__(self) -> dict[str, object]:
         return vars(self) | {"_fill": None}
@@ -104,11 +103,19 @@ def _fill(sampler: Prioritized, start: Tensor, count: Tensor, present: Tensor) -
     sampler.tree.fill(start, count, present)
 
 
-def sample(sampler: Sampler, size: int, discounts: Sequence[float], beta: float = 1.0) -> Batch:
+def sample(sampler: Sampler, size: int, gamma: float, n_steps: int, beta: float = 1.0) -> Batch:
     """A batch of arrays, outside any compiled update."""
     sampler.catch_up()
-    batch: Batch = call(type(sampler).draw, sampler, size, np.array(discounts, FLOAT32), beta)
-    return as_arrays(batch)
+    # One array, since every further argument costs the call a microsecond or two.
+    numbers = np.array([beta, gamma, *discounts_for(gamma, n_steps)])
+    batch: Batch = as_arrays(call(_draw, sampler, size, numbers))
+    return batch
+
+
+def _draw(sampler: Sampler, size: int, numbers: Tensor) -> Batch:
+    beta, gamma, discounts = numbers[0], numbers[1], numbers[2:].astype(FLOAT32)
+    batch = sampler.draw(size, discounts, beta)
+    return batch if batch.steps is None else replace(batch, gamma=gamma.broadcast_to((size,)))
 
 
 def open_table(

@@ -1,5 +1,7 @@
 """Replay's arrays, and reading them in tensor operations so that it compiles."""
 
+from __future__ import annotations
+
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -12,7 +14,7 @@ from rl_toolkit.autodiff.stateful import Stateful
 from rl_toolkit.autodiff.tensor import Tensor, memory_of, where
 from rl_toolkit.autodiff.variable import Variable, unwritten_zeros
 from rl_toolkit.errors import InputError
-from rl_toolkit.program.ir import BOOL, FLOAT32, INT64, Array, Shape, Type
+from rl_toolkit.program.ir import BOOL, DTYPES, FLOAT32, INT64, Array, Shape, Type
 from rl_toolkit.replay import memory, observations
 from rl_toolkit.replay.batch import Batch
 from rl_toolkit.replay.observations import FrameStore, store_for
@@ -35,10 +37,10 @@ class RowFormat:
     @staticmethod
     def like(
         outline: trees.Outline, obs: Sequence[Array], action: Array, mask: Array | None
-    ) -> "RowFormat":
+    ) -> RowFormat:
         return RowFormat(
             outline,
-            tuple(Type(x.shape, x.dtype) for x in obs),
+            tuple(Type(x.shape, x.dtype if x.dtype in DTYPES else FLOAT32) for x in obs),
             Type(action.shape, FLOAT32 if action.dtype.kind == "f" else INT64),
             None if mask is None else mask.shape,
         )
@@ -55,7 +57,7 @@ class Table(Stateful):
     that continues it. Both are -1 where there is none.
     """
 
-    _unlisted = frozenset({"arrays", "stores", "frame_stores"})
+    _unlisted = frozenset({"arrays", "counts", "stores", "frame_stores"})
 
     def __init__(
         self, form: RowFormat, capacity: int, stack: int = 1, extra_bytes: int = 0
@@ -95,11 +97,13 @@ class Table(Stateful):
     def _attach(self) -> None:
         self.arrays = {name: memory_of(column) for name, column in self.columns}
         """The columns' own memory, for writing in place."""
+        self.counts: memoryview[int] = memory_of(self.cursors).data
+        """The cursors' own memory, which is quicker to use than an array."""
         for store in self.stores:
             store.attach(self.arrays)
 
     def __getstate__(self) -> dict[str, object]:
-        return vars(self) | {"arrays": None}
+        return vars(self) | dict.fromkeys(("arrays", "counts"))
 
     def __setstate__(self, state: dict[str, object]) -> None:
         vars(self).update(state)
@@ -108,7 +112,7 @@ class Table(Stateful):
     @property
     def held(self) -> range:
         """The numbers of the transitions that are there."""
-        return range(*memory_of(self.cursors).tolist())
+        return range(*self.counts)
 
     def hold(self, numbers: range) -> None:
         """Take these as the transitions that are there, once their rows have been filled."""
@@ -120,8 +124,7 @@ class Table(Stateful):
         following[previous[linked] % self.capacity] = rows[linked]
 
     def clear(self) -> None:
-        cursors = memory_of(self.cursors)
-        cursors[OLDEST] = cursors[TOTAL]
+        self.counts[OLDEST] = self.counts[TOTAL]
 
     def gather(self, rows: Tensor, discounts: Discounts, weight: Tensor | None = None) -> Batch:
         """A window of steps from each row. It ends early with its episode or the data."""

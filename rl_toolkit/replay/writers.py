@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from rl_toolkit.autodiff.tensor import memory_of
 from rl_toolkit.program.ir import Array
 from rl_toolkit.replay.table import OLDEST, TOTAL, Table
 from rl_toolkit.replay.transition import Transition
@@ -34,20 +33,20 @@ class Writer:
         """The number of the open episode's last transition, or -1."""
         self._scale, self._clip = rewards
         self._arrays = arrays = table.arrays
-        self._action = arrays["action"]
-        self._stores = list(enumerate(table.stores))
+        self._cursors, self._capacity = table.counts, table.capacity
+        self._stores, self._frame_stores = list(enumerate(table.stores)), table.frame_stores
         scalars = [arrays[name] for name in ("reward", "terminated", "previous", "next")]
         # A memoryview sets one number in half the time that NumPy takes.
-        self._views: list[memoryview[Any]] = [
-            x.data for x in (memory_of(table.cursors), self.latest, *scalars)
-        ]
+        self._action: Any = arrays["action"] if table.form.action.shape else arrays["action"].data
+        self._views: list[memoryview[Any]] = [x.data for x in (self.latest, *scalars)]
 
     def __reduce__(self) -> tuple[object, ...]:
         return Writer, (self.table, self.rewards, self.latest)
 
     def write(self, step: Transition) -> None:
-        cursors, latest, rewards, terminals, before, after = self._views
-        oldest, total, capacity = cursors[OLDEST], cursors[TOTAL], len(rewards)
+        latest, rewards, terminals, before, after = self._views
+        cursors, capacity = self._cursors, self._capacity
+        oldest, total = cursors[OLDEST], cursors[TOTAL]
         row, previous, reward = total % capacity, latest[0], step.reward * self._scale
         if total - oldest == capacity:
             cursors[OLDEST] = oldest = oldest + 1
@@ -68,12 +67,12 @@ class Writer:
             store.write(row, earlier, step.obs[i], step.next_obs[i])
         latest[0] = -1 if step.ended else total
         cursors[TOTAL] = total + 1
-        if self.table.frame_stores:
+        if self._frame_stores:
             self._drop_rows_without_frames()
 
     def _drop_rows_without_frames(self) -> None:
-        cursors, capacity = self._views[0], self.table.capacity
-        for store in self.table.frame_stores:
+        cursors, capacity = self._cursors, self._capacity
+        for store in self._frame_stores:
             while store.may_be_lost(cursors[OLDEST] % capacity):
                 cursors[OLDEST] += 1
                 held = cursors[TOTAL] - cursors[OLDEST]
@@ -108,11 +107,11 @@ class VectorWriter:
                 self._each[lane].write(steps.pick(i))
             return
         table, arrays, (scale, clip) = self.table, self.table.arrays, self.rewards
-        held, total = table.held, table.held.stop + len(lanes)
-        oldest = max(held.start, total - table.capacity)
-        numbers, previous = np.arange(held.stop, total), self.latest[lanes]
+        first, total = table.counts[TOTAL], table.counts[TOTAL] + len(lanes)
+        oldest = max(table.counts[OLDEST], total - table.capacity)
+        numbers, previous = np.arange(first, total), self.latest[lanes]
         rows, linked = numbers % table.capacity, previous >= oldest
-        reward = steps.reward * scale
+        reward = steps.reward if scale == 1 else steps.reward * scale
         arrays["action"][rows] = steps.action
         arrays["reward"][rows] = reward.clip(-clip, clip) if clip < math.inf else reward
         arrays["terminated"][rows] = steps.terminated
@@ -124,7 +123,7 @@ class VectorWriter:
         for store, obs, next_obs in zip(table.stores, steps.obs, steps.next_obs, strict=True):
             store.write(rows, -1, obs, next_obs)
         self.latest[lanes] = np.where(steps.ended, -1, numbers)
-        memory_of(table.cursors)[:] = oldest, total
+        table.counts[OLDEST], table.counts[TOTAL] = oldest, total
 
     def cut(self) -> None:
         self.latest[:] = -1

@@ -136,7 +136,7 @@ class _Greedy:
                     "This agent was trained with action masks, but the environment gives none."
                 )
             self._call = greedy_call(self._agent, now.lanes, masked=now.mask is not None)
-        (numbers,) = self._call.run(now.obs if now.mask is None else [*now.obs, now.mask])
+        numbers = self._call.run(now.obs if now.mask is None else [*now.obs, now.mask])[0]
         return (
             now.actions.own[numbers.item()]
             if self._single

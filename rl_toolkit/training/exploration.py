@@ -50,6 +50,7 @@ class Explorer(ABC):
         self.strategy = strategy
         self._agent, self._seed, self._lanes, self._rule = agent, seed, now.lanes, strategy.rule
         self._greedy = greedy_call(agent, now.lanes, now.mask is not None, Mode.NOISY)
+        self._block = -1
         self._block_size = max(1, _BLOCK // now.lanes)
 
     @abstractmethod
@@ -87,14 +88,14 @@ class Explorer(ABC):
 class SingleExplorer(Explorer):
     """Works on Python numbers, which for one lane are several times quicker than arrays."""
 
-    _block = -1
     _places: list[float]
 
     def act(self, now: Stepper) -> int:
-        if now.count // _BLOCK != self._block:
-            self._block = now.count // _BLOCK
+        count = now.count
+        if count // _BLOCK != self._block:
+            self._block = count // _BLOCK
             self._places = self._draws(self._block)[:, 0].tolist()
-        place, mask = self._places[now.count % _BLOCK], now.mask
+        place, mask = self._places[count % _BLOCK], now.mask
         if place < _GREEDY:
             if mask is None:
                 return int(place * now.actions.n)
@@ -108,7 +109,6 @@ class SingleExplorer(Explorer):
 
 
 class VectorExplorer(Explorer):
-    _block = -1
     _places: Array
 
     def act(self, now: Stepper) -> Array:

@@ -1,5 +1,6 @@
 """The training loop."""
 
+from collections.abc import Sequence
 from typing import Protocol
 
 from rl_toolkit.replay.writers import VectorWriter, Writer
@@ -14,7 +15,7 @@ class Watcher(Protocol):
     halted: bool
     on_update: OnUpdate
 
-    def on_episode(self, episode: Episode) -> None: ...
+    def on_episodes(self, episodes: Sequence[Episode]) -> None: ...
 
 
 def train_until(
@@ -35,8 +36,8 @@ def train_until(
         action = explorer.act(now)
         transition = source.step(action)
         writer.write(transition)
-        for episode in source.advance():
-            watcher.on_episode(episode)
+        if episodes := source.advance():
+            watcher.on_episodes(episodes)
 
         if now.count >= learner.due:
             learner.sync(now.count)  # First, so that updates at this step see the new target.

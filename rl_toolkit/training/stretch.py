@@ -3,7 +3,7 @@
 import functools
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from rl_toolkit.errors import DivergenceError
 from rl_toolkit.training import interrupts
@@ -35,9 +35,10 @@ class Stretch:
     def halt(self) -> None:
         self.halted = True
 
-    def on_episode(self, episode: Episode) -> None:
-        self._parts.monitor.add_episode(episode)
-        self._notify("on_episode_end", episode)
+    def on_episodes(self, episodes: Sequence[Episode]) -> None:
+        for episode in episodes:
+            self._parts.monitor.add_episode(episode)
+            self._notify("on_episode_end", episode)
 
     def run(self, stop: int) -> None:
         parts = self._parts

@@ -46,7 +46,10 @@ class ReplayLearner(Learner):
         super().__init__(agent, config, first_round, config.target_update_interval)
         self.target = agent.clone()
         self._sampler, self._horizon = sampler, horizon
-        self._per_round = config.train_freq if config.gradient_steps < 0 else config.gradient_steps
+        self._round = range(
+            config.train_freq if config.gradient_steps < 0 else config.gradient_steps
+        )
+        self._on_processor = agent.device is CPU  # Sampling and learning are then one call.
         sizes = config.batch_size, config.n_steps
         self._fused = Prepared(
             _sample_and_learn, agent, np.ones(()), sampler, *sizes, self.target, self.log
@@ -55,7 +58,7 @@ class ReplayLearner(Learner):
         self._sync = Prepared(_sync, agent, self.target, tau)
 
     def updates_in(self, steps: int) -> int:
-        return (steps - self.config.learning_starts) // self.config.train_freq * self._per_round
+        return (steps - self.config.learning_starts) // self.config.train_freq * len(self._round)
 
     def sync(self, step: int) -> None:
         if self.next_sync <= step:
@@ -63,29 +66,30 @@ class ReplayLearner(Learner):
             interval = self.config.target_update_interval
             self.next_sync = (step // interval + 1) * interval
 
+    def follow_agent(self) -> None:
+        super().follow_agent()
+        self._on_processor = self.agent.device is CPU
+
     def learn(self, step: int, on_update: OnUpdate) -> None:
-        config = self.config
-        # On the processor, sampling and learning are one compiled call.
-        update = self._fused.run if self.agent.device is CPU else self._update_elsewhere
-        beta = [self._beta(step)] if config.prioritized else []
+        beta = (self._beta(step),) if self.config.prioritized else ()
         while self.next_round <= step:
-            self.next_round += config.train_freq
-            for _ in range(self._per_round):
+            self.next_round += self.config.train_freq
+            for _ in self._round:
                 self._sampler.catch_up()
-                figures = update(beta)
+                figures = self._fused.run(beta) if self._on_processor else self._in_two_calls(beta)
                 self.updates += 1
                 if on_update:
                     on_update(learning.as_result(figures))
         self.due = self.next_round if self.next_round < self.next_sync else self.next_sync
 
     def _beta(self, step: int) -> float:
-        return 1 - (1 - self.config.priority_beta) * max(0, 1 - step / self._horizon.steps)
+        left = 1 - step / self._horizon.steps
+        return 1 - (1 - self.config.priority_beta) * left if left > 0 else 1.0
 
-    def _update_elsewhere(self, beta: Sequence[float]) -> Sequence[Array]:
+    def _in_two_calls(self, beta: Sequence[float]) -> Sequence[Array]:
         """Replay stays in main memory, so batches and priorities travel."""
         config, sampler = self.config, self._sampler
-        discounts = discounts_for(self.agent.config.gamma, config.n_steps)
-        batch = sample(sampler, config.batch_size, discounts, *beta)
+        batch = sample(sampler, config.batch_size, self.agent.config.gamma, config.n_steps, *beta)
         summary = call(logged_update, self.agent, batch, self.target, self.log)
         if config.prioritized:
             call(type(sampler).reprioritize, sampler, batch.index, summary.priority.numpy())

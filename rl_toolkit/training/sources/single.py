@@ -28,8 +28,8 @@ class SingleSource(GymnasiumSource):
         self._failed_at: int | None = None  # The count at which the environment's `step` raised.
 
     def step(self, numbers: int) -> Transition:
-        now, action = self.now, self._actions[numbers]
-        obs, mask = now.obs, now.mask
+        now = self.now
+        obs, mask, action = now.obs, now.mask, self._actions[numbers]
         self.disturbed = True  # It stays so if anything raises before `advance` is done.
         try:
             reward, terminated, truncated = now.step(action)

@@ -31,7 +31,8 @@ class VectorSource(GymnasiumSource):
         self._returns += reward * real
         self._lengths += real
         steps = Transition(obs, actions, reward, next_obs, terminated, self._ended, mask, next_mask)
-        return steps if real.all() else steps.pick(real.nonzero()[0])
+        lanes = real.nonzero()[0]
+        return steps if len(lanes) == now.lanes else steps.pick(lanes)
 
     def advance(self) -> Sequence[Episode]:
         self.disturbed = False
