@@ -95,6 +95,31 @@ class Masked(gym.Env):
         return obs, float(action), False, self.state == 4, info
 
 
+class Mixed(gym.Env):
+    """An image, a vector and a mask, so that every setting has something to act on."""
+
+    observation_space = spaces.Dict(
+        image=spaces.Box(0, 255, (3, 3, 2), "uint8"), vector=spaces.Box(0, 1, (2,))
+    )
+    action_space = spaces.Discrete(3)
+
+    def look(self):
+        image = self.np_random.integers(256, size=(3, 3, 2), dtype="uint8")
+        obs = {"image": image, "vector": self.np_random.random(2, "float32")}
+        return obs, {"action_mask": np.arange(3) != self.np_random.integers(3)}
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        return self.look()
+
+    def step(self, action):
+        obs, info = self.look()
+        return obs, float(action), bool(self.np_random.random() < 0.2), False, info
+
+
+gym.register("Mixed-v0", Mixed)
+
+
 class Fixed(nn.Module):
     """The same outputs for every observation."""
 

@@ -17,7 +17,7 @@ from rl_toolkit.envs.kinds import EnvLike, SomeEnv
 from rl_toolkit.envs.making import Blueprint, factory_of, open_env, spaces_of, vectorize
 from rl_toolkit.envs.stepping import Stepper
 from rl_toolkit.errors import InputError
-from rl_toolkit.optim.description import constant_rate, schedule_of
+from rl_toolkit.optim.description import constant_rate, schedule_of, update_count
 from rl_toolkit.replay.priorities import Priorities
 from rl_toolkit.replay.samplers import Sampler, open_table
 from rl_toolkit.replay.table import RowFormat
@@ -89,7 +89,7 @@ def assemble(
         # Weight noise is drawn anew for each choice, so a step cannot be chosen twice alike.
         can_retry = not building.has_noise(agent.model)
         source = SingleSource(env, env_seed, recorded=recorded, can_retry=can_retry)
-    now, origin = source.now, _origin(agent, passed.env, env, config)
+    now, origin = source.now, _origin(agent, passed.env, env)
     masked = agent.spec.masked or now.mask is not None
     agent.spec = replace(agent.spec, masked=masked, origin=origin)
 
@@ -165,10 +165,10 @@ def _sampler(now: Stepper, config: TrainConfig, stack: int, seed: int) -> Sample
     return open_table(form, capacity, stack, RandomStream(seed), priorities)
 
 
-def _origin(agent: DQNAgent, source: EnvLike, env: SomeEnv, config: TrainConfig) -> Document:
+def _origin(agent: DQNAgent, source: EnvLike, env: SomeEnv) -> Document:
     own = {name: value for name, value in agent.spec.origin.items() if name in ("algo", "model")}
-    if "algo" in own and (own["algo"] == "pqn") != (config.q_lambda is not None):
-        del own["algo"]  # It named an earlier run's way to learn.
+    if update_count(agent.optimizer):
+        own.pop("algo", None)  # That was the preset of an earlier run.
     factory = factory_of(source)
     blueprint = factory if isinstance(factory, Blueprint) else blueprint_of(env)
     try:
