@@ -178,7 +178,7 @@ class DQNAgent(AgentParts):
         files.save(self, path)
 
     def __setattr__(self, name: str, value: object) -> None:
-        if name == "config" and "config" in vars(self):
+        if name == "config" and hasattr(self, "spec"):  # Once it is built.
             reconfiguring.make_ready(self, value)
         if name == "spec":
             self._local = _PerThread()  # What `act` had prepared was for the old one.
