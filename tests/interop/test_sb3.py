@@ -11,6 +11,7 @@ import pytest
 from helpers import Sampled
 
 import rl_toolkit as rl
+from rl_toolkit.cli.main import main
 
 SAMPLES = Path(__file__).parents[3] / "shared/data/sb3"
 WEIGHT, BIAS = np.arange(12, dtype="<f4").reshape(4, 3), np.arange(4, dtype="<f4")
@@ -62,6 +63,12 @@ def write_model(module="sb3_contrib.qrdqn.policies", kwargs=None, pickled=None):
         outer.writestr("data", json.dumps(data))
         outer.writestr("policy.pth", inner.getvalue())
     return "model.zip"
+
+
+def test_the_command_prints_the_file_that_it_wrote(capsys):
+    assert main(["import", write_model(), "--out", "agent.safetensors", "--json"]) == 0
+    assert json.loads(capsys.readouterr().out) == {"out": "agent.safetensors"}
+    assert rl.load("agent.safetensors").config.head == "quantile"
 
 
 def test_quantiles_come_before_actions_in_sb3():
