@@ -82,13 +82,7 @@ def assemble(
     env_seed, explorer_seed, replay_seed = derive_seeds(3, plan.seed, TRAINING)
     env = _training_env(passed.env, config, owned)
     building.fit(agent, spaces_of(env))
-    source: Source
-    if isinstance(env, VectorEnv):
-        source = VectorSource(env, env_seed)
-    else:
-        # Weight noise is drawn anew for each choice, so a step cannot be chosen twice alike.
-        can_retry = not building.has_noise(agent.model)
-        source = SingleSource(env, env_seed, recorded=recorded, can_retry=can_retry)
+    source = _source(env, agent, env_seed, recorded)
     now, origin = source.now, _origin(agent, passed.env, env)
     masked = agent.spec.masked or now.mask is not None
     agent.spec = replace(agent.spec, masked=masked, origin=origin)
@@ -102,10 +96,16 @@ def assemble(
     decay.start(agent.optimizer, config.final_learning_rate, learner.updates_in(plan.steps))
 
     table, rewards = sampler.table, RewardRule(config.reward_scale, config.reward_clip or math.inf)
-    strategy, several = (
-        Strategy(config, horizon, warm_up, passed.exploration),
-        isinstance(env, VectorEnv),
-    )
+    strategy = Strategy(config, horizon, warm_up, passed.exploration)
+    explorer: Explorer
+    writer: Writer | VectorWriter
+    if isinstance(env, VectorEnv):
+        explorer = VectorExplorer(agent, now, strategy, explorer_seed)
+        writer = VectorWriter(table, rewards, now.lanes)
+    else:
+        explorer = SingleExplorer(agent, now, strategy, explorer_seed)
+        writer = Writer(table, rewards)
+
     eval_source = factory_of(passed.env) if passed.eval_env is None else passed.eval_env
     eval_env = evaluation_env(eval_source, env, owned) if config.eval_every else None
     return Parts(
@@ -114,11 +114,9 @@ def assemble(
         origin=origin,
         env=env,
         horizon=horizon,
-        explorer=(VectorExplorer if several else SingleExplorer)(
-            agent, now, strategy, explorer_seed
-        ),
+        explorer=explorer,
         source=source,
-        writer=VectorWriter(table, rewards, now.lanes) if several else Writer(table, rewards),
+        writer=writer,
         users_writer=Writer(table, rewards),
         sampler=sampler,
         learner=learner,
@@ -129,7 +127,7 @@ def assemble(
 
 @contextmanager
 def undone_on_failure(agent: DQNAgent) -> Iterator[None]:
-    """A trainer that is refused leaves the agent without its spaces, masks and decay."""
+    """A trainer that is refused leaves the agent's spaces, masks and rate as they were."""
     spec, encoder, optimizer = agent.spec, agent.encoder, agent.optimizer
     rate, schedule = constant_rate(optimizer), schedule_of(optimizer)
     try:
@@ -155,6 +153,13 @@ def _training_env(source: EnvLike, config: TrainConfig, owned: ExitStack) -> Som
             "that size."
         )
     return env
+
+
+def _source(env: SomeEnv, agent: DQNAgent, seed: int, recorded: bool) -> Source:
+    if isinstance(env, VectorEnv):
+        return VectorSource(env, seed)
+    # Weight noise is drawn anew for each choice, so a step cannot be chosen twice alike.
+    return SingleSource(env, seed, recorded=recorded, can_retry=not building.has_noise(agent.model))
 
 
 def _sampler(now: Stepper, config: TrainConfig, stack: int, seed: int) -> Sampler:

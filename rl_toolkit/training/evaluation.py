@@ -137,11 +137,9 @@ class _Greedy:
                 )
             self._call = greedy_call(self._agent, now.lanes, masked=now.mask is not None)
         numbers = self._call.run(now.obs if now.mask is None else [*now.obs, now.mask])[0]
-        return (
-            now.actions.own[numbers.item()]
-            if self._single
-            else now.actions.table[np.asarray(numbers)]
-        )
+        if self._single:
+            return now.actions.own[numbers.item()]
+        return now.actions.table[np.asarray(numbers)]
 
 
 def _lane(stepper: Stepper, i: int) -> tuple[Raw, Array | None]:
