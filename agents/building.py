@@ -16,7 +16,7 @@ from rl_toolkit.autodiff.prepared import as_tensors
 from rl_toolkit.autodiff.stateful import parts_in
 from rl_toolkit.autodiff.variable import seeded
 from rl_toolkit.envs.actions import actions_of
-from rl_toolkit.envs.making import import_object
+from rl_toolkit.envs.blueprints import import_object
 from rl_toolkit.envs.spaces import Spaces
 from rl_toolkit.errors import InputError, brief
 

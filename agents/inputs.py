@@ -9,13 +9,13 @@ from rl_toolkit.envs.actions import actions_of
 from rl_toolkit.envs.kinds import Raw
 from rl_toolkit.envs.spaces import MASK_KEY
 from rl_toolkit.errors import InputError, brief
-from rl_toolkit.program.ir import Array
+from rl_toolkit.program.ir import Array, numbers_in
 from rl_toolkit.replay.batch import Batch
 
 
 def _array(name: str, value: Raw) -> Array:
     try:
-        array = np.asarray(value)
+        array = numbers_in(np.asarray(value))
     except ValueError:
         array = np.array(None)
     if array.dtype.kind not in "biuf":

@@ -20,7 +20,7 @@ from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
 import rl_toolkit as rl
 from rl_toolkit import nn
 from rl_toolkit.agents import DQNAgent
-from rl_toolkit.envs.making import Blueprint
+from rl_toolkit.envs.blueprints import Blueprint
 
 torch.set_num_threads(1)
 CARTPOLE = Blueprint("CartPole-v1")

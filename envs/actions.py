@@ -1,6 +1,7 @@
 """Numbers the actions of a discrete space, and reads masks over them."""
 
 import functools
+import json
 import math
 from collections.abc import Callable
 
@@ -8,27 +9,40 @@ import numpy as np
 from gymnasium import spaces
 
 from rl_toolkit.envs.kinds import Env, Raw
-from rl_toolkit.envs.spaces import Space
-from rl_toolkit.errors import InputError, brief
-from rl_toolkit.program.ir import Array
+from rl_toolkit.envs.spaces import OLD_GYM, Space, is_old_gym
+from rl_toolkit.errors import InputError, UnfitEnvError, brief
+from rl_toolkit.program.ir import Array, numbers_in
 
 MAX_ACTIONS = 65_536
 
 
 def action_space_of(space: object) -> Space:
     if isinstance(space, spaces.Box):
-        raise InputError(
+        raise UnfitEnvError(
             f"The action space {brief(space)} is continuous, and DQN chooses among discrete "
-            "actions. Wrap the environment in gymnasium.wrappers.DiscretizeAction; on the command "
-            """line: --wrappers '[{"DiscretizeAction": {"bins": 5}}]'"""
+            f"actions. {_how_to_discretize(space)}"
         )
+    if is_old_gym(space):
+        raise UnfitEnvError(f"The action space {brief(space)} is one {OLD_GYM}")
     if not isinstance(space, spaces.Discrete | spaces.MultiDiscrete | spaces.MultiBinary):
-        raise InputError(
+        raise UnfitEnvError(
             f"The action space {brief(space)} is not Discrete, MultiDiscrete or MultiBinary."
         )
     found = Space.of(space)
     actions_of(found)
     return found
+
+
+def _how_to_discretize(space: spaces.Box) -> str:
+    size = min(math.prod(space.shape), 64)
+    bins = next((n for n in (5, 3, 2) if n**size <= MAX_ACTIONS), None)
+    if bins is None or not space.is_bounded():
+        return "It is too wide for DiscretizeAction, so choose its actions in an ActionWrapper."
+    wrappers = json.dumps([{"DiscretizeAction": {"bins": bins}}])
+    return (
+        "Wrap the environment in gymnasium.wrappers.DiscretizeAction; on the command line: "
+        f"--wrappers '{wrappers}'"
+    )
 
 
 def mask_method(env: Env) -> Callable[[], Raw] | None:
@@ -77,7 +91,7 @@ class Actions:
             and [np.shape(x)[-1:] for x in mask] == [(n,) for n in self.sizes]
         ):
             return self._combined(np.concatenate(mask, -1), batch)
-        array = np.asarray(mask)
+        array = numbers_in(np.asarray(mask))
         if array.dtype != bool and (
             array.dtype.kind not in "iuf" or ((array != 0) & (array != 1)).any()
         ):

@@ -11,6 +11,7 @@ from rl_toolkit.storage.archive import Document
 
 _MAX_ATTRIBUTE_BYTES = 1 << 20
 _NUMBERS = (bool, int, float)
+GENERATORS = (np.random.Generator, np.random.RandomState, random.Random)
 
 
 def _plain(value: object) -> Document | None:
@@ -18,7 +19,8 @@ def _plain(value: object) -> Document | None:
     if type(value) in _NUMBERS:
         return {"number": value}
     if isinstance(value, np.ndarray | np.generic):
-        fits = value.dtype.kind in "biuf" and value.nbytes <= _MAX_ATTRIBUTE_BYTES
+        storable = value.dtype.kind in "biuf" and value.itemsize <= 8 and value.dtype.isnative
+        fits = storable and value.nbytes <= _MAX_ATTRIBUTE_BYTES
         return (
             {"array" if isinstance(value, np.ndarray) else "scalar": np.array(value)}
             if fits
@@ -28,7 +30,7 @@ def _plain(value: object) -> Document | None:
         return {"generator": value.bit_generator.state}
     if isinstance(value, np.random.RandomState):
         return {"legacy": value.get_state(legacy=False)}
-    if isinstance(value, random.Random):
+    if isinstance(value, random.Random) and not isinstance(value, random.SystemRandom):
         return {"python": value.getstate()}
     if isinstance(value, gym.wrappers.utils.RunningMeanStd):
         return {"statistics": attributes(value)}
@@ -38,6 +40,11 @@ def _plain(value: object) -> Document | None:
 def attributes(owner: object) -> Document:
     """An object's plain attributes. They carry counters and normalisers from episode to episode."""
     return {name: plain for name, value in vars(owner).items() if (plain := _plain(value))}
+
+
+def attribute(owner: object, name: str) -> Document:
+    """As `attributes`, for one of them."""
+    return {name: plain} if (plain := _plain(getattr(owner, name, None))) else {}
 
 
 def set_attributes(owner: object, saved: Document) -> None:

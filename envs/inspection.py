@@ -6,8 +6,8 @@ import gymnasium as gym
 from gymnasium.envs.registration import EnvSpec
 from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv, VectorEnv
 
+from rl_toolkit.envs.blueprints import SIDE_EFFECTS, Blueprint
 from rl_toolkit.envs.kinds import Factory, SomeEnv, layers
-from rl_toolkit.envs.making import SIDE_EFFECTS, Blueprint
 from rl_toolkit.envs.recording import Recorder
 from rl_toolkit.storage.archive import Document
 

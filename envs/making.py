@@ -1,117 +1,17 @@
 """From an id, a factory or an environment to environments that are ready to use."""
 
-import importlib
-import multiprocessing
-import os
-import signal
-import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
-from typing import Any
 
 import gymnasium as gym
-from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
+from gymnasium.vector import VectorEnv
 
-from rl_toolkit.envs import arcade
 from rl_toolkit.envs.actions import action_space_of
-from rl_toolkit.envs.arguments import as_declared
-from rl_toolkit.envs.kinds import Env, EnvLike, Factory, Lanes, SomeEnv
-from rl_toolkit.envs.recording import Recorder
-from rl_toolkit.envs.spaces import Space, Spaces
-from rl_toolkit.errors import InputError, brief, install_line, suggestion
-from rl_toolkit.storage.archive import Document
-
-# These write files or open windows, so a saved file cannot ask for them.
-SIDE_EFFECTS = ("RecordVideo", "HumanRendering")
-
-
-def import_object(name: str) -> Callable[..., Any]:
-    """What `module:attribute` names."""
-    module, _, attribute = name.partition(":")
-    if not module or not attribute or module.startswith("."):
-        raise InputError(f"{brief(name)} must have the form module:name.")
-    try:
-        found = importlib.import_module(module)
-    except ModuleNotFoundError as error:
-        raise InputError(f"Cannot import {brief(name)}: {error}.") from error
-    if not hasattr(found, attribute):
-        raise InputError(f"Module {module} has no `{attribute}`{suggestion(attribute, dir(found))}")
-    named: Callable[..., Any] = getattr(found, attribute)
-    return named
-
-
-@dataclass(frozen=True)
-class Blueprint:
-    """An environment as plain data. Calling it makes one."""
-
-    env: str
-    env_kwargs: Mapping[str, object] = field(default_factory=dict)
-    wrappers: Sequence[Mapping[str, Mapping[str, object]]] = ()
-
-    def __call__(self, **overrides: object) -> Env:
-        arcade.register(self.env)
-        try:
-            with warnings.catch_warnings():
-                # Box2D crashes Python if this warning, which it raises on import, is an error.
-                warnings.filterwarnings("ignore", "builtin type")
-                warnings.filterwarnings("ignore", ".*MinAtar.* is out of date")  # v1 is a variant.
-                env = arcade.make(self.env, self.arguments() | overrides)
-        except gym.error.DependencyNotInstalled as error:
-            hint = install_line("box2d") if "Box2D" in str(error) else str(error)
-            raise InputError(
-                f"{brief(self.env)} needs a package that is missing. {hint}"
-            ) from error
-        except (gym.error.Error, ModuleNotFoundError) as error:
-            raise InputError(f"Cannot make the environment {brief(self.env)}: {error}") from error
-        except (TypeError, ValueError, KeyError) as error:
-            if not (self.env_kwargs or overrides or self.env.count(":") > 1 or self.env[0] in ":."):
-                raise
-            raise InputError(
-                f"Cannot make {brief(self.env)} with these `env_kwargs`: {error}"
-            ) from error
-        for wrapper in self.wrappers:
-            ((name, kwargs),) = wrapper.items()
-            try:
-                env = (wrap := _wrapper(name))(env, **as_declared(kwargs, wrap))
-            except (TypeError, ValueError, AssertionError) as error:
-                raise InputError(f"Cannot apply the wrapper {brief(name)}: {error}") from error
-        return env
-
-    def arguments(self) -> Document:
-        """`env_kwargs`, in the types that the environment declares."""
-        module, _, name = self.env.rpartition(":")
-        if module and self.env_kwargs:
-            importlib.import_module(module)
-        creator = getattr(gym.registry.get(name), "entry_point", None)
-        if isinstance(creator, str) and self.env_kwargs:
-            creator = gym.envs.registration.load_env_creator(creator)
-        return as_declared(self.env_kwargs, creator, gym.make)
-
-    def foreign(self) -> list[str]:
-        """The names in it that are neither Gymnasium's nor ours. Finding them imports nothing."""
-        entry = getattr(gym.registry.get(self.env), "entry_point", None)
-        known = isinstance(entry, str) and entry.startswith(("gymnasium.", "rl_toolkit."))
-        known |= self.env.startswith(("ALE/", "MinAtar/")) and ":" not in self.env
-        names = [name for wrapper in self.wrappers for name in wrapper]
-        wrappers = [x for x in names if not _is_gymnasiums(x) or x in SIDE_EFFECTS]
-        return wrappers if known else [self.env, *wrappers]
-
-
-def _is_gymnasiums(name: str) -> bool:
-    return name in gym.wrappers.__all__ and name[0].isupper()
-
-
-def _wrapper(name: str) -> Callable[..., Env]:
-    short = name.removeprefix("gymnasium.wrappers.")
-    if _is_gymnasiums(short):
-        return import_object(f"gymnasium.wrappers:{short}")
-    if ":" in name or "." in name:
-        return import_object(name if ":" in name else ":".join(name.rsplit(".", 1)))
-    raise InputError(
-        "it is not in gymnasium.wrappers, nor written "
-        f"module:Name{suggestion(name, gym.wrappers.__all__)}"
-    )
+from rl_toolkit.envs.blueprints import Blueprint
+from rl_toolkit.envs.kinds import EnvLike, Factory, SomeEnv
+from rl_toolkit.envs.resetting import mend_resets
+from rl_toolkit.envs.spaces import OLD_GYM, Space, Spaces, is_old_gym
+from rl_toolkit.errors import UnfitEnvError, brief
 
 
 def factory_of(source: EnvLike) -> Factory | None:
@@ -121,18 +21,26 @@ def factory_of(source: EnvLike) -> Factory | None:
     if isinstance(source, str) and source:
         return Blueprint(source)
     if not callable(source):
-        raise InputError(
-            "Expected a Gymnasium environment, a vector environment, an id, or a function that "
-            f"makes one, but got {brief(source)}. Environments must derive from gymnasium.Env."
-        )
+        raise _not_an_environment(source)
     return source
 
 
 def open_env(source: EnvLike) -> SomeEnv:
     env = factory() if (factory := factory_of(source)) else source
     if not isinstance(env, gym.Env | VectorEnv):
-        raise InputError(f"The factory gave {brief(env)}, which is not a Gymnasium environment.")
+        raise _not_an_environment(env)
+    if factory:
+        mend_resets(env)
     return env
+
+
+def _not_an_environment(given: object) -> UnfitEnvError:
+    if is_old_gym(given):
+        return UnfitEnvError(f"{type(given).__name__} is an environment {OLD_GYM}")
+    return UnfitEnvError(
+        "Expected a Gymnasium environment, a vector environment, an id, or a class or function "
+        f"that makes one, but got {brief(given)}. Environments must derive from gymnasium.Env."
+    )
 
 
 @contextmanager
@@ -153,37 +61,7 @@ def spaces_of(env: SomeEnv) -> Spaces:
         else:
             observations, actions = env.observation_space, env.action_space
     except AttributeError as error:
-        raise InputError(
+        raise UnfitEnvError(
             f"The environment must set its two spaces in `__init__`: {error}."
         ) from error
     return Spaces(actions=action_space_of(actions), observations=Space.of(observations))
-
-
-def vectorize(factory: Factory, n: int, mode: str) -> Lanes:
-    """Mode "auto" takes Gymnasium's native vector form where there is one, and else "sync"."""
-    if mode == "auto" and isinstance(factory, Blueprint) and not factory.wrappers:
-        entry = getattr(gym.registry.get(factory.env), "vector_entry_point", None)
-        if isinstance(entry, str) and entry.startswith("gymnasium."):
-            return gym.make_vec(factory.env, n, **factory.arguments())
-    makers = [_Member(factory, lane, mode == "async") for lane in range(n)]
-    if mode == "async":
-        return AsyncVectorEnv(makers, context="spawn", autoreset_mode=AutoresetMode.SAME_STEP)
-    return SyncVectorEnv(makers, autoreset_mode=AutoresetMode.SAME_STEP)
-
-
-@dataclass
-class _Member:
-    factory: Factory
-    lane: int
-    remote: bool
-
-    def __call__(self) -> Env:
-        if self.remote and multiprocessing.current_process().name.startswith("Worker<"):
-            # Signals reach the whole process group, but the trainer decides when to stop.
-            signal.signal(signal.SIGINT, signal.SIG_IGN)
-            if hasattr(os, "setpgrp"):
-                os.setpgrp()
-        env = open_env(self.factory)
-        if isinstance(env, VectorEnv):
-            raise InputError("With `n_envs`, a factory must make one environment at a time.")
-        return Recorder(env, self.lane)

@@ -12,13 +12,17 @@ from gymnasium import spaces
 
 from rl_toolkit.autodiff import trees
 from rl_toolkit.envs.kinds import Raw
-from rl_toolkit.errors import EnvError, InputError, brief
-from rl_toolkit.program.ir import DTYPES, Array, DType, Shape
+from rl_toolkit.errors import EnvError, InputError, UnfitEnvError, brief
+from rl_toolkit.program.ir import DTYPES, Array, DType, Shape, numbers_in
 from rl_toolkit.storage.archive import Document
 
 MASK_KEY = "action_mask"
 Key = str | int
 Reader = Callable[[Raw], list[Array]]
+OLD_GYM = (
+    "of the old `gym` package. Write `import gymnasium as gym` and `from gymnasium import spaces`, "
+    "or wrap the environment with Shimmy."
+)
 
 
 @dataclass(frozen=True)
@@ -58,14 +62,40 @@ class Space:
         if isinstance(space, spaces.Tuple) and len(space):
             return Space("tuple", children=tuple(enumerate(map(Space.of, space.spaces))))
         if isinstance(space, spaces.Dict) and {type(key) for key in space} in ({str}, {int}):
-            return Space(
-                "dict", children=tuple((k, Space.of(space[k])) for k in sorted(space.keys()))
-            )
-        raise InputError(
+            keys = sorted(key for key, part in space.items() if not is_unusable(part))
+            if keys:
+                return Space("dict", children=tuple((key, Space.of(space[key])) for key in keys))
+        if is_old_gym(space):
+            raise UnfitEnvError(f"The space {brief(space)} is one {OLD_GYM}")
+        raise UnfitEnvError(
             f"The space {brief(space)} is not supported. Use Box, Discrete, MultiDiscrete, "
             "MultiBinary, or a Tuple or Dict of those, for example through "
             "gymnasium.wrappers.TransformObservation."
         )
+
+    def unbounded(self) -> spaces.Space[Raw]:
+        """Gymnasium's space for observations as they are stored."""
+        parts = {key: child.unbounded() for key, child in self.children}
+        if self.kind == "dict":
+            return spaces.Dict(parts)  # type: ignore[arg-type]
+        if self.kind == "tuple":
+            return spaces.Tuple(parts.values())
+        if self.kind == "binary":
+            return spaces.MultiBinary(self.shape)
+        if self.kind == "box":
+            return spaces.Box(*self._widest_bounds(), self.shape, self.storage.type)
+        sizes, starts = (np.reshape(x, self.shape) for x in (self.sizes, self.starts))
+        if self.shape:
+            return spaces.MultiDiscrete(sizes, start=starts)
+        return spaces.Discrete(int(sizes), start=int(starts))
+
+    def _widest_bounds(self) -> tuple[float, float]:
+        if self.storage.kind == "f":
+            return -math.inf, math.inf
+        if self.dtype == "bool":
+            return 0, 1
+        limits = np.iinfo(self.dtype)
+        return limits.min, limits.max if self.pixels else limits.max - 1
 
     def to_json(self) -> Document:
         return asdict(self)
@@ -148,6 +178,29 @@ class Space:
         return read
 
 
+def is_old_gym(value: object) -> bool:
+    return any(kind.__module__.startswith("gym.") for kind in type(value).__mro__)
+
+
+def is_unusable(space: object) -> bool:
+    """Whether it is a proper space that no network can take, such as text or a graph."""
+    if isinstance(space, spaces.Dict):
+        return all(map(is_unusable, space.values()))
+    if isinstance(space, spaces.Tuple):
+        return not len(space) or any(map(is_unusable, space.spaces))
+    usable = spaces.Box | spaces.Discrete | spaces.MultiDiscrete | spaces.MultiBinary
+    return isinstance(space, spaces.Space) and not isinstance(space, usable)
+
+
+def left_out(space: object, path: str = "obs") -> Iterator[str]:
+    """Describes each part of a Dict that `Space.of` leaves out."""
+    if is_unusable(space):
+        yield f"{path} ({type(space).__name__})"
+    elif isinstance(space, spaces.Dict | spaces.Tuple):
+        for key, part in space.items() if isinstance(space, spaces.Dict) else enumerate(space):
+            yield from left_out(part, f"{path}[{key!r}]")
+
+
 class Spaces(NamedTuple):
     """Those of one lane of an environment."""
 
@@ -187,6 +240,7 @@ def _reader(path: tuple[Key, ...], space: Space, batch: Shape) -> Callable[[Raw]
         try:
             array = np.array(value)
             if array.dtype != dtype:
+                array = numbers_in(array)
                 if array.dtype.kind not in "biuf":
                     raise TypeError
                 with np.errstate(all="ignore"):

@@ -1,21 +1,20 @@
 """Steps one environment by action number, and checks all that it returns."""
 
 from abc import ABC, abstractmethod
+from typing import NoReturn
 
 import numpy as np
 
 from rl_toolkit.envs.actions import actions_of, mask_method
 from rl_toolkit.envs.kinds import Env, Info, Raw
 from rl_toolkit.envs.making import spaces_of
+from rl_toolkit.envs.resetting import with_full_reset
+from rl_toolkit.envs.results import detached, explained, reset_result, step_result
 from rl_toolkit.envs.spaces import MASK_KEY, Spaces
-from rl_toolkit.errors import EnvError, InputError, brief
+from rl_toolkit.errors import EnvError, InputError
 from rl_toolkit.program.ir import Array
 
 MAX_REWARD = float(np.finfo(np.float32).max)
-OLD_STEP = (
-    "`step` returned four values, as in the old Gym. Gymnasium's returns five: "
-    "(observation, reward, terminated, truncated, info)"
-)
 
 
 class Stepper(ABC):
@@ -29,6 +28,8 @@ class Stepper(ABC):
         self.count = 0  # Steps so far, summed over the lanes.
         self.obs: list[Array] = []
         self.mask: Array | None = None
+        self.truncated: Raw = False  # Of the last step: a boolean, or one per lane.
+        self._info: Info = {}
         self._in_obs = self.space.mask_space is not None
         self._masked: bool | None = None
 
@@ -36,18 +37,20 @@ class Stepper(ABC):
     def reset(self, seed: int | None = None) -> None:
         """Start new episodes in all lanes."""
 
-    def _fault(self, error: Exception, resetting: bool = False) -> EnvError:
-        when = (
-            f"On the reset after step {self.count}"
-            if resetting
-            else f"At step {self.count + self.lanes}"
-        )
-        return EnvError(f"{when}, {error}. This was not stored or learned from.")
+    @abstractmethod
+    def info(self, lane: int = 0) -> Info:
+        """A copy of what the last step gave in that lane."""
 
-    def _unpacked_reset(self, result: object) -> tuple[Raw, Info]:
-        if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], dict)):
-            raise EnvError(f"`reset` must return (observation, info), but gave {brief(result)}.")
-        return result
+    def _refuse(self, error: Exception, resetting: bool = False) -> NoReturn:
+        """Raise an EnvError that says when it happened, unless this is a bug of the user's own."""
+        cause = error if isinstance(error, InputError) else explained(error)
+        if cause is None:
+            raise error
+        when = f"At step {self.count + self.lanes}"
+        if resetting:
+            when = f"On the reset after step {self.count}"
+        message = f"{when}, {cause}. This was not stored or learned from."
+        raise EnvError(message) from (None if cause is error else error)
 
     def _expect_mask(self, present: bool, excused: bool) -> None:
         if self._masked is None:
@@ -66,36 +69,34 @@ class Single(Stepper):
         self.env = env
         self._read = self.space.reader()
         self._method = mask_method(env)
+        self._reset = with_full_reset(env).reset
         self.raw: Raw = None  # The observation as the environment gave it.
 
     def reset(self, seed: int | None = None) -> None:
-        self.raw, info = self._unpacked_reset(self.env.reset(seed=seed))
         try:
+            self.raw, info = reset_result(self._reset(seed=seed))
             self.obs, self.mask = self._read(self.raw), self._read_mask(info, False)
-        except (EnvError, InputError) as error:
-            raise self._fault(error, resetting=True) from None
+        except Exception as error:
+            self._refuse(error, resetting=True)
 
     def step(self, action: Raw) -> tuple[float, bool, bool]:
         """Take one of the environment's own actions. Gives the reward, terminated and truncated."""
         try:
-            self.raw, reward, terminated, truncated, info = self.env.step(action)
-        except ValueError as error:
-            if "expected 5, got 4" not in str(error):
-                raise
-            raise self._fault(EnvError(OLD_STEP)) from None
-        try:
-            if type(reward) is not float:
-                reward = as_reward(reward)
+            self.raw, reward, terminated, truncated, info = step_result(self.env.step(action))
             if not -MAX_REWARD <= reward <= MAX_REWARD:
                 raise EnvError(f"the reward is {reward}")
             obs = self._read(self.raw)
             if self._masked or MASK_KEY in info:
                 self.mask = self._read_mask(info, terminated or truncated)
-        except (EnvError, InputError) as error:
-            raise self._fault(error) from None
-        self.obs = obs
+        except Exception as error:
+            self._refuse(error)
+        self.obs, self._info, self.truncated = obs, info, truncated
         self.count += 1
         return reward, terminated, truncated
+
+    def info(self, lane: int = 0) -> Info:
+        copy: Info = detached(self._info)
+        return copy
 
     def _read_mask(self, info: Info, ended: bool) -> Array | None:
         given = self.raw[MASK_KEY] if self._in_obs else info.get(MASK_KEY)
@@ -108,11 +109,3 @@ class Single(Stepper):
         if not ended and not mask.any():
             raise EnvError("the action mask allows no action, but the episode has not ended")
         return mask
-
-
-def as_reward(reward: Raw) -> float:
-    if isinstance(reward, int | np.number | np.bool) or (
-        isinstance(reward, np.ndarray | float) and np.size(reward) == 1
-    ):
-        return float(np.asarray(reward).item())
-    raise EnvError(f"the reward is {brief(reward)}, which is not one number")

@@ -1,16 +1,19 @@
 """Steps a vector environment, and gives the same transitions in all three autoreset modes."""
 
+import warnings
 from typing import NamedTuple
 
 import numpy as np
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
 
 from rl_toolkit.envs.kinds import Info, Lanes, Raw
+from rl_toolkit.envs.lanes import info_of_lane
 from rl_toolkit.envs.making import spaces_of
 from rl_toolkit.envs.recording import Recorder
+from rl_toolkit.envs.results import detached, explained, reset_result
 from rl_toolkit.envs.spaces import MASK_KEY
-from rl_toolkit.envs.stepping import MAX_REWARD, OLD_STEP, Stepper
-from rl_toolkit.errors import EnvError, InputError
+from rl_toolkit.envs.stepping import MAX_REWARD, Stepper
+from rl_toolkit.errors import EnvError, InputError, UnfitEnvError
 from rl_toolkit.program.ir import Array
 
 
@@ -45,6 +48,13 @@ class _Recorded:
             self._env.envs = self._own
 
 
+def _batch_size(env: Lanes) -> int:
+    """How many lanes `recv` gives: EnvPool keeps that in `config`, and ale-py in an attribute."""
+    if not hasattr(env, "recv"):
+        return env.num_envs
+    return int(getattr(env, "config", vars(env)).get("batch_size", env.num_envs))
+
+
 class Vector(Stepper):
     def __init__(self, env: Lanes) -> None:
         super().__init__(spaces_of(env))
@@ -52,7 +62,7 @@ class Vector(Stepper):
         # Some environments share one metadata dict, so their own attribute comes first.
         declared = env.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP)
         self._mode = AutoresetMode(getattr(inner, "autoreset_mode", declared))
-        self.resetting = np.zeros(self.lanes, bool)
+        self.resetting = self._ended = np.zeros(self.lanes, bool)
         self._read, self._read_one = self.space.reader(self.lanes), self.space.reader()
         self._method = getattr(inner, "action_masks", None)
         self.recorded = isinstance(inner, SyncVectorEnv)
@@ -61,6 +71,11 @@ class Vector(Stepper):
             self.recorded = inner.call("has_wrapper_attr", "snapshot_before_failure")[0]
             if not self.recorded and inner.call("has_wrapper_attr", "action_masks")[0]:
                 self._method = lambda: np.stack(inner.call("action_masks"))
+        if _batch_size(inner) < self.lanes:
+            raise UnfitEnvError(
+                "This vector environment steps only some of its lanes at a time. Make it with "
+                "`batch_size` equal to `num_envs`."
+            )
         if self._method and self._mode is AutoresetMode.SAME_STEP:
             raise InputError(
                 "This vector environment resets before `action_masks()` can be asked about an "
@@ -69,28 +84,25 @@ class Vector(Stepper):
             )
 
     def reset(self, seed: int | list[int] | None = None) -> None:
-        with self._members:
-            raw, info = self._unpacked_reset(self.env.reset(seed=seed))  # type: ignore[arg-type]
         self.resetting = np.zeros(self.lanes, bool)
         try:
+            with self._members, warnings.catch_warnings():
+                warnings.filterwarnings("ignore", "EnvPool seeds are fixed")
+                raw, info = reset_result(self.env.reset(seed=seed))  # type: ignore[arg-type]
             self.obs, self.mask = self._read(raw), self._read_mask(raw, info, self.resetting)
-        except (EnvError, InputError) as error:
-            raise self._fault(error, resetting=True) from None
+        except Exception as error:
+            self._refuse(self._plainest(error), resetting=True)
 
     def step(self, actions: Array) -> Outcome:
         try:
             with self._members:
                 raw, reward, terminated, truncated, info = self.env.step(actions)
-        except ValueError as error:
-            if (cause := self._explain(error)) is None:
-                raise
-            raise self._fault(cause) from None
-        try:
             reward, terminated = np.array(reward, np.float64), np.array(terminated, bool)
             if not np.abs(reward).max() <= MAX_REWARD:
                 lane = int(np.argmin(np.abs(reward) <= MAX_REWARD))
                 raise EnvError(f"the reward of environment {lane} is {reward[lane]}")
-            ended = terminated | np.asarray(truncated, bool)
+            self.truncated, self._info = np.array(truncated, bool), info
+            self._ended = ended = terminated | self.truncated
             waits = ended if self._mode is not AutoresetMode.SAME_STEP else self.resetting
             obs, mask = self._read(raw), self._read_mask(raw, info, waits)
             outcome = Outcome(obs, mask, reward, terminated, ended, ~self.resetting)
@@ -101,10 +113,17 @@ class Vector(Stepper):
                 outcome = self._before_reset(outcome, info)
             elif ended.any():
                 self._reset_lanes(ended)
-        except (EnvError, InputError) as error:
-            raise self._fault(error) from None
+        except Exception as error:
+            self._refuse(self._plainest(error))
         self.count += self.lanes
         return outcome
+
+    def info(self, lane: int = 0) -> Info:
+        batched = self._info
+        if self._mode is AutoresetMode.SAME_STEP and self._ended[lane]:
+            batched = batched.get("final_info", batched)
+        copy: Info = detached(info_of_lane(batched, lane, self.lanes))
+        return copy
 
     def ask_recorders(self, method: str, *arguments: object) -> tuple[Raw, ...]:
         """Each lane's answer, if the lanes are `recorded`."""
@@ -113,16 +132,16 @@ class Vector(Stepper):
         with self._members:
             return inner.call(method, *arguments)
 
-    def _explain(self, error: ValueError) -> EnvError | None:
-        """Gymnasium trips over some faults of an environment before we can see them."""
-        if "expected 5, got 4" in str(error):
-            return EnvError(OLD_STEP)
-        for member in self._members.recorders:
-            try:
-                self._read_one(member.last_obs)
-            except EnvError as cause:
-                return cause
-        return None
+    def _plainest(self, error: Exception) -> Exception:
+        """Gymnasium trips over a faulty observation before we can see it."""
+        if not isinstance(error, EnvError) and explained(error):
+            for member in self._members.recorders:
+                try:
+                    if member.last_obs is not None:
+                        self._read_one(member.last_obs)
+                except EnvError as cause:
+                    return cause
+        return error
 
     def _before_reset(self, outcome: Outcome, info: Info) -> Outcome:
         obs, mask = [x.copy() for x in outcome.obs], outcome.mask

@@ -32,6 +32,10 @@ class EnvError(ToolkitError, ValueError):
     """An environment returned something that breaks Gymnasium's contract."""
 
 
+class UnfitEnvError(EnvError, InputError):
+    """An environment is of a kind that cannot be trained on, so it is refused before any work."""
+
+
 class DivergenceError(ToolkitError, FloatingPointError):
     """A loss or gradient stopped being finite. The update was not applied."""
 

@@ -39,6 +39,28 @@ class Counting(gym.Env):
         return self.state, self.reward, ended and not self.truncates, ended and self.truncates, {}
 
 
+class Walk(gym.Env):
+    """Pays `pay` for each of its `length` steps. Subclasses change what it shows and tells."""
+
+    observation_space, action_space = spaces.Box(-99, 99, (3,)), spaces.Discrete(2)
+    pay, length = 1.0, 5
+
+    def look(self):
+        return np.full(3, self.t, "float32")
+
+    def notes(self):
+        return {}
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.t = 0
+        return self.look(), {}
+
+    def step(self, action):
+        self.t += 1
+        return self.look(), self.pay, self.t >= self.length, False, self.notes()
+
+
 class Sampled(gym.Env):
     """Any pair of spaces, with random observations."""
 

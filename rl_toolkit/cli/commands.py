@@ -14,7 +14,7 @@ from rl_toolkit.agents.files import AGENT_FILE
 from rl_toolkit.agents.loading import SavedAgent
 from rl_toolkit.cli.output import say
 from rl_toolkit.cli.progress import Progress
-from rl_toolkit.envs.making import Blueprint
+from rl_toolkit.envs.blueprints import Blueprint
 from rl_toolkit.errors import InputError, require
 from rl_toolkit.runs.folder import new_folder
 from rl_toolkit.runs.recipe import Recipe, clean

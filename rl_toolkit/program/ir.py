@@ -24,6 +24,14 @@ DTYPES = frozenset(
 )
 
 
+def numbers_in(array: Array) -> Array:
+    """An array of objects, as a row of a mixed table gives, in a numeric dtype if it has one."""
+    if array.dtype != object or not all(hasattr(x, "__float__") for x in array.flat):
+        return array
+    plain = np.array(array.tolist())
+    return plain.astype(FLOAT64) if plain.dtype == object else plain
+
+
 class Type(NamedTuple):
     shape: Shape
     dtype: DType

@@ -6,15 +6,18 @@ import numpy as np
 
 from rl_toolkit.autodiff import trees
 from rl_toolkit.errors import InputError, brief
-from rl_toolkit.program.ir import DTYPES, Array, Type
+from rl_toolkit.program.ir import DTYPES, Array, Type, numbers_in
 from rl_toolkit.replay.table import RowFormat
 from rl_toolkit.replay.transition import Transition
 
 
 def in_parts(obs: trees.Tree) -> tuple[trees.Outline, list[Array]]:
+    """Text under a dict's keys is left out, as it is by the agent."""
+    if isinstance(obs, dict):
+        obs = {key: value for key, value in obs.items() if not isinstance(value, str)}
     leaves: list[object] = []
     outline = trees.flatten(obs, leaves, trees.records)
-    return outline, [np.asarray(x) for x in leaves]
+    return outline, [numbers_in(np.asarray(x)) for x in leaves]
 
 
 def _is_finite(x: Array) -> bool:

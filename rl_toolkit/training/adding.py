@@ -6,8 +6,8 @@ from numpy.typing import ArrayLike
 from rl_toolkit.agents.parts import AgentParts
 from rl_toolkit.envs.actions import actions_of
 from rl_toolkit.envs.kinds import Raw
+from rl_toolkit.envs.results import as_reward
 from rl_toolkit.envs.spaces import MASK_KEY, Spaces
-from rl_toolkit.envs.stepping import as_reward
 from rl_toolkit.errors import EnvError, InputError, brief
 from rl_toolkit.program.ir import Array
 from rl_toolkit.replay.buffer import ReplayBuffer

@@ -12,9 +12,11 @@ from gymnasium.vector import VectorEnv
 from rl_toolkit.agents import building
 from rl_toolkit.agents.agent import DQNAgent
 from rl_toolkit.autodiff.variable import RandomStream
+from rl_toolkit.envs.blueprints import Blueprint
 from rl_toolkit.envs.inspection import blueprint_of, stack_size
 from rl_toolkit.envs.kinds import EnvLike, SomeEnv
-from rl_toolkit.envs.making import Blueprint, factory_of, open_env, spaces_of, vectorize
+from rl_toolkit.envs.lanes import vectorize
+from rl_toolkit.envs.making import factory_of, open_env, spaces_of
 from rl_toolkit.envs.stepping import Stepper
 from rl_toolkit.errors import InputError
 from rl_toolkit.optim.description import constant_rate, schedule_of, update_count

@@ -10,7 +10,8 @@ from rl_toolkit.agents.building import OwnParts, build, fit
 from rl_toolkit.agents.config import ENCODER_SETTINGS, HEAD_SETTINGS, NETWORK_SETTINGS
 from rl_toolkit.agents.loading import SavedAgent
 from rl_toolkit.agents.spec import Spec
-from rl_toolkit.envs.making import Blueprint, opened, spaces_of
+from rl_toolkit.envs.blueprints import Blueprint
+from rl_toolkit.envs.making import opened, spaces_of
 from rl_toolkit.envs.normalizers import statistics_of
 from rl_toolkit.errors import InputError, brief
 from rl_toolkit.runs.folder import SCORE_FILE, read_score

@@ -8,7 +8,7 @@ from rl_toolkit.agents.agent import DQNAgent
 from rl_toolkit.agents.building import OwnParts
 from rl_toolkit.agents.loading import SavedAgent
 from rl_toolkit.devices import find_device
-from rl_toolkit.envs.making import Blueprint
+from rl_toolkit.envs.blueprints import Blueprint
 from rl_toolkit.errors import InputError
 from rl_toolkit.runs.folder import RECIPE_FILE
 from rl_toolkit.runs.recipe import clean

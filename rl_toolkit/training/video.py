@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from rl_toolkit.agents.agent import DQNAgent
-from rl_toolkit.envs.making import Blueprint
+from rl_toolkit.envs.blueprints import Blueprint
 from rl_toolkit.errors import InputError, require
 from rl_toolkit.storage.atomic import PathLike, replacing
 from rl_toolkit.training.evaluation import play

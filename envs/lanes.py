@@ -1,0 +1,127 @@
+"""Makes a vector of environments, which works with any environment that works alone."""
+
+import inspect
+import multiprocessing
+import os
+import pickle
+import signal
+from dataclasses import dataclass
+
+import gymnasium as gym
+import numpy as np
+from gymnasium.envs.registration import EnvSpec, load_env_creator
+from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
+
+from rl_toolkit.envs.actions import actions_of
+from rl_toolkit.envs.blueprints import Blueprint
+from rl_toolkit.envs.kinds import Env, Factory, Info, Lanes, Raw
+from rl_toolkit.envs.making import open_env, spaces_of
+from rl_toolkit.envs.recording import Recorder
+from rl_toolkit.envs.spaces import MASK_KEY
+from rl_toolkit.errors import InputError, brief
+
+_SEALED = "sealed"
+
+
+def vectorize(factory: Factory, n: int, mode: str) -> Lanes:
+    """Mode "auto" takes Gymnasium's native vector form where there is one, and else "sync"."""
+    spec = factory.registration() if isinstance(factory, Blueprint) else None
+    if mode == "auto" and spec and isinstance(factory, Blueprint) and _is_native(factory, spec):
+        return gym.make_vec(spec.id, n, **factory.arguments())
+    remote = mode == "async"
+    makers = [_Member(factory, lane, remote, spec) for lane in range(n)]
+    if remote:
+        return AsyncVectorEnv(makers, context="spawn", autoreset_mode=AutoresetMode.SAME_STEP)
+    return SyncVectorEnv(makers, autoreset_mode=AutoresetMode.SAME_STEP)
+
+
+def _is_native(blueprint: Blueprint, spec: EnvSpec) -> bool:
+    """Whether Gymnasium has a vector form of it, in which its arguments mean the same."""
+    entry, arguments = spec.vector_entry_point, blueprint.arguments()
+    if blueprint.wrappers or not (isinstance(entry, str) and entry.startswith("gymnasium.")):
+        return False
+    known = inspect.signature(load_env_creator(entry)).parameters.keys()
+    return arguments.keys() <= known and arguments.get("max_episode_steps", 1) not in (-1, None)
+
+
+@dataclass
+class _Member:
+    factory: Factory
+    lane: int
+    remote: bool
+    registration: EnvSpec | None
+
+    def __call__(self) -> Env:
+        if self.remote and multiprocessing.current_process().name.startswith("Worker<"):
+            # Signals reach the whole process group, but the trainer decides when to stop.
+            signal.signal(signal.SIGINT, signal.SIG_IGN)
+            if hasattr(os, "setpgrp"):
+                os.setpgrp()
+            if self.registration:  # A new process has not run the user's `register`.
+                gym.registry.setdefault(self.registration.id, self.registration)
+        env = open_env(self.factory)
+        if isinstance(env, VectorEnv):
+            raise InputError("With `n_envs`, a factory must make one environment at a time.")
+        return Lane(env, self.lane)
+
+
+class Lane(Recorder):
+    """Gives Gymnasium only what it can batch: arrays of the space's dtypes, and a sealed `info`."""
+
+    def __init__(self, env: Env, lane: int = 0) -> None:
+        super().__init__(env, lane)
+        self._space, actions = spaces_of(env)
+        self._read, self._own_actions = self._space.reader(), actions_of(actions)
+        self.observation_space = self._space.unbounded()
+        self.metadata = dict(env.metadata)  # A vector environment writes to it.
+
+    def reset(self, *, seed: int | None = None, options: Info | None = None) -> tuple[Raw, Info]:
+        obs, info = super().reset(seed=seed, options=options)
+        return self._space.join(self._read(obs)), self._with_mask_only(info)
+
+    def step(self, action: Raw) -> tuple[Raw, float, bool, bool, Info]:
+        obs, reward, terminated, truncated, info = super().step(action)
+        if info:
+            info = self._with_mask_only(info) | {_SEALED: _Sealed(info)}
+        return self._space.join(self._read(obs)), reward, terminated, truncated, info
+
+    def _with_mask_only(self, info: Info) -> Info:
+        if (mask := info.get(MASK_KEY)) is None or self._space.mask_space:
+            return {}
+        return {MASK_KEY: self._own_actions.mask(mask).reshape(self._own_actions.sizes)}
+
+
+@dataclass
+class _Sealed:
+    info: Info
+
+    def __reduce__(self) -> tuple[type, tuple[Info]]:
+        return _Sealed, ({key: _portable(value) for key, value in self.info.items()},)
+
+
+def _portable(value: object) -> object:
+    """What cannot leave a worker's process arrives as text."""
+    try:
+        pickle.dumps(value)
+    except Exception:
+        return brief(value)
+    return value
+
+
+def info_of_lane(batched: Info, lane: int, lanes: int) -> Info:
+    """One environment's `info`, from that of a vector. A key `_x` says which lanes gave `x`."""
+    sealed = batched.get(_SEALED)
+    if sealed is not None and isinstance(sealed[lane], _Sealed):
+        return dict(sealed[lane].info)
+    own: Info = {}
+    for key, value in batched.items():
+        is_marker = isinstance(key, str) and key.startswith("_") and key[1:] in batched
+        given = batched.get(f"_{key}")
+        if is_marker or key in ("final_obs", "final_info") or not (given is None or given[lane]):
+            continue
+        if isinstance(value, dict):
+            own[key] = info_of_lane(value, lane, lanes)
+        else:
+            per_lane = isinstance(value, np.ndarray) and value.shape[:1] == (lanes,)
+            own[key] = value[lane] if per_lane else value
+    return own
