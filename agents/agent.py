@@ -12,6 +12,7 @@ from rl_toolkit import nn, optim
 from rl_toolkit.agents import building, files, inputs, learning, policy, reconfiguring
 from rl_toolkit.agents.acting import SingleActor, layout_of
 from rl_toolkit.agents.config import DQNConfig
+from rl_toolkit.agents.encoding import require_clear_layouts
 from rl_toolkit.agents.networks import Features
 from rl_toolkit.agents.parts import AgentParts, LossFunction, mark_masked
 from rl_toolkit.agents.spec import Spec
@@ -21,6 +22,7 @@ from rl_toolkit.autodiff.stateful import reseed
 from rl_toolkit.autodiff.tensor import Tensor
 from rl_toolkit.devices import find_device
 from rl_toolkit.envs.actions import actions_of
+from rl_toolkit.envs.inspection import note_left_out
 from rl_toolkit.envs.kinds import EnvLike, Raw
 from rl_toolkit.envs.making import opened, spaces_of
 from rl_toolkit.errors import InputError, expect_instance
@@ -87,18 +89,18 @@ class DQNAgent(AgentParts):
         """
         with opened(env) as made:
             spaces = spaces_of(made)
+            note_left_out(made)
         if model is not None and features is not None:
             raise InputError("Give `model`, which is the whole network, or `features`, not both.")
-        if model is None:
-            spec = Spec(spaces, network="features" if features else "built-in")
-        else:
-            spec = Spec(spaces, network="model")
         config = DQNConfig() if config is None else config
         expect_instance("config", config, DQNConfig)
+        require_clear_layouts(spaces.observations, config)
         own = building.OwnParts(
             model=model, features=features, optimizer=optimizer, loss_fn=loss_fn
         )
-        return building.build(cls, spec, config, own, device=device, seed=seed)
+        return building.build(
+            cls, Spec(spaces, network=own.network), config, own, device=device, seed=seed
+        )
 
     def act(self, obs: Raw, epsilon: float = 0.0, mask: Raw = None) -> Raw:
         """The best legal action for one observation, or an array of them for a batch.

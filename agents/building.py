@@ -3,7 +3,7 @@
 import copy
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import TypeVar
+from typing import Literal, TypeVar
 
 from rl_toolkit import nn, optim
 from rl_toolkit.agents import policy
@@ -39,6 +39,12 @@ class OwnParts:
     features: Features | None = None
     optimizer: optim.Optimizer | None = None
     loss_fn: LossFunction | None = None
+
+    @property
+    def network(self) -> Literal["built-in", "features", "model"]:
+        if self.model is not None or self.model_factory:
+            return "model"
+        return "features" if self.features else "built-in"
 
 
 def build(

@@ -53,12 +53,33 @@ def _image_layout(space: Space, setting: str) -> str | None:
     if setting != "auto":
         return setting
     if first == last:
-        raise InputError(
-            f"Observations of shape {shape} could have their channels first or last. Set "
-            "`image_layout` to channels_first or channels_last, or to flat if they are no images."
-        )
+        raise _layout_needed(shape)
     channels_last = first == middle or (middle != last and last < first)
     return "channels_last" if channels_last else "channels_first"
+
+
+def _is_ambiguous(shape: Shape) -> bool:
+    """With no two sides equal, only an end that is far shorter than the rest is the channels."""
+    first, middle, last = shape[-3:]
+    channels, side = min(first, last), min(middle, max(first, last))
+    return middle not in (first, last) and side < channels * (2 if channels <= 4 else 4)
+
+
+def require_clear_layouts(space: Space, config: DQNConfig) -> None:
+    """For new agents only. A saved one keeps the layout that it learned with."""
+    if config.image_layout != "auto":
+        return
+    for path, leaf in space.leaves():
+        is_image = len(leaf.shape) > 2 and path[:1] != (MASK_KEY,) and _image_layout(leaf, "auto")
+        if is_image and _is_ambiguous(leaf.shape):
+            raise _layout_needed(leaf.shape)
+
+
+def _layout_needed(shape: Shape) -> InputError:
+    return InputError(
+        f"Observations of shape {shape} could have their channels first or last. Set "
+        "`image_layout` to channels_first or channels_last, or to flat if they are no images."
+    )
 
 
 def _image_shape(shape: Shape, layout: str) -> Shape:

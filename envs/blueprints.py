@@ -1,96 +1,242 @@
 """An environment as plain data: its name, arguments and wrappers."""
 
 import importlib
+import inspect
+import json
+import sys
 import warnings
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
+from types import ModuleType
 from typing import Any
 
 import gymnasium as gym
+from gymnasium.envs.registration import EnvSpec, load_env_creator
 
-from rl_toolkit.envs import arcade
+from rl_toolkit.envs import arcade, registry
 from rl_toolkit.envs.arguments import as_declared
-from rl_toolkit.envs.kinds import Env
-from rl_toolkit.errors import InputError, brief, install_line, suggestion
+from rl_toolkit.envs.kinds import Env, SomeEnv
+from rl_toolkit.envs.resetting import mend_resets
+from rl_toolkit.envs.spaces import OLD_GYM, is_old_gym
+from rl_toolkit.errors import InputError, UnfitEnvError, brief, install_line, suggestion
 from rl_toolkit.storage.archive import Document
 
 # These write files or open windows, so a saved file cannot ask for them.
 SIDE_EFFECTS = ("RecordVideo", "HumanRendering")
+Creator = Callable[..., SomeEnv]
+
+
+def _import_module(name: str) -> ModuleType:
+    """The module of `module:attribute`."""
+    module, _, attribute = name.partition(":")
+    if not module or not attribute or module.startswith(".") or ":" in attribute:
+        raise InputError(f"{brief(name)} must have the form module:name.")
+    try:
+        return importlib.import_module(module)
+    except ModuleNotFoundError as error:
+        hint = " Name a module without its folder and `.py`." if module.endswith(".py") else ""
+        raise InputError(f"Cannot import {brief(name)}: {error}.{hint}") from error
 
 
 def import_object(name: str) -> Callable[..., Any]:
     """What `module:attribute` names."""
-    module, _, attribute = name.partition(":")
-    if not module or not attribute or module.startswith("."):
-        raise InputError(f"{brief(name)} must have the form module:name.")
-    try:
-        found = importlib.import_module(module)
-    except ModuleNotFoundError as error:
-        raise InputError(f"Cannot import {brief(name)}: {error}.") from error
-    if not hasattr(found, attribute):
-        raise InputError(f"Module {module} has no `{attribute}`{suggestion(attribute, dir(found))}")
-    named: Callable[..., Any] = getattr(found, attribute)
+    module, attribute = _import_module(name), name.partition(":")[2]
+    if not hasattr(module, attribute):
+        raise InputError(
+            f"Module {module.__name__} has no `{attribute}`{suggestion(attribute, dir(module))}"
+        )
+    named: Callable[..., Any] = getattr(module, attribute)
     return named
 
 
 @dataclass(frozen=True)
 class Blueprint:
-    """An environment as plain data. Calling it makes one."""
+    """Calling it makes an environment."""
 
-    env: str
+    env: str | Creator
+    """An id, `module:id`, `module:Name`, or the class or function itself."""
     env_kwargs: Mapping[str, object] = field(default_factory=dict)
     wrappers: Sequence[Mapping[str, Mapping[str, object]]] = ()
+    raw_frames: bool = False
+    """Whether an Atari game goes without our preprocessing, whatever its wrappers."""
 
-    def __call__(self, **overrides: object) -> Env:
-        arcade.register(self.env)
-        try:
-            with warnings.catch_warnings():
-                # Box2D crashes Python if this warning, which it raises on import, is an error.
-                warnings.filterwarnings("ignore", "builtin type")
-                warnings.filterwarnings("ignore", ".*MinAtar.* is out of date")  # v1 is a variant.
-                env = arcade.make(self.env, self.arguments() | overrides)
-        except gym.error.DependencyNotInstalled as error:
-            hint = install_line("box2d") if "Box2D" in str(error) else str(error)
-            raise InputError(
-                f"{brief(self.env)} needs a package that is missing. {hint}"
-            ) from error
-        except (gym.error.Error, ModuleNotFoundError) as error:
-            raise InputError(f"Cannot make the environment {brief(self.env)}: {error}") from error
-        except (TypeError, ValueError, KeyError) as error:
-            if not (self.env_kwargs or overrides or self.env.count(":") > 1 or self.env[0] in ":."):
-                raise
-            raise InputError(
-                f"Cannot make {brief(self.env)} with these `env_kwargs`: {error}"
-            ) from error
+    def __call__(self, **overrides: object) -> SomeEnv:
+        with warnings.catch_warnings():
+            # Box2D crashes Python if this warning, which it raises on import, is an error.
+            warnings.filterwarnings("ignore", "builtin type")
+            warnings.filterwarnings("ignore", ".*MinAtar.* is out of date")  # v1 is a variant.
+            env = self._make(overrides)
+        require_environment(env)
         for wrapper in self.wrappers:
             ((name, kwargs),) = wrapper.items()
             try:
                 env = (wrap := _wrapper(name))(env, **as_declared(kwargs, wrap))
             except (TypeError, ValueError, AssertionError) as error:
                 raise InputError(f"Cannot apply the wrapper {brief(name)}: {error}") from error
+        mend_resets(env)
         return env
 
-    def registration(self) -> gym.envs.registration.EnvSpec | None:
-        return gym.registry.get(self.env.rpartition(":")[2])
+    def _make(self, overrides: Document) -> SomeEnv:
+        try:
+            source, kwargs = self._source(), self.arguments() | overrides
+            if callable(source):
+                return _create(source, kwargs)
+            return arcade.make(source, kwargs, raw_frames=self._has_own_preprocessing())
+        except gym.error.DependencyNotInstalled as error:
+            hint = install_line("box2d") if "Box2D" in str(error) else str(error)
+            raise InputError(f"{self} needs a package that is missing. {hint}") from error
+        except InputError:
+            raise
+        except (gym.error.Error, ModuleNotFoundError) as error:
+            raise InputError(f"Cannot make the environment {self}: {error}") from error
+        except (TypeError, ValueError, KeyError, AssertionError, AttributeError) as error:
+            if unfit := _refusal_by_gymnasium(error):
+                raise UnfitEnvError(f"{self} {unfit}") from error
+            if not (self.env_kwargs or overrides):
+                raise
+            raise InputError(f"Cannot make {self} with these `env_kwargs`: {error}") from error
+
+    def __str__(self) -> str:
+        return brief(getattr(self.env, "__qualname__", self.env))
+
+    def _source(self) -> str | Creator:
+        """A registered id, with no module, or else a class or function."""
+        if callable(self.env):
+            return self.env
+        module = _import_module(self.env) if ":" in self.env else None
+        name = self.env.rpartition(":")[2]
+        arcade.register(name)
+        # Gymnasium takes "highway" for highway-v0, but a function of that name is something else.
+        spec, own = registry.find(name), getattr(module, name, None)
+        if spec and (spec.id == name or not callable(own) or own is _creator_of(spec)):
+            return spec.id
+        if module and name.isidentifier():
+            creator = import_object(self.env)
+            if not callable(creator):
+                raise InputError(f"{self} is neither a registered id, a class nor a function.")
+            return creator
+        old_registry = getattr(sys.modules.get("gym.envs.registration"), "registry", None)
+        if name in getattr(old_registry, "env_specs", old_registry or ()):
+            raise UnfitEnvError(f"{self} is registered only as an environment {OLD_GYM}")
+        try:
+            gym.spec(name)
+        except gym.error.Error as error:
+            unknown = isinstance(error, gym.error.NameNotFound | gym.error.NamespaceNotFound)
+            hint = f" {registry.how_to_find(name)}" if unknown and not module else ""
+            raise InputError(f"Cannot make the environment {self}: {error}{hint}") from error
+        return name
+
+    def registration(self) -> EnvSpec | None:
+        return None if callable(source := self._source()) else gym.registry[source]
 
     def arguments(self) -> Document:
         """`env_kwargs`, in the types that the environment declares."""
-        module, _, name = self.env.rpartition(":")
-        if module and self.env_kwargs:
-            importlib.import_module(module)
-        creator = getattr(gym.registry.get(name), "entry_point", None)
-        if isinstance(creator, str) and self.env_kwargs:
-            creator = gym.envs.registration.load_env_creator(creator)
+        if not self.env_kwargs:
+            return {}
+        creator = _creator_of(spec) if (spec := self.registration()) else self._source()
         return as_declared(self.env_kwargs, creator, gym.make)
 
+    def _has_own_preprocessing(self) -> bool:
+        """Ids that begin with ALE/ always get ours, under any wrappers."""
+        if str(self.env).startswith("ALE/"):
+            return False
+        names = [name.removeprefix("gymnasium.wrappers.") for x in self.wrappers for name in x]
+        return self.raw_frames or any(
+            not _is_gymnasiums(x) or "Observation" in x or "Atari" in x for x in names
+        )
+
+    def to_document(self) -> Document:
+        """What makes it in a new process. Empty if plain data cannot say that."""
+        name = _importable_name(self.env) if callable(self.env) else registry.qualified(self.env)
+        fields = {"env": name, "env_kwargs": self.env_kwargs, "wrappers": self.wrappers}
+        try:
+            return json.loads(json.dumps(fields)) if name else {}
+        except (TypeError, ValueError):
+            return {}
+
     def foreign(self) -> list[str]:
-        """The names in it that are neither Gymnasium's nor ours. Finding them imports nothing."""
-        entry = getattr(gym.registry.get(self.env), "entry_point", None)
-        known = isinstance(entry, str) and entry.startswith(("gymnasium.", "rl_toolkit."))
-        known |= self.env.startswith(("ALE/", "MinAtar/")) and ":" not in self.env
+        """The names in it that are neither Gymnasium's nor ours. Finding them imports none."""
         names = [name for wrapper in self.wrappers for name in wrapper]
         wrappers = [x for x in names if not _is_gymnasiums(x) or x in SIDE_EFFECTS]
-        return wrappers if known else [self.env, *wrappers]
+        return wrappers if _is_built_in(str(self.env)) else [str(self.env), *wrappers]
+
+
+def require_environment(given: object) -> None:
+    if is_old_gym(given):
+        raise UnfitEnvError(f"{type(given).__name__} is an environment {OLD_GYM}")
+    if not isinstance(given, gym.Env | gym.vector.VectorEnv):
+        raise UnfitEnvError(
+            "Expected a Gymnasium environment, a vector environment, an id, or a class or function "
+            f"that makes one, but got {brief(given)}. Environments must derive from gymnasium.Env."
+        )
+
+
+def _creator_of(spec: EnvSpec) -> object:
+    entry = spec.entry_point
+    return load_env_creator(entry) if isinstance(entry, str) else entry
+
+
+def _create(creator: Creator, kwargs: Document) -> SomeEnv:
+    """`max_episode_steps` and `render_mode` work as for an id, if the creator has no such."""
+    try:
+        signature = inspect.signature(creator)
+    except ValueError:  # Native code may have none.
+        return creator(**kwargs)
+    undeclared = {"max_episode_steps", "render_mode"} - signature.parameters.keys()
+    if any(x.kind is x.VAR_KEYWORD for x in signature.parameters.values()):
+        undeclared.discard("render_mode")
+    extra = {name: kwargs.pop(name) for name in undeclared & kwargs.keys()}
+    try:
+        signature.bind(**kwargs)
+    except TypeError as error:
+        raise InputError(
+            f"Cannot call {Blueprint(creator)}: {error}. Give its arguments in `env_kwargs`."
+        ) from None
+    env = creator(**kwargs)
+    require_environment(env)
+    if "render_mode" in extra:
+        env.unwrapped.render_mode = extra["render_mode"]
+    if (limit := extra.get("max_episode_steps")) not in (None, -1):
+        return gym.wrappers.TimeLimit(env, limit)  # type: ignore[arg-type]
+    return env
+
+
+def _refusal_by_gymnasium(error: Exception) -> str | None:
+    """`gymnasium.make` checks an environment's class and spaces before we see them."""
+    text = str(error)
+    if "Gym is incompatible with Gymnasium" in text or "<class 'gym." in text:
+        return f"uses classes {OLD_GYM}"
+    about_kind = (
+        "not inherit from",
+        "must inherit from",
+        "environment must specify",
+        "not an instance of Space",
+    )
+    if not any(x in text for x in about_kind):
+        return None
+    hint = f". It may use classes {OLD_GYM}" if "gym" in sys.modules else ""
+    return f"is refused by Gymnasium: {text}{hint}"
+
+
+def _importable_name(creator: Creator) -> str | None:
+    module, name = getattr(creator, "__module__", ""), getattr(creator, "__qualname__", "")
+    found = getattr(sys.modules.get(module), name, None)
+    if module == "__main__" or found is not creator:
+        return None
+    # A registered id of that name would be taken in its place, with its arguments and time limit.
+    return None if Blueprint(f"{module}:{name}").registration() else f"{module}:{name}"
+
+
+def _is_built_in(env: str) -> bool:
+    name = env.removeprefix("ale_py:")
+    if ":" in name:
+        return False
+    if name.startswith(("ALE/", "MinAtar/")):
+        return True
+    arcade.register(name)
+    home = registry.entry_module(spec) if (spec := registry.find(name)) else ""
+    return home.startswith(("gymnasium.", "rl_toolkit.", "ale_py."))
 
 
 def _is_gymnasiums(name: str) -> bool:
@@ -107,3 +253,15 @@ def _wrapper(name: str) -> Callable[..., Env]:
         "it is not in gymnasium.wrappers, nor written "
         f"module:Name{suggestion(name, gym.wrappers.__all__)}"
     )
+
+
+def arcade_of(env: str) -> str | None:
+    """ "ALE" or "MinAtar" for a game of theirs under any id. It may import the id's module."""
+    name = env.rpartition(":")[2]
+    if name.startswith(("ALE/", "MinAtar/")):
+        return name.partition("/")[0]
+    if arcade.LEGACY_ID.fullmatch(name):
+        return "ALE"
+    with suppress(InputError):
+        return arcade.family(Blueprint(env).registration())
+    return None

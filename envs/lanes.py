@@ -6,6 +6,7 @@ import os
 import pickle
 import signal
 from dataclasses import dataclass
+from typing import NoReturn
 
 import gymnasium as gym
 import numpy as np
@@ -14,19 +15,20 @@ from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, Vecto
 
 from rl_toolkit.envs.actions import actions_of
 from rl_toolkit.envs.blueprints import Blueprint
-from rl_toolkit.envs.kinds import Env, Factory, Info, Lanes, Raw
-from rl_toolkit.envs.making import open_env, spaces_of
+from rl_toolkit.envs.kinds import Env, Info, Lanes, Raw
+from rl_toolkit.envs.making import spaces_of
 from rl_toolkit.envs.recording import Recorder
-from rl_toolkit.envs.spaces import MASK_KEY
+from rl_toolkit.envs.results import explained
+from rl_toolkit.envs.spaces import MASK_KEY, left_out
 from rl_toolkit.errors import InputError, brief
 
 _SEALED = "sealed"
 
 
-def vectorize(factory: Factory, n: int, mode: str) -> Lanes:
+def vectorize(factory: Blueprint, n: int, mode: str) -> Lanes:
     """Mode "auto" takes Gymnasium's native vector form where there is one, and else "sync"."""
-    spec = factory.registration() if isinstance(factory, Blueprint) else None
-    if mode == "auto" and spec and isinstance(factory, Blueprint) and _is_native(factory, spec):
+    spec = factory.registration()
+    if mode == "auto" and spec and _is_native(factory, spec):
         return gym.make_vec(spec.id, n, **factory.arguments())
     remote = mode == "async"
     makers = [_Member(factory, lane, remote, spec) for lane in range(n)]
@@ -46,7 +48,7 @@ def _is_native(blueprint: Blueprint, spec: EnvSpec) -> bool:
 
 @dataclass
 class _Member:
-    factory: Factory
+    factory: Blueprint
     lane: int
     remote: bool
     registration: EnvSpec | None
@@ -59,7 +61,7 @@ class _Member:
                 os.setpgrp()
             if self.registration:  # A new process has not run the user's `register`.
                 gym.registry.setdefault(self.registration.id, self.registration)
-        env = open_env(self.factory)
+        env = self.factory()
         if isinstance(env, VectorEnv):
             raise InputError("With `n_envs`, a factory must make one environment at a time.")
         return Lane(env, self.lane)
@@ -73,22 +75,46 @@ class Lane(Recorder):
         self._space, actions = spaces_of(env)
         self._read, self._own_actions = self._space.reader(), actions_of(actions)
         self.observation_space = self._space.unbounded()
+        self._usual_array = self.observation_space.shape, self.observation_space.dtype
+        self._is_one_state = isinstance(self.observation_space, gym.spaces.Discrete)
+        self.left_out = list(left_out(env.observation_space))
         self.metadata = dict(env.metadata)  # A vector environment writes to it.
 
     def reset(self, *, seed: int | None = None, options: Info | None = None) -> tuple[Raw, Info]:
-        obs, info = super().reset(seed=seed, options=options)
-        return self._space.join(self._read(obs)), self._with_mask_only(info)
+        try:
+            obs, info = super().reset(seed=seed, options=options)
+        except Exception as error:
+            _raise_plainly(error)
+        return self._batchable(obs), self._with_mask_only(info)
 
     def step(self, action: Raw) -> tuple[Raw, float, bool, bool, Info]:
-        obs, reward, terminated, truncated, info = super().step(action)
+        try:
+            obs, reward, terminated, truncated, info = super().step(action)
+        except Exception as error:
+            _raise_plainly(error)
         if info:
-            info = self._with_mask_only(info) | {_SEALED: _Sealed(info)}
-        return self._space.join(self._read(obs)), reward, terminated, truncated, info
+            info = {_SEALED: _Sealed(info), **self._with_mask_only(info)}
+        return self._batchable(obs), reward, terminated, truncated, info
+
+    def _batchable(self, obs: Raw) -> Raw:
+        """The usual forms pass at once, as their values are checked in the batch."""
+        if type(obs) is np.ndarray and (obs.shape, obs.dtype) == self._usual_array:
+            return obs
+        if type(obs) is int and self._is_one_state:
+            return obs
+        return self._space.join(self._read(obs))
 
     def _with_mask_only(self, info: Info) -> Info:
         if (mask := info.get(MASK_KEY)) is None or self._space.mask_space:
             return {}
-        return {MASK_KEY: self._own_actions.mask(mask).reshape(self._own_actions.sizes)}
+        sizes = self._own_actions.sizes
+        usual = type(mask) is np.ndarray and mask.shape == sizes and mask.itemsize == 1
+        return {MASK_KEY: mask if usual else self._own_actions.mask(mask).reshape(sizes)}
+
+
+def _raise_plainly(error: Exception) -> NoReturn:
+    """The cause is read from the traceback, which does not leave a worker's process."""
+    raise explained(error) or error
 
 
 @dataclass

@@ -2,45 +2,32 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import cast
 
 import gymnasium as gym
 from gymnasium.vector import VectorEnv
 
 from rl_toolkit.envs.actions import action_space_of
-from rl_toolkit.envs.blueprints import Blueprint
-from rl_toolkit.envs.kinds import EnvLike, Factory, SomeEnv
-from rl_toolkit.envs.resetting import mend_resets
-from rl_toolkit.envs.spaces import OLD_GYM, Space, Spaces, is_old_gym
-from rl_toolkit.errors import UnfitEnvError, brief
+from rl_toolkit.envs.blueprints import Blueprint, require_environment
+from rl_toolkit.envs.kinds import EnvLike, SomeEnv
+from rl_toolkit.envs.spaces import Space, Spaces
+from rl_toolkit.errors import UnfitEnvError
 
 
-def factory_of(source: EnvLike) -> Factory | None:
+def factory_of(source: EnvLike) -> Blueprint | None:
     """What makes new environments of an id or a factory. None for an environment itself."""
+    if isinstance(source, Blueprint):
+        return source
     if isinstance(source, gym.Env | VectorEnv):
         return None
-    if isinstance(source, str) and source:
-        return Blueprint(source)
-    if not callable(source):
-        raise _not_an_environment(source)
-    return source
+    if not (callable(source) or (isinstance(source, str) and source)):
+        require_environment(source)
+    return Blueprint(source)
 
 
 def open_env(source: EnvLike) -> SomeEnv:
-    env = factory() if (factory := factory_of(source)) else source
-    if not isinstance(env, gym.Env | VectorEnv):
-        raise _not_an_environment(env)
-    if factory:
-        mend_resets(env)
-    return env
-
-
-def _not_an_environment(given: object) -> UnfitEnvError:
-    if is_old_gym(given):
-        return UnfitEnvError(f"{type(given).__name__} is an environment {OLD_GYM}")
-    return UnfitEnvError(
-        "Expected a Gymnasium environment, a vector environment, an id, or a class or function "
-        f"that makes one, but got {brief(given)}. Environments must derive from gymnasium.Env."
-    )
+    factory = factory_of(source)
+    return factory() if factory else cast(SomeEnv, source)
 
 
 @contextmanager

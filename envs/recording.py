@@ -124,6 +124,17 @@ class Recorder(Wrapper):
         start, actions = saved["start"], saved["actions"]
         if len(actions) > MAX_REPLAY:
             return f"its episode is longer than the {MAX_REPLAY:,} steps that are played again"
+        self.reset(seed=self._rewind_to(start))
+        for i, action in enumerate(actions, 1):
+            if any(self.step(action)[2:4]) and i < len(actions):
+                break
+        return None if saved["outcome"] in (None, self._outcome()) else DIFFERS
+
+    def rewind(self) -> int | None:
+        """Make the next `reset`, with the seed that this gives, repeat the last one."""
+        return self._rewind_to(self._start)
+
+    def _rewind_to(self, start: Document) -> int | None:
         if "random" in start:  # Checkpoints without "generators" have this one alone.
             self.np_random.bit_generator.state = start["random"]
         for i, state in start.get("generators", ()):
@@ -134,8 +145,5 @@ class Recorder(Wrapper):
             state = kind.__new__(kind)
             state.__setstate__(start["emulator"].tobytes())
             emulator.restoreState(state)
-        self.reset(seed=start["seed"])
-        for i, action in enumerate(actions, 1):
-            if any(self.step(action)[2:4]) and i < len(actions):
-                break
-        return None if saved["outcome"] in (None, self._outcome()) else DIFFERS
+        seed: int | None = start["seed"]
+        return seed

@@ -14,6 +14,7 @@ _STEP = "(observation, reward, terminated, truncated, info)"
 _OLD_STEP = f"`step` returned four values, as in the old Gym. Gymnasium's returns five: {_STEP}"
 # The parts of Gymnasium that unpack, check and batch what an environment returned.
 _HANDLERS = {"core.py", "passive_env_checker.py", "wrappers", "vector"}
+_PLAIN_NUMBERS = (int, float, np.floating)
 
 
 def reset_result(result: object) -> tuple[Raw, Info]:
@@ -30,7 +31,7 @@ def step_result(result: Raw) -> tuple[Raw, float, bool, bool, Info]:
         problem = _OLD_STEP if old else f"`step` must return {_STEP}, but gave {brief(result)}"
         raise EnvError(problem) from None
     if type(reward) is not float:
-        reward = as_reward(reward)
+        reward = float(reward) if isinstance(reward, _PLAIN_NUMBERS) else as_reward(reward)
     if type(terminated) is not bool:
         terminated = _as_flag("terminated", terminated)
     if type(truncated) is not bool:

@@ -95,7 +95,7 @@ class Single(Stepper):
         return reward, terminated, truncated
 
     def info(self, lane: int = 0) -> Info:
-        copy: Info = detached(self._info)
+        copy: Info = detached(self._info) if self._info else {}
         return copy
 
     def _read_mask(self, info: Info, ended: bool) -> Array | None:

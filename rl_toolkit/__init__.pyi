@@ -25,7 +25,6 @@ from .autodiff.tensor import tensor as tensor
 from .autodiff.tensor import where as where
 from .autodiff.variable import Variable as Variable
 from .autodiff.variable import manual_seed as manual_seed
-from .envs.report import check as check
 from .errors import AutodiffError as AutodiffError
 from .errors import DeviceError as DeviceError
 from .errors import DivergenceError as DivergenceError
@@ -47,6 +46,8 @@ from .replay.buffer import ReplayBuffer as ReplayBuffer
 from .runs.config import TrainConfig as TrainConfig
 from .runs.recipe import Recipe as Recipe
 from .training.callbacks import Callback as Callback
+from .training.checking import check as check
+from .training.diagnosis import diagnose as diagnose
 from .training.evaluation import Evaluation as Evaluation
 from .training.evaluation import evaluate as evaluate
 from .training.running import run as run

@@ -86,6 +86,8 @@ def parse(field: Field, value: object) -> Any:
                 f"`{name}` is one of {listed}, not {brief(value)}{suggestion(choice, choices)}"
             )
         return choice
+    if kind == tuple[str, ...]:
+        return _names(name, value)
     if typing.get_origin(kind) is tuple:
         items = value if isinstance(value, list | tuple) else [value]
         if text is not None:
@@ -96,6 +98,24 @@ def parse(field: Field, value: object) -> Any:
     if not text or len(text) > 1000:
         raise InputError(f"`{name}` must be text of 1 to 1,000 characters, not {brief(value)}.")
     return text
+
+
+def _names(name: str, value: object) -> tuple[str, ...]:
+    """From a list, or from text with commas between them. Their case and inner spaces stay."""
+    if isinstance(value, str):
+        items = value.strip().removeprefix("[").removesuffix("]").split(",")
+        value = [x for item in items if (x := item.strip().strip("'\""))]
+        value = [] if value in (["none"], ["null"]) else value
+    listed = [] if value is None else value
+    if not isinstance(listed, list | tuple) or len(listed) > 32 or not all(map(_is_name, listed)):
+        raise InputError(
+            f"`{name}` takes up to 32 names of up to 100 characters each, not {brief(value)}."
+        )
+    return tuple(dict.fromkeys(x.strip() for x in listed))
+
+
+def _is_name(value: object) -> bool:
+    return isinstance(value, str) and 0 < len(value.strip()) <= 100
 
 
 def truth(name: str, value: object) -> bool:

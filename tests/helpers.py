@@ -1,5 +1,9 @@
 """Small environments and agents that several test files use."""
 
+import json
+import subprocess
+import sys
+
 import gymnasium as gym
 import numpy as np
 from gymnasium import spaces
@@ -7,7 +11,9 @@ from gymnasium import spaces
 import rl_toolkit as rl
 from rl_toolkit import nn
 from rl_toolkit.agents import DQNAgent, DQNConfig
+from rl_toolkit.cli.main import main
 
+COMMAND = [sys.executable, "-P", "-m", "rl_toolkit"]
 PRESETS = ["dqn", "c51", "qrdqn", "iqn", "mdqn", "rainbow", "pqn"]
 QUICK = {
     "learning_starts": 50,
@@ -179,3 +185,14 @@ def random_batch(seed=0, size=16, features=4):
 
 def assert_same_state(first, second):
     np.testing.assert_equal(first.state_dict(), second.state_dict())
+
+
+def call(capsys, *arguments):
+    """What a command that succeeds prints with --json."""
+    assert main([*map(str, arguments), "--json"]) == 0
+    return json.loads(capsys.readouterr().out)
+
+
+def outside(*arguments):
+    """Runs a command in a new process, which has imported nothing."""
+    return subprocess.run([*COMMAND, *arguments], capture_output=True, text=True)

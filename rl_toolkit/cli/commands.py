@@ -3,25 +3,27 @@
 import dataclasses
 import shlex
 from argparse import Namespace
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 import rl_toolkit as rl
-from rl_toolkit.agents.building import OwnParts
 from rl_toolkit.agents.files import AGENT_FILE
-from rl_toolkit.agents.loading import SavedAgent
 from rl_toolkit.cli.output import say
-from rl_toolkit.cli.progress import Progress
+from rl_toolkit.envs import infos
 from rl_toolkit.envs.blueprints import Blueprint
-from rl_toolkit.errors import InputError, require
-from rl_toolkit.runs.folder import new_folder
+from rl_toolkit.errors import InputError, plain, require
+from rl_toolkit.runs.config import asked_keys
+from rl_toolkit.runs.findings import Finding
+from rl_toolkit.runs.folder import RECIPE_FILE, new_folder
 from rl_toolkit.runs.recipe import Recipe, clean
 from rl_toolkit.settings import number
 from rl_toolkit.storage.archive import Document
 from rl_toolkit.training import running, saved, video
 from rl_toolkit.training.evaluation import Evaluation
+from rl_toolkit.training.provenance import passed_in_python
+from rl_toolkit.training.requests import Request, resolve
 from rl_toolkit.training.seeds import USER, derive_seeds
 
 Result = tuple[str, Document]
@@ -58,14 +60,55 @@ def _folder(args: Namespace, recipe: Recipe, *resuming: str) -> Iterator[Path]:
         raise
 
 
-def _score(evaluation: Evaluation) -> Document:
-    return {
+def _score(evaluation: Evaluation, keys: Sequence[str]) -> Result:
+    """The text shows the asked values of `info`, and the data every number in it."""
+    every = (key for info in evaluation.infos for key in infos.numeric_keys(info))
+    means = infos.means(evaluation.infos, dict.fromkeys([*keys, *every]))
+    for key in keys:
+        if key not in means:
+            say(infos.absence(key, evaluation.infos[-1]))
+    asked = [f"Mean {x}: {plain(means[x])}" for x in keys if x in means and x != infos.SUCCESS]
+    return "\n".join([f"Score: {evaluation}", *asked]), {
         "mean_return": evaluation.mean,
         "ci": evaluation.ci,
         "episodes": len(evaluation.returns),
         "mean_length": float(evaluation.lengths.mean()),
         "capped": evaluation.capped,
+        "info": means,
     }
+
+
+def _findings(findings: list[Finding]) -> Result:
+    text = "\n".join(f"Finding: {finding}" for finding in findings)
+    return text, {"findings": [dataclasses.asdict(finding) for finding in findings]}
+
+
+def _request(args: Namespace) -> Request:
+    if args.resume and args.out is None:
+        raise InputError("--resume needs --out, the folder of the run to continue.")
+    folder = Path(args.out) if args.resume else None
+    if folder and not args.recipe:
+        _refuse_what_python_began(folder, env_named=bool(args.env))
+        if not args.env:
+            # A time budget is one command's, not the run's.
+            recipe = Recipe.load(folder, **{"time_budget": None} | args.settings)
+            return resolve(recipe, {}, resumed=folder)
+    if args.env and not args.recipe:
+        return resolve(args.env, args.settings, resumed=folder)
+    return resolve(_recipe(args), {}, resumed=folder)
+
+
+def _refuse_what_python_began(folder: Path, env_named: bool) -> None:
+    if not (folder / RECIPE_FILE).is_file():
+        if env_named:
+            return
+        raise InputError(f"There is no run to resume in '{folder}'. Name an environment to start.")
+    own = [x for x in passed_in_python(folder) if not (env_named and "environment" in x)]
+    if own:
+        raise InputError(
+            f"The run in '{folder}' was given {', '.join(own)} in Python. Resume it there, with "
+            "the same call and resume=True."
+        )
 
 
 def _train(args: Namespace) -> Result:
@@ -73,25 +116,32 @@ def _train(args: Namespace) -> Result:
         def on_start(self, trainer: rl.Trainer) -> None:
             args.started()
 
-        def on_end(self, trainer: rl.Trainer) -> None:
-            if trainer.finished:
-                say("Scoring on fresh episodes...")
-
-    recipe = _recipe(args)
-    if args.resume and args.out is None:
-        raise InputError("--resume needs --out, the folder of the run to continue.")
+    request = _request(args)
+    recipe = request.recipe
     with _folder(args, recipe, "--resume") as out:
-        options = {"resume": args.resume, "init_from": args.init_from, "episodes": args.episodes}
-        result = running.run(recipe, out, callbacks=[Progress(), Announcer()], **options)
+        options = running.Options(
+            out=out,
+            resume=args.resume,
+            init_from=args.init_from,
+            callbacks=[Announcer()],
+            episodes=args.episodes,
+            progress=True,
+            plays_random=True,
+        )
+        result = running.perform(request, options)
     trainer, file = result.trainer, out / AGENT_FILE
     kept = "last" if result.agent is trainer.agent else "best"
     if not trainer.finished:
         say(f"The time budget is used up. {args.again}")
+    assert result.random
+    score, figures = _score(result.evaluation, asked_keys(trainer.config))
+    findings, listed = _findings(result.findings)
     text = (
         f"Trained {recipe.algo} on {recipe.env} for {trainer.step:,} steps.\n"
-        f"Saved the {kept} agent to {file}\nScore: {result.evaluation}"
+        f"Saved the {kept} agent to {file}\n{score}\nRandom play: {result.random}\n{findings}"
     )
-    return text, _score(result.evaluation) | {
+    return text.rstrip(), figures | listed | {
+        "random_return": result.random.mean,
         "steps": trainer.step,
         "finished": trainer.finished,
         "out": out,
@@ -108,22 +158,28 @@ def _eval(args: Namespace) -> Result:
             for k in ("env", "env_kwargs", "wrappers", "model")
             if recipe[k] is not None
         } | named
-    agent, plan = saved.open_saved(args.path, named, named.get("device", "cpu"))
+    agent, plan, settings = saved.open_saved(args.path, named, named.get("device", "cpu"))
     seed, cap = named.get("seed", 0), args.max_steps and number("max_steps", args.max_steps, int, 1)
+    epsilon = settings.get("eval_epsilon", 0.0)
     if args.video:
-        video.film(agent, plan, args.video, derive_seeds(1, seed, USER)[0], cap)
+        video.film(agent, plan, args.video, derive_seeds(1, seed, USER)[0], cap, epsilon)
     if args.render:
         require("pygame", "video", "Rendering")
     with closing(plan(render_mode="human") if args.render else plan()) as env:
-        evaluation = rl.evaluate(agent, env, args.episodes, seed, cap)
-    return f"Score: {evaluation}", _score(evaluation)
+        result = rl.evaluate(agent, env, args.episodes, seed, cap, epsilon=epsilon, progress=True)
+    return _score(result, settings.get("info_keys", ()))
 
 
 def _check(args: Namespace) -> Result:
     settings = clean(args.settings | {"env": args.env})
     seed = settings.pop("seed", 0)
-    report = rl.check(Blueprint(**settings), seed=seed)
+    report = rl.check(Blueprint(**settings), seed=seed, progress=True)
     return str(report), dataclasses.asdict(report)
+
+
+def _diagnose(args: Namespace) -> Result:
+    text, data = _findings(rl.diagnose(args.path))
+    return text or "No findings.", data
 
 
 def _sweep(args: Namespace) -> Result:
@@ -187,8 +243,7 @@ def _import(args: Namespace) -> Result:
 
 def _export(args: Namespace) -> Result:
     _refuse_overwrite(args.path, args.out)
-    own = OwnParts(model_factory=clean(args.settings).get("model"))
-    rl.export_onnx(SavedAgent(args.path).restore(own).to("cpu"), args.out)
+    rl.export_onnx(saved.open_agent(args.path, clean(args.settings)).to("cpu"), args.out)
     return f"Wrote {args.out}", {"out": args.out}
 
 
@@ -201,6 +256,7 @@ COMMANDS: dict[str, Callable[[Namespace], Result]] = {
     "train": _train,
     "eval": _eval,
     "check": _check,
+    "diagnose": _diagnose,
     "sweep": _sweep,
     "tune": _tune,
     "compare": _compare,

@@ -45,7 +45,7 @@ def _help(field: Field) -> str:
     text: str = field.metadata["help"]
     if typing.get_origin(field.type) is typing.Literal:
         text += f": {', '.join(typing.get_args(field.type))}"
-    return text if field.default is None else f"{text} (default {str(field.default).lower()})"
+    return text if field.default in (None, ()) else f"{text} (default {str(field.default).lower()})"
 
 
 def _add_settings(parser: Parser, names: Sequence[str]) -> None:
@@ -61,7 +61,7 @@ def _add_settings(parser: Parser, names: Sequence[str]) -> None:
             add(f"--{flag}", help=text, nargs="?")
             add(f"--no-{flag}", help=argparse.SUPPRESS, nargs=0)
         else:
-            add(f"--{flag}", help=text, nargs="+" if name == "net_arch" else None)
+            add(f"--{flag}", help=text, nargs="+" if name in ("net_arch", "info_keys") else None)
 
 
 def build() -> Parser:
@@ -79,7 +79,7 @@ def build() -> Parser:
     def training(name: str, text: str) -> Parser:
         added = command(name, text)
         added.usage = f"rl-toolkit {name} ENV [options] [settings]"
-        added.add_argument("env", nargs="?", metavar="ENV", help="A Gymnasium id, or module:id")
+        added.add_argument("env", nargs="?", metavar="ENV", help=FIELDS["env"].metadata["help"])
         added.add_argument(
             "--recipe",
             metavar="FILE",
@@ -102,7 +102,7 @@ def build() -> Parser:
 
     train = training("train", "Train an agent, save it and score it")
     train.add_argument(
-        "--resume", action="store_true", help="Continue the run in --out, if there is one"
+        "--resume", action="store_true", help="Continue the run in --out; it needs no other flag"
     )
     train.add_argument("--init-from", metavar="PATH", help="Start from a saved agent's weights")
 
@@ -119,11 +119,16 @@ def build() -> Parser:
     )
     evaluate.add_argument("--video", metavar="FILE", help="Write the first episode as a GIF or MP4")
     evaluate.add_argument("--render", action="store_true", help="Show the episodes in a window")
-    _add_settings(evaluate, ["env", "seed", "device", "model", *NESTED])
+    _add_settings(
+        evaluate, ["env", "seed", "device", "model", "eval_epsilon", "info_keys", *NESTED]
+    )
 
     check = command("check", "Report on an environment")
-    check.add_argument("env", metavar="ENV", help="A Gymnasium id, or module:id")
+    check.add_argument("env", metavar="ENV", help=FIELDS["env"].metadata["help"])
     _add_settings(check, ["seed", *NESTED])
+
+    diagnose = command("diagnose", "Say what went wrong in a run, and what to try")
+    diagnose.add_argument("path", metavar="RUN", help="A run folder")
 
     sweep = training("sweep", "Train seeds and variants in parallel")
     sweep.add_argument(

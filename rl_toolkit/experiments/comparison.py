@@ -10,7 +10,7 @@ import numpy as np
 from rl_toolkit.errors import InputError
 from rl_toolkit.experiments.groups import find_runs
 from rl_toolkit.program.ir import Array
-from rl_toolkit.runs.folder import read_score
+from rl_toolkit.runs.scores import read_score
 from rl_toolkit.storage.atomic import PathLike
 
 RESAMPLES = 2000

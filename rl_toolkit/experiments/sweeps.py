@@ -11,14 +11,17 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from rl_toolkit.envs.registry import qualified
 from rl_toolkit.errors import InputError, brief, require
 from rl_toolkit.experiments.worker import Job, LocalWorkers, work
-from rl_toolkit.runs.folder import new_folder, read_score
+from rl_toolkit.runs.folder import new_folder
 from rl_toolkit.runs.recipe import Recipe
+from rl_toolkit.runs.scores import read_score
 from rl_toolkit.settings import as_seed, number
 from rl_toolkit.storage.archive import Document
 from rl_toolkit.storage.atomic import PathLike
 from rl_toolkit.training import running
+from rl_toolkit.training.requests import blueprint
 
 MAX_SEEDS = 10_000
 
@@ -104,7 +107,9 @@ def sweep(
 
     `seeds` is a count or a list. `scheduler` is a Dask cluster's address.
     """
-    running.blueprint(recipe)
+    blueprint(recipe)
+    if (name := qualified(recipe.env)) != recipe.env:  # Workers have not imported its module.
+        recipe = recipe.replace(env=name)
     counted = isinstance(seeds, str) or not isinstance(seeds, Iterable)
     listed: Any = range(number("seeds", seeds, int, 1, MAX_SEEDS)) if counted else seeds
     listed = [as_seed(seed) for seed, _ in zip(listed, range(MAX_SEEDS + 1), strict=False)]
@@ -114,7 +119,7 @@ def sweep(
         _variants(recipe, variants, keep),
         number("episodes", episodes, int, 1, 10**7),
     )
-    running.make_agent(recipe.replace(device="cpu"))  # What would fail every run is refused now.
+    running.rehearse(recipe.replace(device="cpu"))  # What would fail every run is refused now.
 
     with _workers(workers, scheduler) as submit:
         folder = (new_folder(recipe) if out is None else Path(out)).absolute()
@@ -124,7 +129,7 @@ def sweep(
             for seed in listed:
                 seeded, place = variant.replace(seed=seed), folder / name / f"seed-{seed}"
                 done = read_score(place)
-                if done and (done["recipe"], done["episodes"]) == (seeded.to_dict(), episodes):
+                if done and (Recipe(**done["recipe"]), done["episodes"]) == (seeded, episodes):
                     scores[name][seed] = done["mean_return"]
                 else:
                     path = (

@@ -17,6 +17,7 @@ from rl_toolkit.settings import normal_name, number, truth
 from rl_toolkit.storage.archive import Document
 from rl_toolkit.storage.atomic import PathLike
 from rl_toolkit.training import running
+from rl_toolkit.training.requests import blueprint, resolve
 
 _FRESH_SEEDS = 1_000_000  # Where the seeds that score the winner begin.
 _EVERY_ALGO = {
@@ -107,7 +108,8 @@ def tune(
     optuna.logging.set_verbosity(optuna.logging.ERROR)
     trials, seeds = number("trials", trials, int, 1), number("seeds", seeds, int, 1, 1000)
     episodes = number("episodes", episodes, int, 1, 10**7)
-    running.make_agent(recipe)
+    blueprint(recipe)
+    running.rehearse(recipe)
     if space is None:
         space = _EVERY_ALGO | (_WITH_REPLAY if recipe.q_lambda is None else _WITH_ROLLOUTS)
     searched = _checked(space if isinstance(space, Mapping) else documents.read(Path(space)))
@@ -118,9 +120,11 @@ def tune(
             "keep": "last",
             "eval_every": 0,
             "target_return": None,
+            "select_by": None,
             "tensorboard": False,
         }
-        return running.run(recipe.replace(**changes | quiet), episodes=episodes).evaluation.mean
+        request = resolve(recipe, changes | quiet)
+        return running.perform(request, running.Options(episodes=episodes)).evaluation.mean
 
     def objective(trial: Any) -> float:
         changes, scores = _suggest(trial, searched), []
@@ -173,7 +177,9 @@ def _open_study(optuna: ModuleType, path: Path, identity: object) -> Any:
         pruner=optuna.pruners.MedianPruner(),
     )
     text = json.dumps(identity, sort_keys=True)
-    if study.user_attrs.get("identity", text) != text:
+    recipe, *rest = json.loads(study.user_attrs.get("identity", text))
+    # Through a Recipe, which fills in the settings that are newer than the study.
+    if json.dumps([Recipe(**recipe).to_dict(), *rest], sort_keys=True) != text:
         raise InputError(
             f"'{path}' holds a search with another recipe, space, seeds or episodes. Choose "
             "another `out`."

@@ -8,11 +8,13 @@ import threading
 import traceback
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import redirect_stdout
+from pathlib import Path
 
 from rl_toolkit.errors import ToolkitError
 from rl_toolkit.runs.recipe import Recipe
 from rl_toolkit.storage.archive import Document
-from rl_toolkit.training.running import run
+from rl_toolkit.training.requests import resolve
+from rl_toolkit.training.running import Options, perform
 
 Job = Document
 ATTEMPTS = 3
@@ -22,7 +24,8 @@ def work(job: Job) -> Document:
     """Start or resume the run. A failure is a result like any other."""
     sys.path += [entry for entry in job["path"] if entry not in sys.path]
     try:
-        result = run(Recipe(**job["recipe"]), job["out"], resume=True, episodes=job["episodes"])
+        request = resolve(Recipe(**job["recipe"]), {}, resumed=Path(job["out"]))
+        result = perform(request, Options(out=job["out"], resume=True, episodes=job["episodes"]))
     except Exception as error:
         return {"error": str(error) if isinstance(error, ToolkitError) else traceback.format_exc()}
     if not result.trainer.finished:

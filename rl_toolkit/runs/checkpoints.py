@@ -50,6 +50,7 @@ class Checkpoints:
         if (state := self._folder.latest()) is None:
             return None
         try:
+            state.setdefault("vitals", None)  # It may be absent in format version 1.
             notices = [part.load(state[name]) for name, part in self._parts.items()]
         except (LookupError, TypeError) as error:
             raise FileError(

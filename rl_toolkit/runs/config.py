@@ -1,7 +1,7 @@
 """`TrainConfig`."""
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from rl_toolkit.agents.config import DQNConfig
 from rl_toolkit.errors import InputError
@@ -59,6 +59,14 @@ class TrainConfig(Settings):
     eval_max_steps: int | None = setting(
         None, "Cap on an evaluation episode; by default the time limit, or 10,000", 1
     )
+    eval_epsilon: float = setting(0.0, "The chance of a random action during evaluation", 0, 1)
+    eval_in_turns: bool = setting(
+        False, "Evaluate on the training environment, between its episodes; never make a second"
+    )
+    info_keys: tuple[str, ...] = setting((), "Values of an episode's last info to log")
+    select_by: str | None = setting(
+        None, "The info key whose largest mean chooses the best agent; min:KEY for the smallest"
+    )
     target_return: float | None = setting(None, "Finish once an evaluation reaches this")
     time_budget: float | None = setting(None, "Pause after this many seconds", above=0)
     keep: Literal["best", "last"] = setting("best", "Which agent is agent.safetensors")
@@ -73,6 +81,10 @@ class TrainConfig(Settings):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        if self.select_by and not self.eval_every:
+            raise InputError("`select_by` chooses among evaluations, so `eval_every` cannot be 0.")
+        if self.select_by and not criterion_of(self.select_by).key:
+            raise InputError("`select_by` needs a key of info, as in min:cost.")
         if self.gradient_steps == 0:
             raise InputError(
                 "`gradient_steps` must be -1 or at least 1: with 0, nothing is learned."
@@ -87,6 +99,25 @@ class TrainConfig(Settings):
                 "it "
                 f"must be at least `batch_size` ({self.batch_size})."
             )
+
+
+class Criterion(NamedTuple):
+    key: str
+    sign: int
+    """1 if more is better, and -1 if less is."""
+
+
+def criterion_of(select_by: str) -> Criterion:
+    direction, colon, key = select_by.partition(":")
+    if colon and (sign := {"min": -1, "max": 1}.get(direction.strip().lower())):
+        return Criterion(key.strip(), sign)
+    return Criterion(select_by, 1)
+
+
+def asked_keys(config: TrainConfig) -> tuple[str, ...]:
+    """The keys of `info` that the settings name."""
+    chosen = [criterion_of(config.select_by).key] if config.select_by else []
+    return tuple(dict.fromkeys([*config.info_keys, *chosen]))
 
 
 def check_together(agent: DQNConfig, training: TrainConfig) -> None:

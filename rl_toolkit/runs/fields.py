@@ -10,7 +10,7 @@ from rl_toolkit.settings import Settings, fields_of, setting
 
 @dataclass(frozen=True, kw_only=True)
 class RunConfig(Settings):
-    env: str | None = setting(None, "A Gymnasium id, or module:id")
+    env: str | None = setting(None, "A Gymnasium id, module:id, or module:Class")
     algo: Literal["dqn", "c51", "qrdqn", "iqn", "mdqn", "rainbow", "pqn"] = setting(
         "dqn", "The preset"
     )

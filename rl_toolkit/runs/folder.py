@@ -1,7 +1,6 @@
 """The run folder: its lock, its checkpoints, and the files that people read."""
 
 import itertools
-import json
 import logging
 import re
 from collections.abc import Iterator
@@ -13,14 +12,12 @@ import filelock
 from rl_toolkit.agents.files import AGENT_FILE
 from rl_toolkit.errors import FileError, InputError
 from rl_toolkit.replay.chunks import files_of
-from rl_toolkit.runs import documents
 from rl_toolkit.runs.recipe import Recipe
 from rl_toolkit.storage import archive
 from rl_toolkit.storage.archive import Document
 from rl_toolkit.storage.atomic import PathLike
 
 RECIPE_FILE, METRICS_FILE, LAST_FILE = "recipe.toml", "metrics.csv", "last.safetensors"
-SCORE_FILE = "score.json"
 # How checkpoints, chunks and unfinished writes, ours and those of safetensors, are named.
 _OURS = ("0", "rows-", "frames", ".partial-", ".tmp")
 _log = logging.getLogger("rl_toolkit")
@@ -75,6 +72,13 @@ class RunFolder:
             raise InputError(
                 f"Another trainer has written to '{self.path}'. Make a new one with resume=True."
             )
+
+    def peek(self) -> Document | None:
+        """The newest checkpoint that can be read, with no look at its chunks."""
+        for path in reversed(self._listed()):
+            with suppress(FileError):
+                return archive.read(path, "checkpoint")
+        return None
 
     def latest(self) -> Document | None:
         """The newest checkpoint that is whole, with all its chunks."""
@@ -131,13 +135,3 @@ def new_folder(recipe: Recipe, parent: PathLike = "runs") -> Path:
             (path := Path(parent, f"{stem}-{count}")).mkdir(parents=True)
             return path
     raise AssertionError
-
-
-def read_score(folder: Path) -> Document | None:
-    """What `run` found for a finished run. None if it is unfinished, or has been extended since."""
-    try:
-        score = dict(json.loads((folder / SCORE_FILE).read_bytes()))
-        current = score["recipe"]["steps"] == documents.read(folder / RECIPE_FILE)["steps"]
-    except (OSError, ValueError, LookupError, TypeError):
-        return None
-    return score if current else None

@@ -24,6 +24,8 @@ COLUMNS = (
     "grad_norm",
     "eval_return",
 )
+INFO, EVAL_INFO = "info/", "eval_info/"
+"""What comes before a key of `info`, in the name of its column."""
 _FORMULA_STARTS = tuple("=+-@\t\r")
 
 

@@ -13,6 +13,7 @@ from typing import Any, TypeVar
 import tomli_w
 
 from rl_toolkit.agents.config import NETWORK_SETTINGS, DQNConfig
+from rl_toolkit.envs.blueprints import arcade_of
 from rl_toolkit.errors import InputError, brief
 from rl_toolkit.runs import documents, zoo
 from rl_toolkit.runs.config import TrainConfig, check_together
@@ -106,7 +107,7 @@ class Recipe:
         """The built-in recipe, or the preset's defaults and a line that says so."""
         changes = clean({"env": env, "algo": algo, **changes})
         env, algo = changes["env"] or "", changes["algo"]
-        book = _built_in(env.replace("rl_toolkit/", "")) or _built_in(env.partition("/")[0])
+        book = _built_in(env.replace("rl_toolkit/", "")) or _built_in(arcade_of(env) or "")
         shared = {name: value for name, value in book.items() if name in FIELDS or name in NESTED}
         tuned = book.get(algo)
         if tuned is None:
@@ -177,6 +178,10 @@ class Recipe:
 
     def __repr__(self) -> str:
         return f"Recipe({', '.join(f'{name}={value!r}' for name, value in self._given.items())})"
+
+
+def is_built_in(recipe: Recipe) -> bool:
+    return recipe._found_with is not None  # noqa: SLF001
 
 
 def under_choices(recipe: Recipe, settings: Document) -> Recipe:

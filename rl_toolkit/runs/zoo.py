@@ -4,6 +4,7 @@ import ast
 import logging
 from typing import Any
 
+from rl_toolkit.envs.blueprints import arcade_of
 from rl_toolkit.errors import InputError, brief
 from rl_toolkit.settings import number
 from rl_toolkit.storage.archive import Document
@@ -83,7 +84,7 @@ def translate(data: Document, file_name: str, changes: Document) -> Document:
         raise InputError(
             "This is an RL Zoo file, with many environments. Name the one to train on."
         )
-    atari = env.startswith("ALE/")
+    atari = arcade_of(env) == "ALE"
     keys = (env, "atari", "default") if atari else (env, "default")
     section = next((data[key] for key in keys if key in data), None)
     if not isinstance(section, dict):
@@ -117,7 +118,7 @@ def translate(data: Document, file_name: str, changes: Document) -> Document:
 
     if atari and given.get("env_wrapper") == _ATARI_WRAPPER and given.get("frame_stack") == 4:
         del given["env_wrapper"], given["frame_stack"]
-        settings |= {"reward_clip": 1, "eval_every": 250_000}
+        settings |= {"reward_clip": 1, "eval_every": 250_000, "eval_epsilon": 0.01}
         logging.getLogger("rl_toolkit").warning(
             "Using our Atari preprocessing, in which a lost life does not end an episode."
         )

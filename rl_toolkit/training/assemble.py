@@ -1,9 +1,8 @@
 """From settings to the parts of a run."""
 
-import json
 import math
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -11,22 +10,21 @@ from gymnasium.vector import VectorEnv
 
 from rl_toolkit.agents import building
 from rl_toolkit.agents.agent import DQNAgent
+from rl_toolkit.agents.encoding import require_clear_layouts
 from rl_toolkit.autodiff.variable import RandomStream
-from rl_toolkit.envs.blueprints import Blueprint
-from rl_toolkit.envs.inspection import blueprint_of, stack_size
-from rl_toolkit.envs.kinds import EnvLike, SomeEnv
-from rl_toolkit.envs.lanes import vectorize
-from rl_toolkit.envs.making import factory_of, open_env, spaces_of
+from rl_toolkit.envs.inspection import note_left_out, stack_size
+from rl_toolkit.envs.kinds import SomeEnv
+from rl_toolkit.envs.making import spaces_of
 from rl_toolkit.envs.stepping import Stepper
-from rl_toolkit.errors import InputError
 from rl_toolkit.optim.description import constant_rate, schedule_of, update_count
 from rl_toolkit.replay.priorities import Priorities
 from rl_toolkit.replay.samplers import Sampler, open_table
 from rl_toolkit.replay.table import RowFormat
 from rl_toolkit.replay.writers import RewardRule, VectorWriter, Writer
-from rl_toolkit.runs.config import TrainConfig
+from rl_toolkit.runs.config import TrainConfig, asked_keys
 from rl_toolkit.storage.archive import Document
 from rl_toolkit.training import decay
+from rl_toolkit.training.environments import Environments
 from rl_toolkit.training.exploration import Explorer, Rule, SingleExplorer, Strategy, VectorExplorer
 from rl_toolkit.training.learners.base import Learner
 from rl_toolkit.training.learners.replay import ReplayLearner
@@ -34,19 +32,11 @@ from rl_toolkit.training.learners.rollouts import RolloutLearner
 from rl_toolkit.training.monitor import Monitor
 from rl_toolkit.training.plan import Horizon, Plan
 from rl_toolkit.training.seeds import TRAINING, derive_seeds
-from rl_toolkit.training.selection import Selector, evaluation_env
+from rl_toolkit.training.selection import Selector
 from rl_toolkit.training.sources.base import Source
 from rl_toolkit.training.sources.single import SingleSource
 from rl_toolkit.training.sources.vector import VectorSource
-
-
-@dataclass(frozen=True, kw_only=True)
-class Passed:
-    """What a trainer is given besides an agent and settings."""
-
-    env: EnvLike
-    eval_env: EnvLike | None
-    exploration: Rule | None
+from rl_toolkit.training.vitals import Vitals
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -55,7 +45,7 @@ class Parts:
     plan: Plan
     origin: Document
     """A recipe's names for the preset, the model and the environment, as far as it has any."""
-    env: SomeEnv
+    envs: Environments
     horizon: Horizon
     explorer: Explorer
     source: Source
@@ -66,6 +56,7 @@ class Parts:
     learner: Learner
     selector: Selector
     monitor: Monitor
+    vitals: Vitals
 
     @property
     def step(self) -> int:
@@ -77,15 +68,19 @@ class Parts:
 
 
 def assemble(
-    agent: DQNAgent, plan: Plan, passed: Passed, owned: ExitStack, *, recorded: bool
+    agent: DQNAgent, plan: Plan, envs: Environments, exploration: Rule | None, *, recorded: bool
 ) -> Parts:
-    """`owned` gets the environments that are made here. A `recorded` run can be saved."""
-    config, horizon = plan.config, Horizon(plan.steps)
+    """A `recorded` run can be saved."""
+    config, horizon, env = plan.config, Horizon(plan.steps), envs.training
     env_seed, explorer_seed, replay_seed = derive_seeds(3, plan.seed, TRAINING)
-    env = _training_env(passed.env, config, owned)
+    if agent.spec.spaces is None:
+        note_left_out(env)
+        require_clear_layouts(spaces_of(env).observations, agent.config)
     building.fit(agent, spaces_of(env))
-    source = _source(env, agent, env_seed, recorded)
-    now, origin = source.now, _origin(agent, passed.env, env)
+    eval_env = envs.for_evaluation() if config.eval_every else None
+    selector = Selector(agent, env, eval_env, config, plan.seed)
+    source = _source(env, agent, env_seed, recorded or selector.takes_turns)
+    now, origin = source.now, _origin(agent, config) | envs.origin(env_seed, in_folder=recorded)
     masked = agent.spec.masked or now.mask is not None
     agent.spec = replace(agent.spec, masked=masked, origin=origin)
 
@@ -98,7 +93,7 @@ def assemble(
     decay.start(agent.optimizer, config.final_learning_rate, learner.updates_in(plan.steps))
 
     table, rewards = sampler.table, RewardRule(config.reward_scale, config.reward_clip or math.inf)
-    strategy = Strategy(config, horizon, warm_up, passed.exploration)
+    strategy = Strategy(config, horizon, warm_up, exploration)
     explorer: Explorer
     writer: Writer | VectorWriter
     if isinstance(env, VectorEnv):
@@ -108,13 +103,11 @@ def assemble(
         explorer = SingleExplorer(agent, now, strategy, explorer_seed)
         writer = Writer(table, rewards)
 
-    eval_source = factory_of(passed.env) if passed.eval_env is None else passed.eval_env
-    eval_env = evaluation_env(eval_source, env, owned) if config.eval_every else None
     return Parts(
         agent=agent,
         plan=plan,
         origin=origin,
-        env=env,
+        envs=envs,
         horizon=horizon,
         explorer=explorer,
         source=source,
@@ -122,8 +115,9 @@ def assemble(
         users_writer=Writer(table, rewards),
         sampler=sampler,
         learner=learner,
-        selector=Selector(agent, env, eval_env, config, plan.seed),
-        monitor=Monitor(config.log_every or max(1000, plan.steps // 1000)),
+        selector=selector,
+        monitor=Monitor(config.log_every or max(1000, plan.steps // 1000), asked_keys(config)),
+        vitals=Vitals(agent, table, now.lanes),
     )
 
 
@@ -141,22 +135,6 @@ def undone_on_failure(agent: DQNAgent) -> Iterator[None]:
         raise
 
 
-def _training_env(source: EnvLike, config: TrainConfig, owned: ExitStack) -> SomeEnv:
-    factory = factory_of(source)
-    if config.n_envs > 1 and factory:
-        env: SomeEnv = vectorize(factory, config.n_envs, config.vectorization)
-    else:
-        env = open_env(source)
-    if factory:
-        owned.callback(env.close)
-    if config.n_envs not in (1, env.num_envs if isinstance(env, VectorEnv) else 1):
-        raise InputError(
-            f"`n_envs` is {config.n_envs}, so pass an id, a factory, or a vector environment of "
-            "that size."
-        )
-    return env
-
-
 def _source(env: SomeEnv, agent: DQNAgent, seed: int, recorded: bool) -> Source:
     if isinstance(env, VectorEnv):
         return VectorSource(env, seed)
@@ -172,13 +150,10 @@ def _sampler(now: Stepper, config: TrainConfig, stack: int, seed: int) -> Sample
     return open_table(form, capacity, stack, RandomStream(seed), priorities)
 
 
-def _origin(agent: DQNAgent, source: EnvLike, env: SomeEnv) -> Document:
+def _origin(agent: DQNAgent, config: TrainConfig) -> Document:
+    """What a saved agent tells of its run, besides the environment."""
     own = {name: value for name, value in agent.spec.origin.items() if name in ("algo", "model")}
     if update_count(agent.optimizer):
         own.pop("algo", None)  # That was the preset of an earlier run.
-    factory = factory_of(source)
-    blueprint = factory if isinstance(factory, Blueprint) else blueprint_of(env)
-    try:
-        return own | json.loads(json.dumps(vars(blueprint))) if blueprint else own
-    except (TypeError, ValueError):
-        return own  # Plain data cannot name this environment.
+    evaluation = {"eval_epsilon": config.eval_epsilon, "info_keys": list(asked_keys(config))}
+    return own | {name: value for name, value in evaluation.items() if value}

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 from rl_toolkit.agents.learning import UpdateResult
 from rl_toolkit.training.evaluation import Evaluation
 from rl_toolkit.training.sources.base import Episode
+from rl_toolkit.training.steps import Step
 
 if TYPE_CHECKING:
     from rl_toolkit.training.trainer import Trainer
@@ -17,6 +18,9 @@ class Callback:
 
     def on_start(self, trainer: Trainer) -> None:
         """`run` is starting."""
+
+    def on_step(self, trainer: Trainer, transition: Step) -> None:
+        """An environment has taken a training step. With several, this is called for each."""
 
     def on_episode_end(self, trainer: Trainer, episode: Episode) -> None:
         """A training episode has ended."""

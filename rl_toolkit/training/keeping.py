@@ -12,7 +12,7 @@ from rl_toolkit.runs.folder import LAST_FILE, METRICS_FILE, RECIPE_FILE, RunFold
 from rl_toolkit.runs.machine import Machine
 from rl_toolkit.storage.archive import Document
 from rl_toolkit.storage.atomic import as_bytes, write_text
-from rl_toolkit.training.assemble import Parts, Passed
+from rl_toolkit.training.assemble import Parts
 from rl_toolkit.training.provenance import Provenance
 
 
@@ -33,9 +33,9 @@ class _OptimizerSettings:
 
 
 class Keeper:
-    def __init__(self, folder: RunFolder, parts: Parts, passed: Passed) -> None:
+    def __init__(self, folder: RunFolder, parts: Parts) -> None:
         self.folder, self._parts = folder, parts
-        self._provenance = Provenance(parts, passed, folder.path)
+        self._provenance = Provenance(parts, folder.path)
         self._published = 0  # How many rows TensorBoard has been given.
         named: dict[str, Part] = {
             "settings": self._provenance,
@@ -47,6 +47,7 @@ class Keeper:
             "learner": parts.learner,
             "monitor": parts.monitor,
             "selector": parts.selector,
+            "vitals": parts.vitals,
             "replay": StoredReplay(folder.replay, parts.sampler, parts.writer, parts.users_writer),
         }
         self.checkpoints = Checkpoints(folder, named, parts.plan.config.checkpoint_every)

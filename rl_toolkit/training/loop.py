@@ -7,15 +7,17 @@ from rl_toolkit.replay.writers import VectorWriter, Writer
 from rl_toolkit.training.exploration import Explorer
 from rl_toolkit.training.learners.base import Learner, OnUpdate
 from rl_toolkit.training.sources.base import Episode, Source
+from rl_toolkit.training.steps import Step, steps_of
 
 
 class Watcher(Protocol):
-    """Hears what happens in the loop, and may halt it."""
+    """Hears what happens in the loop, and may pause it."""
 
-    halted: bool
+    pausing: bool
+    wants_steps: bool
     on_update: OnUpdate
 
-    def on_episodes(self, episodes: Sequence[Episode]) -> None: ...
+    def hear(self, steps: Sequence[Step], episodes: Sequence[Episode]) -> None: ...
 
 
 def train_until(
@@ -28,7 +30,7 @@ def train_until(
 ) -> None:
     """Act, step and store; then sync and learn, when those are due."""
     now = source.now
-    while now.count < stop and not watcher.halted:
+    while now.count < stop and not watcher.pausing:
         if source.disturbed:
             source.restart()
             writer.cut()
@@ -36,8 +38,9 @@ def train_until(
         action = explorer.act(now)
         transition = source.step(action)
         writer.write(transition)
-        if episodes := source.advance():
-            watcher.on_episodes(episodes)
+        steps = steps_of(transition, now) if watcher.wants_steps else ()
+        if (episodes := source.advance()) or steps:
+            watcher.hear(steps, episodes)
 
         if now.count >= learner.due:
             learner.sync(now.count)  # First, so that updates at this step see the new target.

@@ -3,19 +3,27 @@
 import json
 import logging
 import time
+from collections.abc import Sequence
 
+from rl_toolkit.envs import infos
+from rl_toolkit.envs.kinds import Info
 from rl_toolkit.errors import InputError, brief
 from rl_toolkit.optim import Optimizer
 from rl_toolkit.runs.config import MAX_EPISODE_STEPS
-from rl_toolkit.runs.metrics import COLUMNS, Row
+from rl_toolkit.runs.metrics import COLUMNS, EVAL_INFO, INFO, Row
 from rl_toolkit.training import decay
+from rl_toolkit.training.evaluation import Evaluation
 from rl_toolkit.training.sources.base import Episode
 
 
 class Monitor:
-    def __init__(self, every: int) -> None:
+    def __init__(self, every: int, info_keys: Sequence[str] = ()) -> None:
+        self._asked, self._keys = info_keys, tuple(dict.fromkeys([infos.SUCCESS, *info_keys]))
+        self._told_of: set[str] = set()  # Keys that were asked for and never came.
+        self._last_info: Info | None = None
         self.every = self.due = every
         self.history: list[Row] = []
+        self._columns: set[str] = set()
         self.episodes = 0
         self._sums: dict[str, list[float]] = {}
         self._seconds, self._since = 0.0, time.perf_counter()
@@ -39,6 +47,20 @@ class Monitor:
         self.episodes += 1
         self._add("episode_return", episode.total_reward)
         self._add("episode_length", episode.length)
+        self._last_info = episode.info
+        for key in self._keys if episode.info else ():
+            if (value := infos.number_in(episode.info, key)) is not None:
+                self._add(INFO + key, value)
+
+    def evaluation_figures(self, evaluation: Evaluation) -> Row:
+        means, self._last_info = infos.means(evaluation.infos, self._keys), evaluation.infos[-1]
+        if self.has_seen(infos.SUCCESS):
+            means.setdefault(infos.SUCCESS, 0.0)
+        return {"eval_return": evaluation.mean} | {EVAL_INFO + k: x for k, x in means.items()}
+
+    def has_seen(self, key: str) -> bool:
+        """Whether an episode's last `info` has ever had a number for the key."""
+        return any(x + key in self._columns or x + key in self._sums for x in (INFO, EVAL_INFO))
 
     def add_own(self, name: str, value: float) -> None:
         if not isinstance(name, str) or not 0 < len(name) <= 200 or name in COLUMNS:
@@ -63,10 +85,23 @@ class Monitor:
             "steps_per_second": round(rate, 1),
             "episodes": self.episodes,
         }
+        self._count_failures()
         row |= figures | {name: total / count for name, (total, count) in self._sums.items()}
         self._sums, self.due = {}, (step // self.every + 1) * self.every
         self.history.append(row)
+        self._columns.update(row)
+        self._warn_of_absent_keys()
         return row
+
+    def _count_failures(self) -> None:
+        if (episodes := self._sums.get("episode_return")) and self.has_seen(infos.SUCCESS):
+            self._sums.setdefault(INFO + infos.SUCCESS, [0.0, 0])[1] = episodes[1]
+
+    def _warn_of_absent_keys(self) -> None:
+        for key in self._asked:
+            if self._last_info is not None and key not in self._told_of and not self.has_seen(key):
+                self._told_of.add(key)
+                logging.getLogger("rl_toolkit").warning("%s", infos.absence(key, self._last_info))
 
     def warn_if_endless(self, longest: int, finished: bool) -> None:
         if (
@@ -94,3 +129,4 @@ class Monitor:
         self.every, self.due, self.episodes, self._seconds, self._sums, self.history = json.loads(
             state
         )
+        self._columns = {name for row in self.history for name in row}

@@ -1,50 +1,67 @@
 """A run's settings: as they were given, and as they really applied."""
 
 import json
-from dataclasses import asdict
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import asdict, replace
 from pathlib import Path
 
 from gymnasium.vector import VectorEnv
 
 from rl_toolkit.agents import building
-from rl_toolkit.agents.config import NETWORK_SETTINGS
+from rl_toolkit.agents.config import NETWORK_SETTINGS, DQNConfig
+from rl_toolkit.agents.encoding import Encoder
 from rl_toolkit.agents.networks import QNetwork
+from rl_toolkit.envs.registry import is_versioned
 from rl_toolkit.errors import InputError
 from rl_toolkit.optim import Optimizer
 from rl_toolkit.optim.description import describe, schedule_of
+from rl_toolkit.runs.config import TrainConfig
+from rl_toolkit.runs.fields import FIELDS, NESTED
+from rl_toolkit.runs.folder import RECIPE_FILE, RunFolder
 from rl_toolkit.runs.recipe import as_toml
 from rl_toolkit.storage.archive import Document
 from rl_toolkit.training import decay
-from rl_toolkit.training.assemble import Parts, Passed
+from rl_toolkit.training.assemble import Parts
+from rl_toolkit.training.environments import UNCONFIRMED
 
 _MAY_CHANGE = ("device", "threads", "jit", "time_budget", "checkpoint_every", "tensorboard")
 _EPSILON = ("exploration_initial_eps", "exploration_final_eps", "exploration_fraction")
+_ENVIRONMENT = ("env", "env_kwargs", "wrappers")
+_REMARK = "# Passed in Python, and so not named here: "
 _USED = "used"  # The key under which a checkpoint's settings note what applied in their place.
 
 
 class Provenance:
     """As a part of a checkpoint, it refuses to resume a run with other settings."""
 
-    def __init__(self, parts: Parts, passed: Passed, folder: Path) -> None:
-        self._parts, self._passed, self._folder = parts, passed, folder
+    def __init__(self, parts: Parts, folder: Path) -> None:
+        self._parts, self._folder = parts, folder
 
     def recipe_text(self) -> str:
         """It leaves out each setting that something passed in Python took the place of."""
         own = self._own_parts()
         moot = {name for names in own.values() for name in names}
         settings = {name: value for name, value in self._used().items() if name not in moot}
-        remark = f"# Passed in Python, and so not named here: {', '.join(own)}.\n" if own else ""
+        remark = f"{_REMARK}{', '.join(own)}.\n" if own else ""
         return remark + as_toml(settings)
 
     def _given(self) -> Document:
         agent, plan = self._parts.agent, self._parts.plan
         run = {"steps": plan.steps, "seed": plan.seed, "device": str(agent.device)}
-        return self._parts.origin | run | asdict(agent.config) | asdict(plan.config)
+        named = {name: x for name, x in self._parts.origin.items() if name != UNCONFIRMED}
+        return named | run | asdict(agent.config) | asdict(plan.config)
 
     def _used(self) -> Document:
         optimizer = self._parts.agent.optimizer
-        lanes = {"n_envs": self._parts.source.now.lanes}
+        lanes = {"n_envs": self._parts.source.now.lanes} if self._has_own_vector() else {}
         return self._given() | lanes | _rule_settings(optimizer) | self._rate_settings()
+
+    def _has_own_vector(self) -> bool:
+        """Whether its lanes were made neither by `n_envs`, nor by a factory that it names."""
+        envs, name = self._parts.envs, self._parts.origin.get("env")
+        by_name = name and not (envs.borrowed or is_versioned(name))
+        return isinstance(envs.training, VectorEnv) and not (envs.vectorized or by_name)
 
     def _rate_settings(self) -> Document:
         optimizer, final = self._parts.agent.optimizer, self._parts.plan.config.final_learning_rate
@@ -56,14 +73,13 @@ class Provenance:
 
     def _own_parts(self) -> dict[str, tuple[str, ...]]:
         """Each part that a recipe has no name for, with the settings that it makes moot."""
-        agent, origin, passed = self._parts.agent, self._parts.origin, self._passed
+        agent, origin, envs = self._parts.agent, self._parts.origin, self._parts.envs
         own: dict[str, tuple[str, ...]] = {}
-        if "env" not in origin:
-            own["the environment"] = ()
-        made_here = self._parts.plan.config.n_envs > 1 and self._parts.env is not passed.env
-        if isinstance(self._parts.env, VectorEnv) and not made_here:
+        if "env" not in origin or UNCONFIRMED in origin:
+            own["the environment"] = _ENVIRONMENT
+        if self._has_own_vector():
             own["the vector of environments"] = ("vectorization",)
-        if passed.eval_env is not None:
+        if envs.eval_env_given:
             own["the environment to evaluate on"] = ()
         whole = agent.spec.network == "model" or not isinstance(agent.model, QNetwork)
         if whole and not origin.get("model"):
@@ -76,7 +92,7 @@ class Provenance:
             own["the learning rate's schedule"] = ("learning_rate", "final_learning_rate")
         if agent.loss_fn:
             own["the loss"] = ()
-        if passed.exploration:
+        if self._parts.explorer.strategy.rule:
             own["the rule of exploration"] = _EPSILON
         return own
 
@@ -89,6 +105,8 @@ class Provenance:
         """A setting may be as it was given, or as the run's recipe names it."""
         before, now = json.loads(state), json.loads(json.dumps(self._given()))
         used = before.pop(_USED, {})
+        for name in self._only_spelled_otherwise(before, now):
+            before.pop(name, None)
         changed = [
             name
             for name, value in before.items()
@@ -102,6 +120,42 @@ class Provenance:
                 f"The run in '{self._folder}' has other settings: {changes}. A resumed run may "
                 "only get more `steps`. For other changes, start a new run with --init-from."
             )
+
+    def _only_spelled_otherwise(self, before: Document, now: Document) -> Iterator[str]:
+        old, new = (_without_module(x.get("env", "")) for x in (before, now))
+        if old == new:
+            yield "env"  # With and without its module.
+        elif is_versioned(old) != is_versioned(new) and not self._parts.envs.named:
+            yield from _ENVIRONMENT  # A factory, and the id that it makes.
+        agent = self._parts.agent
+        if before["image_layout"] == "auto" != agent.config.image_layout:
+            with suppress(InputError):
+                guess = Encoder(agent.spec.observations, replace(agent.config, image_layout="auto"))
+                if guess.plan == agent.encoder.plan:
+                    yield "image_layout"
+
+
+def settings_begun_with(folder: Path, env: str) -> Document:
+    """Those that a run resumed on `env` must keep. Empty if there is no checkpoint."""
+    if (state := RunFolder(folder).peek()) is None:
+        return {}
+    defaults = asdict(DQNConfig()) | asdict(TrainConfig())  # For settings newer than the run.
+    given = defaults | json.loads(state["settings"])
+    kept = FIELDS.keys() - {"env", *_MAY_CHANGE}
+    if env and _without_module(given.get("env", "")) == _without_module(env):
+        kept |= NESTED.keys()
+    return {name: value for name, value in given.items() if name in kept}
+
+
+def _without_module(env: str) -> str:
+    return env.rpartition(":")[2]
+
+
+def passed_in_python(folder: Path) -> list[str]:
+    """What a run used that its recipe does not name."""
+    with (folder / RECIPE_FILE).open(encoding="utf-8-sig", errors="replace") as file:
+        line = file.readline(1000).strip()
+    return line.removeprefix(_REMARK).rstrip(".").split(", ") if line.startswith(_REMARK) else []
 
 
 def _rule_settings(optimizer: Optimizer) -> Document:

@@ -1,28 +1,46 @@
 """`run`, which is the `train` command."""
 
-import json
+import logging
+import math
 from collections.abc import Iterable
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
 
 from rl_toolkit.agents.agent import DQNAgent
 from rl_toolkit.agents.building import OwnParts, build, fit
 from rl_toolkit.agents.config import ENCODER_SETTINGS, HEAD_SETTINGS, NETWORK_SETTINGS
+from rl_toolkit.agents.encoding import require_clear_layouts
 from rl_toolkit.agents.loading import SavedAgent
+from rl_toolkit.agents.networks import Features
+from rl_toolkit.agents.parts import LossFunction
 from rl_toolkit.agents.spec import Spec
-from rl_toolkit.envs.blueprints import Blueprint
+from rl_toolkit.envs import infos
+from rl_toolkit.envs.inspection import note_left_out
+from rl_toolkit.envs.kinds import EnvLike, SomeEnv
 from rl_toolkit.envs.making import opened, spaces_of
 from rl_toolkit.envs.normalizers import statistics_of
-from rl_toolkit.errors import InputError, brief
-from rl_toolkit.runs.folder import SCORE_FILE, read_score
+from rl_toolkit.errors import InputError, counted
+from rl_toolkit.progress import shown
+from rl_toolkit.runs.config import asked_keys
+from rl_toolkit.runs.findings import Finding, findings_in
+from rl_toolkit.runs.folder import RunFolder
 from rl_toolkit.runs.recipe import Recipe, under_choices
+from rl_toolkit.runs.scores import write_score
 from rl_toolkit.settings import number
-from rl_toolkit.storage.atomic import PathLike, write_text
+from rl_toolkit.storage.atomic import PathLike
 from rl_toolkit.training.callbacks import Callback
+from rl_toolkit.training.environments import Environments
 from rl_toolkit.training.evaluation import Evaluation, play
+from rl_toolkit.training.exploration import Rule
+from rl_toolkit.training.playing import Match
+from rl_toolkit.training.requests import Request, resolve
 from rl_toolkit.training.seeds import REPORT, derive_seeds
-from rl_toolkit.training.trainer import Trainer
+from rl_toolkit.training.trainer import Trainer, evidence_of, log_findings, save_now
 
+PAUSED_SCORING_SECONDS = 5.0
+_RANDOM_EPISODES = 30
 _ARCHITECTURE = (*NETWORK_SETTINGS, *HEAD_SETTINGS, *ENCODER_SETTINGS, "v_min", "v_max")
 
 
@@ -33,32 +51,127 @@ class RunResult:
     """The one that `keep` names."""
     evaluation: Evaluation
     """Of that agent, on episodes that played no part in training or in choosing it."""
+    random: Evaluation | None = None
+    """Of random play, on the first 30 of those episodes."""
+    findings: list[Finding] = field(default_factory=list)
+    """Those of `diagnose`."""
 
 
-def blueprint(recipe: Recipe) -> Blueprint:
-    if not isinstance(recipe, Recipe):
-        raise InputError(
-            f"Expected an rl.Recipe, such as Recipe.find('CartPole-v1'), not {brief(recipe)}."
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    """What `run` takes besides settings."""
+
+    out: PathLike | None = None
+    resume: bool = False
+    init_from: PathLike | None = None
+    callbacks: Iterable[Callback] = ()
+    episodes: int = 100
+    eval_env: EnvLike | None = None
+    exploration: Rule | None = None
+    progress: bool | None = False
+    plays_random: bool = False
+
+
+def run(
+    recipe: Recipe | EnvLike,
+    out: PathLike | None = None,
+    *,
+    resume: bool = False,
+    init_from: PathLike | None = None,
+    callbacks: Iterable[Callback] = (),
+    episodes: int = 100,
+    eval_env: EnvLike | None = None,
+    features: Features | None = None,
+    loss_fn: LossFunction | None = None,
+    exploration: Rule | None = None,
+    progress: bool | None = None,
+    **settings: Any,
+) -> RunResult:
+    """Train an agent, then score the kept one on fresh episodes. `out` is the run folder.
+
+    `recipe` is a Recipe, or an id, a class, a factory or an environment to find one for. Any
+    setting may be a keyword; `model` and `optimizer` may also be objects.
+    """
+    own = OwnParts(features=features, loss_fn=loss_fn)
+    request = resolve(recipe, settings, own, Path(out) if resume and out is not None else None)
+    options = Options(
+        out=out,
+        resume=resume,
+        init_from=init_from,
+        callbacks=callbacks,
+        episodes=episodes,
+        eval_env=eval_env,
+        exploration=exploration,
+        progress=progress,
+        plays_random=True,
+    )
+    result = perform(request, options)
+    log_findings(result.trainer, result.findings)
+    return result
+
+
+def perform(request: Request, options: Options) -> RunResult:
+    episodes = number("episodes", options.episodes, int, 1, 10**7)
+    if options.out is not None:
+        RunFolder(options.out).claim(options.resume)  # Before any simulator starts.
+    saved = None if options.init_from is None else SavedAgent(options.init_from)
+    if saved:
+        architecture = {name: getattr(saved.config, name) for name in _ARCHITECTURE}
+        recipe = under_choices(request.recipe, architecture)
+        request = replace(request, recipe=recipe, continues=True)
+    recipe = request.recipe
+    with closing(Environments(request.env, options.eval_env, recipe.train_config)) as envs:
+        agent = _make_agent(request, envs.training)
+        if saved:
+            _start_from(saved, agent)
+        trainer = Trainer(
+            agent,
+            envs,  # type: ignore[arg-type]
+            recipe.steps,
+            recipe.seed,
+            recipe.train_config,
+            callbacks=options.callbacks,
+            out=options.out,
+            resume=options.resume,
+            exploration=options.exploration,
+            progress=options.progress,
         )
-    if recipe.env is None:
-        raise InputError("No environment is named. Give its id, or set `env` in the recipe.")
-    return Blueprint(recipe.env, recipe.env_kwargs, recipe.wrappers)
+        with closing(trainer):
+            if saved and not trainer.step:
+                save_now(trainer)  # No recipe names those weights, so a resumed run needs them.
+            trainer.run()
+            result = _score(trainer, envs, derive_seeds(episodes, recipe.seed, REPORT), options)
+    returns = result.evaluation.returns.tolist()
+    random = result.random.returns.tolist() if result.random else []
+    if not trainer.finished:
+        return result
+    if trainer.out:
+        keys = [infos.SUCCESS, *asked_keys(trainer.config)]
+        score = {"mean_return": result.evaluation.mean, "episodes": episodes}
+        more = {"info": infos.means(result.evaluation.infos, keys), "recipe": recipe.to_dict()}
+        write_score(trainer.out, score | more | {"returns": returns, "random_returns": random})
+    evidence = replace(evidence_of(trainer), score=returns, random_score=random)
+    return replace(result, findings=findings_in(evidence))
 
 
-def make_agent(recipe: Recipe) -> DQNAgent:
-    with opened(blueprint(recipe)) as env:
-        spaces = spaces_of(env)
-    origin = {"algo": recipe.algo, "model": recipe.model}
-    spec = Spec(spaces, network="model" if recipe.model else "built-in", origin=origin)
-    own = OwnParts(model_factory=recipe.model)
+def rehearse(recipe: Recipe) -> None:
+    """Raise what would keep every run of this recipe from starting."""
+    request = resolve(recipe, {})
+    with opened(request.env) as env:
+        _make_agent(request, env)
+
+
+def _make_agent(request: Request, env: SomeEnv) -> DQNAgent:
+    recipe, own, spaces = request.recipe, request.own, spaces_of(env)
+    note_left_out(env)
+    if not request.continues:
+        require_clear_layouts(spaces.observations, recipe.agent_config)
+    spec = Spec(spaces, network=own.network, origin={"algo": recipe.algo, "model": recipe.model})
     return build(DQNAgent, spec, recipe.agent_config, own, device=recipe.device, seed=recipe.seed)
 
 
-def _start_from(recipe: Recipe, path: PathLike) -> tuple[Recipe, DQNAgent]:
-    """Take the network, its weights and its statistics. The optimizer and random state are new."""
-    saved = SavedAgent(path)
-    recipe = under_choices(recipe, {name: getattr(saved.config, name) for name in _ARCHITECTURE})
-    agent = make_agent(recipe)
+def _start_from(saved: SavedAgent, agent: DQNAgent) -> None:
+    """Take the weights and the statistics. The optimizer and the random state stay new."""
     learned = ("model.", "encoder.")
     state = {k: v for k, v in agent.state_dict().items() if not k.startswith(learned)}
     state |= {k: v for k, v in saved.state.items() if k.startswith(learned)}
@@ -68,43 +181,32 @@ def _start_from(recipe: Recipe, path: PathLike) -> tuple[Recipe, DQNAgent]:
         agent.load_state_dict(state)
     except InputError as error:
         raise InputError(
-            f"Cannot start from '{path}': its spaces and network must be this run's. {error}"
+            f"Cannot start from '{saved.file}': its spaces and network must be this run's. {error}"
         ) from error
-    return recipe, agent
 
 
-def run(
-    recipe: Recipe,
-    out: PathLike | None = None,
-    *,
-    resume: bool = False,
-    init_from: PathLike | None = None,
-    callbacks: Iterable[Callback] = (),
-    episodes: int = 100,
-) -> RunResult:
-    """Train by a recipe, then score the kept agent on fresh episodes. `out` is the run folder."""
-    plan = blueprint(recipe)
-    seeds = derive_seeds(number("episodes", episodes, int, 1, 10**7), recipe.seed, REPORT)
-    recipe, agent = (
-        (recipe, make_agent(recipe)) if init_from is None else _start_from(recipe, init_from)
-    )
-    trainer = Trainer(
-        agent,
-        plan,
-        recipe.steps,
-        recipe.seed,
-        recipe.train_config,
-        callbacks=callbacks,
-        out=out,
-        resume=resume,
-    )
-    with closing(trainer), closing(plan()) as env:
-        trainer.run()
-        kept = trainer.best if recipe.keep == "best" else trainer.agent
-        with statistics_of(trainer.env, env):
-            evaluation = play(kept, env, seeds, recipe.eval_max_steps)
-    if trainer.out and trainer.finished:
-        score = {"mean_return": evaluation.mean, "episodes": len(seeds), "recipe": recipe.to_dict()}
-        if score != read_score(trainer.out):
-            write_text(trainer.out / SCORE_FILE, json.dumps(score, indent=1))
-    return RunResult(trainer, kept, evaluation)
+def _score(trainer: Trainer, envs: Environments, seeds: list[int], options: Options) -> RunResult:
+    config, env = trainer.config, envs.for_scoring()
+    kept = trainer.best if config.keep == "best" else trainer.agent
+    paused = config.time_budget and not trainer.finished
+
+    def score(policy: DQNAgent | None, seeds: list[int], verb: str) -> Evaluation:
+        seconds = PAUSED_SCORING_SECONDS if paused else math.inf
+        match = Match(
+            seeds=seeds,
+            max_steps=config.eval_max_steps,
+            epsilon=config.eval_epsilon,
+            seconds=seconds,
+        )
+        with statistics_of(trainer.env, env), shown(lambda: match.status(verb), options.progress):
+            return play(policy, env, match)
+
+    evaluation = score(kept, seeds, "scoring")
+    if (played := len(evaluation.returns)) < len(seeds):
+        logging.getLogger("rl_toolkit").warning(
+            "The run is paused and its environment is slow, so scoring stopped early, after %s.",
+            counted(played, "episode"),
+        )
+    first = seeds[: min(played, _RANDOM_EPISODES)]
+    random = score(None, first, "scoring random play") if options.plays_random else None
+    return RunResult(trainer, kept, evaluation, random)

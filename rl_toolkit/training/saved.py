@@ -1,61 +1,126 @@
-"""Opens a saved agent with its environment, for the `eval` command."""
+"""Opens a saved agent with its environment, for the commands."""
 
 import json
 import logging
 import shlex
+from dataclasses import replace
+from typing import NamedTuple
 
 from rl_toolkit.agents.agent import DQNAgent
 from rl_toolkit.agents.building import OwnParts
 from rl_toolkit.agents.loading import SavedAgent
+from rl_toolkit.agents.spec import Spec
 from rl_toolkit.devices import find_device
+from rl_toolkit.envs import registry
 from rl_toolkit.envs.blueprints import Blueprint
-from rl_toolkit.errors import InputError
+from rl_toolkit.errors import InputError, brief
 from rl_toolkit.runs.folder import RECIPE_FILE
 from rl_toolkit.runs.recipe import clean
 from rl_toolkit.storage.archive import Document
 from rl_toolkit.storage.atomic import PathLike
+from rl_toolkit.training.environments import UNCONFIRMED
+
+_REMEMBERED = ("env", "env_kwargs", "wrappers", "model", "eval_epsilon", "info_keys")
 
 
-def open_saved(path: PathLike, named: Document, device: str = "cpu") -> tuple[DQNAgent, Blueprint]:
+class Saved(NamedTuple):
+    agent: DQNAgent
+    blueprint: Blueprint
+    settings: Document
+    """Those that were named, over those that the file remembers."""
+
+
+def open_saved(path: PathLike, named: Document, device: str = "cpu") -> Saved:
     """A saved agent and its environment. Code that is not ours runs only if `named` names it."""
     saved = SavedAgent(path)
-    file, origin = saved.file, saved.spec.origin
-    stored = clean(
-        {key: origin[key] for key in ("env", "env_kwargs", "wrappers", "model") if key in origin}
-    )
-    if named.get("env", stored.get("env")) != stored.get("env") and ":" not in named["env"]:
+    stored = _remembered(saved)
+    other = named.get("env")
+    if other and ":" not in other and other != (stored.get("env") or "").rpartition(":")[2]:
         stored.pop("env_kwargs", None)
     settings = stored | named
     if not settings.get("env"):
-        raise InputError(f"'{file}' does not name its environment. Pass it with --env.")
+        raise InputError(
+            f"'{saved.file}' does not name its environment. Pass --env with an id or a "
+            "module:factory that makes it, or call rl.evaluate."
+        )
     kwargs = {k: v for k, v in settings.get("env_kwargs", {}).items() if k != "render_mode"}
     plan = Blueprint(settings["env"], kwargs, settings.get("wrappers", []))
-
-    needed = []
-    if "env" not in named and plan.env in plan.foreign():
-        needed += ["--env", plan.env]
-    if saved.spec.network != "built-in" and not named.get("model"):
-        if not stored.get("model"):
-            raise InputError(
-                f"'{file}' has a network of your own. Pass --model module:factory, or use rl.load."
-            )
-        needed += ["--model", stored["model"]]
-    if "wrappers" not in named and set(plan.foreign()) - {plan.env}:
-        recipe = file.with_name(RECIPE_FILE)
-        needed = (
-            ["--recipe", str(recipe)]
-            if recipe.is_file()
-            else [*needed, "--wrappers", json.dumps(plan.wrappers)]
-        )
-    if needed:
-        raise InputError(
-            f"'{file}' needs code that is not Gymnasium's or ours, and a file alone never makes us "
-            f"import any. If you trust it, add: {shlex.join(needed)}"
-        )
+    _require_trust(saved, plan, named)
     if any("Normalize" in name for wrapper in plan.wrappers for name in wrapper):
         logging.getLogger("rl_toolkit").warning(
             "A normalising wrapper starts with new statistics here. Train with `normalize_obs` "
             "to keep them in the agent."
         )
     place = find_device(device)
-    return saved.restore(OwnParts(model_factory=named.get("model"))).to(place), plan
+    agent = saved.restore(OwnParts(model_factory=named.get("model"))).to(place)
+    return Saved(agent, as_trained(plan, agent.spec), settings)
+
+
+def open_agent(path: PathLike, named: Document) -> DQNAgent:
+    """As `open_saved`, where no environment is needed."""
+    saved = SavedAgent(path)
+    if needed := _model_flags(saved, named):
+        raise _untrusted(saved, needed)
+    return saved.restore(OwnParts(model_factory=named.get("model")))
+
+
+def as_trained(plan: Blueprint, spec: Spec) -> Blueprint:
+    """An agent that learned from Atari's whole screen goes on seeing that."""
+    whole = spec.observations is not None and spec.observations.shape[1:2] == (160,)
+    return replace(plan, raw_frames=whole)
+
+
+def _remembered(saved: SavedAgent) -> Document:
+    return clean({key: value for key, value in saved.spec.origin.items() if key in _REMEMBERED})
+
+
+def _require_trust(saved: SavedAgent, plan: Blueprint, named: Document) -> None:
+    env, foreign = str(plan.env), plan.foreign()
+    unconfirmed = "env" not in named and UNCONFIRMED in saved.spec.origin
+    needed = _model_flags(saved, named)
+    if "env" not in named and env in foreign:
+        needed = ["--env", _with_module(saved, env), *needed]
+    elif unconfirmed:
+        needed = ["--env", env, *needed]
+    if "wrappers" not in named and set(foreign) - {env}:
+        recipe = saved.file.with_name(RECIPE_FILE)
+        if recipe.is_file() and not (unconfirmed or "env" in named):
+            needed = ["--recipe", str(recipe)]
+        else:
+            needed += ["--wrappers", json.dumps(plan.wrappers)]
+    if unconfirmed:
+        raise InputError(
+            f"'{saved.file}' learned on an environment that was passed in Python, and may have "
+            "been changed after it was made. If it was, pass --env with a module:factory that "
+            f"makes it so. If it was not, add: {shlex.join(needed)}"
+        )
+    if needed:
+        raise _untrusted(saved, needed)
+
+
+def _with_module(saved: SavedAgent, env: str) -> str:
+    if ":" in env or registry.find(env):
+        return env
+    if module := registry.known_module(env):
+        return f"{module}:{env}"
+    raise InputError(
+        f"'{saved.file}' learned on {brief(env)}, but names no module that registers it. Pass "
+        "--env with its module:id, or with a module:factory that makes it."
+    )
+
+
+def _model_flags(saved: SavedAgent, named: Document) -> list[str]:
+    if saved.spec.network == "built-in" or named.get("model"):
+        return []
+    if not (factory := _remembered(saved).get("model")):
+        raise InputError(
+            f"'{saved.file}' has your own network. Pass --model module:factory, or use rl.load."
+        )
+    return ["--model", factory]
+
+
+def _untrusted(saved: SavedAgent, needed: list[str]) -> InputError:
+    return InputError(
+        f"'{saved.file}' needs code that is not Gymnasium's or ours, and a file alone never makes "
+        f"us import any. If you trust it, add: {shlex.join(needed)}"
+    )

@@ -1,49 +1,21 @@
 """Evaluates the agent during training, and keeps the best one."""
 
-import logging
 import math
 from collections.abc import Callable
-from contextlib import ExitStack
-
-import gymnasium as gym
 
 from rl_toolkit.agents.agent import DQNAgent
 from rl_toolkit.agents.building import fit
-from rl_toolkit.envs.inspection import twin_factory
-from rl_toolkit.envs.kinds import EnvLike, SomeEnv
-from rl_toolkit.envs.making import open_env, spaces_of
+from rl_toolkit.envs import infos
+from rl_toolkit.envs.kinds import SomeEnv
+from rl_toolkit.envs.making import spaces_of
 from rl_toolkit.envs.normalizers import statistics_of
 from rl_toolkit.errors import InputError
-from rl_toolkit.runs.config import TrainConfig
+from rl_toolkit.runs.config import TrainConfig, criterion_of
 from rl_toolkit.storage.archive import Document
 from rl_toolkit.training.evaluation import Evaluation, play
+from rl_toolkit.training.playing import Match
 from rl_toolkit.training.seeds import SELECTION, derive_seeds
-
-
-def evaluation_env(source: EnvLike | None, training: SomeEnv, owned: ExitStack) -> SomeEnv | None:
-    """From `source`, or else from the training environment's spec. `owned` gets a new one."""
-    env = _twin(training) if source is None else open_env(source)
-    if env is None:
-        logging.getLogger("rl_toolkit").warning(
-            "Training without evaluation, since a second environment like this one cannot be "
-            "made from its spec. Pass `eval_env`, or set eval_every=0."
-        )
-        return None
-    if env.unwrapped is training.unwrapped:
-        raise InputError(
-            "Evaluation would disturb training: `eval_env`, or a factory, must give a second "
-            "environment."
-        )
-    if env is not source:
-        owned.callback(env.close)
-    return env
-
-
-def _twin(env: SomeEnv) -> SomeEnv | None:
-    try:
-        return factory() if (factory := twin_factory(env)) else None
-    except (gym.error.Error, TypeError, ValueError, AttributeError):
-        return None  # The spec names something that cannot be made again, such as a local wrapper.
+from rl_toolkit.training.sources.base import Source
 
 
 class Selector:
@@ -58,43 +30,74 @@ class Selector:
         """It evaluates on `env`, and without one never."""
         self._agent, self._training_env, self._config, self._seed = agent, training, config, seed
         self.env = env
+        self.takes_turns = env is not None and env.unwrapped is training.unwrapped
         self.best: DQNAgent | None = None
-        self.best_mean = -math.inf
+        self._merit: tuple[float, float] = -math.inf, -math.inf
+        """The best agent's: by `select_by`, then by return."""
+        self._highest_return = -math.inf
         self.due = math.inf if env is None else config.eval_every
+        self.match: Match | None = None
+        """The evaluation in progress."""
         if env is not None:
             fit(agent, spaces_of(env))
         elif config.target_return is not None:
-            raise InputError(
-                "`target_return` needs evaluations: set `eval_every`, and pass `eval_env` if asked."
-            )
+            raise InputError("`target_return` needs evaluations, so `eval_every` cannot be 0.")
 
     @property
     def solved(self) -> bool:
         goal = self._config.target_return
-        return goal is not None and self.best_mean >= goal
+        return goal is not None and self._highest_return >= goal
 
-    def evaluate(self, step: int, each_step: Callable[[], None]) -> Evaluation:
+    def is_ready(self, source: Source) -> bool:
+        """Taking turns, it waits until the episodes that were running when it fell due are over."""
+        waited = source.now.count - self.due
+        if waited < 0 or not self.takes_turns:
+            return waited >= 0
+        lanes = source.now.lanes
+        return source.longest_episode * lanes <= (waited if lanes > 1 else 0)
+
+    def evaluate(self, step: int, before_step: Callable[[], None]) -> Evaluation:
         config = self._config
         assert self.env is not None
-        seeds = derive_seeds(config.eval_episodes, self._seed, SELECTION, step)
-        with statistics_of(self._training_env, self.env):
-            result = play(self._agent, self.env, seeds, config.eval_max_steps, each_step)
-        if result.mean >= self.best_mean:
-            self.best, self.best_mean = self._agent.clone(), result.mean
+        self.match = Match(
+            seeds=derive_seeds(config.eval_episodes, self._seed, SELECTION, step),
+            max_steps=config.eval_max_steps,
+            epsilon=config.eval_epsilon,
+            before_step=before_step,
+        )
+        try:
+            with statistics_of(self._training_env, self.env):
+                result = play(self._agent, self.env, self.match)
+        finally:
+            self.match = None
+        if (merit := (self._by_criterion(result), result.mean)) >= self._merit:
+            self.best, self._merit = self._agent.clone(), merit
+        self._highest_return = max(self._highest_return, result.mean)
         self.due = (step // config.eval_every + 1) * config.eval_every
         return result
 
+    def _by_criterion(self, result: Evaluation) -> float:
+        """An evaluation in which no episode gave the value is behind any in which one did."""
+        if self._config.select_by is None:
+            return -math.inf
+        key, sign = criterion_of(self._config.select_by)
+        mean = infos.means(result.infos, [key]).get(key, 0.0 if key == infos.SUCCESS else None)
+        return -math.inf if mean is None else sign * mean
+
     def state(self) -> Document:
-        due = None if self.env is None else self.due
         return {
-            "due": due,
-            "mean": self.best and self.best_mean,
+            "due": None if self.env is None else self.due,
+            "mean": self.best and self._merit[1],
             "best": self.best and self.best.state_dict(),
+            "criterion": self._merit[0],
+            "highest": self.best and self._highest_return,
         }
 
     def load(self, state: Document) -> None:
         if self.env is not None and state["due"] is not None:
             self.due = state["due"]
         if state["best"]:
-            self.best, self.best_mean = self._agent.clone(), state["mean"]
+            self._merit = state.get("criterion", -math.inf), state["mean"]
+            self._highest_return = state["highest" if "highest" in state else "mean"]
+            self.best = self._agent.clone()
             self.best.load_state_dict(state["best"])

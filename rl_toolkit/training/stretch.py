@@ -4,14 +4,19 @@ import functools
 import math
 import time
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 
-from rl_toolkit.errors import DivergenceError
+from rl_toolkit.envs import infos
+from rl_toolkit.errors import DivergenceError, InputError
+from rl_toolkit.runs.config import criterion_of
 from rl_toolkit.training import interrupts
 from rl_toolkit.training.assemble import Parts
+from rl_toolkit.training.evaluation import Evaluation
 from rl_toolkit.training.keeping import Keeper
 from rl_toolkit.training.learners.base import OnUpdate
 from rl_toolkit.training.loop import train_until
 from rl_toolkit.training.sources.base import Episode, Source
+from rl_toolkit.training.steps import Step
 
 Hooks = Callable[[str], list[Callable[..., None]]]
 """From a hook's name to the callbacks' functions for it, which have the trainer already."""
@@ -26,19 +31,29 @@ class Stretch:
         self._parts, self._keeper, self._hooks = parts, keeper, hooks
         self._signals: list[int] = []
         self._deadline = time.monotonic() + (parts.plan.config.time_budget or math.inf)
-        self.halted = False
+        self._first_step = parts.step
+        self.halted = self.pausing = False
+        self._on_step = hooks("on_step")
+        self.wants_steps = bool(self._on_step)
         wanted = hooks("on_update")
         self.on_update: OnUpdate = (
             functools.partial(_call_all, parts.source, wanted) if wanted else None
         )
 
     def halt(self) -> None:
-        self.halted = True
+        self.halted = self.pausing = True
 
-    def on_episodes(self, episodes: Sequence[Episode]) -> None:
+    def hear(self, steps: Sequence[Step], episodes: Sequence[Episode]) -> None:
+        parts = self._parts
         for episode in episodes:
-            self._parts.monitor.add_episode(episode)
+            parts.monitor.add_episode(episode)
+            parts.vitals.add_episode(episode, parts.learner.updates)
+        for step in steps:
+            _call_all(parts.source, self._on_step, step)
+        for episode in episodes:
             self._notify("on_episode_end", episode)
+        if episodes and parts.selector.takes_turns and parts.selector.is_ready(parts.source):
+            self.pausing = True
 
     def run(self, stop: int) -> None:
         parts = self._parts
@@ -65,6 +80,7 @@ class Stretch:
         while (start := parts.step) < stop and not (self.halted or parts.selector.solved):
             pause = self._next_pause(stop)
             train_until(pause, parts.explorer, parts.source, parts.writer, parts.learner, self)
+            self.pausing = False
             self._observe()
             if time.monotonic() > self._deadline:
                 self.halt()
@@ -74,7 +90,9 @@ class Stretch:
     def _next_pause(self, stop: int) -> int:
         """The next step at which more than collecting and learning may be due."""
         parts, step = self._parts, self._parts.step
-        steps = [stop, parts.monitor.due, parts.selector.due]
+        steps: list[float] = [stop, parts.monitor.due]
+        if parts.selector.due > step:  # Or else it waits for an episode to end.
+            steps.append(parts.selector.due)
         if self._keeper:
             steps += [
                 self._keeper.checkpoints.next_after(step),
@@ -121,12 +139,11 @@ class Stretch:
         step, selector, monitor = parts.step, parts.selector, parts.monitor
         logged = bool(monitor.history) and monitor.history[-1]["step"] >= step
         ending = step >= parts.plan.steps and not logged
-        if step >= selector.due or (ending and selector.best):
-            try:
-                evaluation = selector.evaluate(step, self._check_halt)
-            except _Halted:
+        if selector.is_ready(parts.source) or (ending and (selector.best or step >= selector.due)):
+            if (evaluation := self._evaluate()) is None:
                 return
-            figures["eval_return"] = evaluation.mean
+            figures = monitor.evaluation_figures(evaluation)
+            self._require_criterion(evaluation)
             self._notify("on_evaluation", evaluation)
         if figures or ending or step >= monitor.due:
             figures |= {
@@ -134,11 +151,32 @@ class Stretch:
                 "epsilon": float(parts.explorer.strategy.epsilon(step)),
                 "learning_rate": parts.agent.optimizer.lr,
             }
+            parts.vitals.look()
             monitor.warn_if_endless(parts.source.longest_episode, ending)
             self._notify("on_log", monitor.close_row(step, figures | parts.learner.log.averages()))
 
+    def _evaluate(self) -> Evaluation | None:
+        """None if it was abandoned."""
+        parts, evaluation = self._parts, None
+        parts.source.disturbed |= parts.selector.takes_turns
+        with suppress(_Halted):
+            evaluation = parts.selector.evaluate(parts.step, self._check_halt)
+        if parts.selector.takes_turns:
+            parts.source.take_back()
+            parts.writer.cut()
+        return evaluation
+
+    def _require_criterion(self, evaluation: Evaluation) -> None:
+        if select_by := self._parts.plan.config.select_by:
+            key, last = criterion_of(select_by).key, evaluation.infos[-1]
+            known = self._parts.monitor.has_seen(key) or infos.means(evaluation.infos, [key])
+            if not known and key != infos.SUCCESS:  # That may be given only on success.
+                raise InputError(f"`select_by` cannot choose an agent. {infos.absence(key, last)}")
+
     def _check_halt(self) -> None:
-        if self._signals or time.monotonic() > self._deadline:
+        # One that comes first is finished, or a short budget would never get past it.
+        late = self._parts.step > self._first_step and time.monotonic() > self._deadline
+        if self._signals or late:
             self.halt()
             raise _Halted
 

@@ -1,28 +1,34 @@
 """`Trainer` and `train`."""
 
 import functools
+import logging
 from collections.abc import Callable, Iterable
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import NoReturn
 
 from threadpoolctl import ThreadpoolController
 
 from rl_toolkit.agents.agent import DQNAgent
 from rl_toolkit.envs.kinds import EnvLike, SomeEnv
 from rl_toolkit.errors import InputError, expect_instance
+from rl_toolkit.progress import check_progress, shown
 from rl_toolkit.replay.buffer import ReplayBuffer
 from rl_toolkit.runs import metrics
 from rl_toolkit.runs.config import TrainConfig, check_together
+from rl_toolkit.runs.findings import FEWEST_STEPS, Evidence, Finding, findings_in
 from rl_toolkit.runs.folder import RunFolder
+from rl_toolkit.runs.scores import with_score
 from rl_toolkit.settings import as_seed, differences, number
 from rl_toolkit.storage.atomic import PathLike
 from rl_toolkit.training.adding import TrainerReplay
-from rl_toolkit.training.assemble import Passed, assemble, undone_on_failure
+from rl_toolkit.training.assemble import assemble, undone_on_failure
 from rl_toolkit.training.callbacks import Callback, overrides
+from rl_toolkit.training.environments import Environments
 from rl_toolkit.training.exploration import Rule
 from rl_toolkit.training.keeping import Keeper
 from rl_toolkit.training.plan import Plan
+from rl_toolkit.training.status import TrainingStatus
 from rl_toolkit.training.stretch import Stretch
 
 _blas = functools.cache(ThreadpoolController)
@@ -32,7 +38,8 @@ _READ_AS_IT_RUNS = ("time_budget", "keep", "tensorboard")
 class Trainer:
     """Trains `agent` in place on an id, an environment, a factory or a vector environment.
 
-    With `out`, it keeps a run folder there, which `resume` continues from.
+    With `out`, it keeps a run folder there, which `resume` continues from. `progress` is by
+    default shown on a terminal and in a notebook.
     """
 
     def __init__(
@@ -48,7 +55,9 @@ class Trainer:
         out: PathLike | None = None,
         resume: bool = False,
         exploration: Rule | None = None,
+        progress: bool | None = None,
     ) -> None:
+        check_progress(progress)
         config = TrainConfig() if config is None else config
         self._callbacks = [callbacks] if isinstance(callbacks, Callback) else list(callbacks)
         for callback in self._callbacks:
@@ -58,22 +67,24 @@ class Trainer:
         if resume and out is None:
             raise InputError("`resume` needs a run folder: pass `out`.")
         plan = Plan(number("steps", steps, int, 1), as_seed(seed), config)
-        passed = Passed(env=env, eval_env=eval_env, exploration=exploration)
         folder = None if out is None else RunFolder(out)
         if folder:
             folder.claim(resume)
 
-        with ExitStack() as owned, undone_on_failure(agent):
-            self._parts = parts = assemble(agent, plan, passed, owned, recorded=bool(folder))
-            self._keeper = Keeper(folder, parts, passed) if folder else None
+        # `run` has opened them already, to see their spaces.
+        envs = env if isinstance(env, Environments) else Environments(env, eval_env, config)
+        with ExitStack() as on_failure, undone_on_failure(agent):
+            on_failure.callback(envs.close)
+            self._parts = parts = assemble(agent, plan, envs, exploration, recorded=bool(folder))
+            self._keeper = Keeper(folder, parts) if folder else None
             if self._keeper:
                 self._keeper.open(resume)
-            self._owned = owned.pop_all()
+            on_failure.pop_all()
         self._replay: ReplayBuffer | None = None
         if parts.learner.target:
             spaces, writer = parts.source.now.spaces, parts.users_writer
             self._replay = TrainerReplay(agent, spaces, parts.sampler, writer, config)
-        self._borrows_env, self._closed = parts.env is env, False
+        self._progress, self._closed = progress, False
         self._stretch: Stretch | None = None
         parts.source.lend()
 
@@ -119,7 +130,7 @@ class Trainer:
     @property
     def env(self) -> SomeEnv:
         """The environment that it trains on."""
-        return self._parts.env
+        return self._parts.envs.training
 
     @property
     def step(self) -> int:
@@ -174,8 +185,7 @@ class Trainer:
         """Close the environments that the trainer made itself, and let go of yours."""
         self._closed = True
         self._parts.source.reclaim()
-        with suppress(EOFError, ConnectionError):  # A signal may have ended their workers.
-            self._owned.close()
+        self._parts.envs.close()
 
     def __reduce__(self) -> NoReturn:
         raise TypeError("A trainer cannot be copied. Clone its agent, or use `out` and `resume`.")
@@ -190,16 +200,16 @@ class Trainer:
             if self._keeper:
                 stack.enter_context(self._keeper.folder.locked())
                 self._keeper.folder.check_unchanged()
+            if not self.finished:
+                stack.enter_context(shown(TrainingStatus(self._parts), self._progress))
             source.reclaim()
-            if self._closed and self._borrows_env:
+            if self._closed and self._parts.envs.borrowed:
                 source.disturbed = True  # Nobody has watched what became of it.
             self._closed, self._stretch = False, Stretch(self._parts, self._keeper, self._hooks)
             try:
                 self._stretch.run(stop)
             finally:
-                self._stretch = (
-                    None  # It refers back to the trainer, which should be freed at once.
-                )
+                self._stretch = None  # It refers to the trainer, which should be freed at once.
                 if not self._closed:
                     source.lend()
 
@@ -228,9 +238,56 @@ def train(
     steps: int = 100_000,
     seed: int = 0,
     config: TrainConfig | None = None,
-    **options: Any,
+    *,
+    eval_env: EnvLike | None = None,
+    callbacks: Iterable[Callback] = (),
+    out: PathLike | None = None,
+    resume: bool = False,
+    exploration: Rule | None = None,
+    progress: bool | None = None,
 ) -> Trainer:
-    """Make a `Trainer`, which takes the same arguments, run it to the end and return it."""
-    trainer = Trainer(agent, env, steps, seed, config, **options)
+    """Make a `Trainer`, run it to the end, log what `diagnose` finds, and return it."""
+    trainer = Trainer(
+        agent,
+        env,
+        steps,
+        seed,
+        config,
+        eval_env=eval_env,
+        callbacks=callbacks,
+        out=out,
+        resume=resume,
+        exploration=exploration,
+        progress=progress,
+    )
     trainer.run()
+    if trainer.finished:
+        log_findings(trainer, findings_in(evidence_of(trainer)))
     return trainer
+
+
+def save_now(trainer: Trainer) -> None:
+    """Write a checkpoint, if there is a folder, without running."""
+    if keeper := trainer._keeper:  # noqa: SLF001
+        with keeper.folder.locked():
+            keeper.save()
+
+
+def evidence_of(trainer: Trainer) -> Evidence:
+    evidence = Evidence(
+        agent=trainer.agent.config,
+        training=trainer.config,
+        built_in_network=trainer.agent.spec.network != "model",
+        history=trainer.history,
+        vitals=trainer._parts.vitals.state(),  # noqa: SLF001
+    )
+    return with_score(evidence, trainer.out) if trainer.out else evidence
+
+
+def log_findings(trainer: Trainer, findings: Iterable[Finding]) -> None:
+    """Unless the run was only a trial of the setup."""
+    if trainer.step < FEWEST_STEPS or all(row["updates"] < 100 for row in trainer.history):
+        return
+    for finding in findings:
+        settings = ", ".join(f"{name}={value!r}" for name, value in finding.settings.items())
+        logging.getLogger("rl_toolkit").warning("%s Try: %s", finding.message, settings)

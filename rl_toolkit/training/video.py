@@ -11,7 +11,7 @@ from rl_toolkit.agents.agent import DQNAgent
 from rl_toolkit.envs.blueprints import Blueprint
 from rl_toolkit.errors import InputError, require
 from rl_toolkit.storage.atomic import PathLike, replacing
-from rl_toolkit.training.evaluation import play
+from rl_toolkit.training.playing import Match
 
 MAX_FRAMES = 2000
 _GIF_RATE = 25  # Viewers slow down GIFs that are much faster.
@@ -30,7 +30,12 @@ def _offscreen() -> Iterator[None]:
 
 
 def film(
-    agent: DQNAgent, plan: Blueprint, path: PathLike, seed: int, max_steps: int | None
+    agent: DQNAgent,
+    plan: Blueprint,
+    path: PathLike,
+    seed: int,
+    max_steps: int | None,
+    epsilon: float,
 ) -> None:
     """Write one episode, up to MAX_FRAMES steps of it, as a GIF or an MP4."""
     form = Path(path).suffix.lower()
@@ -57,4 +62,5 @@ def film(
                         )
                     writer.append_data(frame)
 
-            play(agent, env, [seed], min(max_steps or MAX_FRAMES, MAX_FRAMES), shoot)
+            cap = min(max_steps or MAX_FRAMES, MAX_FRAMES)
+            Match(seeds=[seed], max_steps=cap, epsilon=epsilon, before_step=shoot).play(agent, env)

@@ -8,12 +8,11 @@ import time
 from pathlib import Path
 
 import pytest
-from helpers import assert_same_state
+from helpers import COMMAND, assert_same_state, call, outside
 
 import rl_toolkit as rl
 from rl_toolkit.cli.main import main
 
-COMMAND = [sys.executable, "-P", "-m", "rl_toolkit"]
 SHORT = ["--steps", "1200", "--episodes", "2"]
 OWN = """
 import gymnasium as gym
@@ -29,15 +28,6 @@ class Doubled(gym.RewardWrapper):
     def reward(self, reward):
         return 2 * reward
 """
-
-
-def call(capsys, *arguments):
-    assert main([*arguments, "--json"]) == 0
-    return json.loads(capsys.readouterr().out)
-
-
-def outside(*arguments):
-    return subprocess.run([*COMMAND, *arguments], capture_output=True, text=True)
 
 
 def test_train_solves_cartpole_and_eval_agrees(capsys):
@@ -93,6 +83,15 @@ def test_flags_come_last(capsys):
         ("train CartPole-v1 --device tpu", "not a device"),
         ("train CartPole-v1 --init-from none", "none"),
         ("train CartPole-v1 --resume", "--out"),
+        ("train --out run --resume", "no run to resume"),
+        ("train Maze-v0", "module:id"),
+        ("train popgym-Maze-v0", "popgym:popgym-Maze-v0"),
+        ("train helpers:Wlak", "did you mean `Walk`"),
+        ("train helpers:PRESETS", "neither"),
+        ("train helpers:Sampled", "env_kwargs"),
+        ("train helpers.py:Walk", "without its folder"),
+        ("train CartPole-v1 --select-by cost --eval-every 0", "eval_every"),
+        ("diagnose .", "not a run's folder"),
         ("sweep CartPol-v1", "CartPole"),
         ("eval none.safetensors", "none.safetensors"),
         ("import none.zip --out a", "none.zip"),

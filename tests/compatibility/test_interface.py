@@ -26,7 +26,12 @@ def test_nothing_is_removed_changed_or_added_unnoticed(part):
 
 
 def test_a_changed_default_a_moved_argument_and_a_lost_method_are_seen(monkeypatch):
-    monkeypatch.setattr(rl, "evaluate", lambda policy, env, seed=0, episodes=100, max_steps=9: 0)
+    def evaluate(
+        policy, env, seed=0, episodes=100, max_steps=9, *, epsilon=0.0, on_step=None, progress=None
+    ):
+        pass
+
+    monkeypatch.setattr(rl, "evaluate", evaluate)
     monkeypatch.delattr(rl.Trainer, "extend")
     assert set(changes(PINNED["python"], interface.python())) == {
         "rl.evaluate(seed)",

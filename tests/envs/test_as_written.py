@@ -148,6 +148,7 @@ UNFIT = [
     (walk_with(observation_space=OldBox()), "old `gym` package"),
     (walk_with(observation_space=spaces.Dict(note=spaces.Text(3))), "not supported"),
     (walk_with(action_space=OldBox()), "old `gym` package"),
+    (walk_with(__init__=lambda self: spaces.Dict(x=OldBox())), "not an instance of Space"),
     (type("Mine", (OldEnv,), {}), "old `gym` package"),
 ]
 

@@ -4,7 +4,7 @@ import pytest
 from helpers import PRESETS, assert_same_state, small_recipe
 
 import rl_toolkit as rl
-from rl_toolkit.training.running import blueprint
+from rl_toolkit.training.requests import blueprint
 
 ROOT = Path(__file__).parents[2]
 CLEAN = rl.Recipe(

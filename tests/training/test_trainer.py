@@ -22,7 +22,7 @@ def test_one_seed_gives_the_same_actions_and_weights():
 def test_evaluating_and_pausing_do_not_disturb_training():
     plain, watched = (
         trained("CartPole-v1", 400),
-        quick_trainer(gym.make("CartPole-v1"), 400, eval_every=90),
+        quick_trainer("CartPole-v1", 400, eval_every=90),
     )
     for steps in 1, 53, None:
         watched.run(steps)
@@ -65,20 +65,11 @@ def test_the_best_agent_is_the_one_that_evaluated_best():
 
 
 @pytest.mark.parametrize("mode", ["sync", "async", "vector_entry_point"])
-def test_a_vector_environments_spec_gives_one_to_evaluate_on(mode):
+def test_a_vector_environment_is_evaluated_on(mode):
     options = {"context": "spawn"} if mode == "async" else None
     env = gym.wrappers.vector.RecordEpisodeStatistics(gym.make_vec("CartPole-v1", 2, mode, options))
     assert "eval_return" in trained(env, eval_every=100).history[-1]
     env.close()
-
-
-def test_without_a_second_environment_it_says_so(caplog):
-    trainer = trained(Counting(), eval_every=50)
-    assert trainer.best is trainer.agent
-    assert "without evaluation" in caplog.text
-    env = Counting()
-    with pytest.raises(rl.InputError, match="second environment"):
-        quick_trainer(env, eval_every=50, options={"eval_env": env})
 
 
 def test_callbacks_log_and_stop():

@@ -2,17 +2,30 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
+from rl_toolkit.envs.kinds import Info
 from rl_toolkit.envs.stepping import Stepper
 from rl_toolkit.replay.transition import PerLane, Transition
 from rl_toolkit.storage.archive import Document
 
 
-class Episode(NamedTuple):
+class _Totals(NamedTuple):
     total_reward: float
     """The environment's own, before any scaling or clipping."""
     length: int
+
+
+class Episode(_Totals):
+    """It unpacks to its total reward and its length."""
+
+    info: Info
+    """That of its last step."""
+
+    def __new__(cls, total_reward: float, length: int, info: Info | None = None) -> Self:
+        episode = super().__new__(cls, total_reward, length)
+        episode.info = info or {}
+        return episode
 
 
 class Source(ABC):
@@ -33,6 +46,10 @@ class Source(ABC):
     @abstractmethod
     def restart(self) -> None:
         """Go on from new episodes."""
+
+    def take_back(self) -> None:
+        """Go on after an evaluation has had its turn on what this steps."""
+        self.restart()
 
     @property
     @abstractmethod

@@ -45,10 +45,18 @@ class SingleSource(GymnasiumSource):
         if not self._ended:
             self.disturbed = False
             return ()
+        episode = Episode(self._return, self._length, self.now.info())
         self.now.reset()
-        episode = Episode(self._return, self._length)
         self._return, self._length, self.disturbed = 0.0, 0, False
         return (episode,)
+
+    def take_back(self) -> None:
+        """Between episodes, the next begins as it would have, so evaluating changes no result."""
+        if self._length or not self._recorder:
+            self.restart()
+        else:
+            self.now.reset(self._recorder.rewind())
+            self.disturbed = False
 
     def _progress(self) -> tuple[Array, Array]:
         return np.array([self._return]), np.array([self._length])

@@ -38,7 +38,8 @@ class VectorSource(GymnasiumSource):
         self.disturbed = False
         if not len(done := self._ended.nonzero()[0]):
             return ()
-        episodes = list(map(Episode, self._returns[done].tolist(), self._lengths[done].tolist()))
+        returns, lengths = self._returns[done].tolist(), self._lengths[done].tolist()
+        episodes = list(map(Episode, returns, lengths, map(self.now.info, done.tolist())))
         self._returns[done] = self._lengths[done] = 0
         return episodes
 

@@ -1,0 +1,46 @@
+"""Numbers from the `info` of episodes."""
+
+import math
+import statistics
+from collections.abc import Iterable, Iterator, Sequence
+
+from rl_toolkit.envs.kinds import Info
+from rl_toolkit.envs.results import as_number
+from rl_toolkit.errors import suggestion
+
+SUCCESS = "is_success"
+"""Logged without being asked for. Once it has appeared, an episode without it is a failure."""
+_MAX_DEPTH = 3
+
+
+def number_in(info: Info, key: str) -> float | None:
+    """`a.b` is `info["a"]["b"]`. None if that is missing or no finite number."""
+    if key not in info:
+        outer, _, rest = key.partition(".")
+        return number_in(info[outer], rest) if isinstance(info.get(outer), dict) else None
+    found = as_number(info[key])
+    return found if found is not None and math.isfinite(found) else None
+
+
+def numeric_keys(info: Info, depth: int = _MAX_DEPTH) -> Iterator[str]:
+    for key, value in info.items():
+        if isinstance(key, str) and isinstance(value, dict) and depth:
+            yield from (f"{key}.{inner}" for inner in numeric_keys(value, depth - 1))
+        elif isinstance(key, str) and as_number(value) is not None:
+            yield key
+
+
+def means(infos: Sequence[Info], keys: Iterable[str]) -> dict[str, float]:
+    """Each key's mean over the episodes that gave a number for it, if any did."""
+    found = {}
+    for key in keys:
+        if values := [x for info in infos if (x := number_in(info, key)) is not None]:
+            found[key] = sum(values) / len(infos) if key == SUCCESS else statistics.fmean(values)
+    return found
+
+
+def absence(key: str, info: Info) -> str:
+    """Says that no episode had this key, and what one of them had."""
+    keys = list(numeric_keys(info))
+    has = f"It has numbers for {', '.join(keys[:20])}" if keys else "It has no numbers at all"
+    return f"No episode's last `info` has a number for `{key}`. {has}{suggestion(key, keys)}"

@@ -1,0 +1,103 @@
+"""Gymnasium's registry: what an id stands for, and which import puts it there."""
+
+import ast
+import importlib.util
+import inspect
+import re
+import sys
+from collections.abc import Iterator
+from types import ModuleType
+
+import gymnasium as gym
+from gymnasium.envs.registration import EnvSpec
+
+# The start of an id, the module that registers it, and that module's package.
+_PACKAGES = (
+    (r"(MiniGrid|BabyAI)-", "minigrid", "minigrid"),
+    (r"(highway|merge|roundabout|intersection|racetrack)-", "highway_env", "highway-env"),
+    (r"popgym-", "popgym", "popgym"),
+    (r"(stocks|forex)-v", "gym_anytrading", "gym-anytrading"),
+)
+_NEEDS_NO_IMPORT = ("gymnasium", "rl_toolkit", "ale_py", "minatar")
+
+
+def find(name: str) -> EnvSpec | None:
+    """For an id with no module. Without a version it is the latest, as in `gymnasium.make`."""
+    versions = [x for x in gym.registry.values() if x.id == f"{name}-v{x.version}"]
+    return gym.registry.get(name) or max(versions, key=lambda x: x.version or 0, default=None)
+
+
+def is_versioned(name: str) -> bool:
+    """Whether it ends as an id does, and so cannot be a class or a function."""
+    return re.search(r"-v\d+$", name) is not None
+
+
+def entry_module(spec: EnvSpec) -> str:
+    entry = spec.entry_point
+    return entry.partition(":")[0] if isinstance(entry, str) else getattr(entry, "__module__", "")
+
+
+def known_module(env_id: str) -> str | None:
+    return next((module for start, module, _ in _PACKAGES if re.match(start, env_id)), None)
+
+
+def how_to_find(env_id: str) -> str:
+    """Advice for an id that is not registered."""
+    for start, module, package in _PACKAGES:
+        if re.match(start, env_id):
+            install = "" if importlib.util.find_spec(module) else f" (pip install {package})"
+            return f"It belongs to {package}{install}, so name it as module:id: {module}:{env_id}"
+    return (
+        "If a package or a file of yours registers it, name it as module:id. A class or function "
+        "needs no registering: module:Name."
+    )
+
+
+def qualified(env_id: str) -> str:
+    """`module:id`, where a new process would have to import that module to know the id.
+
+    Gymnasium does not record who registered an id, so this reads the imported modules' source.
+    """
+    if ":" in env_id or (spec := find(env_id)) is None:
+        return env_id
+    if spec.namespace == "rl_toolkit":
+        return env_id
+    home = entry_module(spec)
+    # A package may compute its ids, so the environment's own ones need not spell this one out.
+    own = [home.rsplit(".", n)[0] for n in range(home.count("."), -1, -1)]
+    for name in [*own, *(x for x in list(sys.modules) if x not in own)]:
+        if name != "__main__" and _registers(sys.modules.get(name), spec.id, name in own):
+            return env_id if name.partition(".")[0] in _NEEDS_NO_IMPORT else f"{name}:{env_id}"
+    return env_id
+
+
+def _registers(module: ModuleType | None, env_id: str, may_compute: bool) -> bool:
+    names = getattr(module, "__dict__", {})
+    if not (may_compute or any(x is gym or x is gym.register for x in list(names.values()))):
+        return False
+    try:
+        source = inspect.getsource(module)  # type: ignore[arg-type]
+    except (OSError, TypeError):
+        return False
+    if "register" not in source or not (may_compute or env_id in source):
+        return False
+    for call in _calls_on_import(ast.parse(source)):
+        if "register" in ast.unparse(call.func):
+            given = [*call.args[:1], *(x.value for x in call.keywords if x.arg == "id")]
+            if not (given and isinstance(given[0], ast.Constant)) or given[0].value == env_id:
+                return True
+    return False
+
+
+def _calls_on_import(tree: ast.Module) -> Iterator[ast.Call]:
+    """Those of the top-level statements, and of the module's functions that these call."""
+    functions = {x.name: x for x in tree.body if isinstance(x, ast.FunctionDef)}
+    pending = [x for x in tree.body if not isinstance(x, ast.FunctionDef | ast.ClassDef)]
+    for statement in pending:
+        if isinstance(statement, ast.If) and "__main__" in ast.unparse(statement.test):
+            continue
+        for call in (x for x in ast.walk(statement) if isinstance(x, ast.Call)):
+            if function := functions.pop(ast.unparse(call.func), None):
+                pending.append(function)
+            else:
+                yield call

@@ -1,0 +1,109 @@
+"""The environments of a run: to train on, to evaluate on, and to score on."""
+
+import logging
+from contextlib import ExitStack, suppress
+from typing import cast
+
+from gymnasium.vector import VectorEnv
+
+from rl_toolkit.envs import naming
+from rl_toolkit.envs.blueprints import Blueprint
+from rl_toolkit.envs.kinds import EnvLike, SomeEnv
+from rl_toolkit.envs.lanes import vectorize
+from rl_toolkit.envs.making import factory_of
+from rl_toolkit.errors import InputError
+from rl_toolkit.runs.config import TrainConfig
+from rl_toolkit.storage.archive import Document
+
+UNCONFIRMED = "unconfirmed"
+"""Marks an origin that tells how an environment was made, but not all that was then done to it."""
+
+
+class Environments:
+    """It makes a second one only from an id or a factory, since an object may have been changed."""
+
+    def __init__(self, env: EnvLike, eval_env: EnvLike | None, config: TrainConfig) -> None:
+        self.eval_env_given = eval_env is not None
+        self._factory, self._eval_env, self._config = factory_of(env), eval_env, config
+        self._owned = ExitStack()
+        if config.eval_in_turns and eval_env is not None and eval_env is not env:
+            raise InputError(
+                "`eval_in_turns` evaluates on the training environment, so leave `eval_env` out."
+            )
+        self.borrowed = self._factory is None
+        """Whether the one to train on is the user's own object."""
+        self.named = bool(self._factory and isinstance(self._factory.env, str))
+        self.vectorized = bool(self._factory) and config.n_envs > 1
+        if self._factory and self.vectorized:
+            self.training = self._own(vectorize(self._factory, config.n_envs, config.vectorization))
+        else:
+            self.training = self._own(self._factory()) if self._factory else cast(SomeEnv, env)
+        if config.n_envs not in (1, lanes_of(self.training)):
+            raise InputError(
+                f"`n_envs` is {config.n_envs}, so pass an id, a class, a factory, or a vector "
+                "environment of that size."
+            )
+        self._takes_turns = config.eval_in_turns or (self.borrowed and eval_env is None)
+
+    def _own(self, env: SomeEnv) -> SomeEnv:
+        self._owned.callback(env.close)
+        return env
+
+    def for_evaluation(self) -> SomeEnv:
+        """The training one itself, if evaluation takes turns on it."""
+        if self._takes_turns:
+            return self.training
+        factory = self._factory if self._eval_env is None else factory_of(self._eval_env)
+        try:
+            env = factory() if factory else cast(SomeEnv, self._eval_env)
+        except Exception as error:
+            if self._eval_env is not None:
+                raise
+            logging.getLogger("rl_toolkit").warning(
+                "A second environment could not be made (%r), so evaluation takes turns on the "
+                "first. `eval_in_turns` asks for that.",
+                error,
+            )
+            env = self.training
+        self._takes_turns = env.unwrapped is self.training.unwrapped
+        if self._takes_turns:
+            return self.training if self._eval_env is None else env
+        return self._own(env) if factory else env
+
+    def for_scoring(self) -> SomeEnv:
+        """Once training is over. Those made so far are closed before a new one is."""
+        if not self._takes_turns:
+            self.close()
+        return self.for_evaluation()
+
+    def origin(self, seed: int, in_folder: bool) -> Document:
+        """What names the training environment, which has just been reset with `seed`."""
+        factory, config = self._factory, self._config
+        named = factory.to_document() if factory else {}
+        if factory and (self.named or factory.env_kwargs or factory.wrappers):
+            return named
+        if not (described := naming.described_by_spec(self.training)):
+            return named
+        blueprint = Blueprint(**described)
+        # Someone else's simulator may not bear a second of its kind, so that needs a reason.
+        may_compare = in_folder and config.eval_every and not (named or self.eval_env_given)
+        comparable = not config.eval_in_turns and (may_compare or not blueprint.foreign())
+        if comparable and self._is_made_by(blueprint, seed):
+            return described
+        return named or described | {UNCONFIRMED: True}
+
+    def _is_made_by(self, blueprint: Blueprint, seed: int) -> bool:
+        if not (self._factory and self.vectorized and self._config.vectorization == "async"):
+            return naming.makes(blueprint, self.training, seed)
+        sample = self._own(vectorize(self._factory, 1, "sync"))
+        sample.reset(seed=seed)
+        return naming.makes(blueprint, sample, seed)
+
+    def close(self) -> None:
+        """Close those that were made here."""
+        with suppress(EOFError, ConnectionError):  # A signal may have ended their workers.
+            self._owned.close()
+
+
+def lanes_of(env: object) -> int:
+    return env.num_envs if isinstance(env, VectorEnv) else 1

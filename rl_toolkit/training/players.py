@@ -1,0 +1,82 @@
+"""Chooses the actions of an evaluation."""
+
+import copy
+from collections.abc import Callable
+
+import numpy as np
+
+from rl_toolkit.agents.acting import greedy_call
+from rl_toolkit.agents.actions import legal_action_at
+from rl_toolkit.agents.agent import DQNAgent
+from rl_toolkit.agents.building import fit
+from rl_toolkit.autodiff.prepared import Prepared
+from rl_toolkit.envs.kinds import Raw
+from rl_toolkit.envs.stepping import Single, Stepper
+from rl_toolkit.errors import InputError
+from rl_toolkit.program.ir import Array
+
+Policy = DQNAgent | Callable[[Raw, Array | None], Raw]
+
+
+class Player:
+    """Gives the action, or one per lane, for the stepper's present state."""
+
+    def __init__(self, policy: Policy | None, stepper: Stepper, epsilon: float) -> None:
+        if isinstance(policy, DQNAgent):
+            # An agent without spaces would take on the environment's, so a shallow copy does that.
+            policy = policy if policy.spec.spaces else copy.copy(policy)
+            fit(policy, stepper.spaces)
+        self._policy, self._now = policy, stepper
+        self._epsilon = 1.0 if policy is None else epsilon
+        self._single = isinstance(stepper, Single)
+        self._greedy: Prepared | None = None  # Only a reset shows whether there are masks.
+        self._generators: list[np.random.Generator] = []
+
+    def begin(self, seeds: list[int]) -> None:
+        """An episode's random actions follow from its seed, in whichever lane it is played."""
+        if self._epsilon:
+            padded = seeds + [0] * (self._now.lanes - len(seeds))
+            self._generators = [np.random.default_rng([seed, 1]) for seed in padded]
+
+    def act(self) -> Raw:
+        if not self._epsilon:
+            return self._chosen()
+        now = self._now
+        if self._single:
+            chance, place = self._generators[0].random(2)
+            if chance >= self._epsilon:
+                return self._chosen()
+            legal = range(now.actions.n) if now.mask is None else np.flatnonzero(now.mask)
+            return now.actions.own[int(legal[int(place * len(legal))])]
+        chance, place = np.transpose([generator.random(2) for generator in self._generators])
+        mask = np.ones((now.lanes, now.actions.n), bool) if now.mask is None else now.mask
+        actions = now.actions.table[legal_action_at(place, mask | ~mask.any(1, keepdims=True))]
+        if (greedy := chance >= self._epsilon).any():
+            actions[greedy] = self._chosen()[greedy]
+        return actions
+
+    def _chosen(self) -> Raw:
+        policy, now = self._policy, self._now
+        assert policy is not None
+        if isinstance(policy, DQNAgent):
+            greedy = self._greedy or self._prepare(policy)
+            numbers = greedy.run(now.obs if now.mask is None else [*now.obs, now.mask])[0]
+            if self._single:
+                return now.actions.own[numbers.item()]
+            return now.actions.table[np.asarray(numbers)]
+        if isinstance(now, Single):
+            return policy(now.raw, now.mask)
+        return np.array([policy(*self._lane(i)) for i in range(now.lanes)])
+
+    def _prepare(self, agent: DQNAgent) -> Prepared:
+        masked = self._now.mask is not None
+        if agent.spec.masked and not masked:
+            raise InputError(
+                "This agent was trained with action masks, but the environment gives none."
+            )
+        self._greedy = greedy_call(agent, self._now.lanes, masked)
+        return self._greedy
+
+    def _lane(self, i: int) -> tuple[Raw, Array | None]:
+        now = self._now
+        return now.space.join(x[i] for x in now.obs), None if now.mask is None else now.mask[i]

@@ -1,0 +1,114 @@
+"""Plays episodes with a policy, in one lane or several."""
+
+import math
+import time
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv, VectorEnv
+
+from rl_toolkit.envs.arcade import StallDetector, is_atari
+from rl_toolkit.envs.inspection import time_limit
+from rl_toolkit.envs.kinds import Info, SomeEnv
+from rl_toolkit.envs.normalizers import statistics_kept
+from rl_toolkit.envs.stepping import Single
+from rl_toolkit.envs.vectors import Vector
+from rl_toolkit.progress import Status
+from rl_toolkit.replay.transition import Transition
+from rl_toolkit.runs.config import MAX_EPISODE_STEPS
+from rl_toolkit.training.players import Player, Policy
+from rl_toolkit.training.steps import Step, steps_of
+
+
+class Played(NamedTuple):
+    total_reward: float
+    length: int
+    capped: bool
+    info: Info
+
+
+@dataclass(kw_only=True)
+class Match:
+    """Episodes to play, one for each seed, and how far that has got."""
+
+    seeds: Sequence[int]
+    max_steps: int | None = None
+    epsilon: float = 0.0
+    seconds: float = math.inf
+    """No episode but the first begins after this long."""
+    before_step: Callable[[], None] | None = None
+    on_step: Callable[[Step], None] | None = None
+    episodes: int = 0
+    steps: int = 0
+
+    def status(self, verb: str) -> Status:
+        text = f"{verb}: {self.episodes:,}/{len(self.seeds):,} episodes, {self.steps:,} steps"
+        return Status(self.episodes / len(self.seeds), text)
+
+    def play(self, policy: Policy | None, env: SomeEnv) -> list[Played]:
+        """None plays at random."""
+        stepper = Vector(env) if isinstance(env, VectorEnv) else Single(env)
+        player = Player(policy, stepper, self.epsilon)
+        cap = self.max_steps or time_limit(env) or MAX_EPISODE_STEPS
+        may_stall = is_atari(env) and policy is not None and not self.epsilon
+        deadline, played = time.monotonic() + self.seconds, list[Played]()
+        with statistics_kept(env):
+            while len(played) < len(self.seeds) and not (played and time.monotonic() > deadline):
+                seeds = list(self.seeds[len(played) : len(played) + stepper.lanes])
+                stalls = [StallDetector() for _ in seeds] if may_stall else []
+                player.begin(seeds)
+                if isinstance(stepper, Single):
+                    played.append(self._alone(player, stepper, seeds[0], cap, stalls))
+                else:
+                    played += self._together(player, stepper, seeds, cap, stalls)
+                self.episodes = len(played)
+        return played
+
+    def _alone(
+        self, player: Player, now: Single, seed: int, cap: int, stalls: list[StallDetector]
+    ) -> Played:
+        now.reset(seed)
+        total, length, ended = 0.0, 0, False
+        while not ended and length < cap:
+            if self.before_step:
+                self.before_step()
+            obs, action = now.obs, player.act()
+            reward, terminated, truncated = now.step(action)
+            total, length, ended = total + reward, length + 1, terminated or truncated
+            self.steps += 1
+            if self.on_step:
+                taken = np.asarray(action)[()]
+                step = Transition(obs, taken, reward, now.obs, terminated, ended, None, None)
+                self.on_step(*steps_of(step, now))
+            if stalls and stalls[0].sees(now.obs[0], reward):
+                break
+        return Played(total, length, not ended, now.info())
+
+    def _together(
+        self, player: Player, now: Vector, seeds: list[int], cap: int, stalls: list[StallDetector]
+    ) -> Iterator[Played]:
+        """One episode per lane: taking the first to end would favour short ones."""
+        listed = isinstance(now.env.unwrapped, SyncVectorEnv | AsyncVectorEnv)
+        now.reset(seeds + [0] * (now.lanes - len(seeds)) if listed else seeds[0])
+        playing, totals, length = np.arange(now.lanes) < len(seeds), np.zeros(now.lanes), 0
+        over: dict[int, Played] = {}
+        while playing.any():
+            if self.before_step:
+                self.before_step()
+            obs, actions = now.obs, player.act()
+            next_obs, _, reward, terminated, ended, _ = now.step(actions)
+            totals, length, lanes = totals + reward, length + 1, playing.nonzero()[0]
+            self.steps += len(lanes)
+            if self.on_step:
+                steps = Transition(obs, actions, reward, next_obs, terminated, ended, None, None)
+                for step in steps_of(steps.pick(lanes), now):
+                    self.on_step(step)
+            done = ended | (length >= cap)
+            for lane in lanes.tolist() if stalls else ():
+                done[lane] |= stalls[lane].sees(next_obs[0][lane], reward[lane])
+            for lane in (playing & done).nonzero()[0].tolist():
+                over[lane] = Played(totals[lane], length, not ended[lane], now.info(lane))
+            playing &= ~done
+        return (over[lane] for lane in range(len(seeds)))

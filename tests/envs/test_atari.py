@@ -1,0 +1,74 @@
+from pathlib import Path
+
+import gymnasium as gym
+import pytest
+from gymnasium.envs.registration import EnvSpec
+from helpers import QUICK, call
+
+import rl_toolkit as rl
+from rl_toolkit.agents import DQNAgent, DQNConfig
+from rl_toolkit.envs.blueprints import Blueprint
+from rl_toolkit.training.requests import Request
+from rl_toolkit.training.running import Options, perform
+
+pytest.importorskip("ale_py")
+TINY = QUICK | {"steps": 8, "buffer_size": 16, "net_arch": [4], "eval_max_steps": 5}
+ZOO = """
+atari:
+  env_wrapper: [stable_baselines3.common.atari_wrappers.AtariWrapper]
+  frame_stack: 4
+  policy: CnnPolicy
+  n_timesteps: 77
+"""
+
+
+@pytest.mark.parametrize(
+    "env", ["PongNoFrameskip-v4", "ale_py:ALE/Pong-v5", "ale_py:Pong-v4", "Pong-v0", "Mine-v0"]
+)
+def test_it_is_known_under_any_id(env, monkeypatch):
+    mine = EnvSpec("Mine-v0", "ale_py.env:AtariEnv", kwargs={"game": "pong"})
+    monkeypatch.setitem(gym.registry, mine.id, mine)
+    assert DQNAgent.for_env(env).spec.observations.shape == (4, 84, 84)
+    assert rl.Recipe.find(env).reward_clip == 1
+    Path("dqn.yml").write_text(ZOO)
+    assert rl.Recipe.load("dqn.yml", env=env).steps == 77
+
+
+def test_eval_needs_no_trust_and_explores_as_the_run_did(capsys):
+    rl.run("PongNoFrameskip-v4", "run", episodes=1, **TINY)
+    assert rl.load("run").spec.origin["eval_epsilon"] == 0.01
+    assert call(capsys, "eval", "run", "--episodes=1", "--max-steps=3")["mean_length"] == 3
+
+
+def test_ones_own_preprocessing_replaces_ours():
+    wrappers = [{"AtariPreprocessing": {"screen_size": 40}}]
+    assert Blueprint("PongNoFrameskip-v4", {}, wrappers)().observation_space.shape == (40, 40)
+
+
+def test_a_run_that_learned_from_whole_screens_goes_on_with_them(capsys):
+    recipe = rl.Recipe("ale_py:ALE/Pong-v5", **TINY)
+    raw = Blueprint(recipe.env, raw_frames=True)
+    own = rl.agents.building.OwnParts()
+    perform(Request(recipe, raw, own, continues=False), Options(out="run", episodes=1))
+    assert call(capsys, "train", recipe.env, "--out=run", "--resume", "--steps=9", "--episodes=1")
+    assert call(capsys, "eval", "run", "--episodes=1", "--max-steps=3")["mean_length"] == 3
+    assert rl.load("run").spec.observations.shape == (210, 160, 3)
+
+
+def test_a_game_that_waits_for_fire_is_cut_short():
+    result = rl.evaluate(lambda obs, mask: 0, "ALE/Breakout-v5", episodes=1)
+    assert (result.capped, result.lengths[0] < 1000) == (1, True)
+    lanes = gym.make_vec("ALE/Breakout-v5", 2)
+    result = rl.evaluate(lambda obs, mask: 0, lanes, episodes=2)
+    assert (result.capped, result.lengths.max() < 1000) == (2, True)
+
+
+@pytest.mark.parametrize("mode", ["NextStep", "SameStep"])
+def test_the_native_vector_trains_and_evaluates(mode):
+    lanes = gym.make_vec("ALE/Pong-v5", 2, max_num_frames_per_episode=100, autoreset_mode=mode)
+    agent = DQNAgent.for_env(lanes, DQNConfig(net_arch=(4,)))
+    config = rl.TrainConfig(**QUICK | {"batch_size": 2, "eval_every": 60, "eval_episodes": 3})
+    history = rl.train(agent, lanes, 120, config=config, out="run").history
+    assert history[-1]["updates"] > 0
+    assert history[0]["eval_return"] == history[0]["episode_return"] == 0
+    assert "lives" in rl.evaluate(agent, lanes, 1).infos[0]
