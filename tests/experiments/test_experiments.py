@@ -1,5 +1,7 @@
+import contextlib
 import os
 import signal
+import sqlite3
 import threading
 import time
 from pathlib import Path
@@ -140,3 +142,26 @@ def test_tensorboard_reads_the_events_of_an_extended_run():
         [(row["step"], row["loss"]) for row in history],
         rtol=1e-6,
     )
+
+
+def test_a_sweep_that_is_older_than_a_setting_goes_on_as_one():
+    recipe, run = small_recipe(steps=60), Path("sweep/dqn/seed-0")
+    rl.sweep(recipe, seeds=1, out="sweep", episodes=1)
+    for name in "recipe.toml", "score.json":
+        lines = (run / name).read_text().splitlines()
+        (run / name).write_text("\n".join(x for x in lines if "eval_epsilon" not in x))
+    told = []
+    rl.sweep(recipe, seeds=2, out="sweep", episodes=1, on_progress=told.append)
+    assert (len(told), rl.compare("sweep").runs) == (1, {"dqn": 2})
+
+
+def test_a_search_that_is_older_than_a_setting_goes_on():
+    pytest.importorskip("optuna")
+    options = {"space": {"gamma": [0.5]}, "seeds": 1, "out": "search", "episodes": 1}
+    rl.tune(small_recipe(steps=60), trials=1, **options)
+    with contextlib.closing(sqlite3.connect("search/study.db")) as database, database:
+        change = "UPDATE study_user_attributes SET value_json = replace(value_json, ?, '')"
+        database.execute(change, [r"\"eval_epsilon\": 0.0, "])
+        (stored,) = database.execute("SELECT value_json FROM study_user_attributes").fetchone()
+    assert "eval_epsilon" not in stored
+    assert rl.tune(small_recipe(steps=60), trials=2, **options).changes == {"gamma": 0.5}
