@@ -8,19 +8,22 @@ import numpy as np
 from rl_toolkit.errors import InputError, counted, require
 from rl_toolkit.experiments.groups import find_runs
 from rl_toolkit.runs.folder import METRICS_FILE
-from rl_toolkit.runs.metrics import Row, read_csv
+from rl_toolkit.runs.metrics import EVAL_INFO, INFO, Row, read_csv
 from rl_toolkit.storage.atomic import PathLike, replacing
 
-_PANELS = {
-    "episode_return": "Training return",
-    "eval_return": "Evaluation return",
-    "loss": "Loss",
-    "q": "Mean Q-value",
-    "grad_norm": "Gradient norm",
-}
+_RETURNS = {"episode_return": "Training return", "eval_return": "Evaluation return"}
+_LEARNING = {"loss": "Loss", "q": "Mean Q-value", "grad_norm": "Gradient norm"}
+Runs = list[list[Row]]
 
 
-def _draw(axes: Any, runs: list[list[Row]], metric: str, color: str) -> None:
+def _plain(value: float, position: object = None) -> str:
+    """No exponent, prefix or offset."""
+    if abs(value) >= 1000:
+        return f"{value:,.3f}".rstrip("0").rstrip(".")
+    return np.format_float_positional(round(value, 14) + 0.0, 7, fractional=False, trim="-")
+
+
+def _draw(axes: Any, runs: Runs, metric: str, color: str) -> None:
     """The median of the runs, and the band from their first to their third quartile."""
     series = [
         np.array([(row["step"], row[metric]) for row in run if metric in row]) for run in runs
@@ -32,8 +35,51 @@ def _draw(axes: Any, runs: list[list[Row]], metric: str, color: str) -> None:
     low, middle, high = np.nanpercentile(values, [25, 50, 75], axis=0)
     axes.plot(steps, middle, color=color, marker="o" if len(steps) == 1 else None)
     axes.fill_between(steps, low, high, color=color, alpha=0.2, linewidth=0)
-    if metric in ("loss", "grad_norm") and low.min() > 0:
+
+
+def _finish(axes: Any, metric: str, title: str) -> None:
+    from matplotlib.ticker import MaxNLocator, NullFormatter
+
+    low, high = axes.dataLim.intervaly
+    if metric in ("loss", "grad_norm") and 0 < 100 * low < high < np.inf:
         axes.set_yscale("log")
+    axes.set_title(title, parse_math=False)
+    axes.set_xlabel("Environment steps")
+    axes.xaxis.set_major_locator(MaxNLocator(4, integer=True))
+    for axis in axes.xaxis, axes.yaxis:
+        axis.set_major_formatter(_plain)
+        axis.set_minor_formatter(NullFormatter())
+    axes.grid(alpha=0.3)
+
+
+def _rows_of_panels(variants: dict[str, Runs]) -> list[dict[str, str]]:
+    """Each panel's title, by its metric."""
+    names = (x for runs in variants.values() for run in runs for row in run for x in row)
+    keys = dict.fromkeys(x.partition("/")[2] for x in names if x.startswith((INFO, EVAL_INFO)))
+    about = [{INFO + x: f"Training {x}", EVAL_INFO + x: f"Evaluation {x}"} for x in keys]
+    return [_RETURNS, *about, _LEARNING]
+
+
+def _draw_environment(part: Any, env: str, variants: dict[str, Runs]) -> None:
+    from matplotlib.lines import Line2D
+
+    several = any(len(runs) > 1 for runs in variants.values())
+    what = "median and interquartile range across seeds" if several else "learning curves"
+    part.suptitle(what.capitalize() if env == "?" else f"{env}: {what}", parse_math=False)
+    rows = _rows_of_panels(variants)
+    panels = part.subplot_mosaic([[x for x in row for _ in range(6 // len(row))] for row in rows])
+    lines, labels = [], []
+    for i, (name, runs) in enumerate(variants.items()):
+        if runs:
+            for metric, axes in panels.items():
+                _draw(axes, runs, metric, f"C{i}")
+            lines.append(Line2D([], [], color=f"C{i}"))
+            labels.append(f"{name} ({counted(len(runs), 'seed')})" if several else name)
+    for row in rows:
+        for metric, title in row.items():
+            _finish(panels[metric], metric, title)
+    for text in panels["episode_return"].legend(lines, labels).get_texts():
+        text.set_parse_math(False)
 
 
 def plot(*paths: PathLike, out: PathLike) -> None:
@@ -41,32 +87,18 @@ def plot(*paths: PathLike, out: PathLike) -> None:
     if Path(out).suffix.lower() not in (".png", ".svg"):
         raise InputError(f"A plot's name must end in .png or .svg, but got '{out}'.")
     figures = require("matplotlib.figure", "plot", "Plotting")
-    from matplotlib.lines import Line2D
-    from matplotlib.ticker import EngFormatter
-
     groups = find_runs(paths)
-    envs = sorted({env for group in groups.values() for env in group})
-    figure = figures.Figure(figsize=(12, 6.5 * len(envs)), layout="constrained")
-    for env, part in zip(envs, figure.subfigures(len(envs), 1, squeeze=False)[:, 0], strict=True):
-        part.suptitle(f"{env}: median and interquartile range across seeds", parse_math=False)
-        panels = part.subplot_mosaic(
-            [
-                ["episode_return"] * 3 + ["eval_return"] * 3,
-                [x for x in list(_PANELS)[2:] for _ in range(2)],
-            ]
-        )
-        lines, labels = [], []
-        for i, (name, group) in enumerate(groups.items()):
-            if runs := [read_csv(run / METRICS_FILE) for run in group.get(env, [])]:
-                for metric, axes in panels.items():
-                    _draw(axes, runs, metric, f"C{i}")
-                lines.append(Line2D([], [], color=f"C{i}"))
-                labels.append(f"{name} ({counted(len(runs), 'seed')})")
-        for metric, axes in panels.items():
-            axes.set(title=_PANELS[metric], xlabel="Environment steps")
-            axes.xaxis.set_major_formatter(EngFormatter(sep=""))
-            axes.grid(alpha=0.3)
-        for text in panels["episode_return"].legend(lines, labels).get_texts():
-            text.set_parse_math(False)
+    by_env = {
+        env: {
+            name: [read_csv(run / METRICS_FILE) for run in group.get(env, [])]
+            for name, group in groups.items()
+        }
+        for env in sorted({env for group in groups.values() for env in group})
+    }
+    heights = [3.25 * len(_rows_of_panels(variants)) for variants in by_env.values()]
+    figure = figures.Figure(figsize=(12, sum(heights)), layout="constrained")
+    parts = figure.subfigures(len(heights), 1, squeeze=False, height_ratios=heights)[:, 0]
+    for part, (env, variants) in zip(parts, by_env.items(), strict=True):
+        _draw_environment(part, env, variants)
     with replacing(out) as partial:
         figure.savefig(partial, dpi=100)
