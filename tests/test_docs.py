@@ -1,5 +1,6 @@
 """The examples, and the code in the README and the docs, run as they are written."""
 
+import json
 import re
 import runpy
 import shlex
@@ -32,6 +33,21 @@ def test_the_quickstart_and_its_evaluation(capsys, monkeypatch):
     monkeypatch.setattr(sys, "argv", ["evaluate.py"])
     assert example("quickstart.py", capsys) >= 475
     assert example("evaluate.py", capsys) >= 475
+
+
+def test_several_agents_are_ranked(capsys, monkeypatch):
+    for name, steps in ("untrained", 1), ("trained", 5000):
+        rl.run("CartPole-v1", name, steps=steps, episodes=1)
+    monkeypatch.setattr(sys, "argv", ["", "CartPole-v1", "untrained", "trained"])
+    runpy.run_path(str(ROOT / "examples/evaluate_many.py"), run_name="__main__")
+    assert re.findall(r"^\w+", capsys.readouterr().out, re.MULTILINE) == ["trained", "untrained"]
+
+
+def test_the_logger_gets_settings_and_every_row(capsys):
+    runpy.run_path(str(ROOT / "examples/logger.py"), run_name="__main__")
+    settings, *rows = map(json.loads, capsys.readouterr().out.splitlines())
+    assert settings["gamma"] == 0.99
+    assert (rows[-1]["step"], all(0 < row["pole_angle"] < 0.21 for row in rows)) == (5000, True)
 
 
 def test_a_loop_of_ones_own(capsys):
