@@ -41,6 +41,12 @@ class Stepper(ABC):
     def info(self, lane: int = 0) -> Info:
         """A copy of what the last step gave in that lane."""
 
+    def choices(self) -> Array:
+        """A row per lane of the actions to choose among. One that waits for its reset has all."""
+        if self.mask is None:
+            return np.ones((self.lanes, self.actions.n), bool)
+        return np.atleast_2d(self.mask | ~self.mask.any(-1, keepdims=True))
+
     def _refuse(self, error: Exception, resetting: bool = False) -> NoReturn:
         """Raise an EnvError that says when it happened, unless this is a bug of the user's own."""
         cause = error if isinstance(error, InputError) else explained(error)

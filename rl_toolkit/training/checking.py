@@ -145,10 +145,7 @@ class _Walk:
         boxes = [x.kind == "box" and MASK_KEY not in path for path, x in now.space.leaves()]
         deadline = time.monotonic() + patience
         while self.taken < self.steps and not (self.episodes and time.monotonic() > deadline):
-            legal = np.ones((now.lanes, now.actions.n), bool)
-            if now.mask is not None:
-                legal = np.atleast_2d(now.mask | ~now.mask.any(-1, keepdims=True))
-            numbers = legal_action_at(generator.random(now.lanes), legal)
+            numbers = legal_action_at(generator.random(now.lanes), now.choices())
             start = time.perf_counter()
             step = source.step(numbers.item() if isinstance(source, SingleSource) else numbers)
             self.seconds += time.perf_counter() - start

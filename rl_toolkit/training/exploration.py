@@ -119,7 +119,7 @@ class VectorExplorer(Explorer):
         if mask is None:
             at_random: Array = (place * now.actions.n).astype(int)
         else:
-            mask = mask | ~mask.any(1, keepdims=True)  # Such a lane only waits for its reset.
+            mask = now.choices()
             at_random = legal_action_at(place, mask)
         if now.count < self.strategy.warm_up:
             return at_random

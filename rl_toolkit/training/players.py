@@ -49,8 +49,7 @@ class Player:
             legal = range(now.actions.n) if now.mask is None else np.flatnonzero(now.mask)
             return now.actions.own[int(legal[int(place * len(legal))])]
         chance, place = np.transpose([generator.random(2) for generator in self._generators])
-        mask = np.ones((now.lanes, now.actions.n), bool) if now.mask is None else now.mask
-        actions = now.actions.table[legal_action_at(place, mask | ~mask.any(1, keepdims=True))]
+        actions = now.actions.table[legal_action_at(place, now.choices())]
         if (greedy := chance >= self._epsilon).any():
             actions[greedy] = self._chosen()[greedy]
         return actions
