@@ -103,7 +103,8 @@ def _refuse_what_python_began(folder: Path, env_named: bool) -> None:
         if env_named:
             return
         raise InputError(f"There is no run to resume in '{folder}'. Name an environment to start.")
-    own = [x for x in passed_in_python(folder) if not (env_named and "environment" in x)]
+    replaced = ("the environment", "the vector of environments") if env_named else ()
+    own = [x for x in passed_in_python(folder) if x not in replaced]
     if own:
         raise InputError(
             f"The run in '{folder}' was given {', '.join(own)} in Python. Resume it there, with "

@@ -123,8 +123,8 @@ class Provenance:
 
     def _only_spelled_otherwise(self, before: Document, now: Document) -> Iterator[str]:
         old, new = (_without_module(x.get("env", "")) for x in (before, now))
-        if old == new:
-            yield "env"  # With and without its module.
+        if old == new and (is_versioned(old) or old in (before.get("env"), now.get("env"))):
+            yield "env"  # An id, whichever module it is reached through.
         elif is_versioned(old) != is_versioned(new) and not self._parts.envs.named:
             yield from _ENVIRONMENT  # A factory, and the id that it makes.
         agent = self._parts.agent

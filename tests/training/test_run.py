@@ -109,6 +109,20 @@ def test_the_command_line_does_not_resume_without_what_python_passed(capsys):
     assert "the loss in Python" in capsys.readouterr().err
 
 
+def test_naming_the_environment_does_not_stand_in_for_eval_env(capsys):
+    rl.run(Counting, "run", eval_env=Counting(reward=2.0), **SHORT)
+    assert main(["train", "helpers:Counting", "--out", "run", "--resume"]) == 2
+    assert "the environment to evaluate on in Python" in capsys.readouterr().err
+
+
+def test_a_class_of_the_same_name_from_another_module_is_another_task(tmp_path, monkeypatch):
+    Path("elsewhere.py").write_text("import helpers\nclass Counting(helpers.Counting): pass")
+    monkeypatch.syspath_prepend(tmp_path)
+    rl.run(Counting, "run", **SHORT)
+    with pytest.raises(rl.InputError, match="`env` was 'helpers:Counting'"):
+        rl.run("elsewhere:Counting", "run", resume=True)
+
+
 def images(shape):
     return Sampled(gym.spaces.Box(0, 1, shape))
 
