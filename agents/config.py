@@ -8,7 +8,7 @@ from rl_toolkit.settings import Settings, setting
 
 NETWORK_SETTINGS = ("net_arch", "activation", "layer_norm", "dueling", "noisy")
 HEAD_SETTINGS = ("head", "n_atoms", "n_quantiles", "n_cosines")
-ENCODER_SETTINGS = ("normalize_obs", "image_layout")
+ENCODER_SETTINGS = ("normalize_obs", "standardizer", "image_layout")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -56,6 +56,9 @@ class DQNConfig(Settings):
     munchausen_clip: float = setting(-1.0, "Floor of the scaled log-policy", high=0)
     normalize_obs: bool = setting(
         False, "Standardise Box vectors by their running mean and variance"
+    )
+    standardizer: Literal["classic", "unit_free"] = setting(
+        "classic", "The formula of normalize_obs; unit_free suits inputs of any size, and images"
     )
     image_layout: Literal["auto", "channels_first", "channels_last", "flat"] = setting(
         "auto", "Where a 3-D observation has its channels; flat makes it a vector"

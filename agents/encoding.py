@@ -3,18 +3,16 @@
 import math
 from typing import NamedTuple
 
-import numpy as np
-
 from rl_toolkit.agents.config import DQNConfig
+from rl_toolkit.agents.standardizing import Standardizer, UnitFreeStandardizer
 from rl_toolkit.autodiff.functions import concatenate, flatten, one_hot
 from rl_toolkit.autodiff.indexing import ensure
 from rl_toolkit.autodiff.tensor import Tensor
-from rl_toolkit.autodiff.variable import Variable
 from rl_toolkit.envs.kinds import Raw
 from rl_toolkit.envs.spaces import MASK_KEY, Key, Space
 from rl_toolkit.errors import InputError
 from rl_toolkit.nn import Module
-from rl_toolkit.program.ir import FLOAT32, FLOAT64, Shape
+from rl_toolkit.program.ir import FLOAT32, Shape
 
 MAX_INPUTS = 10_000_000
 VECTOR = "vector"
@@ -22,22 +20,9 @@ InputShapes = Shape | dict[str, Shape]
 Encoded = Tensor | dict[str, Tensor]
 
 
-class Standardizer(Module):
-    """Keeps the mean and variance of every batch that it has seen in train mode."""
-
-    def __init__(self, shape: Shape) -> None:
-        self.count = Variable(0, FLOAT64)
-        self.mean = Variable(np.zeros(shape))
-        self.var = Variable(np.ones(shape))
-
-    def forward(self, x: Tensor) -> Tensor:
-        x = x.astype(FLOAT64)
-        if self.training:
-            share, shift = len(x) / (self.count + len(x)), x.mean(0) - self.mean
-            self.var.assign((1 - share) * (self.var + share * shift**2) + share * x.var(0))
-            self.mean.assign(self.mean + share * shift)
-            self.count.assign(self.count + len(x))
-        return ((x - self.mean) / (self.var + 1e-8).sqrt()).clip(-10, 10)
+def is_large(image: Shape) -> bool:
+    """Whether the Nature network fits an image of this (channels, height, width)."""
+    return min(image[1:]) >= 36
 
 
 def _image_layout(space: Space, setting: str) -> str | None:
@@ -88,6 +73,13 @@ def _image_shape(shape: Shape, layout: str) -> Shape:
     return (math.prod(shape[:-2]), *shape[-2:])
 
 
+def image_shapes(space: Space, setting: str) -> list[Shape]:
+    """Each image that a network would be given, as (channels, height, width)."""
+    leaves = [leaf for path, leaf in space.leaves() if path[:1] != (MASK_KEY,)]
+    layouts = [_image_layout(leaf, setting) for leaf in leaves]
+    return [_image_shape(x.shape, way) for x, way in zip(leaves, layouts, strict=True) if way]
+
+
 class _Treatment(NamedTuple):
     """What becomes of one leaf of an observation."""
 
@@ -95,19 +87,34 @@ class _Treatment(NamedTuple):
     """The input that it goes into. None for a mask, which the network does not see."""
     space: Space
     layout: str | None
-    standardized: bool
+    standardizer: str | None
 
     @staticmethod
     def of(path: tuple[Key, ...], space: Space, config: DQNConfig, alone: bool) -> "_Treatment":
         layout = _image_layout(space, config.image_layout)
         if path[:1] == (MASK_KEY,) and not alone:
-            return _Treatment(None, space, layout, False)
+            return _Treatment(None, space, layout, None)
         name = VECTOR
         if layout:
             key = ".".join(map(str, path))
             name = f"{key}_image" if key == VECTOR else key
-        scaled = config.normalize_obs and space.kind == "box" and not (layout and space.pixels)
-        return _Treatment(name, space, layout, scaled)
+        scaled = config.normalize_obs and space.kind == "box"
+        if layout and config.standardizer == "classic":
+            scaled = scaled and not space.pixels
+        elif layout:
+            is_photo = space.pixels and is_large(_image_shape(space.shape, layout))
+            scaled = scaled and not is_photo and space.storage.kind != "b"
+        return _Treatment(name, space, layout, config.standardizer if scaled else None)
+
+    def statistics(self) -> Standardizer | None:
+        shape = self.space.shape
+        if self.standardizer != "unit_free":
+            return Standardizer(shape) if self.standardizer else None
+        if self.layout == "channels_last":
+            shape = (*shape[:-3], 1, 1, shape[-1])
+        elif self.layout:
+            shape = (*shape[:-2], 1, 1)
+        return UnitFreeStandardizer(shape)
 
 
 class Encoder(Module):
@@ -122,9 +129,7 @@ class Encoder(Module):
         if sum(_width(leaf) for _, leaf in leaves) > MAX_INPUTS:
             raise InputError(f"Observations may have at most {MAX_INPUTS:,} inputs once encoded.")
         self.plan = tuple(_Treatment.of(*leaf, config, alone=len(leaves) == 1) for leaf in leaves)
-        self.statistics = tuple(
-            Standardizer(x.space.shape) if x.standardized else None for x in self.plan
-        )
+        self.statistics = tuple(x.statistics() for x in self.plan)
 
     @property
     def shapes(self) -> InputShapes:
@@ -151,7 +156,10 @@ class Encoder(Module):
                     f"Expected a batch of observations in {leaf}, but got shape {x.shape}."
                 )
             if name is not None:
-                x = standardize(x) if standardize else x
+                if standardize:
+                    x = standardize(x)
+                elif layout and leaf.pixels:
+                    x = x.astype(FLOAT32) * (1 / 255)
                 inputs.setdefault(name, []).extend(
                     [_image(x, leaf, layout)] if layout else _vectors(x, leaf)
                 )
@@ -166,7 +174,7 @@ def _width(space: Space) -> int:
 
 
 def _image(x: Tensor, space: Space, layout: str) -> Tensor:
-    x = x.astype(FLOAT32) * (1 / 255) if space.pixels else x.astype(FLOAT32)
+    x = x.astype(FLOAT32)
     if layout == "channels_last":
         x = x.transpose(*range(x.ndim - 3), -1, -3, -2)
     return x.reshape(len(x), *_image_shape(space.shape, layout))
