@@ -6,7 +6,7 @@ from typing import Literal
 from rl_toolkit.errors import InputError
 from rl_toolkit.settings import Settings, setting
 
-NETWORK_SETTINGS = ("net_arch", "activation", "layer_norm", "dueling", "noisy")
+NETWORK_SETTINGS = ("net_arch", "activation", "layer_norm", "conv_norm", "dueling", "noisy")
 HEAD_SETTINGS = ("head", "n_atoms", "n_quantiles", "n_cosines")
 ENCODER_SETTINGS = ("normalize_obs", "standardizer", "image_layout")
 
@@ -25,6 +25,7 @@ class DQNConfig(Settings):
         "relu", "The hidden layers' activation"
     )
     layer_norm: bool = setting(False, "LayerNorm in each hidden layer")
+    conv_norm: bool = setting(False, "LayerNorm over the channels after each convolution")
     dueling: bool = setting(False, "Separate value and advantage outputs")
     noisy: bool = setting(False, "Noisy layers, which explore by themselves")
     noisy_sigma: float = setting(0.5, "Initial noise scale of noisy layers", 0)

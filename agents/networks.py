@@ -9,7 +9,7 @@ import numpy as np
 
 from rl_toolkit import nn
 from rl_toolkit.agents.config import DQNConfig
-from rl_toolkit.agents.encoding import Encoded, InputShapes
+from rl_toolkit.agents.encoding import Encoded, InputShapes, is_large
 from rl_toolkit.agents.heads import head_of
 from rl_toolkit.autodiff.functions import concatenate
 from rl_toolkit.autodiff.tensor import Tensor, arange, tensor
@@ -28,20 +28,31 @@ ACTIVATIONS: dict[str, Callable[[], nn.Module]] = {
 Features = Callable[[Any], nn.Module]
 """From the encoded input's shape, or a dict of them, to a module that gives (batch, width)."""
 MAX_PARAMETERS = 500_000_000
-_LARGE_IMAGE = 36  # The smallest side that the Nature network fits.
 
 
-def _is_large(shape: Shape) -> bool:
-    return min(shape[1:]) >= _LARGE_IMAGE
+class ChannelNorm(nn.Module):
+    """LayerNorm over the channels of each pixel."""
+
+    def __init__(self, channels: int) -> None:
+        self.weight = nn.Parameter(np.ones((channels, 1, 1), np.float32))
+        self.bias = nn.Parameter(np.zeros((channels, 1, 1), np.float32))
+
+    def forward(self, x: Tensor) -> Tensor:
+        centred = x - x.mean(1, keepdims=True)
+        factor = 1 / ((centred * centred).mean(1, keepdims=True) + 1e-5).sqrt()
+        return centred * factor * self.weight + self.bias
 
 
-def _convolutions(shape: Shape) -> tuple[nn.Module, int]:
+def _convolutions(shape: Shape, normed: bool) -> tuple[nn.Module, int]:
     """Mnih et al.'s (2015) layers for large images and MinAtar's for small, with their width."""
     channels, *sides = shape
-    plan = [(32, 8, 4), (64, 4, 2), (64, 3, 1)] if _is_large(shape) else [(16, min(3, *sides), 1)]
+    plan = [(32, 8, 4), (64, 4, 2), (64, 3, 1)] if is_large(shape) else [(16, min(3, *sides), 1)]
     layers: list[nn.Module] = []
     for filters, kernel, stride in plan:
-        layers += [nn.Conv2d(channels, filters, kernel, stride), nn.ReLU()]
+        layers.append(nn.Conv2d(channels, filters, kernel, stride))
+        if normed:
+            layers.append(ChannelNorm(filters))
+        layers.append(nn.ReLU())
         channels, sides = filters, [(side - kernel) // stride + 1 for side in sides]
     return nn.Sequential(*layers, nn.Flatten()), channels * math.prod(sides)
 
@@ -59,11 +70,11 @@ class Branches(nn.Module):
         )
 
 
-def _features(shapes: InputShapes) -> tuple[nn.Module, int]:
+def _features(shapes: InputShapes, normed: bool) -> tuple[nn.Module, int]:
     if isinstance(shapes, dict):
-        modules, widths = zip(*map(_features, shapes.values()), strict=True)
+        modules, widths = zip(*(_features(x, normed) for x in shapes.values()), strict=True)
         return Branches(dict(zip(shapes, modules, strict=True))), sum(widths)
-    return _convolutions(shapes) if len(shapes) == 3 else (nn.Identity(), shapes[0])
+    return _convolutions(shapes, normed) if len(shapes) == 3 else (nn.Identity(), shapes[0])
 
 
 def _measured(features: nn.Module, shapes: InputShapes) -> int:
@@ -84,7 +95,7 @@ def _measured(features: nn.Module, shapes: InputShapes) -> int:
 def _usual_widths(images: Sequence[Shape]) -> tuple[int, ...]:
     if not images:
         return 64, 64
-    return (512,) if any(map(_is_large, images)) else (128,)
+    return (512,) if any(map(is_large, images)) else (128,)
 
 
 class _LinearLayers:
@@ -133,7 +144,7 @@ class QNetwork(nn.Module):
             self.features = features(shapes)
             width = _measured(self.features, shapes)
         else:
-            self.features, width = _features(shapes)
+            self.features, width = _features(shapes, config.conv_norm)
             usual = _usual_widths(images)
         widths = [width, *(usual if config.net_arch is None else config.net_arch)]
         # On plain vectors, the first layer stands in for features: it has no noise, and it comes
