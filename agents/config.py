@@ -11,6 +11,10 @@ HEAD_SETTINGS = ("head", "n_atoms", "n_quantiles", "n_cosines")
 ENCODER_SETTINGS = ("normalize_obs", "standardizer", "image_layout")
 
 
+class _Unset(float):
+    """A default, told apart from the same number when a user gives it."""
+
+
 @dataclass(frozen=True, kw_only=True)
 class DQNConfig(Settings):
     """What an agent is, and how it learns from one batch."""
@@ -33,8 +37,8 @@ class DQNConfig(Settings):
         "scalar", "What is learned about the return"
     )
     n_atoms: int = setting(51, "Atoms of the categorical head", 2, 1024)
-    v_min: float = setting(-10.0, "The categorical head's lowest return")
-    v_max: float = setting(10.0, "The categorical head's highest return")
+    v_min: float | None = setting(_Unset(-10), "The categorical head's lowest return")
+    v_max: float | None = setting(_Unset(10), "The categorical head's highest return")
     n_quantiles: int = setting(
         32, "Quantiles of the quantile head, or samples of the implicit one", 1, 1024
     )
@@ -61,6 +65,7 @@ class DQNConfig(Settings):
     standardizer: Literal["classic", "unit_free"] = setting(
         "classic", "The formula of normalize_obs; unit_free suits inputs of any size, and images"
     )
+    normalize_returns: bool = setting(False, "Learn in units that follow the returns' size")
     image_layout: Literal["auto", "channels_first", "channels_last", "flat"] = setting(
         "auto", "Where a 3-D observation has its channels; flat makes it a vector"
     )
@@ -68,8 +73,13 @@ class DQNConfig(Settings):
     threads: int = setting(1, "Threads for the update of a large network", 1, 256)
 
     def __post_init__(self) -> None:
+        unset = [x for x in ("v_min", "v_max") if isinstance(getattr(self, x), _Unset)]
         super().__post_init__()
-        if self.v_min >= self.v_max:
+        unset += [x for x in ("v_min", "v_max") if getattr(self, x) is None]
+        floats = self.normalize_returns and len(unset) == 2
+        for name in unset:
+            object.__setattr__(self, name, None if floats else float(getattr(DQNConfig, name)))
+        if self.v_min is not None and self.v_max is not None and self.v_min >= self.v_max:
             raise InputError(f"`v_min` ({self.v_min}) must be below `v_max` ({self.v_max}).")
         if self.loss == "mse" and self.head != "scalar":
             raise InputError(

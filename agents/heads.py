@@ -12,8 +12,12 @@ from rl_toolkit.errors import InputError
 from rl_toolkit.nn import Module
 from rl_toolkit.nn.losses import huber
 
+_REACH = 6.0  # Of the atoms, in units that follow the returns: one more than any recent target.
+
 
 class Prediction(NamedTuple):
+    """In the units that the agent learns in."""
+
     outputs: Tensor
     """(batch, actions, width)."""
     q: Tensor
@@ -79,6 +83,11 @@ class ScalarHead(Head):
 
 
 class CategoricalHead(Head):
+    def __init__(self, config: DQNConfig) -> None:
+        super().__init__(config)
+        self.low = -_REACH if config.v_min is None else config.v_min
+        self.high = _REACH if config.v_max is None else config.v_max
+
     @property
     def shape(self) -> tuple[int, ...]:
         return (self.config.n_atoms,)
@@ -89,7 +98,7 @@ class CategoricalHead(Head):
         return Prediction(logits, (atoms * probabilities).sum(2))
 
     def distribution(self, outputs: Tensor) -> tuple[Tensor, Tensor]:
-        low, high, n = self.config.v_min, self.config.v_max, self.config.n_atoms
+        low, high, n = self.low, self.high, self.config.n_atoms
         atoms = low + arange(n, outputs.device).astype(outputs.dtype) * ((high - low) / (n - 1))
         return atoms.broadcast_to(outputs.shape), outputs.softmax(-1)
 
@@ -102,13 +111,12 @@ class CategoricalHead(Head):
     def loss(
         self, outputs: Tensor, fractions: Tensor | None, returns: Tensor, probabilities: Tensor
     ) -> Tensor:
-        config = self.config
         target = losses.project(
             returns=returns,
             probabilities=probabilities,
-            v_min=config.v_min,
-            v_max=config.v_max,
-            n_atoms=config.n_atoms,
+            v_min=self.low,
+            v_max=self.high,
+            n_atoms=self.config.n_atoms,
         )
         return losses.categorical_loss(logits_t=outputs, target=target)
 

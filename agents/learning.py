@@ -60,7 +60,7 @@ class Summary(NamedTuple):
 
 def td_loss(agent: AgentParts, batch: Batch, target: AgentParts) -> Loss:
     """The built-in loss. A `loss_fn` has the same arguments, and may build on this one."""
-    head, x = head_of(agent.config), agent.encoder(batch.obs)
+    head, units, x = head_of(agent.config), agent.units, agent.encoder(batch.obs)
     prediction = head.predict(agent.model, x, agent.stream)
     q = prediction.q
     expect_shape(
@@ -76,12 +76,17 @@ def td_loss(agent: AgentParts, batch: Batch, target: AgentParts) -> Loss:
     with inference():
         returns, probabilities = _targets(agent, batch, target, x, action)
 
-    each = head.loss(weigh(taken, prediction.outputs), prediction.fractions, returns, probabilities)
-    q_taken = (taken * q.detach()).sum(1)
-    td_error = (returns * probabilities).sum(1) - q_taken
-    priority = td_error.abs() if agent.config.head == "scalar" else each.detach().relu()
+    expected = (returns * probabilities).sum(1)
+    units.follow(expected)
+
+    chosen = weigh(taken, prediction.outputs)
+    each = head.loss(chosen, prediction.fractions, units.to_learned(returns), probabilities)
+    learned = (taken * q.detach()).sum(1)
+    q_taken = units.to_environment(learned)
+    miss = abs(units.to_learned(expected) - learned)
+    priority = miss if agent.config.head == "scalar" else each.detach().relu()
     weighted = each if batch.weight is None else each * batch.weight.astype(each.dtype)
-    return Loss(weighted.mean(), td_error, priority, q_taken)
+    return Loss(weighted.mean(), expected - q_taken, priority, q_taken)
 
 
 def _targets(
@@ -108,8 +113,8 @@ def _targets(
     if config.munchausen:
         temperature = config.munchausen_temperature
         policy, scaled_log = losses.soft_policy(q_next, batch.next_mask, temperature=temperature)
-        reward = reward - discount * (policy * scaled_log).sum(1)
-        reward = reward + losses.munchausen_bonus(
+        reward = reward - discount * target.units.scaled((policy * scaled_log).sum(1))
+        bonus = losses.munchausen_bonus(
             head.predict(target.model, x).q,
             action,
             batch.mask,
@@ -117,9 +122,11 @@ def _targets(
             alpha=config.munchausen_alpha,
             floor=config.munchausen_clip,
         )
+        reward = reward + target.units.scaled(bonus)
     else:
         policy = losses.greedy_policy(q_next, batch.next_mask)
-    returns, probabilities = head.mixture(policy, following.outputs)
+    values, probabilities = head.mixture(policy, following.outputs)
+    returns = target.units.to_bootstrap(values)
     return losses.bootstrap(reward_t=reward, discount=discount, returns_next=returns), probabilities
 
 

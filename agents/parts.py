@@ -7,6 +7,7 @@ from rl_toolkit import nn, optim
 from rl_toolkit.agents.config import DQNConfig
 from rl_toolkit.agents.encoding import Encoder
 from rl_toolkit.agents.spec import Spec
+from rl_toolkit.agents.units import units_for
 from rl_toolkit.autodiff.prepared import Execution
 from rl_toolkit.autodiff.stateful import Stateful
 from rl_toolkit.devices import Device
@@ -28,6 +29,7 @@ class AgentParts(Stateful):
         # Seeding restarts the random streams in this order.
         self.model, self.optimizer, self.config, self.loss_fn = model, optimizer, config, loss_fn
         self.encoder = Encoder(None, config)
+        self.units = units_for(config)
         self.stream = nn.RandomStream()
         self.spec = Spec()
 

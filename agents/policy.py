@@ -24,11 +24,12 @@ def predict(agent: AgentParts, parts: Sequence[Tensor], mode: Mode = Mode.EVAL) 
 
 
 def q_values(agent: AgentParts, parts: Sequence[Tensor], mode: Mode = Mode.EVAL) -> Tensor:
-    return predict(agent, parts, mode).q
+    return agent.units.to_environment(predict(agent, parts, mode).q)
 
 
 def distribution(agent: AgentParts, parts: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
-    return head_of(agent.config).distribution(predict(agent, parts).outputs)
+    values, probabilities = head_of(agent.config).distribution(predict(agent, parts).outputs)
+    return agent.units.to_environment(values), probabilities
 
 
 def choose(

@@ -46,6 +46,8 @@ def _can_follow(agent: AgentParts, config: DQNConfig, name: str) -> bool:
         return hasattr(agent.optimizer, "eps")
     if name == "noisy_sigma":
         return not config.noisy
+    if name == "normalize_returns":
+        return False
     if name in ENCODER_SETTINGS and spaces:
         return Encoder(spaces.observations, config).plan == agent.encoder.plan
     if name in (*NETWORK_SETTINGS, *HEAD_SETTINGS) and isinstance(model, QNetwork):

@@ -160,6 +160,8 @@ def _outside_the_atoms(run: Evidence) -> Finding | None:
     agent = run.agent
     if agent.head != "categorical" or "returns" not in run.vitals:
         return None
+    if agent.v_min is None or agent.v_max is None:
+        return None
     (low, high), slack = run.vitals["returns"], (agent.v_max - agent.v_min) / 10
     if agent.v_min - slack <= low and high <= agent.v_max + slack:
         return None
@@ -180,8 +182,9 @@ def _possible_returns(run: Evidence) -> tuple[float, float]:
         horizon = min(horizon, 3 * (vitals["longest"] or run.steps))  # A better agent may last.
     low, high = (x + y * horizon for x, y in zip(vitals["rewards"], vitals["midway"], strict=True))
     if agent.munchausen:
-        low += agent.munchausen_alpha * agent.munchausen_clip * horizon
-        high += 3 * agent.munchausen_temperature * horizon  # The bonus for entropy.
+        unit = (high - low) / 2 if agent.normalize_returns else 1
+        low += agent.munchausen_alpha * agent.munchausen_clip * horizon * unit
+        high += 3 * agent.munchausen_temperature * horizon * unit  # The bonus for entropy.
     # A rare reward may have passed through a rollout between two looks.
     seen = [x * run.training.reward_scale for x in run.column("episode_return")]
     if run.training.q_lambda is not None:
@@ -193,7 +196,8 @@ def _impossible_values(run: Evidence) -> Finding | None:
     if not (run.vitals and (values := run.column("q", 0.8))) or run.steps < FEWEST_STEPS:
         return None
     (low, high), q = _possible_returns(run), statistics.median(values)
-    slack = max((high - low) / 4, 1)  # An untrained network gives values of about this size.
+    untrained = 0 if run.agent.normalize_returns and high > low else 1  # The size of its values.
+    slack = max((high - low) / 4, untrained)
     if low - slack <= q <= high + slack:
         return None
     settings = {"learning_rate": _rounded(min(run.agent.learning_rate / 3, 1e-3) or 1e-3)}
@@ -239,7 +243,7 @@ def _extreme_inputs(run: Evidence) -> Finding | None:
 def _extreme_rewards(run: Evidence) -> Finding | None:
     size = run.vitals.get("reward_size")
     largest = max(map(abs, run.vitals.get("rewards", [0])))
-    if not size or (largest >= _SMALL and size <= _LARGE):
+    if run.agent.normalize_returns or not size or (largest >= _SMALL and size <= _LARGE):
         return None
     return Finding(
         "extreme_rewards",

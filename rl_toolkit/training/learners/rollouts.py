@@ -30,8 +30,8 @@ def _read(sampler: Sampler, rows: Tensor) -> Batch:
 
 def _best_values(agent: DQNAgent, next_obs: Column, mask: Tensor | None) -> Tensor:
     assert agent.spec.observations
-    q = policy.q_values(agent, agent.spec.observations.split(next_obs))
-    return (greedy_policy(q, mask) * q).sum(1)
+    q = policy.predict(agent, agent.spec.observations.split(next_obs)).q
+    return agent.units.to_bootstrap((greedy_policy(q, mask) * q).sum(1))
 
 
 def _fit(agent: DQNAgent, rows: Tensor, rollout: _Rollout, log: UpdateLog) -> learning.Summary:
