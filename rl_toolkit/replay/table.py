@@ -33,6 +33,8 @@ class RowFormat:
     leaves: tuple[Type, ...]
     action: Type
     mask: Shape | None
+    cuts: bool = False
+    """Whether rows note an exploring action, before which a window then ends."""
 
     @staticmethod
     def like(
@@ -90,6 +92,8 @@ class Table(Stateful):
         }
         if mask is not None:
             layout |= dict.fromkeys(("mask", "next_mask"), Type((n, *mask), BOOL))
+        if self.form.cuts:
+            layout["explored"] = Type((n,), BOOL)
         for store in self.stores:
             layout |= store.layout
         return layout
@@ -133,6 +137,8 @@ class Table(Stateful):
         for k in range(1, len(discounts)):
             following = take_rows(columns["next"], last)
             goes_on = following >= 0
+            if self.form.cuts:
+                goes_on &= ~take_rows(columns["explored"], where(goes_on, following, last))
             last, steps = where(goes_on, following, last), steps + goes_on
             reward = reward + where(goes_on, discounts[k] * take_rows(columns["reward"], last), 0)
         masked = "mask" in columns

@@ -39,11 +39,12 @@ class Writer:
         # A memoryview sets one number in half the time that NumPy takes.
         self._action: Any = arrays["action"] if table.form.action.shape else arrays["action"].data
         self._views: list[memoryview[Any]] = [x.data for x in (self.latest, *scalars)]
+        self._explored: Any = arrays["explored"].data if table.form.cuts else None
 
     def __reduce__(self) -> tuple[object, ...]:
         return Writer, (self.table, self.rewards, self.latest)
 
-    def write(self, step: Transition) -> None:
+    def write(self, step: Transition, explored: bool = False) -> None:
         latest, rewards, terminals, before, after = self._views
         cursors, capacity = self._cursors, self._capacity
         oldest, total = cursors[OLDEST], cursors[TOTAL]
@@ -60,6 +61,8 @@ class Writer:
         if previous >= oldest:
             earlier = previous % capacity
             after[earlier] = row
+        if self._explored is not None:
+            self._explored[row] = explored
         if step.next_mask is not None:
             self._arrays["mask"][row] = step.mask
             self._arrays["next_mask"][row] = step.next_mask
@@ -100,11 +103,12 @@ class VectorWriter:
         in_turn = table.frame_stores or lanes > table.capacity
         self._each = [Writer(table, rewards, self.latest[i : i + 1]) for i in self._all if in_turn]
 
-    def write(self, steps: Transition) -> None:
+    def write(self, steps: Transition, explored: Array) -> None:
+        """`explored` has an entry for every lane, even one that made no step."""
         lanes = self._all if steps.lanes is None else steps.lanes
         if self._each:
             for i, lane in enumerate(lanes.tolist()):
-                self._each[lane].write(steps.pick(i))
+                self._each[lane].write(steps.pick(i), bool(explored[lane]))
             return
         table, arrays, (scale, clip) = self.table, self.table.arrays, self.rewards
         first, total = table.counts[TOTAL], table.counts[TOTAL] + len(lanes)
@@ -118,6 +122,8 @@ class VectorWriter:
         arrays["previous"][rows] = previous
         arrays["next"][rows] = -1
         arrays["next"][previous[linked] % table.capacity] = rows[linked]
+        if table.form.cuts:
+            arrays["explored"][rows] = explored[lanes]
         if steps.next_mask is not None:
             arrays["mask"][rows], arrays["next_mask"][rows] = steps.mask, steps.next_mask
         for store, obs, next_obs in zip(table.stores, steps.obs, steps.next_obs, strict=True):

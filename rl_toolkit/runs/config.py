@@ -36,7 +36,11 @@ class TrainConfig(Settings):
     exploration_fraction: float = setting(
         0.2, "The share of the run over which epsilon decays", 0, 1
     )
+    exploration_hold: int = setting(
+        1, "The most steps that a random action is held; short holds are the likeliest", 1, 1000
+    )
     n_steps: int = setting(3, "Steps in a return before it bootstraps", 1, 64)
+    cut_traces: bool = setting(False, "End a return before the next exploring action")
     prioritized: bool = setting(False, "Prioritized replay")
     priority_alpha: float = setting(0.5, "Exponent of priorities", 0, 1)
     priority_beta: float = setting(

@@ -145,6 +145,7 @@ def _source(env: SomeEnv, agent: DQNAgent, seed: int, recorded: bool) -> Source:
 def _sampler(now: Stepper, config: TrainConfig, stack: int, seed: int) -> Sampler:
     mask = None if now.mask is None else np.ones(now.actions.n, bool)
     form = RowFormat.like(now.space.outline, now.space.zeros(), now.actions.table[0], mask)
+    form = replace(form, cuts=config.cut_traces)
     capacity = config.buffer_size if config.q_lambda is None else config.train_freq + now.lanes
     priorities = Priorities(config.priority_alpha) if config.prioritized else None
     return open_table(form, capacity, stack, RandomStream(seed), priorities)

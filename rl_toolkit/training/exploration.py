@@ -15,7 +15,7 @@ from rl_toolkit.autodiff.prepared import call
 from rl_toolkit.envs.stepping import Stepper
 from rl_toolkit.errors import InputError, brief
 from rl_toolkit.nn.modes import Mode
-from rl_toolkit.program.ir import Array
+from rl_toolkit.program.ir import Array, Shape
 from rl_toolkit.replay.transition import PerLane
 from rl_toolkit.runs.config import TrainConfig
 from rl_toolkit.training.plan import Horizon
@@ -43,6 +43,19 @@ class Strategy:
         return np.asarray(start * (1 - progress) + end * progress)
 
 
+def _starts_of_holds(generator: np.random.Generator, shape: Shape, longest: int) -> Array:
+    """Cuts each column into stretches, of length n with odds 1/n². Gives each row's first row.
+
+    Dabney, Ostrovski and Barreto, "Temporally-extended epsilon-greedy exploration", 2021.
+    """
+    lengths = np.arange(1, longest + 1)
+    odds = 1 / lengths**2
+    ends = generator.choice(lengths, shape, p=odds / odds.sum()).cumsum(0)
+    starts = np.zeros((shape[0] + 1, shape[1]), int)
+    np.put_along_axis(starts, ends.clip(max=shape[0]), ends, 0)
+    return np.maximum.accumulate(starts[:-1], 0)
+
+
 class Explorer(ABC):
     """Draws come in blocks that depend on the seed and the step alone, so it has no state."""
 
@@ -50,6 +63,8 @@ class Explorer(ABC):
         self.strategy = strategy
         self._agent, self._seed, self._lanes, self._rule = agent, seed, now.lanes, strategy.rule
         self._greedy = greedy_call(agent, now.lanes, now.mask is not None, Mode.NOISY)
+        self.explored: PerLane = False
+        """Whether the latest action was other than the greedy choice."""
         self._block = -1
         self._block_size = max(1, _BLOCK // now.lanes)
 
@@ -61,7 +76,11 @@ class Explorer(ABC):
         """For each step and lane, how far along the legal actions to act at random, or _GREEDY."""
         size, strategy = self._block_size, self.strategy
         steps = (block * size + np.arange(size))[:, None] * self._lanes
-        chance, place = np.random.default_rng([self._seed, block]).random((2, size, self._lanes))
+        generator = np.random.default_rng([self._seed, block])
+        chance, place = generator.random((2, size, self._lanes))
+        if (longest := strategy.config.exploration_hold) > 1:
+            first = _starts_of_holds(generator, chance.shape, longest)
+            chance, place = (np.take_along_axis(x, first, 0) for x in (chance, place))
         explores = steps < strategy.warm_up
         if strategy.rule is None:
             explores = explores | (chance < strategy.epsilon(steps))
@@ -96,7 +115,8 @@ class SingleExplorer(Explorer):
             self._block = count // _BLOCK
             self._places = self._draws(self._block)[:, 0].tolist()
         place, mask = self._places[count % _BLOCK], now.mask
-        if place < _GREEDY:
+        self.explored = place < _GREEDY
+        if self.explored:
             if mask is None:
                 return int(place * now.actions.n)
             legal = np.flatnonzero(mask)
@@ -116,6 +136,7 @@ class VectorExplorer(Explorer):
         if block != self._block:
             self._block, self._places = block, self._draws(block)
         place, mask = self._places[at], now.mask
+        self.explored = place < _GREEDY
         if mask is None:
             at_random: Array = (place * now.actions.n).astype(int)
         else:

@@ -37,7 +37,7 @@ def train_until(
 
         action = explorer.act(now)
         transition = source.step(action)
-        writer.write(transition)
+        writer.write(transition, explorer.explored)
         steps = steps_of(transition, now) if watcher.wants_steps else ()
         if (episodes := source.advance()) or steps:
             watcher.hear(steps, episodes)

@@ -88,6 +88,8 @@ class RolloutLearner(Learner):
             part[count:] = part[0]  # Unused rows may hold anything.
         value_next = call(_best_values, self.agent, batch.next_obs, batch.next_mask).numpy()
         following = table.arrays["next"][rows[:count]]
+        if "explored" in table.arrays:
+            following[table.arrays["explored"][following]] = -1
         returns = np.zeros(table.capacity, FLOAT32)
         returns[:count] = learning.lambda_returns(
             reward=batch.reward[:count],
