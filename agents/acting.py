@@ -6,9 +6,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from rl_toolkit.agents import policy
-from rl_toolkit.agents.parts import AgentParts
+from rl_toolkit.agents.parts import AgentParts, actions_for
 from rl_toolkit.autodiff.prepared import Prepared
-from rl_toolkit.envs.actions import actions_of
 from rl_toolkit.envs.kinds import Raw
 from rl_toolkit.nn.modes import Mode
 from rl_toolkit.program.ir import Array, Shape
@@ -16,9 +15,9 @@ from rl_toolkit.program.ir import Array, Shape
 
 def greedy_call(agent: AgentParts, lanes: int, masked: bool, mode: Mode = Mode.EVAL) -> Prepared:
     """It takes the parts of checked observations, then any mask, and gives action numbers."""
-    assert agent.spec.spaces
-    observations, actions = agent.spec.spaces
-    mask = np.ones((lanes, actions_of(actions).n), bool) if masked else None
+    observations, actions = agent.spec.observations, actions_for(agent)
+    assert observations and actions
+    mask = np.ones((lanes, actions.n), bool) if masked else None
     return Prepared(policy.choose, agent, observations.zeros(lanes), mask, None, mode)
 
 
@@ -30,10 +29,10 @@ class SingleActor:
         self.layout = layout_of(parts, mask)
         self._greedy = Prepared(policy.choose, agent, list(parts), mask)
         self._exploring = Prepared(policy.choose, agent, list(parts), mask, np.zeros(()))
-        self._actions: Sequence[Raw] | Array = range(sys.maxsize)
-        if space := agent.spec.actions:
-            table = actions_of(space).table
-            self._actions = table if space.shape else table.tolist()
+        self._actions = actions = actions_for(agent)
+        self._integers: Sequence[int] | None = range(sys.maxsize)  # If actions are plain integers.
+        if actions:
+            self._integers = None if actions.space.shape else actions.table.tolist()
         space = agent.spec.observations
         floats = space is None or (not space.children and space.storage.kind == "f")
         self.plain_shape: Shape | None = parts[0].shape[1:] if floats and mask is None else None
@@ -42,8 +41,10 @@ class SingleActor:
     def act(self, arrays: Sequence[Array], epsilon: float) -> Raw:
         """`arrays` are the parts, then the mask if the layout has one."""
         numbers = self._exploring.run([*arrays, epsilon]) if epsilon else self._greedy.run(arrays)
-        action = self._actions[numbers[0].item()]
-        return action if type(action) is int else action.copy()
+        if self._integers is not None:
+            return self._integers[numbers[0].item()]
+        assert self._actions
+        return self._actions[np.asarray(numbers[0])[0]]
 
 
 def layout_of(parts: Sequence[Array], mask: Array | None) -> tuple[Shape, Shape | None]:

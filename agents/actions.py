@@ -6,12 +6,11 @@ import numpy as np
 
 from rl_toolkit.autodiff.functions import flatten
 from rl_toolkit.autodiff.indexing import ensure
-from rl_toolkit.autodiff.tensor import Tensor, where
+from rl_toolkit.autodiff.tensor import Tensor, tensor, where
 from rl_toolkit.autodiff.variable import RandomStream
-from rl_toolkit.envs.actions import actions_of
-from rl_toolkit.envs.spaces import Space
+from rl_toolkit.envs.actions import Actions, Branched
 from rl_toolkit.errors import InputError
-from rl_toolkit.program.ir import INT64, Array, Shape
+from rl_toolkit.program.ir import INT64, Shape
 
 
 def expect_shape(shape: Shape, **tensors: Tensor | None) -> None:
@@ -37,20 +36,18 @@ def shuffled_by_chance(q: Tensor, epsilon: Tensor, stream: RandomStream) -> Tens
     return where(chance < epsilon, noise, q)
 
 
-def legal_action_at(fractions: Array, mask: Array) -> Array:
-    """For each row of the mask, the action that lies that far along its legal ones."""
-    passed = mask.cumsum(1) <= (fractions * mask.sum(1))[:, None]
-    return np.asarray(passed.sum(1))
-
-
-def taken_action(action: Tensor, space: Space | None, q_shape: Shape) -> Tensor:
+def taken_action(action: Tensor, actions: Actions | None, q_shape: Shape) -> Tensor:
     """The numbers of a batch of the environment's own actions."""
-    expect_shape(q_shape[:1] + (space.shape if space else ()), action=action)
-    actions = space and actions_of(space)
+    expect_shape(q_shape[:1] + (actions.space.shape if actions else ()), action=action)
     sizes, starts = (actions.sizes, actions.starts) if actions else (q_shape[1:], (0,))
     if action.dtype.kind == "f":
         ensure(action == action.floor(), InputError, "Actions must be whole numbers.")
     digits, number = flatten(action).astype(INT64), None
+    if isinstance(actions, Branched):
+        first, count = (tensor(np.array(x), device=action.device) for x in (starts, sizes))
+        message = f"An action in the batch is out of range: expected one in {actions.space}."
+        ensure((digits >= first) & (digits < first + count), IndexError, message)
+        return digits - first + tensor(actions.offsets, device=action.device)
     for i, (size, start) in enumerate(zip(sizes, starts, strict=True)):
         digit = digits[:, i] - start
         message = f"An action in the batch is out of range: expected {start} to {start + size - 1}."

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 import threading
 from collections.abc import Mapping
 from typing import Self
@@ -11,17 +12,17 @@ import numpy as np
 from rl_toolkit import nn, optim
 from rl_toolkit.agents import building, files, inputs, learning, policy, reconfiguring
 from rl_toolkit.agents.acting import SingleActor, layout_of
+from rl_toolkit.agents.actions import taken_action
 from rl_toolkit.agents.config import DQNConfig
 from rl_toolkit.agents.encoding import require_clear_layouts
 from rl_toolkit.agents.networks import Features
-from rl_toolkit.agents.parts import AgentParts, LossFunction, mark_masked
+from rl_toolkit.agents.parts import AgentParts, LossFunction, actions_for, mark_masked
 from rl_toolkit.agents.spec import Spec
 from rl_toolkit.autodiff.gradients import Gradients
 from rl_toolkit.autodiff.prepared import as_tensors, call
 from rl_toolkit.autodiff.stateful import reseed
 from rl_toolkit.autodiff.tensor import Tensor
 from rl_toolkit.devices import find_device
-from rl_toolkit.envs.actions import actions_of
 from rl_toolkit.envs.inspection import note_left_out
 from rl_toolkit.envs.kinds import EnvLike, Raw
 from rl_toolkit.envs.making import opened, spaces_of
@@ -114,20 +115,34 @@ class DQNAgent(AgentParts):
 
         epsilon = number("epsilon", epsilon, float, 0, 1)
         parts, alone = inputs.observations(self.spec, obs)
-        legal = inputs.mask(self.spec, obs, mask, len(parts[0]), alone)
+        legal = inputs.mask(self, obs, mask, len(parts[0]), alone)
         if alone:
             if actor is None or actor.layout != layout_of(parts, legal):
                 actor = self._local.actor = SingleActor(self, parts, legal)
             return actor.act(parts if legal is None else [*parts, legal], epsilon)
         chance = np.array(epsilon) if epsilon else None
         numbers = call(policy.choose, self, parts, legal, chance).numpy()
-        return actions_of(self.spec.actions).table[numbers] if self.spec.actions else numbers
+        return actions[numbers] if (actions := actions_for(self)) else numbers
 
     def q_values(self, obs: Raw) -> Array:
-        """The expected return of every action, legal or not, for one observation or a batch."""
+        """The expected return of every action, legal or not, for one observation or a batch.
+
+        With `branching`, these are the components' values end to end; an action's is their mean.
+        """
         parts, single = inputs.observations(self.spec, obs)
         q: Array = call(policy.q_values, self, parts).numpy()
         return q[0] if single else q
+
+    def action_index(self, action: Raw) -> Raw:
+        """The columns of Q for a batch's actions: (batch,), or with `branching` one per component.
+
+        A tensor gives a tensor, and anything else an array.
+        """
+        given = inputs.action(action)
+        if not given.ndim:
+            raise InputError("`action` must be a batch of actions, along its first axis.")
+        index = taken_action(given, actions_for(self), (len(given), sys.maxsize))
+        return index if given is action else index.numpy()
 
     def distribution(self, obs: Raw) -> tuple[Array, Array]:
         """Returns and their probabilities, each (actions, n), with a batch axis for a batch."""
@@ -142,7 +157,7 @@ class DQNAgent(AgentParts):
 
     def update(self, batch: Batch, target: DQNAgent) -> learning.UpdateResult:
         """One compiled step of learning."""
-        batch = inputs.batch(self.spec, self.config, batch)
+        batch = inputs.batch(self, batch)
         figures = call(learning.update_in_brief, self, batch, _peer(target))
         if batch.next_mask is not None:
             mark_masked(self)
@@ -154,7 +169,7 @@ class DQNAgent(AgentParts):
         The agent takes in the batch's statistics, and its noise moves on, only once you
         differentiate this loss.
         """
-        tensors = as_tensors(inputs.batch(self.spec, self.config, batch), self.device)
+        tensors = as_tensors(inputs.batch(self, batch), self.device)
         return learning.loss_without_marks(self, tensors, _peer(target))
 
     def apply(self, grads: Gradients) -> None:

@@ -75,7 +75,7 @@ def build_network(
     if spaces is None:
         raise InputError("The agent has no spaces to give a factory. Use rl.load with `model=`.")
     shapes: InputShapes = Encoder(spaces.observations, config).shapes
-    n_actions = actions_of(spaces.actions).n
+    n_actions = actions_of(spaces.actions, config.branching).n
     if own.model_factory is None:
         return QNetwork(shapes, n_actions, config, own.features, max_parameters)
     model: nn.Module | None = import_object(own.model_factory)(shapes, n_actions)
@@ -111,9 +111,10 @@ def try_model(agent: AgentParts, spaces: Spaces) -> None:
         raise InputError(
             f"The model cannot take {observations}, encoded as {agent.encoder.shapes}: {error}"
         ) from error
-    if shape != (2, n := actions_of(actions).n):
+    if shape != (2, n := actions_of(actions, agent.config.branching).n):
+        kind = "choices in all its components" if agent.config.branching else "actions"
         raise InputError(
-            f"The model gives {shape[1]} Q-values per observation, but {actions} has {n} actions."
+            f"The model gives {shape[1]} Q-values per observation, but {actions} has {n} {kind}."
         )
 
 

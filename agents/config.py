@@ -31,6 +31,7 @@ class DQNConfig(Settings):
     layer_norm: bool = setting(False, "LayerNorm in each hidden layer")
     conv_norm: bool = setting(False, "LayerNorm over the channels after each convolution")
     dueling: bool = setting(False, "Separate value and advantage outputs")
+    branching: bool = setting(False, "Values for each component of an action, not each combination")
     noisy: bool = setting(False, "Noisy layers, which explore by themselves")
     noisy_sigma: float = setting(0.5, "Initial noise scale of noisy layers", 0)
     head: Literal["scalar", "categorical", "quantile", "implicit"] = setting(

@@ -46,9 +46,9 @@ class Head(ABC):
 
     @abstractmethod
     def loss(
-        self, outputs: Tensor, fractions: Tensor | None, returns: Tensor, probabilities: Tensor
+        self, prediction: Prediction, taken: Tensor, returns: Tensor, probabilities: Tensor
     ) -> Tensor:
-        """Per transition, for one action's outputs and a target distribution."""
+        """Per transition, towards a target distribution. `taken` weighs the columns of Q."""
 
     def distribution(self, outputs: Tensor) -> tuple[Tensor, Tensor]:
         """The returns that outputs stand for, and their probabilities."""
@@ -76,9 +76,9 @@ class ScalarHead(Head):
         return Prediction(q[:, :, None], q)
 
     def loss(
-        self, outputs: Tensor, fractions: Tensor | None, returns: Tensor, probabilities: Tensor
+        self, prediction: Prediction, taken: Tensor, returns: Tensor, probabilities: Tensor
     ) -> Tensor:
-        error = (outputs - returns)[:, 0]
+        error = (weigh(taken, prediction.outputs) - returns)[:, 0]
         return huber(error, self.config.huber_delta) if self.config.loss == "huber" else error**2
 
 
@@ -109,7 +109,7 @@ class CategoricalHead(Head):
         return atoms[:, 0], weigh(policy, probabilities) + spare.relu()
 
     def loss(
-        self, outputs: Tensor, fractions: Tensor | None, returns: Tensor, probabilities: Tensor
+        self, prediction: Prediction, taken: Tensor, returns: Tensor, probabilities: Tensor
     ) -> Tensor:
         target = losses.project(
             returns=returns,
@@ -118,7 +118,11 @@ class CategoricalHead(Head):
             v_max=self.high,
             n_atoms=self.config.n_atoms,
         )
-        return losses.categorical_loss(logits_t=outputs, target=target)
+        if not self.config.branching:
+            return losses.categorical_loss(logits_t=weigh(taken, prediction.outputs), target=target)
+        # Distributions do not add up as values do, so each component's own is fitted to the target.
+        mean_log = weigh(taken, prediction.outputs.log_softmax(2))
+        return (target * (target.clip(min=1e-30).log() - mean_log)).sum(1)
 
 
 class QuantileHead(Head):
@@ -135,8 +139,9 @@ class QuantileHead(Head):
         return ((arange(n, like.device).astype(like.dtype) + 0.5) / n).broadcast_to((len(like), n))
 
     def loss(
-        self, outputs: Tensor, fractions: Tensor | None, returns: Tensor, probabilities: Tensor
+        self, prediction: Prediction, taken: Tensor, returns: Tensor, probabilities: Tensor
     ) -> Tensor:
+        outputs, fractions = weigh(taken, prediction.outputs), prediction.fractions
         assert fractions is not None
         delta = self.config.huber_delta
         return losses.quantile_loss(

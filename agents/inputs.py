@@ -2,10 +2,9 @@
 
 import numpy as np
 
-from rl_toolkit.agents.config import DQNConfig
+from rl_toolkit.agents.parts import AgentParts, actions_for
 from rl_toolkit.agents.spec import Spec
-from rl_toolkit.autodiff.tensor import Tensor
-from rl_toolkit.envs.actions import actions_of
+from rl_toolkit.autodiff.tensor import Tensor, tensor
 from rl_toolkit.envs.kinds import Raw
 from rl_toolkit.envs.spaces import MASK_KEY
 from rl_toolkit.errors import InputError, brief
@@ -52,24 +51,24 @@ def observations(spec: Spec, obs: Raw) -> tuple[list[Array], bool]:
     return [part[None] for part in parts] if single else parts, single
 
 
-def _mask(spec: Spec, obs: Raw, given: Raw, *batch: int) -> Raw:
-    space = spec.observations
+def _mask(agent: AgentParts, obs: Raw, given: Raw, *batch: int) -> Raw:
+    space, actions = agent.spec.observations, actions_for(agent)
     if given is None and obs is not None and space and space.mask_space:
         given = obs[MASK_KEY]
     if given is None or isinstance(given, Tensor):
         return given
-    if spec.actions is None:
+    if actions is None:
         return _array("mask", given).astype(bool)
-    per_action = (*batch, actions_of(spec.actions).n)
-    if isinstance(given, np.ndarray) and given.dtype == bool and given.shape == per_action:
+    booleans = isinstance(given, np.ndarray) and given.dtype == bool
+    if booleans and given.shape == (*batch, actions.n) and not actions.shape:
         return given
-    return actions_of(spec.actions).mask(given, *batch)
+    return actions.mask(given, *batch)
 
 
-def mask(spec: Spec, obs: Raw, given: Raw, size: int, single: bool) -> Array | None:
-    found = _mask(spec, obs, given, *(() if single else (size,)))
+def mask(agent: AgentParts, obs: Raw, given: Raw, size: int, single: bool) -> Array | None:
+    found = _mask(agent, obs, given, *(() if single else (size,)))
     if found is None:
-        if spec.masked:
+        if agent.spec.masked:
             raise InputError(
                 "This agent was trained with action masks, so its Q-values for illegal actions "
                 "mean nothing. Pass `mask=`, for example info['action_mask']."
@@ -81,18 +80,22 @@ def mask(spec: Spec, obs: Raw, given: Raw, size: int, single: bool) -> Array | N
     return legal
 
 
-def batch(spec: Spec, config: DQNConfig, given: object) -> Batch:
+def action(given: Raw) -> Tensor:
+    return given if isinstance(given, Tensor) else tensor(_array("action", given))
+
+
+def batch(agent: AgentParts, given: object) -> Batch:
     if not isinstance(given, Batch):
         raise InputError(
             f"Expected an rl.Batch, as `replay.sample` gives, not {type(given).__name__}."
         )
-    _require_discount(config.gamma, given.gamma)
+    _require_discount(agent.config.gamma, given.gamma)
 
     def field(name: str, value: Raw) -> Raw:
         return value if value is None or isinstance(value, Tensor) else _array(name, value)
 
     def nested(name: str, value: Raw) -> Raw:
-        space = spec.observations
+        space = agent.spec.observations
         if value is None or space is None:
             return field(name, value)
         return space.join(field(name, part) for part in space.split(value))
@@ -107,8 +110,8 @@ def batch(spec: Spec, config: DQNConfig, given: object) -> Batch:
         )
     size = len(fields["reward"])
     fields |= {name: nested(name, getattr(given, name)) for name in ("obs", "next_obs")}
-    fields["mask"] = _mask(spec, given.obs, given.mask, size)
-    fields["next_mask"] = _mask(spec, given.next_obs, given.next_mask, size)
+    fields["mask"] = _mask(agent, given.obs, given.mask, size)
+    fields["next_mask"] = _mask(agent, given.next_obs, given.next_mask, size)
     return Batch(**fields)
 
 

@@ -7,12 +7,12 @@ import numpy as np
 
 from rl_toolkit.agents import losses
 from rl_toolkit.agents.actions import expect_shape, taken_action
+from rl_toolkit.agents.branches import branches_of
 from rl_toolkit.agents.encoding import Encoded
-from rl_toolkit.agents.heads import head_of, weigh
-from rl_toolkit.agents.parts import AgentParts, mark_masked
+from rl_toolkit.agents.heads import head_of
+from rl_toolkit.agents.parts import AgentParts, actions_for, mark_masked
 from rl_toolkit.autodiff.context import context, scope
 from rl_toolkit.autodiff.derivatives import when_differentiated
-from rl_toolkit.autodiff.functions import one_hot
 from rl_toolkit.autodiff.gradients import Gradients
 from rl_toolkit.autodiff.indexing import ensure
 from rl_toolkit.autodiff.stateful import variables_in
@@ -70,8 +70,8 @@ def td_loss(agent: AgentParts, batch: Batch, target: AgentParts) -> Loss:
         steps=batch.steps,
         weight=batch.weight,
     )
-    action = taken_action(batch.action, agent.spec.actions, q.shape)
-    taken = one_hot(action, q.shape[1]).astype(q.dtype)
+    action = taken_action(batch.action, actions := actions_for(agent), q.shape)
+    taken = branches_of(actions).weights(action, q)
 
     with inference():
         returns, probabilities = _targets(agent, batch, target, x, action)
@@ -79,8 +79,7 @@ def td_loss(agent: AgentParts, batch: Batch, target: AgentParts) -> Loss:
     expected = (returns * probabilities).sum(1)
     units.follow(expected)
 
-    chosen = weigh(taken, prediction.outputs)
-    each = head.loss(chosen, prediction.fractions, units.to_learned(returns), probabilities)
+    each = head.loss(prediction, taken, units.to_learned(returns), probabilities)
     learned = (taken * q.detach()).sum(1)
     q_taken = units.to_environment(learned)
     miss = abs(units.to_learned(expected) - learned)
@@ -110,22 +109,26 @@ def _targets(
     )
     discount = where(goes_on, decay, 0)
 
+    branches = branches_of(actions_for(agent))
+    rows_next = branches.apart(q_next, batch.next_mask)
     if config.munchausen:
         temperature = config.munchausen_temperature
-        policy, scaled_log = losses.soft_policy(q_next, batch.next_mask, temperature=temperature)
-        reward = reward - discount * target.units.scaled((policy * scaled_log).sum(1))
+        policy, scaled_log = losses.soft_policy(*rows_next, temperature=temperature)
+        entropy = -branches.mean((policy * scaled_log).sum(1))
+        q_t, mask_t = branches.apart(head.predict(target.model, x).q, batch.mask)
         bonus = losses.munchausen_bonus(
-            head.predict(target.model, x).q,
-            action,
-            batch.mask,
+            q_t,
+            branches.places(action),
+            mask_t,
             temperature=temperature,
             alpha=config.munchausen_alpha,
             floor=config.munchausen_clip,
         )
-        reward = reward + target.units.scaled(bonus)
+        reward = reward + discount * target.units.scaled(entropy)
+        reward = reward + target.units.scaled(branches.mean(bonus))
     else:
-        policy = losses.greedy_policy(q_next, batch.next_mask)
-    values, probabilities = head.mixture(policy, following.outputs)
+        policy = losses.greedy_policy(*rows_next)
+    values, probabilities = head.mixture(branches.together(policy), following.outputs)
     returns = target.units.to_bootstrap(values)
     return losses.bootstrap(reward_t=reward, discount=discount, returns_next=returns), probabilities
 

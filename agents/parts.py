@@ -11,6 +11,7 @@ from rl_toolkit.agents.units import units_for
 from rl_toolkit.autodiff.prepared import Execution
 from rl_toolkit.autodiff.stateful import Stateful
 from rl_toolkit.devices import Device
+from rl_toolkit.envs.actions import Actions, actions_of
 
 LossFunction = Callable[..., object]
 """(agent, batch, target) to a `Loss` or a scalar tensor."""
@@ -44,6 +45,12 @@ class AgentParts(Stateful):
         # Compiled code depends on no more of the spec, so agents of any origin share a trace.
         members = dict(super()._members())
         return list((members | {"spec": self.spec.spaces}).items())
+
+
+def actions_for(agent: AgentParts) -> Actions | None:
+    """None for an agent without spaces."""
+    space = agent.spec.actions
+    return None if space is None else actions_of(space, agent.config.branching)
 
 
 def mark_masked(agent: AgentParts) -> None:

@@ -5,9 +5,10 @@ Each function takes a batch of observations in parts, as `Space.split` gives the
 
 from collections.abc import Sequence
 
-from rl_toolkit.agents.actions import best_action, shuffled_by_chance
+from rl_toolkit.agents.actions import shuffled_by_chance
+from rl_toolkit.agents.branches import branches_of
 from rl_toolkit.agents.heads import Prediction, head_of
-from rl_toolkit.agents.parts import AgentParts
+from rl_toolkit.agents.parts import AgentParts, actions_for
 from rl_toolkit.autodiff.indexing import ensure
 from rl_toolkit.autodiff.tensor import Tensor
 from rl_toolkit.errors import DivergenceError
@@ -44,4 +45,4 @@ def choose(
     ensure(q.isfinite(), DivergenceError, _NOT_FINITE)
     if epsilon is not None:
         q = shuffled_by_chance(q, epsilon, agent.stream)
-    return best_action(q, mask)
+    return branches_of(actions_for(agent)).best(q, mask)

@@ -9,8 +9,10 @@ from rl_toolkit.agents.config import ENCODER_SETTINGS, HEAD_SETTINGS, NETWORK_SE
 from rl_toolkit.agents.encoding import Encoder
 from rl_toolkit.agents.networks import QNetwork
 from rl_toolkit.agents.parts import AgentParts
+from rl_toolkit.agents.units import units_for
 from rl_toolkit.autodiff.stateful import parts_in
 from rl_toolkit.autodiff.variable import Variable, seeded
+from rl_toolkit.envs.actions import sizes_of
 from rl_toolkit.errors import InputError, expect_instance
 from rl_toolkit.settings import differences
 
@@ -48,6 +50,10 @@ def _can_follow(agent: AgentParts, config: DQNConfig, name: str) -> bool:
         return not config.noisy
     if name == "normalize_returns":
         return False
+    if name in ("v_min", "v_max"):
+        return type(units_for(config)) is type(agent.units)
+    if name == "branching" and spaces:
+        return len(sizes_of(spaces.actions)) == 1
     if name in ENCODER_SETTINGS and spaces:
         return Encoder(spaces.observations, config).plan == agent.encoder.plan
     if name in (*NETWORK_SETTINGS, *HEAD_SETTINGS) and isinstance(model, QNetwork):

@@ -3,6 +3,7 @@
 import functools
 import json
 import math
+from abc import ABC, abstractmethod
 from collections.abc import Callable
 
 import numpy as np
@@ -11,7 +12,7 @@ from gymnasium import spaces
 from rl_toolkit.envs.kinds import Env, Raw
 from rl_toolkit.envs.spaces import OLD_GYM, Space, is_old_gym
 from rl_toolkit.errors import InputError, UnfitEnvError, brief
-from rl_toolkit.program.ir import Array, numbers_in
+from rl_toolkit.program.ir import Array, Shape, numbers_in
 
 MAX_ACTIONS = 65_536
 
@@ -29,7 +30,11 @@ def action_space_of(space: object) -> Space:
             f"The action space {brief(space)} is not Discrete, MultiDiscrete or MultiBinary."
         )
     found = Space.of(space)
-    actions_of(found)
+    if not 0 < sum(sizes_of(found)) <= MAX_ACTIONS:
+        raise InputError(
+            f"The action space {brief(str(found))} has too many actions: the limit is "
+            f"{MAX_ACTIONS:,} choices in all its components, since each needs a Q-value of its own."
+        )
     return found
 
 
@@ -50,29 +55,42 @@ def mask_method(env: Env) -> Callable[[], Raw] | None:
     return env.get_wrapper_attr("action_masks") if env.has_wrapper_attr("action_masks") else None
 
 
-class Actions:
-    """Combinations are numbered with the last component changing fastest."""
+def sizes_of(space: Space) -> tuple[int, ...]:
+    """How many choices each component of an action has."""
+    return space.sizes or (2,) * min(math.prod(space.shape), MAX_ACTIONS)
 
-    def __init__(self, space: Space) -> None:
-        self.space = space
-        self.sizes = space.sizes or (2,) * min(math.prod(space.shape), 64)
+
+def needs_branching(space: Space) -> bool:
+    sizes = sizes_of(space)
+    return len(sizes) > 1 and math.prod(sizes) > MAX_ACTIONS
+
+
+class Actions(ABC):
+    """Action numbers are the columns of Q. An action has one number in each branch of those."""
+
+    shape: Shape
+    """Of one action's numbers."""
+    table: Array
+    """What each column stands for."""
+
+    def __init__(self, space: Space, branches: tuple[int, ...]) -> None:
+        self.space, self.sizes = space, sizes_of(space)
         self.starts = space.starts or (0,) * len(self.sizes)
-        self.n = math.prod(self.sizes)
-        if not 0 < self.n <= MAX_ACTIONS:
-            raise InputError(
-                f"The action space {brief(str(space))} has too many actions: the limit is "
-                f"{MAX_ACTIONS:,} combinations, since each needs a Q-value of its own."
-            )
-        self._digits = np.stack(np.unravel_index(np.arange(self.n), self.sizes), -1)
-        self.table: Array = (
-            (self._digits + self.starts).astype(space.dtype).reshape(self.n, *space.shape)
-        )
-        self.own: Actions | list[Raw] = self if space.shape else list(self.table)
+        self.branches, self.n = branches, sum(branches)
+        self.own: Actions | list[Raw] = self
         """Indexed as this is, but for single numbers at the speed of a list."""
 
-    def __getitem__(self, index: int) -> Raw:
-        """The action as the environment takes it."""
-        return self.table[index].copy()
+    def __getitem__(self, numbers: int | Array) -> Raw:
+        """An action, or a batch of them, as the environment takes it."""
+        return self.table.take(numbers, 0)
+
+    @abstractmethod
+    def at(self, fractions: Array, mask: Array | None) -> Array:
+        """For each row, the numbers that lie that far along the legal ones of their branch."""
+
+    @abstractmethod
+    def mask(self, mask: Raw, *batch: int) -> Array:
+        """One boolean per column. All are false if no action is legal."""
 
     def holds(self, action: Raw) -> bool:
         """Whether this is one of the environment's own actions."""
@@ -82,21 +100,36 @@ class Actions:
         digits = array.ravel() - np.array(self.starts)
         return bool(((digits >= 0) & (digits < self.sizes) & (digits % 1 == 0)).all())
 
+    def _is_by_component(self, mask: Raw) -> bool:
+        if len(self.sizes) == 1 or not isinstance(mask, tuple):
+            return False
+        return [np.shape(x)[-1:] for x in mask] == [(n,) for n in self.sizes]
+
+
+class Joint(Actions):
+    """One number for each combination, with the last component changing fastest."""
+
+    shape = ()
+
+    def __init__(self, space: Space) -> None:
+        super().__init__(space, (math.prod(sizes_of(space)),))
+        strides = self.n // np.cumprod(self.sizes)
+        self._digits = np.arange(self.n)[:, None] // strides % self.sizes
+        self.table = (self._digits + self.starts).astype(space.dtype).reshape(self.n, *space.shape)
+        if not space.shape:
+            self.own = list(self.table)
+
+    def at(self, fractions: Array, mask: Array | None) -> Array:
+        if mask is None:
+            return (fractions * self.n).astype(int)
+        return _legal_at(fractions, mask)
+
     def mask(self, mask: Raw, *batch: int) -> Array:
-        """One boolean per action, from that or from one mask per component."""
-        several = len(self.sizes) > 1
-        if (
-            several
-            and isinstance(mask, tuple)
-            and [np.shape(x)[-1:] for x in mask] == [(n,) for n in self.sizes]
-        ):
+        """From one boolean per combination, or from one mask per component."""
+        if self._is_by_component(mask):
             return self._combined(np.concatenate(mask, -1), batch)
-        array = numbers_in(np.asarray(mask))
-        if array.dtype != bool and (
-            array.dtype.kind not in "iuf" or ((array != 0) & (array != 1)).any()
-        ):
-            raise InputError(f"an action mask holds only 0 and 1, or booleans, not {brief(mask)}")
-        if several and array.shape == (*batch, sum(self.sizes)):
+        array = _booleans(mask)
+        if len(self.sizes) > 1 and array.shape == (*batch, sum(self.sizes)):
             if sum(self.sizes) == self.n:
                 raise InputError(
                     f"a flat mask for {self.space} could be per action or per component; give a "
@@ -108,7 +141,7 @@ class Actions:
                 f"the action mask has shape {array.shape}, but {self.space} needs "
                 f"{(*batch, self.n)}"
             )
-        return array.astype(bool).reshape(*batch, self.n)
+        return array.reshape(*batch, self.n)
 
     def _combined(self, joined: Array, batch: tuple[int, ...]) -> Array:
         offsets = np.cumsum((0, *self.sizes[:-1]))
@@ -117,4 +150,64 @@ class Actions:
         )
 
 
-actions_of = functools.lru_cache(maxsize=32)(Actions)
+class Branched(Actions):
+    """One branch for each component, end to end."""
+
+    def __init__(self, space: Space) -> None:
+        super().__init__(space, sizes_of(space))
+        self.shape = (len(self.sizes),)
+        self.offsets = np.cumsum((0, *self.sizes[:-1]))
+        shifts = np.repeat(self.starts - self.offsets, self.sizes)
+        self.table = (np.arange(self.n) + shifts).astype(space.dtype)
+
+    def __getitem__(self, numbers: int | Array) -> Raw:
+        return self.table[numbers].reshape(*np.shape(numbers)[:-1], *self.space.shape)
+
+    def at(self, fractions: Array, mask: Array | None) -> Array:
+        if mask is None:
+            places = (fractions * self.sizes).astype(int)
+        else:
+            parts = np.split(mask, self.offsets[1:], 1)
+            places = np.stack(list(map(_legal_at, fractions.T, parts)), 1)
+        return np.asarray(self.offsets + places)
+
+    def mask(self, mask: Raw, *batch: int) -> Array:
+        array = _booleans(np.concatenate(mask, -1) if self._is_by_component(mask) else mask)
+        if array.shape != (*batch, self.n):
+            raise InputError(
+                f"the action mask has shape {array.shape}, but with `branching`, {self.space} "
+                f"needs a mask for each component: a tuple of them, or all joined as "
+                f"{(*batch, self.n)}"
+            )
+        some = np.logical_or.reduceat(array, self.offsets, -1)
+        return np.asarray(array & some.all(-1, keepdims=True))
+
+
+def _booleans(mask: Raw) -> Array:
+    try:
+        array = numbers_in(np.asarray(mask))
+    except ValueError:  # Its parts are ragged.
+        array = np.array(None)
+    if array.dtype != bool and (
+        array.dtype.kind not in "iuf" or ((array != 0) & (array != 1)).any()
+    ):
+        raise InputError(f"an action mask holds only 0 and 1, or booleans, not {brief(mask)}")
+    return array.astype(bool)
+
+
+def _legal_at(fractions: Array, mask: Array) -> Array:
+    passed = mask.cumsum(1) <= (fractions * mask.sum(1))[:, None]
+    return np.asarray(passed.sum(1))
+
+
+@functools.lru_cache(maxsize=32)
+def actions_of(space: Space, branching: bool | None) -> Actions:
+    """None is for players without Q-values, and branches only where it must."""
+    if branching is False and needs_branching(space):
+        raise InputError(
+            f"The action space {brief(str(space))} has too many actions: the limit is "
+            f"{MAX_ACTIONS:,} combinations, since each needs a Q-value of its own. Set "
+            "`branching`, which gives each component its own values."
+        )
+    branched = len(sizes_of(space)) > 1 and (branching or needs_branching(space))
+    return Branched(space) if branched else Joint(space)

@@ -18,7 +18,7 @@ from rl_toolkit.envs.blueprints import Blueprint
 from rl_toolkit.envs.kinds import Env, Info, Lanes, Raw
 from rl_toolkit.envs.making import spaces_of
 from rl_toolkit.envs.recording import Recorder
-from rl_toolkit.envs.results import explained
+from rl_toolkit.envs.results import detached, explained
 from rl_toolkit.envs.spaces import MASK_KEY, left_out
 from rl_toolkit.errors import InputError, brief
 
@@ -73,7 +73,7 @@ class Lane(Recorder):
     def __init__(self, env: Env, lane: int = 0) -> None:
         super().__init__(env, lane)
         self._space, actions = spaces_of(env)
-        self._read, self._own_actions = self._space.reader(), actions_of(actions)
+        self._read, self._own_actions = self._space.reader(), actions_of(actions, None)
         self.observation_space = self._space.unbounded()
         self._usual_array = self.observation_space.shape, self.observation_space.dtype
         self._is_one_state = isinstance(self.observation_space, gym.spaces.Discrete)
@@ -108,8 +108,10 @@ class Lane(Recorder):
         if (mask := info.get(MASK_KEY)) is None or self._space.mask_space:
             return {}
         sizes = self._own_actions.sizes
+        if len(sizes) > 1:  # How to read it depends on the agent.
+            return {MASK_KEY: _Sealed(detached({MASK_KEY: mask}))}
         usual = type(mask) is np.ndarray and mask.shape == sizes and mask.itemsize == 1
-        return {MASK_KEY: mask if usual else self._own_actions.mask(mask).reshape(sizes)}
+        return {MASK_KEY: mask if usual else self._own_actions.mask(mask)}
 
 
 def _raise_plainly(error: Exception) -> NoReturn:
@@ -132,6 +134,11 @@ def _portable(value: object) -> object:
     except Exception:
         return brief(value)
     return value
+
+
+def mask_in(entry: Raw) -> Raw:
+    """One lane's mask, from its entry in a vector's `info`."""
+    return entry.info[MASK_KEY] if isinstance(entry, _Sealed) else entry
 
 
 def info_of_lane(batched: Info, lane: int, lanes: int) -> Info:

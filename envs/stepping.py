@@ -22,9 +22,9 @@ class Stepper(ABC):
 
     lanes = 1
 
-    def __init__(self, spaces: Spaces) -> None:
+    def __init__(self, spaces: Spaces, branching: bool | None) -> None:
         self.spaces = spaces
-        self.space, self.actions = spaces.observations, actions_of(spaces.actions)
+        self.space, self.actions = spaces.observations, actions_of(spaces.actions, branching)
         self.count = 0  # Steps so far, summed over the lanes.
         self.obs: list[Array] = []
         self.mask: Array | None = None
@@ -41,10 +41,10 @@ class Stepper(ABC):
     def info(self, lane: int = 0) -> Info:
         """A copy of what the last step gave in that lane."""
 
-    def choices(self) -> Array:
-        """A row per lane of the actions to choose among. One that waits for its reset has all."""
+    def choices(self) -> Array | None:
+        """The mask, with a row per lane. One that waits for its reset may choose any action."""
         if self.mask is None:
-            return np.ones((self.lanes, self.actions.n), bool)
+            return None
         return np.atleast_2d(self.mask | ~self.mask.any(-1, keepdims=True))
 
     def _refuse(self, error: Exception, resetting: bool = False) -> NoReturn:
@@ -70,8 +70,8 @@ class Stepper(ABC):
 
 
 class Single(Stepper):
-    def __init__(self, env: Env) -> None:
-        super().__init__(spaces_of(env))
+    def __init__(self, env: Env, branching: bool | None = None) -> None:
+        super().__init__(spaces_of(env), branching)
         self.env = env
         self._read = self.space.reader()
         self._method = mask_method(env)

@@ -7,7 +7,7 @@ import numpy as np
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
 
 from rl_toolkit.envs.kinds import Info, Lanes, Raw
-from rl_toolkit.envs.lanes import info_of_lane
+from rl_toolkit.envs.lanes import info_of_lane, mask_in
 from rl_toolkit.envs.making import spaces_of
 from rl_toolkit.envs.recording import Recorder
 from rl_toolkit.envs.results import detached, explained, reset_result
@@ -56,8 +56,8 @@ def _batch_size(env: Lanes) -> int:
 
 
 class Vector(Stepper):
-    def __init__(self, env: Lanes) -> None:
-        super().__init__(spaces_of(env))
+    def __init__(self, env: Lanes, branching: bool | None = None) -> None:
+        super().__init__(spaces_of(env), branching)
         self.env, self.lanes, inner = env, env.num_envs, env.unwrapped
         # Some environments share one metadata dict, so their own attribute comes first.
         declared = env.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP)
@@ -188,7 +188,8 @@ class Vector(Stepper):
         self._expect_mask(bool(present.all()), bool((present | excused).all()))
         if getattr(given, "dtype", None) == np.dtype(object):
             everything = np.ones(self.actions.n, bool)
-            mask = np.stack([everything if x is None else self.actions.mask(x) for x in given])
+            masks = (everything if x is None else self.actions.mask(mask_in(x)) for x in given)
+            mask = np.stack(list(masks))
         else:
             mask = self.actions.mask(given, self.lanes) | ~present[:, None]
         if not (mask.any(1) | excused).all():

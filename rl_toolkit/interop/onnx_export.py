@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from rl_toolkit.agents import policy
-from rl_toolkit.agents.actions import best_action
 from rl_toolkit.agents.agent import DQNAgent
+from rl_toolkit.agents.branches import branches_of
 from rl_toolkit.autodiff.context import scope
 from rl_toolkit.autodiff.indexing import take_rows
 from rl_toolkit.autodiff.tensor import Tensor, tensor
@@ -26,7 +26,7 @@ _OUTPUTS = ("q_values", "action")
 def _trace(
     agent: DQNAgent, space: Space, action_space: Space, size: int
 ) -> tuple[list[str], Task, list[Tensor]]:
-    trace, actions, inputs = Trace(), actions_of(action_space), {}
+    trace, actions, inputs = Trace(), actions_of(action_space, agent.config.branching), {}
     with scope(trace=trace):
         for path, leaf in space.leaves():
             name = ".".join(map(str, path if space.kind == "dict" else ("obs", *path)))
@@ -39,7 +39,8 @@ def _trace(
         if mask is not None and mask.shape != q.shape:
             raise InputError("Only a mask with one entry per action can be exported.")
         table = tensor(actions.table.astype(np.int64), device=agent.device)
-        return list(inputs), *trace.finish([q, take_rows(table, best_action(q, mask))])
+        action = take_rows(table, branches_of(actions).best(q, mask).reshape(-1))
+        return list(inputs), *trace.finish([q, action.reshape(size, *action_space.shape)])
 
 
 def export_onnx(agent: DQNAgent, path: PathLike) -> None:

@@ -126,7 +126,7 @@ def _convert(
     kwargs = data["policy_kwargs"]
     activation = _activation(kwargs)
     observations, actions = _space(data["observation_space"]), _space(data["action_space"])
-    shape, n_actions = observations.shape, actions_of(actions).n
+    shape, n_actions = observations.shape, actions_of(actions, False).n
     # SB3 moves an image's channels to the front before it notes the shape.
     real_shape = spaces.observations.shape if spaces else shape
     turned = real_shape != shape and real_shape == shape[1:] + shape[:1]

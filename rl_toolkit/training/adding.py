@@ -32,6 +32,7 @@ class TrainerReplay(ReplayBuffer):
         super().__init__(table.capacity, 0, n_steps=config.n_steps, prioritized=config.prioritized)
         self._sampler, self._writer = sampler, writer
         self._agent: AgentParts | None = agent
+        self._actions = actions_of(spaces.actions, agent.config.branching)
         self._spaces, self._masked = spaces, table.form.mask is not None
 
     @property
@@ -65,10 +66,10 @@ class TrainerReplay(ReplayBuffer):
             before, after = (space.join(space.reader()(x)) for x in (obs, next_obs))
             mask, next_mask = self._mask(mask, obs), self._mask(next_mask, next_obs)
             reward = as_reward(reward)
-            if not actions_of(self._spaces.actions).holds(action):
+            if not self._actions.holds(action):
                 raise InputError(f"the action {brief(action)} is not in {self._spaces.actions}")
             if self._masked and next_mask is None and ended:
-                next_mask = np.ones(actions_of(self._spaces.actions).n, bool)
+                next_mask = np.ones(self._actions.n, bool)
             if next_mask is not None and not (ended or next_mask.any()):
                 raise InputError("`next_mask` allows no action, but the episode has not ended")
         except (EnvError, InputError) as error:
@@ -80,4 +81,4 @@ class TrainerReplay(ReplayBuffer):
     def _mask(self, given: Raw, obs: Raw) -> Array | None:
         if given is None and self._spaces.observations.mask_space:
             given = obs[MASK_KEY]
-        return None if given is None else actions_of(self._spaces.actions).mask(given)
+        return None if given is None else self._actions.mask(given)

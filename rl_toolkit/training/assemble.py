@@ -25,7 +25,14 @@ from rl_toolkit.runs.config import TrainConfig, asked_keys
 from rl_toolkit.storage.archive import Document
 from rl_toolkit.training import decay
 from rl_toolkit.training.environments import Environments
-from rl_toolkit.training.exploration import Explorer, Rule, SingleExplorer, Strategy, VectorExplorer
+from rl_toolkit.training.exploration import (
+    BranchedExplorer,
+    Explorer,
+    Rule,
+    SingleExplorer,
+    Strategy,
+    VectorExplorer,
+)
 from rl_toolkit.training.learners.base import Learner
 from rl_toolkit.training.learners.replay import ReplayLearner
 from rl_toolkit.training.learners.rollouts import RolloutLearner
@@ -100,7 +107,8 @@ def assemble(
         explorer = VectorExplorer(agent, now, strategy, explorer_seed)
         writer = VectorWriter(table, rewards, now.lanes)
     else:
-        explorer = SingleExplorer(agent, now, strategy, explorer_seed)
+        kind = BranchedExplorer if now.actions.shape else SingleExplorer
+        explorer = kind(agent, now, strategy, explorer_seed)
         writer = Writer(table, rewards)
 
     return Parts(
@@ -136,15 +144,18 @@ def undone_on_failure(agent: DQNAgent) -> Iterator[None]:
 
 
 def _source(env: SomeEnv, agent: DQNAgent, seed: int, recorded: bool) -> Source:
+    branching = agent.config.branching
     if isinstance(env, VectorEnv):
-        return VectorSource(env, seed)
+        return VectorSource(env, seed, branching)
     # Weight noise is drawn anew for each choice, so a step cannot be chosen twice alike.
-    return SingleSource(env, seed, recorded=recorded, can_retry=not building.has_noise(agent.model))
+    can_retry = not building.has_noise(agent.model)
+    return SingleSource(env, seed, recorded=recorded, can_retry=can_retry, branching=branching)
 
 
 def _sampler(now: Stepper, config: TrainConfig, stack: int, seed: int) -> Sampler:
     mask = None if now.mask is None else np.ones(now.actions.n, bool)
-    form = RowFormat.like(now.space.outline, now.space.zeros(), now.actions.table[0], mask)
+    action = np.zeros(now.actions.space.shape, int)
+    form = RowFormat.like(now.space.outline, now.space.zeros(), action, mask)
     form = replace(form, cuts=config.cut_traces)
     capacity = config.buffer_size if config.q_lambda is None else config.train_freq + now.lanes
     priorities = Priorities(config.priority_alpha) if config.prioritized else None

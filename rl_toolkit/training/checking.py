@@ -9,7 +9,6 @@ from pathlib import Path
 import numpy as np
 from gymnasium.vector import AutoresetMode, SyncVectorEnv, VectorEnv
 
-from rl_toolkit.agents.actions import legal_action_at
 from rl_toolkit.agents.config import DQNConfig
 from rl_toolkit.agents.encoding import require_clear_layouts
 from rl_toolkit.envs import infos
@@ -62,7 +61,7 @@ class Report:
         lines = {
             "observations": self.observation_space,
             "their values": _span(self.observation_range) if self.observation_range else "discrete",
-            "actions": f"{self.action_space}, {self.n_actions} in all",
+            "actions": f"{self.action_space}, {_count(self.n_actions)} in all",
             "action masks": "yes" if self.masks else "no",
             "rewards": _span(self.reward_range),
             "info": ", ".join(self.info_keys) or "no numbers",
@@ -81,6 +80,10 @@ class Report:
         if self.stopped_early:
             lines["stopped early"] = f"after {counted(self.steps, 'step')}, as it is slow"
         return "\n".join(f"{name:14} {value}" for name, value in lines.items())
+
+
+def _count(n: int) -> str:
+    return str(n) if n < 10**12 else f"about 10^{math.log10(n):.0f}"
 
 
 def _span(bounds: Range) -> str:
@@ -112,7 +115,7 @@ def check(
     return Report(
         observation_space=str(now.space),
         action_space=str(now.actions.space),
-        n_actions=now.actions.n,
+        n_actions=math.prod(now.actions.sizes),
         masks=now.mask is not None,
         time_limit=time_limit(made),
         step_microseconds=first.seconds / first.taken * 1e6,
@@ -145,9 +148,11 @@ class _Walk:
         boxes = [x.kind == "box" and MASK_KEY not in path for path, x in now.space.leaves()]
         deadline = time.monotonic() + patience
         while self.taken < self.steps and not (self.episodes and time.monotonic() > deadline):
-            numbers = legal_action_at(generator.random(now.lanes), now.choices())
+            numbers = now.actions.at(
+                generator.random((now.lanes, *now.actions.shape)), now.choices()
+            )
             start = time.perf_counter()
-            step = source.step(numbers.item() if isinstance(source, SingleSource) else numbers)
+            step = source.step(numbers[0] if isinstance(source, SingleSource) else numbers)
             self.seconds += time.perf_counter() - start
             self.taken, rewards = now.count, np.ravel(step.reward).tolist()
             self.episodes += source.advance()

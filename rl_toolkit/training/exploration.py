@@ -9,10 +9,11 @@ from numpy.typing import ArrayLike
 
 from rl_toolkit.agents import policy
 from rl_toolkit.agents.acting import greedy_call
-from rl_toolkit.agents.actions import legal_action_at
-from rl_toolkit.agents.parts import AgentParts
+from rl_toolkit.agents.branches import branches_of
+from rl_toolkit.agents.parts import AgentParts, actions_for
 from rl_toolkit.autodiff.prepared import call
-from rl_toolkit.envs.stepping import Stepper
+from rl_toolkit.autodiff.tensor import Tensor
+from rl_toolkit.envs.stepping import Single, Stepper
 from rl_toolkit.errors import InputError, brief
 from rl_toolkit.nn.modes import Mode
 from rl_toolkit.program.ir import Array, Shape
@@ -65,7 +66,7 @@ class Explorer(ABC):
         self._greedy = greedy_call(agent, now.lanes, now.mask is not None, Mode.NOISY)
         self.explored: PerLane = False
         """Whether the latest action was other than the greedy choice."""
-        self._block = -1
+        self._actions, self._block = now.actions, -1
         self._block_size = max(1, _BLOCK // now.lanes)
 
     @abstractmethod
@@ -75,33 +76,44 @@ class Explorer(ABC):
     def _draws(self, block: int) -> Array:
         """For each step and lane, how far along the legal actions to act at random, or _GREEDY."""
         size, strategy = self._block_size, self.strategy
+        shape = size, self._lanes * len(self._actions.branches)  # Each branch explores by itself.
         steps = (block * size + np.arange(size))[:, None] * self._lanes
         generator = np.random.default_rng([self._seed, block])
-        chance, place = generator.random((2, size, self._lanes))
+        chance, place = generator.random((2, *shape))
         if (longest := strategy.config.exploration_hold) > 1:
-            first = _starts_of_holds(generator, chance.shape, longest)
+            first = _starts_of_holds(generator, shape, longest)
             chance, place = (np.take_along_axis(x, first, 0) for x in (chance, place))
         explores = steps < strategy.warm_up
         if strategy.rule is None:
             explores = explores | (chance < strategy.epsilon(steps))
-        return np.where(explores, place, _GREEDY)
+        return np.where(explores, place, _GREEDY).reshape(size, self._lanes, *self._actions.shape)
 
-    def _by_rule(self, rule: Rule, parts: list[Array], mask: Array | None, step: int) -> Array:
-        q = call(policy.q_values, self._agent, parts, Mode.NOISY).numpy()
+    def _by_rule(self, rule: Rule, now: Stepper) -> tuple[Array, Array]:
+        """Each lane's numbers, and whether they are other than the best."""
+        parts = [x[None] for x in now.obs] if isinstance(now, Single) else now.obs
+        mask = now.choices()
+        q, best = (x.numpy() for x in call(_values, self._agent, parts, mask))
         legal = np.ones(q.shape, bool) if mask is None else mask
-        generator = np.random.default_rng([self._seed, step, 1])
-        chosen = np.asarray(rule(q, legal.copy(), step, generator))
+        generator = np.random.default_rng([self._seed, now.count, 1])
+        chosen = np.asarray(rule(q, legal.copy(), now.count, generator))
+        ends = np.cumsum(self._actions.branches)
         if not (
-            chosen.shape == q.shape[:1]
+            chosen.shape == best.shape
             and chosen.dtype.kind in "iu"
-            and ((chosen >= 0) & (chosen < q.shape[1])).all()
-            and legal[np.arange(len(q)), chosen].all()
+            and ((chosen >= ends - self._actions.branches) & (chosen < ends)).all()
+            and np.take_along_axis(legal, chosen.reshape(len(q), -1), 1).all()
         ):
+            each = "per component " if self._actions.shape else ""
             raise InputError(
-                f"`exploration` must give one legal action number for each of {len(q)} rows, but "
-                f"at step {step} it gave {brief(chosen)}."
+                f"`exploration` must give one legal action number {each}for each of {len(q)} rows, "
+                f"but at step {now.count} it gave {brief(chosen)}."
             )
-        return chosen
+        return chosen, (chosen != best).reshape(len(q), -1).any(1)
+
+
+def _values(agent: AgentParts, parts: list[Tensor], mask: Tensor | None) -> tuple[Tensor, Tensor]:
+    q = policy.q_values(agent, parts, Mode.NOISY)
+    return q, branches_of(actions_for(agent)).best(q, mask)
 
 
 class SingleExplorer(Explorer):
@@ -122,8 +134,9 @@ class SingleExplorer(Explorer):
             legal = np.flatnonzero(mask)
             return int(legal[int(place * len(legal))])
         if self._rule:
-            parts, mask = [x[None] for x in now.obs], None if mask is None else mask[None]
-            return int(self._by_rule(self._rule, parts, mask, now.count)[0])
+            numbers, explored = self._by_rule(self._rule, now)
+            self.explored = explored.item()
+            return int(numbers[0])
         number: int = self._greedy.run(now.obs if mask is None else [*now.obs, mask])[0].item()
         return number
 
@@ -135,16 +148,22 @@ class VectorExplorer(Explorer):
         block, at = divmod(now.count // now.lanes, self._block_size)
         if block != self._block:
             self._block, self._places = block, self._draws(block)
-        place, mask = self._places[at], now.mask
-        self.explored = place < _GREEDY
-        if mask is None:
-            at_random: Array = (place * now.actions.n).astype(int)
-        else:
-            mask = now.choices()
-            at_random = legal_action_at(place, mask)
+        place, mask = self._places[at], now.choices()
+        random, at_random = place < _GREEDY, now.actions.at(place, mask)
+        self.explored = random.any(1) if now.actions.shape else random
         if now.count < self.strategy.warm_up:
             return at_random
         if self._rule:
-            return self._by_rule(self._rule, now.obs, mask, now.count)
+            numbers, self.explored = self._by_rule(self._rule, now)
+            return numbers
         (best,) = self._greedy.run(now.obs if mask is None else [*now.obs, mask])
-        return np.where(place < _GREEDY, at_random, best)
+        return np.where(random, at_random, best)
+
+
+class BranchedExplorer(VectorExplorer):
+    """For one lane whose action has several numbers."""
+
+    def act(self, now: Stepper) -> Array:
+        numbers: Array = super().act(now)[0]
+        self.explored = self.explored.item()
+        return numbers

@@ -6,7 +6,6 @@ from collections.abc import Callable
 import numpy as np
 
 from rl_toolkit.agents.acting import greedy_call
-from rl_toolkit.agents.actions import legal_action_at
 from rl_toolkit.agents.agent import DQNAgent
 from rl_toolkit.agents.building import fit
 from rl_toolkit.autodiff.prepared import Prepared
@@ -42,15 +41,18 @@ class Player:
         if not self._epsilon:
             return self._chosen()
         now = self._now
-        if self._single:
+        if self._single and not now.actions.shape:
             chance, place = self._generators[0].random(2)
             if chance >= self._epsilon:
                 return self._chosen()
             legal = range(now.actions.n) if now.mask is None else np.flatnonzero(now.mask)
             return now.actions.own[int(legal[int(place * len(legal))])]
-        chance, place = np.transpose([generator.random(2) for generator in self._generators])
-        actions = now.actions.table[legal_action_at(place, now.choices())]
-        if (greedy := chance >= self._epsilon).any():
+        draws = np.array([x.random(1 + len(now.actions.branches)) for x in self._generators])
+        greedy, places = draws[:, 0] >= self._epsilon, draws[:, 1:].reshape(-1, *now.actions.shape)
+        actions = now.actions[now.actions.at(places, now.choices())]
+        if self._single:
+            return self._chosen() if greedy[0] else actions[0]
+        if greedy.any():
             actions[greedy] = self._chosen()[greedy]
         return actions
 
@@ -60,9 +62,9 @@ class Player:
         if isinstance(policy, DQNAgent):
             greedy = self._greedy or self._prepare(policy)
             numbers = greedy.run(now.obs if now.mask is None else [*now.obs, now.mask])[0]
-            if self._single:
+            if self._single and not now.actions.shape:
                 return now.actions.own[numbers.item()]
-            return now.actions.table[np.asarray(numbers)]
+            return now.actions[np.asarray(numbers)[0] if self._single else np.asarray(numbers)]
         if isinstance(now, Single):
             return policy(now.raw, now.mask)
         return np.array([policy(*self._lane(i)) for i in range(now.lanes)])

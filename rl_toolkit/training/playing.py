@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv, VectorEnv
 
+from rl_toolkit.agents.agent import DQNAgent
 from rl_toolkit.envs.arcade import StallDetector, is_atari
 from rl_toolkit.envs.inspection import time_limit
 from rl_toolkit.envs.kinds import Info, SomeEnv
@@ -35,6 +36,9 @@ class Match:
 
     seeds: Sequence[int]
     max_steps: int | None = None
+    spare_seeds: Sequence[int] = ()
+    """Further episodes, which are played only while there have been fewer than `min_steps`."""
+    min_steps: int = 0
     epsilon: float = 0.0
     seconds: float = math.inf
     """No episode but the first begins after this long."""
@@ -44,19 +48,22 @@ class Match:
     steps: int = 0
 
     def status(self, verb: str) -> Status:
-        text = f"{verb}: {self.episodes:,}/{len(self.seeds):,} episodes, {self.steps:,} steps"
-        return Status(self.episodes / len(self.seeds), text)
+        planned = max(self.episodes, len(self.seeds))
+        text = f"{verb}: {self.episodes:,}/{planned:,} episodes, {self.steps:,} steps"
+        return Status(self.episodes / planned, text)
 
     def play(self, policy: Policy | None, env: SomeEnv) -> list[Played]:
         """None plays at random."""
-        stepper = Vector(env) if isinstance(env, VectorEnv) else Single(env)
+        branching = policy.config.branching if isinstance(policy, DQNAgent) else None
+        stepper = Vector(env, branching) if isinstance(env, VectorEnv) else Single(env, branching)
         player = Player(policy, stepper, self.epsilon)
         cap = self.max_steps or time_limit(env) or MAX_EPISODE_STEPS
         may_stall = is_atari(env) and policy is not None and not self.epsilon
         deadline, played = time.monotonic() + self.seconds, list[Played]()
+        every = [*self.seeds, *self.spare_seeds]
         with statistics_kept(env):
-            while len(played) < len(self.seeds) and not (played and time.monotonic() > deadline):
-                seeds = list(self.seeds[len(played) : len(played) + stepper.lanes])
+            while self._is_unfinished() and not (played and time.monotonic() > deadline):
+                seeds = every[len(played) : len(played) + stepper.lanes]
                 stalls = [StallDetector() for _ in seeds] if may_stall else []
                 player.begin(seeds)
                 if isinstance(stepper, Single):
@@ -65,6 +72,9 @@ class Match:
                     played += self._together(player, stepper, seeds, cap, stalls)
                 self.episodes = len(played)
         return played
+
+    def _is_unfinished(self) -> bool:
+        return self.episodes < len(self.seeds) or self.steps < self.min_steps
 
     def _alone(
         self, player: Player, now: Single, seed: int, cap: int, stalls: list[StallDetector]

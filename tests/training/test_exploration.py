@@ -47,7 +47,7 @@ class Paid(Counting):
 
 
 @pytest.mark.parametrize("lanes", [1, 3])
-@pytest.mark.parametrize("by_rule", [False])
+@pytest.mark.parametrize("by_rule", [False, True])
 def test_a_window_goes_on_only_through_greedy_actions(lanes, by_rule):
     def sometimes(q, legal, step, generator):
         return generator.choice([0, 0, 7], len(q))

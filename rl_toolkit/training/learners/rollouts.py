@@ -6,7 +6,9 @@ import numpy as np
 
 from rl_toolkit.agents import learning, policy
 from rl_toolkit.agents.agent import DQNAgent
+from rl_toolkit.agents.branches import branches_of
 from rl_toolkit.agents.losses import greedy_policy
+from rl_toolkit.agents.parts import actions_for
 from rl_toolkit.autodiff.indexing import take_rows
 from rl_toolkit.autodiff.prepared import Prepared, as_arrays, call
 from rl_toolkit.autodiff.tensor import Tensor, full
@@ -31,7 +33,9 @@ def _read(sampler: Sampler, rows: Tensor) -> Batch:
 def _best_values(agent: DQNAgent, next_obs: Column, mask: Tensor | None) -> Tensor:
     assert agent.spec.observations
     q = policy.predict(agent, agent.spec.observations.split(next_obs)).q
-    return agent.units.to_bootstrap((greedy_policy(q, mask) * q).sum(1))
+    branches = branches_of(actions_for(agent))
+    weights = branches.together(greedy_policy(*branches.apart(q, mask)))
+    return agent.units.to_bootstrap((weights * q).sum(1))
 
 
 def _fit(agent: DQNAgent, rows: Tensor, rollout: _Rollout, log: UpdateLog) -> learning.Summary:

@@ -8,7 +8,7 @@ from rl_toolkit.envs.kinds import Env
 from rl_toolkit.envs.recording import DIFFERS, Recorder
 from rl_toolkit.envs.stepping import Single
 from rl_toolkit.program.ir import Array
-from rl_toolkit.replay.transition import Transition
+from rl_toolkit.replay.transition import PerLane, Transition
 from rl_toolkit.training.sources.base import Episode
 from rl_toolkit.training.sources.gymnasium import GymnasiumSource, Snapshot
 
@@ -16,18 +16,20 @@ from rl_toolkit.training.sources.gymnasium import GymnasiumSource, Snapshot
 class SingleSource(GymnasiumSource):
     now: Single
 
-    def __init__(self, env: Env, seed: int, *, recorded: bool, can_retry: bool) -> None:
+    def __init__(
+        self, env: Env, seed: int, *, recorded: bool, can_retry: bool, branching: bool | None = None
+    ) -> None:
         """Only a `recorded` one has a `state`.
 
         `can_retry` says that the same action would be chosen again for a step that failed.
         """
         self._recorder = Recorder(env) if recorded else None
-        super().__init__(env, Single(self._recorder or env), seed)
+        super().__init__(env, Single(self._recorder or env, branching), seed)
         self._actions, self._can_retry = self.now.actions.own, can_retry
         self._return, self._length, self._ended = 0.0, 0, False
         self._failed_at: int | None = None  # The count at which the environment's `step` raised.
 
-    def step(self, numbers: int) -> Transition:
+    def step(self, numbers: PerLane) -> Transition:
         now = self.now
         obs, mask, action = now.obs, now.mask, self._actions[numbers]
         self.disturbed = True  # It stays so if anything raises before `advance` is done.

@@ -17,15 +17,15 @@ from rl_toolkit.training.sources.gymnasium import GymnasiumSource, Snapshot
 class VectorSource(GymnasiumSource):
     now: Vector
 
-    def __init__(self, env: Lanes, seed: int) -> None:
-        super().__init__(env, Vector(env), seed)
+    def __init__(self, env: Lanes, seed: int, branching: bool | None = None) -> None:
+        super().__init__(env, Vector(env, branching), seed)
         self._returns, self._lengths = np.zeros(env.num_envs), np.zeros(env.num_envs, int)
         self._ended = np.zeros(env.num_envs, bool)
 
     def step(self, numbers: Array) -> Transition:
         """Lanes that spent the step on a reset are left out."""
         now = self.now
-        obs, mask, actions = now.obs, now.mask, now.actions.table[numbers]
+        obs, mask, actions = now.obs, now.mask, now.actions[numbers]
         self.disturbed = True  # It stays so if anything raises before `advance` is done.
         next_obs, next_mask, reward, terminated, self._ended, real = now.step(actions)
         self._returns += reward * real
