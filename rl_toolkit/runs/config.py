@@ -60,6 +60,10 @@ class TrainConfig(Settings):
     )
     eval_every: int = setting(5000, "Steps between evaluations; 0 means never", 0)
     eval_episodes: int = setting(10, "Episodes per evaluation", 1, 10**6)
+    eval_min_steps: int = setting(
+        0, "Play further episodes until an evaluation has lasted this many steps", 0, 10**6
+    )
+    eval_paired: bool = setting(False, "Give every evaluation the same episodes, to compare fairly")
     eval_max_steps: int | None = setting(
         None, "Cap on an evaluation episode; by default the time limit, or 10,000", 1
     )

@@ -59,8 +59,12 @@ class Selector:
     def evaluate(self, step: int, before_step: Callable[[], None]) -> Evaluation:
         config = self._config
         assert self.env is not None
+        count = max(config.eval_episodes, config.eval_min_steps)
+        seeds = derive_seeds(count, self._seed, SELECTION, 0 if config.eval_paired else step)
         self.match = Match(
-            seeds=derive_seeds(config.eval_episodes, self._seed, SELECTION, step),
+            seeds=seeds[: config.eval_episodes],
+            spare_seeds=seeds[config.eval_episodes :],
+            min_steps=config.eval_min_steps,
             max_steps=config.eval_max_steps,
             epsilon=config.eval_epsilon,
             before_step=before_step,
