@@ -14,10 +14,11 @@ from rl_toolkit.cli.output import say
 from rl_toolkit.envs import infos
 from rl_toolkit.envs.blueprints import Blueprint
 from rl_toolkit.errors import InputError, plain, require
+from rl_toolkit.runs.books import book_of
 from rl_toolkit.runs.config import asked_keys
 from rl_toolkit.runs.findings import Finding
 from rl_toolkit.runs.folder import RECIPE_FILE, new_folder
-from rl_toolkit.runs.recipe import Recipe, clean
+from rl_toolkit.runs.recipe import Recipe, clean, unfitted_auto
 from rl_toolkit.settings import number
 from rl_toolkit.storage.archive import Document
 from rl_toolkit.training import running, saved, video
@@ -31,13 +32,24 @@ Result = tuple[str, Document]
 
 def _recipe(args: Namespace) -> Recipe:
     settings = args.settings | ({"env": args.env} if args.env else {})
-    if args.recipe:
+    if args.recipe and not _forces_auto(args):
         return Recipe.load(args.recipe, **settings)
     if not args.env:
         raise InputError(
             f"Name an environment, as in `rl-toolkit {args.command} CartPole-v1`, or pass --recipe."
         )
+    if args.recipe or not book_of(args.env.strip()):
+        return Recipe.auto(**settings)
     return Recipe.find(**settings)
+
+
+def _forces_auto(args: Namespace) -> bool:
+    """A file or a run folder of that name comes first."""
+    if str(args.recipe).strip().lower() != "auto":
+        return False
+    if taken := Path(args.recipe).is_file() or Path(args.recipe, RECIPE_FILE).is_file():
+        say(f"--recipe {args.recipe} reads '{Path(args.recipe).absolute()}', since that exists.")
+    return not taken
 
 
 @contextmanager
@@ -95,6 +107,8 @@ def _request(args: Namespace) -> Request:
             return resolve(recipe, {}, resumed=folder)
     if args.env and not args.recipe:
         return resolve(args.env, args.settings, resumed=folder)
+    if args.env and _forces_auto(args):
+        return resolve(unfitted_auto(args.env, args.settings), {}, resumed=folder)
     return resolve(_recipe(args), {}, resumed=folder)
 
 

@@ -83,7 +83,7 @@ def build() -> Parser:
         added.add_argument(
             "--recipe",
             metavar="FILE",
-            help="Settings in TOML, YAML or JSON, in place of the built-in recipe",
+            help="Settings in TOML, YAML or JSON, or auto, in place of the built-in recipe",
         )
         added.add_argument(
             "--out", metavar="DIR", help="The folder to write; by default a new one under runs/"

@@ -3,32 +3,28 @@
 from __future__ import annotations
 
 import json
-import logging
-import tomllib
 from collections.abc import Mapping
-from importlib import resources
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, TypeVar
 
 import tomli_w
 
-from rl_toolkit.agents.config import NETWORK_SETTINGS, DQNConfig
-from rl_toolkit.envs.blueprints import arcade_of
+from rl_toolkit.agents.config import DQNConfig
+from rl_toolkit.envs.kinds import EnvLike
+from rl_toolkit.envs.making import factory_of, opened, spaces_of
+from rl_toolkit.envs.spaces import Spaces
 from rl_toolkit.errors import InputError, brief
-from rl_toolkit.runs import documents, zoo
+from rl_toolkit.runs import books, documents, zoo
+from rl_toolkit.runs.auto import auto_settings, suggest_branching
 from rl_toolkit.runs.config import TrainConfig, check_together
-from rl_toolkit.runs.fields import FIELDS, NESTED, RunConfig
+from rl_toolkit.runs.fields import FIELDS, MAY_CHANGE, NESTED, RunConfig
 from rl_toolkit.settings import Settings, fields_of, normal_name, parse, refuse_unknown
 from rl_toolkit.storage.archive import Document
 from rl_toolkit.storage.atomic import PathLike, write_text
 
 S = TypeVar("S", bound=Settings)
-
-
-def _built_in(name: str) -> Document:
-    files = {x.name: x for x in (resources.files("rl_toolkit.agents") / "recipes").iterdir()}
-    found = files.get(f"{name}.toml")
-    return tomllib.loads(found.read_text(encoding="utf-8")) if found else {}
+_SUPPLIED = {"steps", *fields_of(DQNConfig), *fields_of(TrainConfig)} - MAY_CHANGE
 
 
 def clean(given: Mapping[Any, object]) -> Document:
@@ -85,12 +81,31 @@ def as_toml(settings: Mapping[str, object]) -> str:
     return tomli_w.dumps({name: spelled(name, value) for name, value in settings.items()})
 
 
+@dataclass(frozen=True)
+class _Basis:
+    """What a built-in or auto recipe is worked out from, each layer over the one before."""
+
+    on_auto: bool
+    book: Document | None
+    """None for the auto recipe itself."""
+    chosen: Document
+    spaces: Spaces | None = None
+    source: EnvLike | None = None
+    """An environment or a factory, which `chosen` may have no name for."""
+
+    def recipe(self) -> Recipe:
+        given = (self.book or {}) | self.chosen
+        recipe = Recipe(**(auto_settings(self.spaces, given) if self.on_auto else {}) | given)
+        vars(recipe)["_basis"] = self
+        return recipe
+
+
 class Recipe:
     """Settings over the defaults and the preset that `algo` names. Each is also an attribute."""
 
     def __init__(self, env: str | None = None, **settings: object) -> None:
         given = clean({"env": env, **settings})
-        preset = _built_in("presets")[given.get("algo", "dqn")]
+        preset = books.preset(given.get("algo", "dqn"))
         merged: Document = {"env_kwargs": {}, "wrappers": [], **preset, **given}
 
         def part(kind: type[S]) -> S:
@@ -100,33 +115,26 @@ class Recipe:
         check_together(agent, training)
         nested = {name: merged[name] for name in NESTED}
         vars(self).update(_given=given, _all=vars(run) | nested | vars(agent) | vars(training))
-        vars(self).update(_found_with=None, agent_config=agent, train_config=training)
+        vars(self).update(_basis=None, agent_config=agent, train_config=training)
 
     @classmethod
     def find(cls, env: str, algo: str = "dqn", **changes: Any) -> Recipe:
         """The built-in recipe, or the preset's defaults and a line that says so."""
         changes = clean({"env": env, "algo": algo, **changes})
-        env, algo = changes["env"] or "", changes["algo"]
-        book = _built_in(env.replace("rl_toolkit/", "")) or _built_in(arcade_of(env) or "")
-        shared = {name: value for name, value in book.items() if name in FIELDS or name in NESTED}
-        tuned = book.get(algo)
-        if tuned is None:
-            borrows = algo != "pqn" and "dqn" in book
-            source = "the settings for dqn, where they apply" if borrows else "the default settings"
-            logging.getLogger("rl_toolkit").warning(
-                "There is no built-in %s recipe for %s; using %s.", algo, brief(env), source
-            )
-            fixed = {"loss", "munchausen", "double", *_built_in("presets")[algo]}
-            tuned = {k: v for k, v in book["dqn"].items() if k not in fixed} if borrows else {}
-        # What was tuned for the built-in network and head yields to a model or head of one's own.
-        moot = set(NETWORK_SETTINGS if changes.get("model") else ())
-        if "head" in changes:
-            moot.add("loss")
+        book, on_auto = books.look_up(changes)
         if "env_kwargs" in changes:
-            changes["env_kwargs"] = shared.get("env_kwargs", {}) | changes["env_kwargs"]
-        recipe = cls(**{k: v for k, v in (shared | tuned).items() if k not in moot} | changes)
-        vars(recipe)["_found_with"] = changes
-        return recipe
+            changes["env_kwargs"] = book.get("env_kwargs", {}) | changes["env_kwargs"]
+        return _Basis(on_auto, book, changes).recipe()
+
+    @classmethod
+    def auto(cls, env: EnvLike, algo: str = "dqn", **settings: Any) -> Recipe:
+        """Settings that need no tuning, for the spaces of an id, a factory or an environment.
+
+        Those that you give win, and the rest are chosen to suit them.
+        """
+        recipe = unfitted_auto(env, {"algo": algo, **settings})
+        with opened(environment_of(recipe)) as made:
+            return fitted(recipe, spaces_of(made))
 
     @classmethod
     def load(cls, path: PathLike, **changes: Any) -> Recipe:
@@ -141,15 +149,18 @@ class Recipe:
             raise InputError(f"In '{file}': {error}") from error
 
     def replace(self, **changes: Any) -> Recipe:
-        """A built-in recipe with another `env`, `algo`, `head` or `model` is found anew."""
-        changes = clean(changes)
-        found_with = self._found_with and self._found_with | changes
-        if found_with and any(
-            changes.get(x, self._all[x]) != self._all[x] for x in ("env", "algo", "head", "model")
-        ):
-            return Recipe.find(**found_with)
-        recipe = Recipe(**self._given | changes)
-        vars(recipe)["_found_with"] = found_with
+        """What you did not choose follows the changes, in a built-in or auto recipe."""
+        changes, basis = clean(changes), self._basis
+        if basis is None:
+            return Recipe(**self._given | changes)
+        chosen = basis.chosen | changes
+        changed = {name for name, value in changes.items() if value != self._all[name]}
+        if basis.book is not None and changed & {"env", "algo", "head", "model"}:
+            return Recipe.find(**chosen)
+        if basis.book is None and changed & {"env", *NESTED}:
+            name = chosen.pop("env")
+            return Recipe.auto(name if "env" in changed else basis.source or name, **chosen)
+        recipe: Recipe = replace(basis, chosen=chosen).recipe()
         return recipe
 
     def to_dict(self) -> Document:
@@ -180,11 +191,66 @@ class Recipe:
         return f"Recipe({', '.join(f'{name}={value!r}' for name, value in self._given.items())})"
 
 
-def is_built_in(recipe: Recipe) -> bool:
-    return recipe._found_with is not None  # noqa: SLF001
+def _basis_of(recipe: Recipe) -> _Basis | None:
+    basis: _Basis | None = vars(recipe)["_basis"]
+    return basis
+
+
+def is_supplied(recipe: Recipe) -> bool:
+    """Whether it is built in or auto, and so may differ in another release."""
+    return _basis_of(recipe) is not None
+
+
+def is_on_auto(recipe: Recipe) -> bool:
+    return bool((basis := _basis_of(recipe)) and basis.on_auto)
 
 
 def under_choices(recipe: Recipe, settings: Document) -> Recipe:
     """The recipe with these settings, but for those that the user chose."""
-    chosen = recipe._found_with or recipe._given  # noqa: SLF001
+    chosen = basis.chosen if (basis := _basis_of(recipe)) else vars(recipe)["_given"]
     return recipe.replace(**{name: x for name, x in settings.items() if name not in chosen})
+
+
+def as_before(recipe: Recipe, stored: Document) -> Recipe:
+    """A supplied recipe with what it supplied to earlier work, which may lack newer settings."""
+    earlier = Recipe(**stored).to_dict()
+    if not is_supplied(recipe) or earlier == recipe.to_dict():
+        return recipe
+    return under_choices(recipe, {name: earlier[name] for name in _SUPPLIED})
+
+
+def unfitted_auto(env: EnvLike, settings: Document) -> Recipe:
+    """The auto recipe before any environment is made. `fitted` completes it."""
+    factory = factory_of(env)
+    named = env if isinstance(env, str) else factory and factory.to_document().get("env")
+    chosen = {"algo": "dqn"} | clean({**settings, "env": named})
+    return _Basis(True, None, chosen, source=None if isinstance(env, str) else env).recipe()
+
+
+def fitted(recipe: Recipe, spaces: Spaces) -> Recipe:
+    """Any recipe but an unfitted auto recipe stays as it is."""
+    basis = _basis_of(recipe)
+    if basis is None or basis.book is not None or basis.spaces:
+        return recipe
+    suggest_branching(spaces.actions, basis.chosen)
+    return replace(basis, spaces=spaces).recipe()
+
+
+def environment_of(recipe: Recipe) -> EnvLike:
+    """What makes its environment, or the one that an auto recipe was given."""
+    if not isinstance(recipe, Recipe):
+        raise InputError(
+            f"Expected an rl.Recipe, such as Recipe.find('CartPole-v1'), not {brief(recipe)}."
+        )
+    basis = _basis_of(recipe)
+    source = basis.source if basis and basis.source is not None else recipe.env
+    if source is None:
+        raise InputError("No environment is named. Give its id, or set `env` in the recipe.")
+    if factory := factory_of(source):
+        return replace(factory, env_kwargs=recipe.env_kwargs, wrappers=recipe.wrappers)
+    if recipe.env_kwargs or recipe.wrappers:
+        raise InputError(
+            "`env_kwargs` and `wrappers` cannot apply to an environment that is made already. "
+            "Pass its class or id."
+        )
+    return source

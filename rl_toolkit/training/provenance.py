@@ -17,7 +17,7 @@ from rl_toolkit.errors import InputError
 from rl_toolkit.optim import Optimizer
 from rl_toolkit.optim.description import describe, schedule_of
 from rl_toolkit.runs.config import TrainConfig
-from rl_toolkit.runs.fields import FIELDS, NESTED
+from rl_toolkit.runs.fields import FIELDS, MAY_CHANGE, NESTED
 from rl_toolkit.runs.folder import RECIPE_FILE, RunFolder
 from rl_toolkit.runs.recipe import as_toml
 from rl_toolkit.storage.archive import Document
@@ -25,7 +25,6 @@ from rl_toolkit.training import decay
 from rl_toolkit.training.assemble import Parts
 from rl_toolkit.training.environments import UNCONFIRMED
 
-_MAY_CHANGE = ("device", "threads", "jit", "time_budget", "checkpoint_every", "tensorboard")
 _EPSILON = ("exploration_initial_eps", "exploration_final_eps", "exploration_fraction")
 _ENVIRONMENT = ("env", "env_kwargs", "wrappers")
 _REMARK = "# Passed in Python, and so not named here: "
@@ -111,7 +110,7 @@ class Provenance:
             name
             for name, value in before.items()
             if now.get(name, value) not in (value, used.get(name, value))
-            and name not in _MAY_CHANGE
+            and name not in MAY_CHANGE
             and not (name == "steps" and now[name] > value)
         ]
         if changed:
@@ -141,7 +140,7 @@ def settings_begun_with(folder: Path, env: str) -> Document:
         return {}
     defaults = asdict(DQNConfig()) | asdict(TrainConfig())  # For settings newer than the run.
     given = defaults | json.loads(state["settings"])
-    kept = FIELDS.keys() - {"env", *_MAY_CHANGE}
+    kept = FIELDS.keys() - {"env", *MAY_CHANGE}
     if env and _without_module(given.get("env", "")) == _without_module(env):
         kept |= NESTED.keys()
     return {name: value for name, value in given.items() if name in kept}

@@ -9,10 +9,18 @@ from rl_toolkit.agents.config import NETWORK_SETTINGS
 from rl_toolkit.agents.loading import SavedAgent
 from rl_toolkit.envs.blueprints import Blueprint, arcade_of
 from rl_toolkit.envs.kinds import EnvLike
-from rl_toolkit.envs.making import factory_of
-from rl_toolkit.errors import InputError, brief
+from rl_toolkit.errors import InputError
+from rl_toolkit.runs.books import book_of
 from rl_toolkit.runs.folder import LAST_FILE
-from rl_toolkit.runs.recipe import Recipe, clean, is_built_in, under_choices
+from rl_toolkit.runs.recipe import (
+    Recipe,
+    clean,
+    environment_of,
+    is_on_auto,
+    is_supplied,
+    under_choices,
+    unfitted_auto,
+)
 from rl_toolkit.storage.archive import Document
 from rl_toolkit.training.provenance import settings_begun_with
 from rl_toolkit.training.saved import as_trained
@@ -21,6 +29,7 @@ from rl_toolkit.training.saved import as_trained
 @dataclass(frozen=True)
 class Request:
     recipe: Recipe
+    """An auto recipe is still to be `fitted`, so that no environment is made just for that."""
     env: EnvLike
     own: OwnParts
     continues: bool
@@ -28,10 +37,8 @@ class Request:
 
 
 def blueprint(recipe: Recipe) -> Blueprint:
-    if not isinstance(recipe, Recipe):
-        raise InputError(
-            f"Expected an rl.Recipe, such as Recipe.find('CartPole-v1'), not {brief(recipe)}."
-        )
+    """For work that makes environments from the recipe's name for them."""
+    environment_of(recipe)
     if recipe.env is None:
         raise InputError("No environment is named. Give its id, or set `env` in the recipe.")
     return Blueprint(recipe.env, recipe.env_kwargs, recipe.wrappers)
@@ -48,21 +55,25 @@ def resolve(
     begun = settings_begun_with(resumed, _name_of(given)) if resumed else {}
     if isinstance(given, Recipe):
         recipe = given.replace(**settings) if settings else given
-        recipe = under_choices(recipe, begun) if begun and is_built_in(recipe) else recipe
-        env: EnvLike = blueprint(recipe)
     elif "env" in settings:
         raise InputError("The environment is given twice: first, and as `env`.")
-    elif isinstance(given, str):
-        env = blueprint(recipe := Recipe.find(given, **begun | settings))
+    elif isinstance(given, str) and book_of(given.strip()):
+        recipe = Recipe.find(given, **begun | settings)
     else:
-        recipe = Recipe(**begun | settings)
-        env = _from_object(given, recipe)
+        recipe = unfitted_auto(given, begun | settings)
+    if begun and is_supplied(recipe):
+        recipe = under_choices(recipe, begun)
+    env = environment_of(recipe)
 
     if recipe.eval_in_turns or not isinstance(env, Blueprint):
         recipe = under_choices(recipe, {"n_envs": 1})  # A preset's lanes cannot be made.
     if own.model is not None:
         preset = Recipe(algo=recipe.algo)
         recipe = under_choices(recipe, {x: getattr(preset, x) for x in NETWORK_SETTINGS})
+    if own.optimizer is not None and is_on_auto(recipe):
+        recipe = under_choices(recipe, {"final_learning_rate": None})
+    if own.loss_fn and is_on_auto(recipe):  # It may make targets in the environment's units.
+        recipe = under_choices(recipe, {"normalize_returns": False})
     if own.features and (own.model is not None or recipe.model):
         raise InputError("Give `model`, which is the whole network, or `features`, not both.")
     last = resumed / LAST_FILE if resumed else None
@@ -89,14 +100,3 @@ def _objects_apart(settings: Document, own: OwnParts) -> tuple[Document, OwnPart
         if moot := sorted(settings.keys() & {"learning_rate", "optimizer_eps"}):
             raise InputError(f"`{moot[0]}` cannot apply to your own optimizer. Set it there.")
     return clean(settings), own
-
-
-def _from_object(given: EnvLike, recipe: Recipe) -> EnvLike:
-    if factory := factory_of(given):
-        return replace(factory, env_kwargs=recipe.env_kwargs, wrappers=recipe.wrappers)
-    if recipe.env_kwargs or recipe.wrappers:
-        raise InputError(
-            "`env_kwargs` and `wrappers` cannot apply to an environment that is made already. "
-            "Pass its class or id."
-        )
-    return given

@@ -26,7 +26,7 @@ from rl_toolkit.progress import shown
 from rl_toolkit.runs.config import asked_keys
 from rl_toolkit.runs.findings import Finding, findings_in
 from rl_toolkit.runs.folder import RunFolder
-from rl_toolkit.runs.recipe import Recipe, under_choices
+from rl_toolkit.runs.recipe import Recipe, fitted, under_choices
 from rl_toolkit.runs.scores import write_score
 from rl_toolkit.settings import number
 from rl_toolkit.storage.atomic import PathLike
@@ -41,7 +41,15 @@ from rl_toolkit.training.trainer import Trainer, evidence_of, log_findings, save
 
 PAUSED_SCORING_SECONDS = 5.0
 _RANDOM_EPISODES = 30
-_ARCHITECTURE = (*NETWORK_SETTINGS, *HEAD_SETTINGS, *ENCODER_SETTINGS, "v_min", "v_max")
+_ARCHITECTURE = (
+    *NETWORK_SETTINGS,
+    *HEAD_SETTINGS,
+    *ENCODER_SETTINGS,
+    "v_min",
+    "v_max",
+    "normalize_returns",
+    "branching",
+)
 
 
 @dataclass(frozen=True)
@@ -119,9 +127,9 @@ def perform(request: Request, options: Options) -> RunResult:
         architecture = {name: getattr(saved.config, name) for name in _ARCHITECTURE}
         recipe = under_choices(request.recipe, architecture)
         request = replace(request, recipe=recipe, continues=True)
-    recipe = request.recipe
-    with closing(Environments(request.env, options.eval_env, recipe.train_config)) as envs:
-        agent = _make_agent(request, envs.training)
+    with closing(Environments(request.env, options.eval_env, request.recipe.train_config)) as envs:
+        recipe = fitted(request.recipe, spaces_of(envs.training))
+        agent = _make_agent(replace(request, recipe=recipe), envs.training)
         if saved:
             _start_from(saved, agent)
         trainer = Trainer(
@@ -172,7 +180,7 @@ def _make_agent(request: Request, env: SomeEnv) -> DQNAgent:
 
 def _start_from(saved: SavedAgent, agent: DQNAgent) -> None:
     """Take the weights and the statistics. The optimizer and the random state stay new."""
-    learned = ("model.", "encoder.")
+    learned = ("model.", "encoder.", "units.")
     state = {k: v for k, v in agent.state_dict().items() if not k.startswith(learned)}
     state |= {k: v for k, v in saved.state.items() if k.startswith(learned)}
     try:

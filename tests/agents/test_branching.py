@@ -139,6 +139,25 @@ def test_a_mask_of_combinations_is_refused(lanes):
         rl.run(recipe)
 
 
+@pytest.mark.parametrize("space", [spaces.MultiBinary([10, 10]), spaces.MultiDiscrete([8] * 6)])
+def test_past_the_limit_auto_branches_and_other_settings_say_so(space):
+    env = Sampled(BOX, space)
+    with pytest.raises(rl.InputError, match=r"too many actions.*Set `branching`"):
+        DQNAgent.for_env(env)
+    assert rl.check(env, steps=20).n_actions in (2**100, 8**6)
+    agent = rl.run(env, steps=100, learning_starts=50, episodes=1).agent
+    assert agent.config.branching
+    assert space.contains(agent.act(np.zeros(2)))
+
+
+def test_below_the_limit_auto_only_suggests_it(caplog):
+    env = Sampled(BOX, spaces.MultiDiscrete([5, 5, 5]))
+    assert rl.Recipe.auto(env, branching=True).branching
+    assert not caplog.text
+    assert not rl.Recipe.auto(env).branching
+    assert "125 combinations" in caplog.text
+
+
 @pytest.mark.parametrize("space", [UNEVEN, spaces.MultiBinary([2, 2])])
 def test_an_export_gives_the_same_values_and_actions(space):
     runtime = pytest.importorskip("onnxruntime")

@@ -13,6 +13,10 @@ from rl_toolkit.cli.main import main
 
 SHORT = {"steps": 4000, "learning_starts": 500, "eval_every": 1000, "eval_episodes": 3}
 
+# What the auto recipe sets against these faults.
+UNGUARDED = dict.fromkeys(["normalize_obs", "normalize_returns", "layer_norm", "dueling"], False)
+UNGUARDED |= {"loss": "huber", "final_learning_rate": None}
+
 
 def pole(observations=1.0, rewards=1.0):
     def make():
@@ -45,6 +49,7 @@ def by_name(result):
     ],
 )
 def test_a_fault_is_found_and_its_settings_mend_it(name, env, settings):
+    settings = UNGUARDED | settings
     result = rl.run(env, "run", episodes=10, **SHORT | settings)
     assert rl.diagnose("run") == rl.diagnose(result.trainer) == result.findings
     mended = SHORT | settings | by_name(result)[name].settings

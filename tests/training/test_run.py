@@ -12,9 +12,9 @@ from helpers import QUICK, Counting, Sampled, assert_same_state, call, outside
 
 import rl_toolkit as rl
 from rl_toolkit import nn, optim
-from rl_toolkit.agents import DQNAgent, DQNConfig, td_loss
+from rl_toolkit.agents import DQNAgent, td_loss
 from rl_toolkit.cli.main import main
-from rl_toolkit.runs import recipe as recipes
+from rl_toolkit.runs import books
 
 SHORT = QUICK | {"steps": 80, "episodes": 2}
 
@@ -26,7 +26,7 @@ SHORT = QUICK | {"steps": 80, "episodes": 2}
         Counting(),
         functools.partial(Counting, 3),
         "helpers:Counting",
-        rl.Recipe("helpers:Counting", gamma=0.1),
+        rl.Recipe.auto("helpers:Counting", gamma=0.1),
     ],
 )
 def test_every_form_gives_the_same_run(env):
@@ -85,9 +85,8 @@ def test_resume_needs_no_other_flag(capsys):
 def test_a_resumed_run_keeps_the_settings_that_it_began_with(monkeypatch):
     whole = rl.run("CartPole-v1", **SHORT).agent
     rl.run("CartPole-v1", "run", time_budget=1e-9, **SHORT)
-    known = recipes._built_in
     newer = {"dqn": {"gamma": 0.5, "dueling": True}}
-    monkeypatch.setattr(recipes, "_built_in", lambda x: known(x) if x == "presets" else newer)
+    monkeypatch.setattr(books, "book_of", lambda _: newer)
     for given in "CartPole-v1", rl.Recipe.find("CartPole-v1"):
         assert_same_state(rl.run(given, "run", resume=True, episodes=1).agent, whole)
     with pytest.raises(rl.InputError, match="`gamma` was"):
@@ -149,8 +148,8 @@ def test_a_stored_run_keeps_the_layout_that_was_taken_for_it(monkeypatch):
         rl.run(images((3, 4, 5)), "run", **SHORT)
     assert rl.load("run").encoder.shapes == (3, 4, 5)
     assert rl.run(images((3, 4, 5)), "run", resume=True, steps=90).trainer.step == 90
-    agent = DQNAgent.for_env(images((3, 4, 5)), DQNConfig(image_layout="channels_first"))
-    config = rl.TrainConfig(**QUICK)
+    recipe = rl.Recipe.load("run", image_layout="channels_first")
+    agent, config = DQNAgent.for_env(images((3, 4, 5)), recipe.agent_config), recipe.train_config
     assert rl.train(agent, images((3, 4, 5)), 99, config=config, out="run", resume=True).finished
 
 

@@ -1,0 +1,123 @@
+"""The auto recipe: settings for an environment of which only the spaces are known.
+
+They were found on the tuning half of `benchmarks/suite`.
+"""
+
+import logging
+import math
+
+from rl_toolkit.agents.config import NETWORK_SETTINGS, DQNConfig
+from rl_toolkit.agents.encoding import image_shapes, is_large
+from rl_toolkit.envs.actions import needs_branching, sizes_of
+from rl_toolkit.envs.spaces import Space, Spaces
+from rl_toolkit.runs import books
+from rl_toolkit.runs.config import TrainConfig
+from rl_toolkit.runs.fields import RunConfig
+from rl_toolkit.storage.archive import Document
+
+_ALWAYS: Document = {
+    "normalize_obs": True,
+    "standardizer": "unit_free",
+    "normalize_returns": True,
+    "layer_norm": True,
+    "conv_norm": True,
+    "dueling": True,
+    "loss": "mse",  # Huber's would take a rare, large cost for an outlier.
+    "cut_traces": True,
+    "exploration_hold": 64,
+}
+_WITH_REPLAY = {
+    "vectors": {"learning_rate": 2e-3, "exploration_fraction": 0.15, "target_update_interval": 100},
+    "small images": {
+        "learning_rate": 1e-3,
+        "n_steps": 4,
+        "batch_size": 32,
+        "train_freq": 4,
+        "target_update_interval": 250,
+    },
+    "large images": {
+        "learning_rate": 2.5e-4,
+        "n_steps": 4,
+        "batch_size": 32,
+        "train_freq": 4,
+        "target_update_interval": 1000,
+    },
+}
+_WITH_ROLLOUTS = {"learning_rate": 2e-3}
+_OVER_PRESETS: dict[str, Document] = {
+    # Weight noise alone does not find a distant goal.
+    "rainbow": {"exploration_initial_eps": 1.0, "exploration_final_eps": 0.02},
+}
+_REPLAY_BYTES = 2e9
+_MANY_ACTIONS = 100
+
+
+def auto_settings(spaces: Spaces | None, chosen: Document) -> Document:
+    """What to put under the chosen settings. Unknown spaces are taken for small vectors."""
+    preset = books.preset(chosen["algo"])
+    given = preset | chosen
+    steps, settings = given.get("steps", RunConfig.steps), dict(_ALWAYS)
+    if given.get("q_lambda") is None:
+        settings |= _WITH_REPLAY[_kind(spaces.observations, given) if spaces else "vectors"]
+        settings["buffer_size"] = _capacity(spaces, steps)
+    else:
+        settings |= _WITH_ROLLOUTS
+    if spaces and needs_branching(spaces.actions):
+        settings["branching"] = True
+    settings = {name: value for name, value in settings.items() if name not in preset}
+    settings |= _OVER_PRESETS.get(chosen["algo"], {})
+    settings |= _evaluations(steps, chosen)
+    settings["final_learning_rate"] = (settings | chosen)["learning_rate"] / 100
+    return {name: value for name, value in settings.items() if name not in _in_conflict(given)}
+
+
+def _evaluations(steps: int, chosen: Document) -> Document:
+    """Few and long, since among many short ones the luckiest would be kept."""
+    often = TrainConfig.eval_every
+    usual = often if chosen.get("target_return") is not None else steps // 5
+    every = chosen.get("eval_every", min(max(usual, often), 50_000))
+    return {
+        "eval_every": every,
+        "eval_episodes": min(max(every // 800, 10), 25),
+        "eval_min_steps": 0 if "eval_episodes" in chosen else min(every // 5, 5000),
+        "eval_paired": True,
+    }
+
+
+def _in_conflict(given: Document) -> set[str]:
+    names = set(NETWORK_SETTINGS if given.get("model") else ())
+    if given.get("head", "scalar") != "scalar" or "huber_delta" in given:
+        names.add("loss")
+    return names
+
+
+def _kind(observations: Space, given: Document) -> str:
+    images = image_shapes(observations, given.get("image_layout", DQNConfig.image_layout))
+    if not images:
+        return "vectors"
+    return "large images" if any(map(is_large, images)) else "small images"
+
+
+def _capacity(spaces: Spaces | None, steps: int) -> int:
+    """Half of a long run, so that early play is forgotten, within a laptop's memory."""
+    capacity = min(max(steps // 2, 100_000), 1_000_000)
+    if spaces is None:
+        return capacity
+    leaves = (leaf for _, leaf in spaces.observations.leaves())
+    size = sum(math.prod(leaf.shape) * leaf.storage.itemsize for leaf in leaves)
+    return min(capacity, max(1000, int(_REPLAY_BYTES / (2 * size + 1)) // 1000 * 1000))
+
+
+def suggest_branching(actions: Space, given: Document) -> None:
+    """Within the limit, a mask may be one of combinations, so the choice is the user's."""
+    sizes = sizes_of(actions)
+    if "branching" in given or len(sizes) == 1 or needs_branching(actions):
+        return
+    if math.prod(sizes) >= _MANY_ACTIONS:
+        logging.getLogger("rl_toolkit").warning(
+            "There are %s combinations of actions. Unless a mask or a large part of the reward "
+            "ties their components together, `branching` (--branching) learns faster, with %d "
+            "values.",
+            f"{math.prod(sizes):,}",
+            sum(sizes),
+        )

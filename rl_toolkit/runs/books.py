@@ -1,0 +1,53 @@
+"""The built-in recipes. An environment's book has a table for each preset that was tuned on it."""
+
+import logging
+import tomllib
+from importlib import resources
+
+from rl_toolkit.agents.config import NETWORK_SETTINGS
+from rl_toolkit.envs.blueprints import arcade_of
+from rl_toolkit.errors import brief
+from rl_toolkit.runs.fields import FIELDS, NESTED
+from rl_toolkit.storage.archive import Document
+
+
+def _read(name: str) -> Document:
+    files = {x.name: x for x in (resources.files("rl_toolkit.agents") / "recipes").iterdir()}
+    found = files.get(f"{name}.toml")
+    return tomllib.loads(found.read_text(encoding="utf-8")) if found else {}
+
+
+def preset(algo: str) -> Document:
+    return dict(_read("presets")[algo])
+
+
+def book_of(env: str) -> Document:
+    return _read(env.replace("rl_toolkit/", "")) or _read(arcade_of(env) or "")
+
+
+def look_up(chosen: Document) -> tuple[Document, bool]:
+    """The settings for the chosen `env` and `algo`, and whether they lie over the auto recipe's."""
+    env, algo = chosen["env"] or "", chosen["algo"]
+    book = book_of(env)
+    shared = {name: value for name, value in book.items() if name in FIELDS or name in NESTED}
+    settings = shared | (book[algo] if algo in book else _borrowed(book, env, algo))
+    on_auto = settings.pop("auto", False)
+    # What was tuned for the built-in network and head yields to other choices of those.
+    moot = set(NETWORK_SETTINGS if chosen.get("model") else ())
+    if "head" in chosen:
+        moot.add("loss")
+    if chosen.get("q_lambda") is not None:
+        moot.add("n_steps")
+    return {name: value for name, value in settings.items() if name not in moot}, on_auto
+
+
+def _borrowed(book: Document, env: str, algo: str) -> Document:
+    source, settings = "the default settings", {}
+    if algo != "pqn" and "dqn" in book:
+        fixed = {"loss", "munchausen", "double", *preset(algo)}
+        source = "the settings for dqn, where they apply"
+        settings = {name: value for name, value in book["dqn"].items() if name not in fixed}
+    logging.getLogger("rl_toolkit").warning(
+        "There is no built-in %s recipe for %s; using %s.", algo, brief(env), source
+    )
+    return settings
