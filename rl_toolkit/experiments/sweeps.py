@@ -15,12 +15,13 @@ from rl_toolkit.envs.registry import qualified
 from rl_toolkit.errors import InputError, brief, require
 from rl_toolkit.experiments.worker import Job, LocalWorkers, work
 from rl_toolkit.runs.folder import new_folder
-from rl_toolkit.runs.recipe import Recipe
+from rl_toolkit.runs.recipe import Recipe, as_before, is_supplied
 from rl_toolkit.runs.scores import read_score
 from rl_toolkit.settings import as_seed, number
 from rl_toolkit.storage.archive import Document
 from rl_toolkit.storage.atomic import PathLike
 from rl_toolkit.training import running
+from rl_toolkit.training.provenance import settings_begun_with
 from rl_toolkit.training.requests import blueprint
 
 MAX_SEEDS = 10_000
@@ -64,6 +65,15 @@ def _variants(recipe: Recipe, variants: object, keep: str) -> dict[str, Recipe]:
     if len({name.casefold() for name in variants}) < len(variants):
         raise InputError("Two variants' names differ only in case, so their folders could be one.")
     return {name: recipe.replace(**{"keep": keep, **changes}) for name, changes in variants.items()}
+
+
+def _as_begun(recipe: Recipe, folder: Path) -> Recipe:
+    """A variant's seeds share the settings of its first, although our recipes may have changed."""
+    for run in sorted(folder.glob("seed-*")) if is_supplied(recipe) else ():
+        done = read_score(run)
+        if begun := done["recipe"] if done else settings_begun_with(run, recipe.env):
+            return as_before(recipe, begun)
+    return recipe
 
 
 @contextmanager
@@ -125,7 +135,8 @@ def sweep(
         folder = (new_folder(recipe) if out is None else Path(out)).absolute()
         scores: dict[str, dict[int, float]] = {name: {} for name in recipes}
         pending, failures = {}, {}
-        for name, variant in recipes.items():
+        for name, planned in recipes.items():
+            variant = _as_begun(planned, folder / name)
             for seed in listed:
                 seeded, place = variant.replace(seed=seed), folder / name / f"seed-{seed}"
                 done = read_score(place)

@@ -12,7 +12,7 @@ from typing import Any
 from rl_toolkit.errors import DivergenceError, InputError, ToolkitError, brief, require
 from rl_toolkit.runs import documents
 from rl_toolkit.runs.folder import RunFolder, new_folder
-from rl_toolkit.runs.recipe import Recipe, clean
+from rl_toolkit.runs.recipe import Recipe, as_before, clean
 from rl_toolkit.settings import normal_name, number, truth
 from rl_toolkit.storage.archive import Document
 from rl_toolkit.storage.atomic import PathLike
@@ -138,9 +138,10 @@ def tune(
 
     folder = RunFolder(new_folder(recipe) if out is None else out)
     with folder.locked():
-        study = _open_study(
-            optuna, folder.path / "study.db", [recipe.to_dict(), searched, seeds, episodes]
-        )
+        study = _open_study(optuna, folder.path / "study.db")
+        recipe = _claim(study, folder.path, recipe, [searched, seeds, episodes])
+        for trial in study.get_trials(states=[optuna.trial.TrialState.RUNNING]):
+            study.tell(trial.number, state=optuna.trial.TrialState.FAIL)  # It was interrupted.
         while (done := sum("done" in trial.user_attrs for trial in study.trials)) < trials:
             # Seeded by the count, so a resumed search neither repeats nor strays from a whole one.
             study.sampler = optuna.samplers.TPESampler(seed=done)
@@ -165,26 +166,32 @@ def tune(
         return TuneResult(recipe.replace(**changes), path, changes, study.best_value, fresh)
 
 
-def _open_study(optuna: ModuleType, path: Path, identity: object) -> Any:
+def _open_study(optuna: ModuleType, path: Path) -> Any:
     # Connecting by function keeps the folder's name out of a URL, where ? and % have meanings.
     connect = {"creator": lambda: sqlite3.connect(path, check_same_thread=False)}
     storage = optuna.storages.RDBStorage("sqlite:///study.db", engine_kwargs=connect)
-    study = optuna.create_study(
+    return optuna.create_study(
         storage=storage,
         study_name="rl-toolkit",
         direction="maximize",
         load_if_exists=True,
         pruner=optuna.pruners.MedianPruner(),
     )
-    text = json.dumps(identity, sort_keys=True)
-    recipe, *rest = json.loads(study.user_attrs.get("identity", text))
+
+
+def _claim(study: Any, folder: Path, recipe: Recipe, search: list[object]) -> Recipe:
+    """Require a study to be new or this search's. Gives the recipe as the search began with it."""
+
+    def identity(recipe: Recipe, search: list[object]) -> str:
+        return json.dumps([recipe.to_dict(), *search], sort_keys=True)
+
+    stored, *rest = json.loads(study.user_attrs.get("identity", identity(recipe, search)))
+    recipe = as_before(recipe, stored)
     # Through a Recipe, which fills in the settings that are newer than the study.
-    if json.dumps([Recipe(**recipe).to_dict(), *rest], sort_keys=True) != text:
+    if identity(Recipe(**stored), rest) != identity(recipe, search):
         raise InputError(
-            f"'{path}' holds a search with another recipe, space, seeds or episodes. Choose "
-            "another `out`."
+            f"'{folder / 'study.db'}' holds a search with another recipe, space, seeds or "
+            "episodes. Choose another `out`."
         )
-    study.set_user_attr("identity", text)
-    for trial in study.get_trials(states=[optuna.trial.TrialState.RUNNING]):
-        study.tell(trial.number, state=optuna.trial.TrialState.FAIL)  # It was interrupted.
-    return study
+    study.set_user_attr("identity", identity(recipe, search))
+    return recipe

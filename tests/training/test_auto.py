@@ -150,6 +150,16 @@ def test_a_run_keeps_its_settings_when_the_recipe_changes(monkeypatch):
     assert_same_state(rl.run(Mixed, "run", resume=True, **settings).trainer.agent, whole)
 
 
+def test_sweeps_and_searches_that_began_on_other_settings_go_on_with_them():
+    pytest.importorskip("optuna")
+    old, new = (make("helpers:Walk", **SHORT) for make in (rl.Recipe, rl.Recipe.auto))
+    for recipe, count in (old, 1), (new, 2):
+        assert not rl.sweep(recipe, seeds=count, out="sweep", workers=1, episodes=1).failures
+        found = rl.tune(recipe, {"gamma": [0.5]}, trials=count, seeds=1, out="tune", episodes=1)
+    assert rl.Recipe.load("sweep/dqn/seed-1") == old.replace(seed=1, keep="last")
+    assert found.recipe == old.replace(gamma=0.5)
+
+
 def test_starting_from_an_agent_takes_its_units():
     first = rl.run(lambda: Till(1e6), "first", **SHORT).agent
     second = rl.run(lambda: Till(1e6), init_from="first", steps=1, episodes=1).agent
