@@ -24,7 +24,8 @@ _ALWAYS: Document = {
     "dueling": True,
     "loss": "mse",  # Huber's would take a rare, large cost for an outlier.
     "cut_traces": True,
-    "exploration_hold": 64,
+    "exploration_hold": 48,
+    "exploration_waits": True,
 }
 _WITH_REPLAY = {
     "vectors": {"learning_rate": 2e-3, "exploration_fraction": 0.15, "target_update_interval": 100},

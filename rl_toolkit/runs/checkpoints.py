@@ -8,6 +8,7 @@ from typing import Any, Protocol
 from rl_toolkit.errors import FileError
 from rl_toolkit.runs.folder import RunFolder
 
+_OPTIONAL = ("vitals", "lull")  # Parts that format version 1 may lack.
 _SECONDS_APART = 30
 _COST_FACTOR = 40  # Training runs at least this many times as long as the last save took.
 
@@ -50,7 +51,7 @@ class Checkpoints:
         if (state := self._folder.latest()) is None:
             return None
         try:
-            state.setdefault("vitals", None)  # It may be absent in format version 1.
+            state = dict.fromkeys(_OPTIONAL) | state
             notices = [part.load(state[name]) for name, part in self._parts.items()]
         except (LookupError, TypeError) as error:
             raise FileError(

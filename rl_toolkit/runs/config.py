@@ -39,6 +39,9 @@ class TrainConfig(Settings):
     exploration_hold: int = setting(
         1, "The most steps that a random action is held; short holds are the likeliest", 1, 1000
     )
+    exploration_waits: bool = setting(
+        False, "Put off epsilon's decay while all episodes have had the same return"
+    )
     n_steps: int = setting(3, "Steps in a return before it bootstraps", 1, 64)
     cut_traces: bool = setting(False, "End a return before the next exploring action")
     prioritized: bool = setting(False, "Prioritized replay")

@@ -1,8 +1,9 @@
 """Chooses the actions of training."""
 
+import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -19,13 +20,38 @@ from rl_toolkit.nn.modes import Mode
 from rl_toolkit.program.ir import Array, Shape
 from rl_toolkit.replay.transition import PerLane
 from rl_toolkit.runs.config import TrainConfig
+from rl_toolkit.storage.archive import Document
 from rl_toolkit.training.plan import Horizon
+from rl_toolkit.training.sources.base import Episode
 
 Rule = Callable[[Array, Array, int, np.random.Generator], ArrayLike]
 """(Q-values, legal actions, step, generator) to action numbers, with one row per environment."""
 
 _BLOCK = 4096
 _GREEDY = 1.0
+
+
+class Lull:
+    """How long all episodes have had one return, and so nothing to teach."""
+
+    def __init__(self) -> None:
+        self.steps = 0
+        """In whole thousands, so that draws are seldom made anew."""
+        self._returns: list[float] = []  # The first, and the first that differed.
+
+    def hear(self, episodes: Sequence[Episode], step: int) -> None:
+        for episode in episodes:
+            if self._returns == [episode.total_reward]:
+                self.steps = math.ceil(step / 1000) * 1000
+            elif len(self._returns) < 2:
+                self._returns.append(episode.total_reward)
+
+    def state(self) -> Document:
+        return {"steps": self.steps, "returns": self._returns}
+
+    def load(self, state: Document | None) -> None:
+        if state:
+            self.steps, self._returns = state["steps"], state["returns"]
 
 
 @dataclass(frozen=True)
@@ -36,11 +62,13 @@ class Strategy:
     horizon: Horizon
     warm_up: int
     rule: Rule | None
+    lull: Lull = field(default_factory=Lull)
 
     def epsilon(self, step: int | Array) -> Array:
         start, end = self.config.exploration_initial_eps, self.config.exploration_final_eps
         decay = self.config.exploration_fraction * self.horizon.steps
-        progress = np.minimum(step / decay, 1) if decay else np.ones_like(step)
+        waited = self.lull.steps if self.config.exploration_waits else 0
+        progress = np.clip((step - waited) / decay, 0, 1) if decay else np.ones_like(step)
         return np.asarray(start * (1 - progress) + end * progress)
 
 
@@ -58,7 +86,7 @@ def _starts_of_holds(generator: np.random.Generator, shape: Shape, longest: int)
 
 
 class Explorer(ABC):
-    """Draws come in blocks that depend on the seed and the step alone, so it has no state."""
+    """Draws come in blocks that depend on the seed and the step alone, so they need no saving."""
 
     def __init__(self, agent: AgentParts, now: Stepper, strategy: Strategy, seed: int) -> None:
         self.strategy = strategy
@@ -72,6 +100,12 @@ class Explorer(ABC):
     @abstractmethod
     def act(self, now: Stepper) -> PerLane:
         """The numbers of the actions to take."""
+
+    def hear(self, episodes: Sequence[Episode], step: int) -> None:
+        lull, before = self.strategy.lull, self.strategy.lull.steps
+        lull.hear(episodes, step)
+        if lull.steps != before:
+            self._block = -1
 
     def _draws(self, block: int) -> Array:
         """For each step and lane, how far along the legal actions to act at random, or _GREEDY."""

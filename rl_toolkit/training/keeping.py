@@ -47,6 +47,7 @@ class Keeper:
             "learner": parts.learner,
             "monitor": parts.monitor,
             "selector": parts.selector,
+            "lull": parts.explorer.strategy.lull,
             "vitals": parts.vitals,
             "replay": StoredReplay(folder.replay, parts.sampler, parts.writer, parts.users_writer),
         }

@@ -48,6 +48,8 @@ class Stretch:
         for episode in episodes:
             parts.monitor.add_episode(episode)
             parts.vitals.add_episode(episode, parts.learner.updates)
+        if episodes:
+            parts.explorer.hear(episodes, parts.step)
         for step in steps:
             _call_all(parts.source, self._on_step, step)
         for episode in episodes:

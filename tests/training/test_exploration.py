@@ -5,7 +5,7 @@ import itertools
 import numpy as np
 import pytest
 from gymnasium import spaces
-from helpers import Counting, Fixed, Sampled, quick_trainer, trained
+from helpers import Counting, Fixed, Sampled, assert_same_state, quick_trainer, trained
 
 import rl_toolkit as rl
 from rl_toolkit.agents import DQNAgent, DQNConfig
@@ -77,3 +77,25 @@ def test_a_rollouts_returns_are_cut_too():
         return max(seen)
 
     assert 1000 < losses(cut=True) < 1050 < 2000 < losses(cut=False)
+
+
+class Late(Counting):
+    """Pays nothing in its first 3,500 steps, and then 1 for action 1."""
+
+    def step(self, action):
+        obs, _, *rest = super().step(action)
+        self.taken = getattr(self, "taken", 0) + 1
+        return obs, float(self.taken > 3500 and action), *rest
+
+
+def test_epsilon_waits_for_a_first_difference_in_return_and_resumes_exactly():
+    def trainer(**options):
+        settings = {"exploration_waits": True, "exploration_fraction": 0.4, "log_every": 1000}
+        return quick_trainer(Late(), 5000, options=options, exploration_final_eps=0, **settings)
+
+    (whole := trainer()).run()
+    assert [row["epsilon"] for row in whole.history] == [1, 1, 1, 1, 0.5]
+    assert np.mean(whole.env.actions[2000:3000]) == pytest.approx(0.5, abs=0.05)
+    trainer(out="run").run(4302)
+    (resumed := trainer(out="run", resume=True)).run()
+    assert_same_state(resumed.agent, whole.agent)
