@@ -11,9 +11,11 @@ TUNED = {
     "pricing": Solved(markets.Pricing),
     "growth": Solved(markets.Growth),
     "rooms": Solved(mazes.Rooms, steps=200_000),
+    "key and door": Solved(mazes.KeyAndDoor, steps=200_000),
     "catch": Solved(mazes.Catch),
     "odd CartPole": packaged.ODD_CARTPOLE,
     "higher or lower": packaged.HIGHER_LOWER,
+    "MiniGrid LavaGap": packaged.LAVA_GAP,
 }
 HELD_OUT = {
     "maintenance": Solved(logistics.Maintenance),
@@ -22,7 +24,7 @@ HELD_OUT = {
     "battery": Solved(markets.Battery),
     "knapsack": Solved(markets.Knapsack),
     "offers": Solved(markets.Offers),
-    "key and door": Solved(mazes.KeyAndDoor, steps=200_000),
+    "ledges": Solved(mazes.Ledges, steps=200_000),
     "traffic": Solved(mazes.Traffic),
     "trading": packaged.TRADING,
     "MiniGrid DoorKey": packaged.DOOR_KEY,

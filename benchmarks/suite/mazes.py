@@ -96,6 +96,34 @@ class KeyAndDoor(Model):
         return vector(100 * row, 100 * column, key)
 
 
+class Ledges(Model):
+    """Wind along ledges to the only reward. A fall ends the episode, and a gust may push north."""
+
+    horizon, observation_space, action_space = 80, spaces.MultiDiscrete([8, 9]), spaces.Discrete(4)
+    PLAN = (
+        ".........",
+        "....#....",
+        "....#..o.",
+        "..o......",
+        "....#....",
+        "....#..##",
+        "....#....",
+        "....#o..G",
+    )
+
+    def starts(self):
+        return [(7, 0), (6, 1), (7, 2)]
+
+    def outcomes(self, state, action):
+        for p, move in (0.95, action), (0.05, 0):
+            at = moved(self.PLAN, state, move)
+            cell = self.PLAN[at[0]][at[1]]
+            yield p, None if cell in "oG" else at, 0.02 * (cell == "G")
+
+    def observe(self, state):
+        return np.array(state)
+
+
 class Traffic(Model):
     """Change lanes around cars that come down a road of five lanes, seen as a heat map."""
 

@@ -19,28 +19,42 @@ def higher_lower():
     return HigherLowerEasy()
 
 
+class WithPosition(gym.ObservationWrapper):
+    """A sale pays the rise since the purchase, so the agent must see its holding and its gain."""
+
+    observation_space = gym.spaces.Box(-np.inf, np.inf, (12,))
+
+    def observation(self, window):
+        env = self.unwrapped
+        holds = env._position.value  # noqa: SLF001
+        rise = window[-1, 0] - env.prices[env._last_trade_tick]  # noqa: SLF001
+        return np.float32([*window.ravel(), holds, holds * rise])
+
+
 def trading():
     import pandas as pd
     from gym_anytrading.envs import StocksEnv
 
     days = np.arange(300)
     prices = 2000 + 80 * np.sin(days / 4) + 50 * np.sin(days / 11)
-    return StocksEnv(pd.DataFrame({"Close": prices}), window_size=5, frame_bound=(5, 300))
+    return WithPosition(StocksEnv(pd.DataFrame({"Close": prices}), 5, frame_bound=(5, 300)))
 
 
 def with_hindsight(env, _):
     """Hold the stock exactly while it is about to rise. A trade is made at the next day's price."""
+    env = env.unwrapped
     day = min(env._current_tick + 1, len(env.prices) - 2)  # noqa: SLF001
     return int(env.prices[day + 1] > env.prices[day])
 
 
-def door_key():
-    return gym.make("minigrid:MiniGrid-DoorKey-5x5-v0")
+def minigrid(name):
+    return lambda: gym.make(f"minigrid:MiniGrid-{name}-v0")
 
 
 ODD_CARTPOLE = Played(odd_cartpole, best=0.5, episodes=50)
 # The best rule without memory: guess higher below the middle card.
 HIGHER_LOWER = Played(higher_lower, best=lambda _, card: int(card > 6), episodes=300)
 TRADING = Played(trading, best=with_hindsight, episodes=10)
-# A win in 10 steps, which is about the shortest on average.
-DOOR_KEY = Played(door_key, best=0.965)
+# The returns of wins in about the fewest steps, on average.
+LAVA_GAP = Played(minigrid("LavaGapS6"), best=0.95)
+DOOR_KEY = Played(minigrid("DoorKey-5x5"), best=0.965)
