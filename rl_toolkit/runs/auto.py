@@ -24,17 +24,16 @@ _ALWAYS: Document = {
     "dueling": True,
     "loss": "mse",  # Huber's would take a rare, large cost for an outlier.
     "cut_traces": True,
-    "exploration_hold": 48,
+    "exploration_hold": 64,
     "exploration_waits": True,
 }
 _WITH_REPLAY = {
     "vectors": {"learning_rate": 2e-3, "exploration_fraction": 0.15, "target_update_interval": 100},
     "small images": {
         "learning_rate": 1e-3,
-        "n_steps": 4,
+        "n_steps": 8,
         "batch_size": 32,
-        "train_freq": 4,
-        "target_update_interval": 250,
+        "target_update_interval": 100,
     },
     "large images": {
         "learning_rate": 2.5e-4,

@@ -29,29 +29,38 @@ Rule = Callable[[Array, Array, int, np.random.Generator], ArrayLike]
 
 _BLOCK = 4096
 _GREEDY = 1.0
+_FEW = 20
 
 
 class Lull:
-    """How long all episodes have had one return, and so nothing to teach."""
+    """Until when episodes have had nearly all one return, and so little to teach."""
 
     def __init__(self) -> None:
-        self.steps = 0
-        """In whole thousands, so that draws are seldom made anew."""
-        self._returns: list[float] = []  # The first, and the first that differed.
+        # In whole thousands of steps, so that draws are seldom made anew.
+        self.blank = 0
+        """Until then, no return had differed from the first."""
+        self.scant = 0
+        """Until then, only a few had."""
+        self._first: float | None = None
+        self._others = 0
 
     def hear(self, episodes: Sequence[Episode], step: int) -> None:
         for episode in episodes:
-            if self._returns == [episode.total_reward]:
-                self.steps = math.ceil(step / 1000) * 1000
-            elif len(self._returns) < 2:
-                self._returns.append(episode.total_reward)
+            if self._first is None:
+                self._first = episode.total_reward
+            elif episode.total_reward != self._first:
+                self._others += 1
+            elif self._others < _FEW:
+                self.scant = math.ceil(step / 1000) * 1000
+                self.blank = self.blank if self._others else self.scant
 
     def state(self) -> Document:
-        return {"steps": self.steps, "returns": self._returns}
+        return {"steps": [self.blank, self.scant], "first": self._first, "others": self._others}
 
     def load(self, state: Document | None) -> None:
         if state:
-            self.steps, self._returns = state["steps"], state["returns"]
+            self.blank, self.scant = state["steps"]
+            self._first, self._others = state["first"], state["others"]
 
 
 @dataclass(frozen=True)
@@ -67,7 +76,9 @@ class Strategy:
     def epsilon(self, step: int | Array) -> Array:
         start, end = self.config.exploration_initial_eps, self.config.exploration_final_eps
         decay = self.config.exploration_fraction * self.horizon.steps
-        waited = self.lull.steps if self.config.exploration_waits else 0
+        waited = 0.0
+        if self.config.exploration_waits:  # After a first find, it goes halfway and waits again.
+            waited = max(self.lull.blank, self.lull.scant - decay / 2)
         progress = np.clip((step - waited) / decay, 0, 1) if decay else np.ones_like(step)
         return np.asarray(start * (1 - progress) + end * progress)
 
@@ -102,9 +113,9 @@ class Explorer(ABC):
         """The numbers of the actions to take."""
 
     def hear(self, episodes: Sequence[Episode], step: int) -> None:
-        lull, before = self.strategy.lull, self.strategy.lull.steps
+        lull, before = self.strategy.lull, self.strategy.lull.scant
         lull.hear(episodes, step)
-        if lull.steps != before:
+        if lull.scant != before:
             self._block = -1
 
     def _draws(self, block: int) -> Array:
@@ -115,6 +126,8 @@ class Explorer(ABC):
         generator = np.random.default_rng([self._seed, block])
         chance, place = generator.random((2, *shape))
         if (longest := strategy.config.exploration_hold) > 1:
+            # Long holds gather momentum, but in a maze they are spent against walls.
+            longest = math.ceil(longest / 8) if block % 2 else longest
             first = _starts_of_holds(generator, shape, longest)
             chance, place = (np.take_along_axis(x, first, 0) for x in (chance, place))
         explores = steps < strategy.warm_up

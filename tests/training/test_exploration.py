@@ -31,9 +31,13 @@ def test_holds_have_the_stated_lengths_and_epsilon_is_still_the_share_of_random_
     settings = constant(0.3) | {"exploration_hold": 4, "train_freq": 10**6}
     trained(env, 12_000, unmoved(env, np.zeros(1000)), **settings)
     assert np.mean(np.array(env.actions) > 0) == pytest.approx(0.3, abs=0.02)
-    lengths = [len(list(run)) for action, run in itertools.groupby(env.actions) if action]
+    long, short = (
+        [len(list(run)) for action, run in itertools.groupby(block) if action]
+        for block in (env.actions[:4096] + env.actions[8192:], env.actions[4096:8192])
+    )
+    assert np.mean(short) < 1.01
     odds = 1 / np.arange(1, 5) ** 2
-    assert np.bincount(lengths)[1:5] / len(lengths) == pytest.approx(odds / odds.sum(), abs=0.03)
+    assert np.bincount(long)[1:5] / len(long) == pytest.approx(odds / odds.sum(), abs=0.03)
 
 
 class Paid(Counting):
@@ -80,22 +84,22 @@ def test_a_rollouts_returns_are_cut_too():
 
 
 class Late(Counting):
-    """Pays nothing in its first 3,500 steps, and then 1 for action 1."""
+    """Pays nothing in its first 5,500 steps, but for one, and then 1 for action 1."""
 
     def step(self, action):
         obs, _, *rest = super().step(action)
         self.taken = getattr(self, "taken", 0) + 1
-        return obs, float(self.taken > 3500 and action), *rest
+        return obs, float(self.taken == 1500 or (self.taken > 5500 and action)), *rest
 
 
 def test_epsilon_waits_for_a_first_difference_in_return_and_resumes_exactly():
     def trainer(**options):
-        settings = {"exploration_waits": True, "exploration_fraction": 0.4, "log_every": 1000}
-        return quick_trainer(Late(), 5000, options=options, exploration_final_eps=0, **settings)
+        settings = {"exploration_waits": True, "exploration_fraction": 2 / 7, "log_every": 1000}
+        return quick_trainer(Late(), 7000, options=options, exploration_final_eps=0, **settings)
 
     (whole := trainer()).run()
-    assert [row["epsilon"] for row in whole.history] == [1, 1, 1, 1, 0.5]
-    assert np.mean(whole.env.actions[2000:3000]) == pytest.approx(0.5, abs=0.05)
-    trainer(out="run").run(4302)
+    assert [row["epsilon"] for row in whole.history] == pytest.approx([1, 1, 0.5, 0.5, 0.5, 0.5, 0])
+    assert np.mean(whole.env.actions[1000:2000]) == pytest.approx(0.5, abs=0.05)
+    trainer(out="run").run(6303)
     (resumed := trainer(out="run", resume=True)).run()
     assert_same_state(resumed.agent, whole.agent)
