@@ -17,6 +17,12 @@ def second_worst(scores):
     return sorted(scores)[1]
 
 
+def recipe_for(env, algo):
+    if algo == "auto":
+        return rl.Recipe.auto(env, steps=max(100_000, rl.Recipe.find(env).steps))
+    return rl.Recipe.find(env, algo)
+
+
 # environment, preset, seeds, episodes, statistic, target
 ROWS = [
     ("CartPole-v1", "dqn", 10, 100, second_worst, 475),
@@ -26,14 +32,20 @@ ROWS = [
     ),
     ("Acrobot-v1", "dqn", 5, 100, MEAN, -80),
     *(("Acrobot-v1", x, 3, 100, MEAN, -90) for x in ("qrdqn", "rainbow", "pqn")),
-    ("MountainCar-v0", "dqn", 5, 100, MEAN, -107),
+    ("MountainCar-v0", "dqn", 3, 100, MEAN, -105),
     ("LunarLander-v3", "dqn", 5, 100, MEAN, 240),
-    ("FrozenLake-v1", "dqn", 5, 100, MEAN, 0.70),
-    ("Taxi-v4", "dqn", 5, 100, MEDIAN, 7.5),
-    ("CliffWalking-v1", "dqn", 5, 100, MEDIAN, -13),
+    ("FrozenLake-v1", "dqn", 3, 2000, MEAN, 0.70),
+    ("Taxi-v4", "dqn", 3, 1000, MEDIAN, 7.5),
+    ("CliffWalking-v1", "dqn", 3, 1, MEDIAN, -13),
     ("Blackjack-v1", "dqn", 5, 20_000, MEAN, -0.06),
     ("Pendulum-v1", "dqn", 3, 100, MEAN, -200),
-    ("MinAtar/Breakout-v0", "dqn", 3, 100, MEAN, 10),
+    ("MinAtar/Breakout-v0", "dqn", 2, 100, MEAN, 20),
+    ("MinAtar/SpaceInvaders-v0", "dqn", 2, 100, MEAN, 50),
+    ("MinAtar/Asterix-v0", "dqn", 2, 100, MEAN, 11),
+    ("MinAtar/Freeway-v0", "dqn", 2, 100, MEAN, 48),
+    ("CartPole-v1", "auto", 3, 100, MEAN, 495),
+    ("Acrobot-v1", "auto", 3, 100, MEAN, -78),
+    ("LunarLander-v3", "auto", 3, 100, MEAN, 250),
 ]
 
 if __name__ == "__main__":
@@ -42,12 +54,12 @@ if __name__ == "__main__":
     for env, algo, seeds, episodes, statistic, target in ROWS:
         if sys.argv[1:] and not {env, f"{env}:{algo}"} & set(sys.argv):
             continue
-        recipe, start = rl.Recipe.find(env, algo), time.perf_counter()
+        recipe, start = recipe_for(env, algo), time.perf_counter()
         with tempfile.TemporaryDirectory() as out:
             result = rl.sweep(recipe, seeds=seeds, out=out, episodes=episodes, keep=recipe.keep)
         if result.failures:
             sys.exit(str(result))
-        scores = list(result.scores[algo].values())
+        scores = list(result.scores[recipe.algo].values())
         kind = {MEAN: "", MEDIAN: " (median)", second_worst: " (second worst)"}[statistic]
         verdict = "" if statistic(scores) >= target else ", **missed**"
         cells = [

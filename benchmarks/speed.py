@@ -205,6 +205,19 @@ def own_model():
     )
 
 
+def auto():
+    def steady(recipe):
+        recipe = recipe.replace(eval_every=0, exploration_fraction=0, final_learning_rate=None)
+        agent = DQNAgent.for_env(recipe.env, recipe.agent_config, seed=0)
+        return advancing(rl.Trainer(agent, recipe.env, 10**8, 0, recipe.train_config), 10_000)
+
+    times = alternate(
+        auto=steady(rl.Recipe.auto("CartPole-v1")), old=steady(rl.Recipe("CartPole-v1"))
+    )
+    ratio = times.ratio("auto", "old")
+    report("auto over the defaults", ratio, 1.3, microseconds(times), at_most=True)
+
+
 def eager():
     model, x = Own(), np.ones((32, 4), np.float32)
     layers = [torch.nn.Linear(4, 64), torch.nn.ReLU(), torch.nn.Linear(64, 64), torch.nn.ReLU()]
@@ -276,6 +289,6 @@ def threads():
 
 if __name__ == "__main__":
     run_named(
-        [workloads, arithmetic, act, family, replay, own_model, eager, pixels, threads],
+        [workloads, arithmetic, act, family, replay, own_model, auto, eager, pixels, threads],
         sys.argv[1:],
     )

@@ -20,7 +20,6 @@ _ALWAYS: Document = {
     "standardizer": "unit_free",
     "normalize_returns": True,
     "layer_norm": True,
-    "conv_norm": True,
     "dueling": True,
     "loss": "mse",  # Huber's would take a rare, large cost for an outlier.
     "cut_traces": True,
@@ -57,8 +56,10 @@ def auto_settings(spaces: Spaces | None, chosen: Document) -> Document:
     preset = books.preset(chosen["algo"])
     given = preset | chosen
     steps, settings = given.get("steps", RunConfig.steps), dict(_ALWAYS)
+    kind = _kind(spaces.observations, given) if spaces else "vectors"
+    settings["conv_norm"] = kind != "vectors"
     if given.get("q_lambda") is None:
-        settings |= _WITH_REPLAY[_kind(spaces.observations, given) if spaces else "vectors"]
+        settings |= _WITH_REPLAY[kind]
         settings["buffer_size"] = _capacity(spaces, steps)
     else:
         settings |= _WITH_ROLLOUTS

@@ -43,7 +43,9 @@ def look_up(chosen: Document) -> tuple[Document, bool]:
 
 def _borrowed(book: Document, env: str, algo: str) -> Document:
     source, settings = "the default settings", {}
-    if algo != "pqn" and "dqn" in book:
+    if algo == "pqn" and book.get("dqn", {}).get("auto"):
+        source, settings = "the auto recipe", {"auto": True}
+    elif algo != "pqn" and "dqn" in book:
         fixed = {"loss", "munchausen", "double", *preset(algo)}
         source = "the settings for dqn, where they apply"
         settings = {name: value for name, value in book["dqn"].items() if name not in fixed}

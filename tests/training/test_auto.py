@@ -112,10 +112,12 @@ def test_parts_of_ones_own_are_used_as_given():
 def test_the_commands_use_it_where_nothing_is_built_in_or_when_told(capsys):
     call(capsys, "train", "helpers:Walk", *FLAGS, "--out", "unknown")
     assert rl.Recipe.load("unknown") == rl.Recipe.auto("helpers:Walk", **SHORT)
-    call(capsys, "train", "Taxi-v4", *FLAGS, "--out", "known")
-    assert rl.Recipe.load("known") == rl.Recipe.find("Taxi-v4", **SHORT)
-    call(capsys, "train", "Taxi-v4", "--recipe", "auto", *FLAGS, "--out", "forced")
-    assert rl.Recipe.load("forced") == rl.Recipe.auto("Taxi-v4", **SHORT)
+    call(capsys, "train", "Acrobot-v1", *FLAGS, "--out", "known")
+    assert rl.Recipe.load("known") == rl.Recipe.find("Acrobot-v1", **SHORT)
+    call(capsys, "train", "Acrobot-v1", "--recipe", "auto", *FLAGS, "--out", "forced")
+    assert (
+        rl.Recipe.load("forced") == rl.Recipe.auto("Acrobot-v1", **SHORT) != rl.Recipe.load("known")
+    )
     assert rl.Recipe.find("helpers:Walk") == rl.Recipe("helpers:Walk")
 
 
@@ -177,3 +179,9 @@ def test_short_episodes_are_played_until_an_evaluation_is_long_enough():
         rl.run(Till, steps=200, callbacks=[Listener()], episodes=1, **settings)
         assert list(map(len, seen)) == [40, 40]
         assert (seen[0] == seen[1]) == paired
+
+
+@pytest.mark.parametrize("algo", ["dqn", "rainbow", "pqn"])
+def test_a_built_in_recipe_may_be_auto_with_its_own_wrappers(algo):
+    found = rl.Recipe.find("Pendulum-v1", algo).replace(steps=10**6)
+    assert found == rl.Recipe.auto("Pendulum-v1", algo, wrappers=found.wrappers, steps=10**6)
