@@ -30,11 +30,7 @@ def action_space_of(space: object) -> Space:
             f"The action space {brief(space)} is not Discrete, MultiDiscrete or MultiBinary."
         )
     found = Space.of(space)
-    if not 0 < sum(sizes_of(found)) <= MAX_ACTIONS:
-        raise InputError(
-            f"The action space {brief(str(found))} has too many actions: the limit is "
-            f"{MAX_ACTIONS:,} choices in all its components, since each needs a Q-value of its own."
-        )
+    actions_of(found, None)
     return found
 
 
@@ -203,6 +199,11 @@ def _legal_at(fractions: Array, mask: Array) -> Array:
 @functools.lru_cache(maxsize=32)
 def actions_of(space: Space, branching: bool | None) -> Actions:
     """None is for players without Q-values, and branches only where it must."""
+    if not 0 < sum(sizes_of(space)) <= MAX_ACTIONS:
+        raise InputError(
+            f"The action space {brief(str(space))} has too many actions: the limit is "
+            f"{MAX_ACTIONS:,} choices in all its components, since each needs a Q-value of its own."
+        )
     if branching is False and needs_branching(space):
         raise InputError(
             f"The action space {brief(str(space))} has too many actions: the limit is "
