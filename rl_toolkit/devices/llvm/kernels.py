@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
-
-import numpy as np
+from typing import NamedTuple
 
 from rl_toolkit.devices.llvm.arithmetic import RULES
 from rl_toolkit.devices.llvm.emit import Axis, Cursor, Function, Pointer, Reg
-from rl_toolkit.program.ir import BOOL, DType, Params
+from rl_toolkit.devices.llvm.totals import Total, total_for
+from rl_toolkit.program.ir import FLOAT64, Params
+
+_DEEP, _BLOCK = 4096, 512
 
 
 class Kernel(ABC):
@@ -36,14 +38,16 @@ class Step(NamedTuple):
     params: Params = ()
 
 
-def _identity(combine: str, dtype: DType) -> Any:
-    if combine == "add":
-        return 0
-    if dtype == BOOL:
-        return combine == "minimum"
-    if dtype.kind == "f":
-        return math.inf if combine == "minimum" else -math.inf
-    return np.iinfo(dtype).max if combine == "minimum" else np.iinfo(dtype).min
+def _count(axes: Sequence[Axis]) -> int:
+    return math.prod(axis.size for axis in axes)
+
+
+def _folded(x: Reg, total: Total) -> Reg:
+    """The lanes combined into one."""
+    while x.lanes > 1:
+        half = 1 << (x.lanes - 1).bit_length() - 1
+        x = total.rule(x.pick(range(half)), x.pick(range(half, 2 * half), total.identity))
+    return x
 
 
 @dataclass(frozen=True)
@@ -72,13 +76,10 @@ class Loop(Kernel):
         *outer, inner = self.kept
         with f.nest(outer, cursors) as row:
             for at, lanes in f.chunks(inner, self.width, row):
-                total = [self._start(f, at, lanes)] if self.reduction else []
-                with f.nest(self.reduced, at, total) as element:
-                    values = self._body(element, lanes, inner)
-                    if self.reduction:
-                        total[0] = self._combine(total[0], values)
                 if self.reduction:
-                    at[-1].store(total[0], inner.strides[-1])
+                    at[-1].store(self._reduce_along(f, at, lanes), inner.strides[-1])
+                else:
+                    self._body(at, lanes, inner)
 
     def _body(self, at: list[Cursor], lanes: int, axis: Axis) -> list[Reg]:
         values = [at[i].load(lanes, axis.strides[i]) for i in range(self.n_loads)]
@@ -88,31 +89,31 @@ class Loop(Kernel):
             at[i].store(values[value], axis.strides[i])
         return values
 
-    def _start(self, f: Function, at: list[Cursor], lanes: int) -> Reg:
+    def _reduce_along(self, f: Function, cursors: list[Cursor], lanes: int) -> Reg:
         assert self.reduction
-        return f.literal(_identity(self.reduction[0], at[-1].dtype), at[-1].dtype, lanes)
-
-    def _combine(self, total: Reg, values: list[Reg]) -> Reg:
-        assert self.reduction
-        return RULES[self.reduction[0]](total, values[self.reduction[1]])
+        (combine, value), length = self.reduction, _count(self.reduced)
+        total = total_for(combine, cursors[-1].dtype, length)
+        registers = total.start(f, lanes)
+        with f.nest(self.reduced, cursors, registers) as at:
+            registers[:] = total.take(registers, self._body(at, lanes, self.kept[-1])[value])
+        return total.result(registers)
 
     def _reduce_across(self, f: Function, cursors: list[Cursor]) -> Reg:
         assert self.reduction
-        *outer, inner = self.reduced
-        widths = {min(self.width, inner.size), inner.size % self.width} - {0}
-        position = {lanes: i for i, lanes in enumerate(sorted(widths))}
-        totals = [self._start(f, cursors, lanes) for lanes in position]
-        with f.nest(outer, cursors, totals) as row:
-            for at, lanes in f.chunks(inner, self.width, row, totals):
-                i = position[lanes]
-                totals[i] = self._combine(totals[i], self._body(at, lanes, inner))
-        rule, fill = RULES[self.reduction[0]], _identity(self.reduction[0], totals[0].dtype)
-        for i, total in enumerate(totals):
-            while total.lanes > 1:
-                half = 1 << (total.lanes - 1).bit_length() - 1
-                total = rule(total.pick(range(half)), total.pick(range(half, 2 * half), fill))
-            totals[i] = total
-        return rule(*totals) if len(totals) > 1 else totals[0]
+        (combine, value), (*outer, inner) = self.reduction, self.reduced
+        length = _count(outer) * math.ceil(inner.size / self.width)
+        total = total_for(combine, cursors[-1].dtype, length)
+        registers, places = list[Reg](), dict[int, slice]()
+        for lanes in sorted({min(self.width, inner.size), inner.size % self.width} - {0}):
+            start = total.start(f, lanes)
+            places[lanes] = slice(len(registers), len(registers) + len(start))
+            registers += start
+        with f.nest(outer, cursors, registers) as row:
+            for at, lanes in f.chunks(inner, self.width, row, registers):
+                x = self._body(at, lanes, inner)[value]
+                registers[places[lanes]] = total.take(registers[places[lanes]], x)
+        ends = [_folded(total.result(registers[place]), total) for place in places.values()]
+        return functools.reduce(total.rule, ends)
 
     def divisible(self) -> tuple[Axis, float] | None:
         elements = math.prod(axis.size for axis in (*self.kept, *self.reduced))
@@ -164,19 +165,41 @@ class Contraction(Kernel):
                     yield at, rows, columns
 
     def _tile(self, f: Function, cursors: list[Cursor], rows: int, widths: Sequence[int]) -> None:
-        a_step, _, c_step = self.rows.strides
-        starts = [j * widths[0] for j in range(len(widths))]
-        sums = [f.literal(0, cursors[2].dtype, width) for _ in range(rows) for width in widths]
-        with f.nest(self.depth, cursors, sums) as (a, b, _):
-            right = [(b + j).load(width) for j, width in zip(starts, widths, strict=True)]
+        dtype = cursors[2].dtype
+        if dtype.kind == "f" and _count(self.depth) > _DEEP:
+            sums = self._sums_in_blocks(f, cursors, rows, widths)
+        else:
+            sums = self._sums(f, cursors, rows, widths, self.depth)
+        for k, total in enumerate(sums):
+            row, column = divmod(k, len(widths))
+            c = cursors[2] + (row * self.rows.strides[2] + column * widths[0])
+            c.store(total + c.load(total.lanes) if self.accumulate else total)
+
+    def _sums(
+        self, f: Function, at: list[Cursor], rows: int, widths: Sequence[int], depth: Sequence[Axis]
+    ) -> list[Reg]:
+        sums = [f.literal(0, at[2].dtype, width) for _ in range(rows) for width in widths]
+        with f.nest(depth, at, sums) as (a, b, _):
+            right = [(b + j * widths[0]).load(width) for j, width in enumerate(widths)]
             for i in range(rows):
-                left = (a + i * a_step).load()
+                left = (a + i * self.rows.strides[0]).load()
                 spread = {width: left.splat(width) for width in dict.fromkeys(widths)}
                 for k, vector in enumerate(right, i * len(right)):
                     sums[k] = sums[k] + spread[vector.lanes] * vector
-        for k, total in enumerate(sums):
-            c = cursors[2] + (k // len(widths) * c_step + starts[k % len(widths)])
-            c.store(total + c.load(total.lanes) if self.accumulate else total)
+        return sums
+
+    def _sums_in_blocks(
+        self, f: Function, cursors: list[Cursor], rows: int, widths: Sequence[int]
+    ) -> list[Reg]:
+        """One long chain of additions would lose its late terms, so blocks add up in float64."""
+        at = next(i for i in range(len(self.depth)) if _count(self.depth[i + 1 :]) <= _BLOCK)
+        outer, split, inner = self.depth[:at], self.depth[at], self.depth[at + 1 :]
+        totals = [f.literal(0, FLOAT64, width) for _ in range(rows) for width in widths]
+        with f.nest(outer, cursors, totals) as start:
+            for block, size in f.chunks(split, _BLOCK // _count(inner), start, totals):
+                sums = self._sums(f, block, rows, widths, [split._replace(size=size), *inner])
+                totals[:] = [x + y.cast(FLOAT64) for x, y in zip(totals, sums, strict=True)]
+        return [total.cast(cursors[2].dtype) for total in totals]
 
     def divisible(self) -> tuple[Axis, float] | None:
         axes = (*self.outer, self.rows, self.columns, *self.depth)
