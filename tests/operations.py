@@ -13,7 +13,7 @@ M, V, IMAGE = (3, 19), (19,), (2, 3, 7, 6)
 OPERATIONS = {
     "arithmetic": (lambda x, y: (x + y) * (2 - x) / (y * y + 1) - (-y), [M, V], None),
     "power": (lambda x, y: (x * x + 1) ** y + x**3 + 2.0**y, [M, V], None),
-    "modulo": (lambda x: x % 0.75 + x // 0.5, [M], None),
+    "modulo": (lambda x, y: x % 0.75 + x // 0.5 + x % y, [M, V], None),
     "abs": (lambda x: abs(x) * x, [M], None),
     "relu": (lambda x: x.relu() * x, [M], lambda x: np.maximum(x, 0) * x),
     "sqrt": (lambda x: (x * x + 1).sqrt(), [M], lambda x: np.sqrt(x * x + 1)),

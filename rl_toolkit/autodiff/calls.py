@@ -20,7 +20,7 @@ from rl_toolkit.autodiff.variable import Structure, Variable
 from rl_toolkit.devices import CPU, Device
 from rl_toolkit.devices.base import Runner, Task
 from rl_toolkit.errors import TraceError, traced_value_error
-from rl_toolkit.program.ir import FLOAT64, DType, Shape, Symbol, Type
+from rl_toolkit.program.ir import FLOAT32, FLOAT64, DType, Shape, Symbol, Type
 
 
 class Data(NamedTuple):
@@ -41,6 +41,8 @@ def _array_data(shape: Shape, dtype: DType) -> Data:
 
 
 def describe(leaf: object) -> Data | tuple[type, object] | int:
+    if isinstance(leaf, np.floating):
+        return Data(Type((), FLOAT32 if leaf.itemsize <= 4 else FLOAT64), weak=True)
     if isinstance(leaf, _ARRAYS):
         return _array_data(leaf.shape, leaf.dtype)
     if isinstance(leaf, Tensor) and not leaf._mutable:

@@ -11,6 +11,7 @@ from numpy.typing import ArrayLike
 
 from rl_toolkit.autodiff.context import no_grad
 from rl_toolkit.autodiff.tensor import Tensor, arange, as_tensor, bind, where
+from rl_toolkit.errors import InputError
 from rl_toolkit.program import ir, shaping
 
 
@@ -60,12 +61,26 @@ def take_along_axis(x: ArrayLike, indices: ArrayLike, axis: int = -1) -> Tensor:
     return _gather(x, grid)
 
 
+class _LoneTruthError(InputError, IndexError):
+    """NumPy takes it for a mask over a new axis, where most people mean 0 or 1."""
+
+
+def _is_truth(part: object) -> bool:
+    if isinstance(part, Tensor | np.ndarray):
+        return not part.ndim and part.dtype == ir.BOOL
+    return isinstance(part, bool | np.bool_)
+
+
 def _parts(x: Tensor, index: object) -> list[Any]:
     """The index as None, Ellipsis (exactly one), slices, ints and integer tensors."""
     parts: list[Any] = []
     for part in index if isinstance(index, tuple) else (index,):
         if part is None or part is Ellipsis or isinstance(part, slice):
             parts.append(part)
+        elif _is_truth(part):
+            raise _LoneTruthError(
+                "A single True or False is no index here. Use `int` of it, or None for a new axis."
+            )
         elif not isinstance(part, Tensor | np.ndarray | list | tuple):
             parts.append(operator.index(part))
         elif (array := as_tensor(part, x.device)).dtype != ir.BOOL:

@@ -156,6 +156,7 @@ def unify(*values: Any, device: Device = CPU) -> Sequence[Tensor]:
         elif type(second) in _NUMBERS and dtype.kind == "f" and not first._weak:
             return first, _adapted(second, dtype, first._device)
     device = next((x._device for x in values if isinstance(x, Tensor)), device)
+    values = tuple(float(x) if isinstance(x, np.floating) else x for x in values)
     items = [x if type(x) in _NUMBERS else as_tensor(x, device) for x in values]
     strong = [x.dtype for x in items if isinstance(x, Tensor) and not x._weak]
     weak = [

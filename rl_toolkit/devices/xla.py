@@ -51,6 +51,7 @@ _RULES: dict[str, Callable[..., Buffer]] = {
     "constant": lambda *params: jnp.asarray(constant.kernel(*params)),
     "div": operator.truediv,
     "floor_divide": lambda x, y: jnp.where(y == 0, 0, x // y),
+    "fmod": jnp.fmod,
     "relu": lambda x: jnp.maximum(x, 0),
     "sigmoid": lax.logistic,
     "cast": lambda x, dtype: x.astype(dtype),

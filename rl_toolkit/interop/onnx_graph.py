@@ -103,6 +103,8 @@ class Graph:
                 return self.cast(xs[0], params[0])
             case "log1p":
                 return self.node("Log", self.node("Add", xs[0], self.array(1, mine.type.dtype)))
+            case "fmod":
+                return self.node("Mod", *xs, fmod=1)
             case "floor_divide":
                 return self.node("Div", self.node("Sub", xs[0], self.node("Mod", *xs)), xs[1])
             case "iota":

@@ -72,6 +72,14 @@ div: Primitive = _define(
     lambda g, out, x, y: neg(mul(div(g, y), out)),
 )
 power: Primitive = _define("power", 2, _quiet(np.power), _power_by_base, _power_by_exponent)
+# What is left of x after dividing by y towards zero. It is exact.
+fmod: Primitive = _define(
+    "fmod",
+    2,
+    _quiet(np.fmod),
+    lambda g, *_: g,
+    lambda g, out, x, y: neg(mul(g, floor(add(div(sub(x, out), y), 0.5)))),
+)
 floor_divide: Primitive = _define("floor_divide", 2, _quiet(np.floor_divide))
 maximum: Primitive = _define(
     "maximum", 2, np.maximum, _share, lambda g, o, x, y: _share(g, o, y, x)

@@ -9,7 +9,7 @@ from numpy.lib.array_utils import normalize_axis_index
 
 from rl_toolkit.autodiff.dtypes import Axes, as_axes
 from rl_toolkit.program import reductions, shaping
-from rl_toolkit.program.ir import BOOL, INT64, Primitive
+from rl_toolkit.program.ir import BOOL, FLOAT32, FLOAT64, INT64, Primitive
 
 if TYPE_CHECKING:
     from rl_toolkit.autodiff.tensor import Tensor
@@ -62,18 +62,22 @@ class AlongAxes:
 
     def argmax(self: Tensor, axis: int | None = None, keepdims: bool = False) -> Tensor:
         """The first position of the largest element. As in NumPy, NaN counts as the largest."""
+        return self._position(reductions.reduce_max, axis, keepdims)
+
+    def argmin(self: Tensor, axis: int | None = None, keepdims: bool = False) -> Tensor:
+        """The first position of the smallest element, or of NaN."""
+        return self._position(reductions.reduce_min, axis, keepdims)
+
+    def _position(self: Tensor, extreme: Primitive, axis: int | None, keepdims: bool) -> Tensor:
         if axis is None:
-            position = self.flatten().argmax(0)
+            position = self.flatten()._position(extreme, 0, False)
             return position.reshape((1,) * self.ndim) if keepdims else position
         axis, x = normalize_axis_index(axis, self.ndim), self.detach()
         n = self.shape[axis]
         positions = self._bind(shaping.iota, (), (n,), self.device)
         positions = positions.reshape(n, *[1] * (self.ndim - axis - 1))
-        hits = (x == x.max(axis, keepdims=True)) | (x != x)
+        hits = (x == x._reduce(extreme, axis, True)) | (x != x)
         return self._where(hits, positions, n).min(axis, keepdims)
-
-    def argmin(self: Tensor, axis: int | None = None, keepdims: bool = False) -> Tensor:
-        return (-self._widened()).argmax(axis, keepdims)
 
     def cumsum(self: Tensor, axis: int | None = None) -> Tensor:
         if axis is None:
@@ -82,19 +86,24 @@ class AlongAxes:
             reductions.cumsum, (self._widened(),), (normalize_axis_index(axis, self.ndim),)
         )
 
-    def _peak(self: Tensor, axis: Axes) -> Tensor:
+    def _from_peak(self: Tensor, axis: Axes) -> tuple[Tensor, Tensor]:
+        """Floats that are safe to raise e to, and what was taken off them."""
+        if self.dtype.kind != "f":  # Integers would wrap, and float32 would merge large ones.
+            shifted, peak = self.astype(FLOAT64)._from_peak(axis)
+            return shifted.astype(FLOAT32), peak.astype(FLOAT32)
         peak = self.detach().max(axis, keepdims=True)
-        return self._where(peak.isfinite(), peak, 0)
+        peak = self._where(peak.isfinite(), peak, 0)
+        return self - peak, peak
 
     def logsumexp(self: Tensor, axis: Axes = None, keepdims: bool = False) -> Tensor:
-        peak = self._peak(axis)
-        logged = (self - peak).exp().sum(axis, keepdims).log()
+        shifted, peak = self._from_peak(axis)
+        logged = shifted.exp().sum(axis, keepdims).log()
         return logged + peak.reshape(logged.shape)
 
     def softmax(self: Tensor, axis: int = -1) -> Tensor:
-        weights = (self - self._peak(axis)).exp()
+        weights = self._from_peak(axis)[0].exp()
         return weights / weights.sum(axis, keepdims=True)
 
     def log_softmax(self: Tensor, axis: int = -1) -> Tensor:
-        shifted = self - self._peak(axis)
+        shifted, _ = self._from_peak(axis)
         return shifted - shifted.exp().sum(axis, keepdims=True).log()

@@ -5,12 +5,13 @@ from __future__ import annotations
 import math
 from typing import TYPE_CHECKING
 
+import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from rl_toolkit.autodiff.dtypes import as_dtype
 from rl_toolkit.autodiff.methods.operators import numeric
 from rl_toolkit.program import elementwise as ew
-from rl_toolkit.program.ir import FLOAT32, Primitive
+from rl_toolkit.program.ir import FLOAT32, INT64, DType, Primitive
 
 if TYPE_CHECKING:
     from rl_toolkit.autodiff.tensor import Tensor
@@ -23,12 +24,20 @@ class Elementwise:
         dtype = as_dtype(dtype)
         if dtype == self.dtype and not self._weak and not self._mutable:
             return self
+        if self.dtype.kind == "f" and dtype.kind in "iu":
+            return _truncated(self._cast(self.dtype), dtype)
+        return self._cast(dtype)
+
+    def _cast(self: Tensor, dtype: DType) -> Tensor:
         result = self._bind(ew.cast, (self,), (dtype,))
         result._weak = False
         return result
 
+    def _floating(self: Tensor) -> Tensor:
+        return self if self.dtype.kind == "f" else self.astype(FLOAT32)
+
     def _real(self: Tensor, op: Primitive) -> Tensor:
-        return self._bind(op, (self if self.dtype.kind == "f" else self.astype(FLOAT32),))
+        return self._bind(op, (self._floating(),))
 
     def abs(self: Tensor) -> Tensor:
         return self._bind(ew.absolute, (self,))
@@ -67,8 +76,8 @@ class Elementwise:
 
     def softplus(self: Tensor) -> Tensor:
         # One condition picks both branches, which keeps every derivative right at zero.
-        positive = self > 0
-        return self._where(positive, self, 0) + self._where(positive, -self, self).exp().log1p()
+        x, positive = self._floating(), self > 0
+        return self._where(positive, x, 0) + self._where(positive, -x, x).exp().log1p()
 
     def clip(self: Tensor, min: ArrayLike | None = None, max: ArrayLike | None = None) -> Tensor:
         raised = self if min is None else self._where(self < min, min, self)
@@ -76,3 +85,15 @@ class Elementwise:
 
     def isfinite(self: Tensor) -> Tensor:
         return self.abs() < math.inf
+
+
+def _truncated(x: Tensor, dtype: DType) -> Tensor:
+    """Devices differ on floats that do not fit, so all follow NumPy on x86.
+
+    There, a signed integer of 32 or 64 bits gets its least value, and other types wrap around.
+    """
+    if dtype == np.uint64:
+        return _truncated(x._where(x >= 2.0**63, x - 2.0**64, x), INT64)._cast(dtype)
+    signed = INT64 if dtype.itemsize == 8 or dtype == np.uint32 else np.dtype(np.int32)
+    least = float(np.iinfo(signed).min)
+    return x._where(abs(x) < -least, x, least)._cast(signed).astype(dtype)

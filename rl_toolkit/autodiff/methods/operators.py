@@ -9,9 +9,11 @@ from typing import TYPE_CHECKING
 import numpy as np
 from numpy.typing import ArrayLike
 
+from rl_toolkit.autodiff.methods import division
+from rl_toolkit.errors import InputError
 from rl_toolkit.program import elementwise as ew
 from rl_toolkit.program import products
-from rl_toolkit.program.ir import BOOL, FLOAT32
+from rl_toolkit.program.ir import BOOL, FLOAT32, assertion
 
 if TYPE_CHECKING:
     from rl_toolkit.autodiff.tensor import Tensor
@@ -42,12 +44,16 @@ class Operators:
         return self._bind(ew.div, _floats(self._unify(other, self)))
 
     def __floordiv__(self: Tensor, other: ArrayLike) -> Tensor:
-        a, b = numeric(self._unify(self, other))
-        return (a / b).floor() if a.dtype.kind == "f" else self._bind(ew.floor_divide, (a, b))
+        return division.quotient(*numeric(self._unify(self, other)))
+
+    def __rfloordiv__(self: Tensor, other: ArrayLike) -> Tensor:
+        return division.quotient(*numeric(self._unify(other, self)))
 
     def __mod__(self: Tensor, other: ArrayLike) -> Tensor:
-        multiple: Tensor = self // other * other
-        return self - multiple
+        return division.remainder(*numeric(self._unify(self, other)))
+
+    def __rmod__(self: Tensor, other: ArrayLike) -> Tensor:
+        return division.remainder(*numeric(self._unify(other, self)))
 
     def __pow__(self: Tensor, exponent: ArrayLike) -> Tensor:
         if type(exponent) is int and exponent > 0 and (exponent <= 4 or self.dtype.kind != "f"):
@@ -55,10 +61,12 @@ class Operators:
                 return self * 1
             half = self if exponent < 4 else self ** (exponent // 2)
             return half * half * self if exponent % 2 else half * half
-        return self._bind(ew.power, _floats(self._unify(self, exponent)))
+        if type(exponent) is int and exponent < 0:
+            return _power(*self._unify(self, float(exponent)))
+        return _power(*self._unify(self, exponent))
 
     def __rpow__(self: Tensor, base: ArrayLike) -> Tensor:
-        return self._bind(ew.power, _floats(self._unify(base, self)))
+        return _power(*self._unify(base, self))
 
     def __neg__(self: Tensor) -> Tensor:
         return self._bind(ew.neg, numeric((self,)))
@@ -116,6 +124,18 @@ def _truths(operands: Sequence[Tensor]) -> Sequence[Tensor]:
     if (dtype := operands[0].dtype) != BOOL:
         raise TypeError(f"&, | and ~ take booleans, not {dtype}. Compare first: `x != 0`.")
     return operands
+
+
+def _power(base: Tensor, exponent: Tensor) -> Tensor:
+    if base.dtype.kind not in "iu":
+        return base._bind(ew.power, _floats((base, exponent)))
+    message = "An integer has no negative powers. Make the base a float first, as in 2.0 ** n."
+    base._bind(assertion, ((exponent >= 0).all(),), (InputError, message))
+    result = base * exponent * 0 + 1
+    for _ in range(8 * base.dtype.itemsize):  # By squaring, for one bit of the exponent each time.
+        result = base._where(exponent % 2 == 1, result * base, result)
+        base, exponent = base * base, exponent // 2
+    return result
 
 
 def _matmul(a: Tensor, b: Tensor) -> Tensor:

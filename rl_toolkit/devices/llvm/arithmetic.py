@@ -118,6 +118,7 @@ RULES: dict[str, Callable[..., Reg]] = {
     **{name: getattr(operator, name) for name in ("add", "sub", "mul", "neg", "lt", "le")},
     "div": operator.truediv,
     "power": lambda x, y: x.call("pow", y),
+    "fmod": lambda x, y: x.binary("frem", y),
     "floor_divide": _floor_divide,
     "maximum": lambda x, y: _extreme(x, y, x > y),
     "minimum": lambda x, y: _extreme(x, y, x < y),
