@@ -1,9 +1,11 @@
 """A bounded cache that threads can share."""
 
+import os
 import threading
+import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Hashable
-from typing import Generic, NamedTuple, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 T = TypeVar("T")
 
@@ -23,6 +25,16 @@ class Cache(Generic[T]):
         self._entries: OrderedDict[Hashable, T] = OrderedDict()
         self._lock = threading.RLock()
         self._hits = self._misses = self._evictions = 0
+        _all.add(self)
+
+    def __contains__(self, key: object) -> bool:
+        return key in self._entries
+
+    def find(self, key: Hashable) -> T | None:
+        with self._lock:
+            if key in self._entries:
+                self._entries.move_to_end(key)
+            return self._entries.get(key)
 
     def get(self, key: Hashable, make: Callable[[], T]) -> T:
         with self._lock:
@@ -50,3 +62,16 @@ class Cache(Generic[T]):
 
     def stats(self) -> CacheStats:
         return CacheStats(len(self._entries), self._hits, self._misses, self._evictions)
+
+
+_all: weakref.WeakSet[Cache[Any]] = weakref.WeakSet()
+
+
+def _unlock_all() -> None:
+    """A thread that held a lock during a fork does not exist in the child, to release it."""
+    for cache in _all:
+        cache._lock = threading.RLock()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_unlock_all)

@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import os
 import threading
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -15,6 +16,23 @@ from rl_toolkit.devices.llvm.lowering import lower
 from rl_toolkit.devices.llvm.module import ModuleText
 
 _compiling = threading.Lock()
+
+
+def _wait_for_llvm() -> None:
+    """A child that is forked while another thread is inside LLVM would inherit its locks, held."""
+    _compiling.acquire()
+    llvm.ffi.lib._lock.__enter__()
+
+
+def _let_llvm_go_on() -> None:
+    llvm.ffi.lib._lock.__exit__(None, None, None)
+    _compiling.release()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=_wait_for_llvm, after_in_parent=_let_llvm_go_on, after_in_child=_let_llvm_go_on
+    )
 
 
 class Host(NamedTuple):
