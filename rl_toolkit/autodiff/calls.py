@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import functools
+import operator
 from collections.abc import Callable, Hashable, Sequence
+from contextlib import ExitStack
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from rl_toolkit.autodiff import tape, trees
+from rl_toolkit.autodiff.aliasing import Reach
 from rl_toolkit.autodiff.context import scope
 from rl_toolkit.autodiff.dependencies import Dependencies
 from rl_toolkit.autodiff.dtypes import as_dtype
@@ -54,6 +57,15 @@ def describe(leaf: object) -> Data | tuple[type, object] | int:
     return (type(leaf), leaf) if leaf is None or isinstance(leaf, int | str) else id(leaf)
 
 
+def as_eager(leaf: object, device: Device) -> object:
+    """An argument as the function would see it in a trace, but with its values."""
+    if isinstance(leaf, Tensor) or not isinstance(data := describe(leaf), Data):
+        return leaf
+    x = tensor(np.asarray(leaf), data.type.dtype, device=device)
+    x._weak = data.weak
+    return x
+
+
 class Traced(NamedTuple):
     """What one trace found. It fits every call whose dependencies have the same key."""
 
@@ -66,6 +78,13 @@ class Traced(NamedTuple):
     """Per leaf of the result: a Data for a tensor, or else a one-tuple with the value."""
     unreached: list[object]
     """Modules and optimizers that ran, but that were not among the dependencies."""
+    reach: Reach
+
+    def rebased(self, old: Dependencies, new: Dependencies) -> Traced:
+        """With its variables counted as another search found them."""
+        position: dict[Tensor, int] = {variable: i for i, variable in enumerate(new.variables)}
+        cells = (old.variables[x] if isinstance(x, int) else x for x in self.cells)
+        return self._replace(cells=[position.get(x, x) for x in cells])
 
 
 def trace_call(
@@ -85,8 +104,10 @@ def trace_call(
         x._tracked, x._weak = data.tracked, data.weak
         return x
 
-    with scope(trace=trace):
-        args, kwargs = trees.unflatten(outline, map(stand_in, leaves, described))
+    with scope(trace=trace), ExitStack() as afterwards:
+        afterwards.callback(trace.undo_versions)
+        stand_ins = list(map(stand_in, leaves, described))
+        args, kwargs = trees.unflatten(outline, iter(stand_ins))
         results: list[object] = []
         result_outline = trees.flatten(function(*args, **kwargs), results)
         results = [tensor(x, device=device) if isinstance(x, np.ndarray) else x for x in results]
@@ -106,6 +127,7 @@ def trace_call(
             for x in results
         ],
         [owner for key, owner in trace.touched.items() if key not in found.seen],
+        Reach.of(trace, stand_ins),
     )
 
 
@@ -129,6 +151,8 @@ class Call:
         self.epoch: object = None
         self.dependencies = found
         self.watchers: list[object] = []
+        self.retraces = 0
+        self._tape = tape.Finished(x for x in (*cells, *found.variables) if x._tracked)
         self._storage = [(x, x._data) for x in cells if x.device is CPU]
         # Only a tape asks for versions, and only for those of parameters.
         written: list[Any] = cells[: traced.task.n_writes]
@@ -141,7 +165,7 @@ class Call:
 
     def current(self) -> bool:
         guards = self.dependencies.guards
-        return self.epoch is Structure.epoch and (not guards or all(guard() for guard in guards))
+        return self.epoch is Structure.epoch and (not guards or all(map(operator.call, guards)))
 
     def fits(self, found: Dependencies) -> bool:
         """Whether a new search found the same structure and the very same state."""
@@ -153,12 +177,15 @@ class Call:
             and all(x._data is data for x, data in self._storage)
         )
 
-    def __call__(self, arrays: Sequence[object]) -> Tree:
-        values = iter(self.runner(arrays))
+    def __call__(self, arguments: Sequence[object]) -> Tree:
+        values = iter(self.runner([getattr(x, "_data", x) for x in arguments]))
+        node = self._tape
+        if tracked := [x for x in arguments if isinstance(x, Tensor) and x._tracked]:
+            node = tape.Finished(node.leaves.union(*(tape.sources(x._node or x) for x in tracked)))
         for variable in self._written:
             variable._version += 1
         leaves = (
-            Tensor(next(values), x.type, self.traced.device, tape.COMPILED if x.tracked else None)
+            Tensor(next(values), x.type, self.traced.device, node if x.tracked else None)
             if isinstance(x, Data)
             else x[0]
             for x in self.traced.results

@@ -14,6 +14,8 @@ if TYPE_CHECKING:
 class _Context(threading.local):
     grad_enabled = True
     trace: Trace | None = None
+    uncompiled = False
+    """Whether `jit` functions run as they are written, so that one tape spans them."""
     mode: Hashable = None
     """Set and read by the layers above. A compiled call is traced once for each value."""
 

@@ -6,22 +6,38 @@ clone never compiles again.
 
 from __future__ import annotations
 
-import dis
 import functools
 import weakref
-from collections.abc import Callable, Iterator
+from collections import deque
+from collections.abc import Callable, Container, Iterable, Mapping
 from enum import Enum
-from types import CellType, CodeType, FunctionType, MethodType, ModuleType
+from types import FunctionType, MemberDescriptorType, MethodType, ModuleType
 from typing import Any
 
+import numpy as np
+
+from rl_toolkit.autodiff import guards
+from rl_toolkit.autodiff.code import is_library, is_ours, package_of, reads_of
+from rl_toolkit.autodiff.guards import UNBOUND, Guard
 from rl_toolkit.autodiff.stateful import Stateful
 from rl_toolkit.autodiff.tensor import Tensor
 from rl_toolkit.autodiff.variable import Variable
 from rl_toolkit.devices import Device
 
-_PLAIN = (type(None), bool, int, float, str, bytes, Device, Enum)
-_UNBOUND = object()
-_OBJECT_DEPTH = 2
+_PLAIN = (type(None), bool, int, float, str, bytes, Device, Enum, np.generic)
+_CONTAINERS = (list, dict, set, deque)
+_MOST_ITEMS = 1000
+# Methods that run without the user's code naming them.
+_HOOKS = (
+    "forward",
+    "change",
+    "slots",
+    "__call__",
+    "__getitem__",
+    "__getattr__",
+    "__iter__",
+    "__len__",
+)
 
 
 class Identity:
@@ -44,89 +60,189 @@ class Identity:
 
 
 class Dependencies:
-    """The variables that `visit` has reached, in order, and a key for all else that it met."""
+    """The variables that a call can reach, in order, and a key for all else that it reads.
 
-    def __init__(self) -> None:
+    Of a plain object, a class or a Python module, only those attributes count whose names the
+    user's code mentions, and those that hold state.
+    """
+
+    def __init__(self, roots: Iterable[object], logs: Container[int]) -> None:
+        """`logs` are the ids of containers that the function changes, and so does not rest on."""
         self.key: list[object] = []
         self.variables: list[Variable] = []
+        self.structure: dict[int, list[tuple[str, object]]] = {}
+        """Each module's and optimizer's attributes, to tell whether a trace has set one."""
         self.seen: dict[int, int] = {}
-        self.guards: list[Callable[[], bool]] = []
-        """Each tells whether something that changes unannounced, such as a list, is as it was."""
+        self.guards: list[Guard] = []
+        self.containers: list[tuple[object, Guard]] = []
+        """Those that may yet turn out to be logs."""
+        search = _Search(self, logs)
+        for root in roots:
+            search.visit(root, owned=True)
+        search.follow_attributes()
 
-    def visit(self, value: object, owned: bool = True, depth: int = 0) -> None:
-        """`owned` values belong to a module or are arguments, and count whatever their type.
 
-        In other objects only state counts: a log that a function appends to must not retrace it.
-        """
+class _Search:
+    def __init__(self, found: Dependencies, logs: Container[int]) -> None:
+        self._found, self._key, self._logs = found, found.key, logs
+        self._met: list[object] = []  # Kept alive, so that no id is used twice.
+        self._holders: list[object] = []
+        self._names = dict.fromkeys(_HOOKS)
+        self._homes: set[str] = set()  # Installed packages that the call was given parts of.
+
+    def visit(self, value: object, owned: bool = False) -> None:
+        """An `owned` value is an argument, or belongs to a module."""
         if isinstance(value, _PLAIN):
-            self.key.append((type(value), repr(value) if isinstance(value, float) else value))
+            exact = repr(value) if isinstance(value, float | np.generic) else value
+            self._key.append((type(value), exact))
         elif isinstance(value, tuple) or _is_frozen(value):
             items = value if isinstance(value, tuple) else tuple(vars(value).values())
-            self.key.append((type(value), len(items)))
+            self._key.append((type(value), len(items)))
             for item in items:
-                self.visit(item, owned, depth)
-        elif isinstance(value, MethodType | functools.partial):
-            self.visit(_parts(value), False, depth)
-        elif id(value) in self.seen:
-            self.key.append(self.seen[id(value)])
+                self.visit(item, owned)
+            self._visit_class(type(value), owned)
+        elif parts := _parts(value):
+            self.visit(parts, owned)
+        elif id(value) in self._found.seen:
+            self._key.append(self._found.seen[id(value)])
         else:
-            self.seen[id(value)] = len(self.seen)
-            self._visit_object(value, owned, depth)
+            self._meet(value)
+            self._visit_object(value, owned)
 
-    def _visit_object(self, value: object, owned: bool, depth: int) -> None:
+    def _meet(self, value: object) -> None:
+        self._found.seen[id(value)] = len(self._met)
+        self._met.append(value)
+
+    def _visit_object(self, value: object, owned: bool) -> None:
         if isinstance(value, Variable):
-            self.key.append((type(value), value._type, value.device, value.requires_grad))
-            self.variables.append(value)
+            self._key.append((type(value), value._type, value.device, value.requires_grad))
+            self._found.variables.append(value)
         elif isinstance(value, Stateful):
             members = value._members()
-            self.key.append((type(value), *(name for name, _ in members)))
+            self._key.append((type(value), *(name for name, _ in members)))
+            self._found.structure[id(value)] = [(name, _mark(x)) for name, x in members]
             for _, member in members:
-                self.visit(member)
-        elif isinstance(value, list | dict):
-            self._visit_container(value, owned, depth)
-        elif isinstance(value, FunctionType):
-            self.key.append(Identity(value))
-            if not (value.__module__ or "").startswith(("rl_toolkit.", "numpy")):
-                self._visit_names(value, depth)
+                self.visit(member, owned=True)
+            self._visit_class(type(value), owned=True)
+        elif isinstance(value, _CONTAINERS):
+            self._visit_container(value, owned)
+        elif isinstance(value, np.ndarray) and not value.dtype.hasobject:
+            self._key.append(digest := guards.digest(value))
+            self._found.guards.append(lambda: guards.digest(value) == digest)
         else:
-            self.key.append(Identity(value))
-            opaque = isinstance(value, type | ModuleType | Tensor) or depth >= _OBJECT_DEPTH
-            if not opaque and hasattr(value, "__dict__"):
-                self._visit_container(vars(value), False, depth + 1)
+            self._key.append(Identity(value))
+            self._visit_insides(value, owned)
 
-    def _visit_container(self, container: Any, owned: bool, depth: int) -> None:
-        pairs = list(container.items() if isinstance(container, dict) else enumerate(container))
-        if owned or (pairs and all(isinstance(item, Stateful | Variable) for _, item in pairs)):
-            self.key.append((type(container), *(name for name, _ in pairs)))
-            self.guards.append(functools.partial(_holds, container, len(pairs), pairs))
-        else:
-            pairs = [(name, item) for name, item in pairs if _leads_to_state(item)]
-            if pairs:
-                self.guards.append(functools.partial(_holds, container, None, pairs))
-        for _, item in pairs:
-            self.visit(item, owned, depth)
+    def _visit_insides(self, value: object, owned: bool) -> None:
+        if isinstance(value, FunctionType):
+            self._visit_function(value, owned)
+        elif isinstance(value, type):
+            self._hold_classes(value, owned)
+        elif isinstance(value, ModuleType):
+            if self._is_users(value.__name__, owned=False):
+                self._holders.append(value)
+        elif not isinstance(value, Tensor):
+            self._holders.append(value)
+            self._visit_class(type(value), owned)
+            members = getattr(value, "__dict__", {})
+            self._visit_state_in(members, members.items())
+            if "__wrapped__" in members:  # As by `jit`, or by a cache.
+                self.visit(members["__wrapped__"], owned)
 
-    def _visit_names(self, function: FunctionType, depth: int) -> None:
-        """Follow the globals and closure cells that a function reads and does not assign."""
+    def _is_users(self, module: object, owned: bool) -> bool:
+        """A library that the user's code merely calls is taken to have no settings that change."""
+        if is_ours(package := package_of(module)) or package in ("builtins", "numpy"):
+            return False
+        if owned:
+            self._homes.add(package)
+        return package in self._homes or not is_library(package)
+
+    def _visit_class(self, kind: type, owned: bool) -> None:
+        if id(kind) not in self._found.seen:
+            self._meet(kind)
+            self._hold_classes(kind, owned)
+
+    def _hold_classes(self, kind: type, owned: bool) -> None:
+        self._holders += [x for x in kind.__mro__ if self._is_users(x.__module__, owned)]
+
+    def _visit_function(self, function: FunctionType, owned: bool) -> None:
         code, names = function.__code__, function.__globals__
-        loaded, stored = _names(code)
-        cells = zip(code.co_freevars, function.__closure__ or (), strict=True)
-        readers: list[Callable[[], object]] = [
-            *(functools.partial(_contents, cell) for name, cell in cells if name not in stored),
-            *(
-                functools.partial(names.get, n, _UNBOUND)
-                for n in loaded
-                if n in names and n not in stored
-            ),
-        ]
-        for read in readers:
-            value = read()
-            self.guards.append(functools.partial(_reads, read, value))
-            called = value if isinstance(value, FunctionType) else None
-            if called and called.__globals__ is not names and not called.__closure__:
-                self.key.append(Identity(value))
-            else:
-                self.visit(value, False, depth)
+        reads, cells = reads_of(code), function.__closure__ or ()
+        # A decorator's wrapper may be anyone's, and holds the user's function in a cell.
+        for name, cell in zip(code.co_freevars, cells, strict=True):
+            if name in reads.cells:
+                self._follow(functools.partial(guards.contents, cell), owned=False)
+        if "__wrapped__" in vars(function):
+            self.visit(vars(function)["__wrapped__"], owned)
+        if not self._is_users(names.get("__name__"), owned):
+            return
+        self._names |= dict.fromkeys(reads.attributes)
+        self._holders.append(function)
+        self.visit((function.__defaults__, *(function.__kwdefaults__ or {}).values()))
+        for name in reads.globals:
+            if name in names and not self._is_libraries(names[name]):
+                self._follow(guards.entry(names, name), owned=False)
+
+    def _is_libraries(self, value: object) -> bool:
+        return isinstance(value, ModuleType) and not self._is_users(value.__name__, owned=False)
+
+    def _follow(self, read: Callable[[], object], owned: bool) -> None:
+        value = read()
+        self._found.guards.append(guards.same_reading(read, value))
+        self.visit(value, owned)
+
+    def _visit_container(self, container: Any, owned: bool) -> None:
+        pairs = list(container.items() if isinstance(container, dict) else enumerate(container))
+        if id(container) in self._logs or (len(pairs) > _MOST_ITEMS and not owned):
+            self._visit_state_in(container, pairs[:_MOST_ITEMS])
+            return
+        self._key.append((type(container), *(name for name, _ in pairs)))
+        self._found.guards.append(guard := guards.same_items(container))
+        if not owned:
+            self._found.containers.append((container, guard))
+        for _, item in pairs:
+            self.visit(item, owned)
+
+    def _visit_state_in(self, container: object, pairs: Iterable[tuple[object, object]]) -> None:
+        held = [(place, item) for place, item in pairs if _leads_to_state(item)]
+        if held and not isinstance(container, set):
+            self._found.guards.append(guards.same_places(container, held))
+            self.visit(tuple(item for _, item in held))
+
+    def follow_attributes(self) -> None:
+        """Each may lead to more code, with more names, so this goes on until none is new."""
+        done: list[int] = []  # For each holder, how many of the names it has been asked for.
+        while len(done) < len(self._holders) or min(done, default=np.inf) < len(self._names):
+            done += [0] * (len(self._holders) - len(done))
+            for i, count in enumerate(done):
+                names = list(self._names)
+                done[i] = len(names)
+                for name in names[count:]:
+                    if read := _reader(self._holders[i], name):
+                        self._key.append((i, name))
+                        self._follow(read, owned=False)
+
+
+def _reader(holder: object, name: str) -> Callable[[], object] | None:
+    """What gives the holder's own value for an attribute. It runs none of the user's code."""
+    own: Mapping[str, object] = getattr(holder, "__dict__", {})
+    if name in own:
+        return guards.entry(own, name)
+    if isinstance(holder, type | ModuleType | FunctionType):
+        return None
+    kind = next((x for x in type(holder).__mro__ if name in vars(x)), None)
+    if kind is None:
+        return None
+    member = vars(kind)[name]
+    ours = isinstance(member, property) and is_ours(package_of(kind.__module__))
+    if ours or isinstance(member, MemberDescriptorType):  # As `trainer.step`, or a slot.
+        read = functools.partial(getattr, holder, name, UNBOUND)
+        return read if guards.same_reading(read, read())() else None
+    return None if callable(member) else guards.entry(own, name)  # It may come to hide the class's.
+
+
+def _mark(member: object) -> object:
+    return repr(member) if isinstance(member, _PLAIN) else id(member)
 
 
 def _is_frozen(value: object) -> bool:
@@ -134,10 +250,15 @@ def _is_frozen(value: object) -> bool:
     return frozen and hasattr(value, "__dict__")
 
 
-def _parts(value: MethodType | functools.partial[object]) -> tuple[object, ...]:
+def _parts(value: object) -> tuple[object, ...]:
+    """What a callable wraps, if it is of a kind that is made anew at will."""
     if isinstance(value, MethodType):
         return value.__func__, value.__self__
-    return value.func, value.args, tuple(value.keywords.items())
+    if isinstance(value, functools.partial):
+        return value.func, value.args, tuple(value.keywords.items())
+    if isinstance(value, staticmethod | classmethod):
+        return (value.__func__,)
+    return (value.fget,) if isinstance(value, property) else ()
 
 
 def _leads_to_state(value: object) -> bool:
@@ -145,37 +266,3 @@ def _leads_to_state(value: object) -> bool:
         items = value.values() if isinstance(value, dict) else value
         return isinstance(next(iter(items), None), Stateful | Variable)
     return isinstance(value, Stateful | Variable)
-
-
-def _holds(container: Any, length: int | None, pairs: list[tuple[object, object]]) -> bool:
-    try:
-        return length in (None, len(container)) and all(container[k] is v for k, v in pairs)
-    except LookupError:
-        return False
-
-
-def _reads(read: Callable[[], object], value: object) -> bool:
-    return read() is value
-
-
-def _contents(cell: CellType) -> object:
-    try:
-        return cell.cell_contents
-    except ValueError:
-        return _UNBOUND
-
-
-@functools.lru_cache(maxsize=1024)
-def _names(code: CodeType) -> tuple[list[str], set[str]]:
-    """The globals that code reads, and the outer names that it assigns, nested code included."""
-    instructions = list(_instructions(code))
-    loaded = [x.argval for x in instructions if x.opname == "LOAD_GLOBAL"]
-    stored = {x.argval for x in instructions if x.opname in ("STORE_GLOBAL", "STORE_DEREF")}
-    return list(dict.fromkeys(loaded)), stored
-
-
-def _instructions(code: CodeType) -> Iterator[dis.Instruction]:
-    yield from dis.get_instructions(code)
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from _instructions(constant)

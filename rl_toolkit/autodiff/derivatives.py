@@ -65,6 +65,7 @@ def backward(loss: Tensor, into: Gradients | None) -> Gradients:
         )
     nodes, leaves = tape.history([_origin(loss)])
     if context.trace:
+        context.trace.differentiates(nodes, leaves, whole=True)
         with scope(grad_enabled=False):
             parts = _pull(nodes, [loss], [seed], leaves)
     else:
@@ -88,6 +89,8 @@ def _cotangents(
     tracked = [i for i, y in enumerate(outputs) if y.requires_grad]
     outputs, seeds = [outputs[i] for i in tracked], [seeds[i] for i in tracked]
     nodes, leaves = tape.history([_origin(y) for y in outputs])
+    if context.trace:
+        context.trace.differentiates(nodes, leaves, whole=False)
     reached = {id(item) for item in (*nodes, *leaves)}
     targets = [x for x in inputs if id(_origin(x)) in reached]
     found = (

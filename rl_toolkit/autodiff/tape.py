@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 from rl_toolkit.errors import AutodiffError
@@ -65,8 +65,20 @@ class Node:
         self.effect: Callable[[], None] | None = None  # Runs when a derivative first passes.
 
 
-COMPILED = Node(None, (), (), ())
-"""Stands for the tape of a `jit` call, which is gone once the call returns."""
+class Finished(Node):
+    """Stands for the tape of a `jit` call, which is gone once the call returns."""
+
+    __slots__ = ("leaves",)
+
+    def __init__(self, leaves: Iterable[object]) -> None:
+        super().__init__(None, (), (), ())
+        self.leaves = frozenset(leaves)
+        """All that its results may have come from."""
+
+
+def next_serial() -> int:
+    return next(_serials)
+
 
 _derivatives: Cache[Program] = Cache(256)
 
@@ -81,21 +93,32 @@ def clear_cache() -> None:
     _derivatives.clear()
 
 
-def history(roots: Sequence[Any]) -> tuple[list[Node], list[Any]]:
-    """The nodes that led to `roots`, latest first, and the leaves that they started from."""
+def _walk(roots: Sequence[Any]) -> tuple[list[Node], list[Any]]:
     nodes, leaves, seen, pending = [], [], set(), list(roots)
     while pending:
         item = pending.pop()
         if item is None or id(item) in seen:
             continue
         seen.add(id(item))
-        if type(item) is Node:
+        if isinstance(item, Node):
             nodes.append(item)
             pending += item.parents
         else:
             leaves.append(item)
+    return nodes, leaves
+
+
+def sources(root: object) -> set[object]:
+    """The leaves behind a node, also those behind finished calls."""
+    nodes, leaves = _walk([root])
+    return set(leaves).union(*(node.leaves for node in nodes if isinstance(node, Finished)))
+
+
+def history(roots: Sequence[Any]) -> tuple[list[Node], list[Any]]:
+    """The nodes that led to `roots`, latest first, and the leaves that they started from."""
+    nodes, leaves = _walk(roots)
     nodes.sort(key=lambda node: -node.serial)
-    if nodes and nodes[-1] is COMPILED:
+    if Finished in map(type, nodes):
         raise AutodiffError(
             "This value came out of a `jit` function, whose tape ends with the call. "
             "Call `backward` or `grad` inside that function, or `detach()` its result."

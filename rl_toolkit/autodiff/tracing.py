@@ -3,15 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 import numpy as np
 
+from rl_toolkit.autodiff import tape
 from rl_toolkit.autodiff.tensor import Tensor, mixed_devices
 from rl_toolkit.devices import CPU, Device
 from rl_toolkit.devices.base import Task
 from rl_toolkit.errors import TraceError, traced_value_error
 from rl_toolkit.program import shaping
 from rl_toolkit.program.ir import Array, Builder, Params, Primitive, Symbol, Type
+
+if TYPE_CHECKING:
+    from rl_toolkit.autodiff.variable import Variable
 
 
 class Retrace(BaseException):
@@ -24,8 +29,19 @@ class Trace:
         self.arguments: list[Symbol] = []
         self.held: dict[Tensor, Symbol] = {}  # Variables and constants, as the call finds them.
         self.written: dict[Tensor, Symbol] = {}
+        self.versions: dict[Variable, int] = {}  # Of the written ones, before the trace.
         self.touched: dict[int, object] = {}  # The modules and optimizers that ran.
-        self._parent = parent
+        self.reached: set[Tensor] = set()  # The leaves that derivatives went back to.
+        self.whole = False  # Whether one was by all leaves, as in `backward`.
+        self.outside = False  # Whether one passed through a tape from before the trace.
+        self._parent, self._first_serial = parent, tape.next_serial()
+
+    def differentiates(
+        self, nodes: Sequence[tape.Node], leaves: Sequence[Tensor], whole: bool
+    ) -> None:
+        self.reached.update(leaves)
+        self.whole |= whole
+        self.outside |= any(node.serial < self._first_serial for node in nodes)
 
     def argument(self, type_: Type, device: Device) -> Tensor:
         self.arguments.append(self.builder.input(type_))
@@ -44,11 +60,17 @@ class Trace:
             self.held[x] = self.builder.input(x._type)
         return self.written.get(x) or self.held[x]
 
-    def write(self, variable: Tensor, value: Tensor) -> None:
+    def write(self, variable: Variable, value: Tensor) -> None:
         if self._parent is not None:
             raise TraceError("A derivative of your own cannot change state.")
         self.read(variable)
+        self.versions.setdefault(variable, variable._version)
         self.written[variable] = self.read(value)
+
+    def undo_versions(self) -> None:
+        """Tracing changes no value, so tapes from outside still hold."""
+        for variable, version in self.versions.items():
+            variable._version = version
 
     def apply(
         self, op: Primitive, operands: Sequence[Tensor], params: Params, device: Device
