@@ -11,7 +11,8 @@ from rl_toolkit.agents.branches import branches_of
 from rl_toolkit.agents.encoding import Encoded
 from rl_toolkit.agents.heads import head_of
 from rl_toolkit.agents.parts import AgentParts, actions_for, mark_masked
-from rl_toolkit.autodiff.context import context, scope
+from rl_toolkit.agents.soundness import all_or_nothing
+from rl_toolkit.autodiff.context import scope
 from rl_toolkit.autodiff.derivatives import when_differentiated
 from rl_toolkit.autodiff.gradients import Gradients
 from rl_toolkit.autodiff.indexing import ensure
@@ -26,7 +27,7 @@ from rl_toolkit.replay.batch import Batch
 
 _DIVERGED = (
     "The loss or its gradient is not finite, so this update was not applied. Check the batch for "
-    "NaN, lower `learning_rate`, or scale large values with `reward_scale` or `normalize_obs`."
+    "NaN, lower `learning_rate`, or scale large values with `normalize_returns` or `normalize_obs`."
 )
 
 
@@ -145,7 +146,12 @@ def objective(agent: AgentParts, batch: Batch, target: AgentParts) -> Loss:
         return td_loss(agent, batch, target)._replace(value=found)
 
 
-def descend(agent: AgentParts, grads: Gradients, loss: Tensor | None = None) -> Tensor:
+def descend(agent: AgentParts, grads: Gradients) -> None:
+    with all_or_nothing(agent):
+        _step(agent, grads)
+
+
+def _step(agent: AgentParts, grads: Gradients, loss: Tensor | None = None) -> Tensor:
     """Clip, check and take one optimizer step. Gives the norm before clipping."""
     own = grads.select(agent.model)
     norm = own.norm()
@@ -157,16 +163,10 @@ def descend(agent: AgentParts, grads: Gradients, loss: Tensor | None = None) -> 
 
 def update(agent: AgentParts, batch: Batch, target: AgentParts) -> tuple[Loss, Tensor, Gradients]:
     """One step of learning. Gives the loss, the gradients' norm before clipping, and those."""
-    # An eager forward pass changes buffers before any check fails. Compiled code never does.
-    before = {} if context.trace else _buffers(agent)
-    try:
-        with scope(grad_enabled=True):
-            loss = objective(agent, batch, target)
-            grads = loss.value.backward()
-            return loss, descend(agent, grads, loss.value), grads
-    except Exception:
-        _assign(before)
-        raise
+    with all_or_nothing(agent), scope(grad_enabled=True):
+        loss = objective(agent, batch, target)
+        grads = loss.value.backward()
+        return loss, _step(agent, grads, loss.value), grads
 
 
 def update_in_brief(agent: AgentParts, batch: Batch, target: AgentParts) -> Summary:

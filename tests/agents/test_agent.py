@@ -249,3 +249,40 @@ def test_conv_norm_standardises_the_channels_of_each_pixel():
     y = norm(convolution(np.random.default_rng(0).uniform(0, 100, (3, 2, 5, 5)).astype("f")))
     np.testing.assert_allclose(y.numpy().mean(1), 0, atol=1e-5)
     np.testing.assert_allclose(y.numpy().std(1), 1, atol=1e-4)
+
+
+class Overflowing(nn.Module):
+    def __init__(self):
+        self.layer, self.least, self.total = nn.Linear(4, 2), rl.Variable(np.inf), rl.Variable(3e38)
+
+    def forward(self, x):
+        if self.training:
+            self.least.assign(self.least)
+            self.total.assign(self.total * 2)
+        return self.layer(x)
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.parametrize("jit", [True, False])
+@pytest.mark.parametrize(
+    "parts",
+    [
+        lambda: {"optimizer": optim.Adam(eps=0)},
+        lambda: {"optimizer": optim.SGD(lambda count: count / 0)},
+        lambda: {"optimizer": optim.AdamW(1e30, weight_decay=1e30)},
+        lambda: {"model": Overflowing()},
+    ],
+)
+def test_an_update_whose_result_is_not_finite_changes_nothing(parts, jit):
+    agent = DQNAgent.for_env("CartPole-v1", DQNConfig(jit=jit), seed=0, **parts())
+    before, batch = agent.clone(), random_batch(size=1)
+    with pytest.raises(rl.DivergenceError, match="not applied"):
+        agent.update(batch, before)
+    assert_same_state(agent, before)
+    if isinstance(agent.model, Overflowing):
+        agent.model.total.assign(1)
+        agent.update(batch, before)  # An infinity that was there before is no fault.
+    else:
+        with pytest.raises(rl.DivergenceError, match="not applied"):
+            agent.apply(agent.loss(batch, before).backward())
+        assert_same_state(agent, before)

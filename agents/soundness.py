@@ -1,0 +1,47 @@
+"""A change to an agent applies whole and finite, or not at all."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from rl_toolkit.agents.parts import AgentParts
+from rl_toolkit.autodiff.context import context
+from rl_toolkit.autodiff.indexing import ensure
+from rl_toolkit.autodiff.stateful import variables_in
+from rl_toolkit.autodiff.tensor import Tensor
+from rl_toolkit.autodiff.variable import Variable, version_of
+from rl_toolkit.errors import DivergenceError
+from rl_toolkit.nn import Parameter
+
+_NOT_FINITE = (
+    "This update would have left a weight, a statistic or the optimizer's state not finite, so it "
+    "was not applied. Lower `learning_rate`, and check the optimizer's `eps` and any schedule."
+)
+
+
+@contextmanager
+def all_or_nothing(agent: AgentParts) -> Iterator[None]:
+    """Compiled code writes no state before its last check. Eager code is undone."""
+    variables = variables_in(agent)
+    before = {x: (version_of(x), x.detach()) for x in variables.values()}
+
+    def changed(x: Variable) -> bool:
+        return version_of(x) != before[x][0]
+
+    try:
+        yield
+        for path, x in variables.items():
+            if changed(x) and x.dtype.kind == "f":
+                learned = isinstance(x, Parameter) or path.startswith("optimizer.")
+                _require_finite(x.detach(), None if learned else before[x][1])
+    except Exception:
+        for x in () if context.trace else filter(changed, before):
+            x.assign(before[x][1])
+        raise
+
+
+def _require_finite(new: Tensor, old: Tensor | None) -> None:
+    """A buffer may hold infinities on purpose, as a running minimum does at first."""
+    if old is None:
+        ensure((new * 0).sum() == 0, DivergenceError, _NOT_FINITE)
+    else:
+        ensure(new.isfinite() | (new == old), DivergenceError, _NOT_FINITE)
