@@ -2,7 +2,8 @@
 
 import numpy as np
 import pytest
-from helpers import Fixed
+from gymnasium import spaces
+from helpers import Fixed, Sampled
 
 import rl_toolkit as rl
 from rl_toolkit.agents import DQNAgent, DQNConfig, losses
@@ -54,10 +55,16 @@ def test_dueling_with_masks_and_a_dead_end(head, munchausen):
     config = DQNConfig(
         head=head, dueling=True, munchausen=munchausen, munchausen_alpha=0, net_arch=(8,)
     )
-    agent, obs = DQNAgent.for_env("CartPole-v1", config, seed=0), np.ones((1, 4), "float32")
-    q = agent.q_values(obs)
-    assert agent.act(obs, mask=q < q.max())[0] == q.argmin()
-    batch = rl.Batch(obs, [0], [2.0], obs, [True], next_mask=[[0, 0]])
+    env = Sampled(spaces.Box(0, 1, (4,)), spaces.Discrete(5))
+    agent, obs = DQNAgent.for_env(env, config, seed=0), np.ones((1, 4), "float32")
+    q = agent.q_values(obs)[0]
+    ranked = q.argsort()
+    assert agent.act(obs[0], mask=q < q.max()) == ranked[-2]
+    if not munchausen:  # A mask inside the advantages' mean would shift the value that is left.
+        going_on = rl.Batch(obs, [0], [0.0], obs, [False], next_mask=[q < q.max()])
+        error = agent.clone().update(going_on, agent).td_error
+        assert head == "implicit" or error == pytest.approx(0.99 * q[ranked[-2]] - q[0], abs=1e-5)
+    batch = rl.Batch(obs, [0], [2.0], obs, [False], next_mask=[[0] * 5])
     seen = []
     agent.loss_fn = lambda *arguments: seen.append(rl.agents.td_loss(*arguments)) or seen[0]
     assert agent.loss(batch, agent.clone()).backward().norm().isfinite()
