@@ -25,8 +25,8 @@ class DQNConfig(Settings):
         1,
         65_536,
     )
-    activation: Literal["relu", "tanh", "elu", "gelu", "silu", "leaky_relu"] = setting(
-        "relu", "The hidden layers' activation"
+    activation: Literal["relu", "tanh", "elu", "gelu", "silu", "leaky_relu", "gelu_exact"] = (
+        setting("relu", "The hidden layers' activation")
     )
     layer_norm: bool = setting(False, "LayerNorm in each hidden layer")
     conv_norm: bool = setting(False, "LayerNorm over the channels after each convolution")

@@ -7,13 +7,14 @@ from typing import Any
 
 import numpy as np
 
-from rl_toolkit import nn
+from rl_toolkit import nn, resources
 from rl_toolkit.agents.config import DQNConfig
 from rl_toolkit.agents.encoding import Encoded, InputShapes, is_large
 from rl_toolkit.agents.heads import head_of
 from rl_toolkit.autodiff.functions import concatenate
 from rl_toolkit.autodiff.tensor import Tensor, arange, tensor
 from rl_toolkit.errors import InputError
+from rl_toolkit.nn.activations import ExactGELU
 from rl_toolkit.nn.modes import inference
 from rl_toolkit.program.ir import Shape
 
@@ -22,6 +23,7 @@ ACTIVATIONS: dict[str, Callable[[], nn.Module]] = {
     "tanh": nn.Tanh,
     "elu": nn.ELU,
     "gelu": nn.GELU,
+    "gelu_exact": ExactGELU,
     "silu": nn.SiLU,
     "leaky_relu": nn.LeakyReLU,
 }
@@ -102,15 +104,18 @@ class _LinearLayers:
     """Makes a network's dense layers, and refuses one that would pass the limit on weights."""
 
     def __init__(self, config: DQNConfig, max_parameters: int) -> None:
-        self._config, self._left = config, max_parameters
+        self._config, self._limit, self._weights = config, max_parameters, 0
 
     def make(self, inputs: int, outputs: int, noisy: bool) -> nn.Module:
-        self._left -= inputs * outputs
-        if self._left < 0:
+        self._weights += inputs * outputs
+        if self._weights > self._limit:
             raise InputError(
                 f"A layer of {inputs:,} by {outputs:,} makes the network too large. Lower "
                 "`net_arch`."
             )
+        # Four bytes for each weight, and for each of the default optimizer's two moments.
+        what = f"A network with a layer of {inputs:,} by {outputs:,}"
+        resources.require_memory(12 * self._weights, what, "Lower `net_arch`.")
         if noisy:
             return nn.NoisyLinear(inputs, outputs, self._config.noisy_sigma)
         return nn.Linear(inputs, outputs)

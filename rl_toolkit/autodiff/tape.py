@@ -114,6 +114,12 @@ def sources(root: object) -> set[object]:
     return set(leaves).union(*(node.leaves for node in nodes if isinstance(node, Finished)))
 
 
+def bytes_saved(x: Any) -> int:
+    """By the operations that led to a tensor. An array that several of them saved counts once."""
+    nodes, _ = _walk([x._node])
+    return sum({id(data): data.nbytes for node in nodes for data in node.saved}.values())
+
+
 def history(roots: Sequence[Any]) -> tuple[list[Node], list[Any]]:
     """The nodes that led to `roots`, latest first, and the leaves that they started from."""
     nodes, leaves = _walk(roots)

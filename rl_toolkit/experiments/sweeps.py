@@ -6,11 +6,12 @@ import statistics
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import Future, as_completed
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from rl_toolkit import resources
 from rl_toolkit.envs.registry import qualified
 from rl_toolkit.errors import InputError, brief, require
 from rl_toolkit.experiments.worker import Job, LocalWorkers, work
@@ -24,6 +25,7 @@ from rl_toolkit.training import running
 from rl_toolkit.training.provenance import settings_begun_with
 from rl_toolkit.training.requests import blueprint
 
+_PROCESS_BYTES = 1e8  # Python, NumPy and LLVM.
 MAX_SEEDS = 10_000
 
 
@@ -76,19 +78,22 @@ def _as_begun(recipe: Recipe, folder: Path) -> Recipe:
     return recipe
 
 
+def _how_many(workers: int | None, runs: int, each: float) -> int:
+    """Local workers, for runs that need `each` bytes. By default, as many as fit."""
+    each += _PROCESS_BYTES
+    fitting = max(1, int(resources.memory() // each))
+    if workers is None:
+        return min(resources.processors(), fitting)
+    count = min(number("workers", workers, int, 1, 4096), runs)
+    what = f"A sweep with {count} runs of {each / 1e9:,.1f} GB at a time"
+    resources.require_memory(count * each, what, f"Lower `workers` to {fitting}.")
+    return count
+
+
 @contextmanager
-def _workers(
-    count: int | None, scheduler: str | None
-) -> Iterator[Callable[[Job], Future[Document]]]:
+def _workers(count: int, scheduler: str | None) -> Iterator[Callable[[Job], Future[Document]]]:
     if scheduler is None:
-        cores = (
-            len(os.sched_getaffinity(0))
-            if hasattr(os, "sched_getaffinity")
-            else os.cpu_count() or 1
-        )
-        with LocalWorkers(
-            cores if count is None else number("workers", count, int, 1, 4096)
-        ) as pool:
+        with LocalWorkers(count) as pool:
             yield lambda job: pool.submit(pool.work, job)
         return
     distributed = require("distributed", "dask", "A cluster")
@@ -129,9 +134,13 @@ def sweep(
         _variants(recipe, variants, keep),
         number("episodes", episodes, int, 1, 10**7),
     )
-    running.rehearse(recipe.replace(device="cpu"))  # What would fail every run is refused now.
+    each = running.rehearse(recipe.replace(device="cpu"))  # What would fail every run fails now.
+    for variant in recipes.values() if variants else ():
+        with suppress(Exception):  # That variant's runs will say what is wrong with it.
+            each = max(each, running.rehearse(variant.replace(device="cpu")))
+    count = 0 if scheduler else _how_many(workers, len(recipes) * len(listed), each)
 
-    with _workers(workers, scheduler) as submit:
+    with _workers(count, scheduler) as submit:
         folder = (new_folder(recipe) if out is None else Path(out)).absolute()
         scores: dict[str, dict[int, float]] = {name: {} for name in recipes}
         pending, failures = {}, {}

@@ -10,6 +10,8 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import redirect_stdout
 from pathlib import Path
 
+from threadpoolctl import threadpool_limits
+
 from rl_toolkit.errors import ToolkitError
 from rl_toolkit.runs.recipe import Recipe
 from rl_toolkit.storage.archive import Document
@@ -25,7 +27,9 @@ def work(job: Job) -> Document:
     sys.path += [entry for entry in job["path"] if entry not in sys.path]
     try:
         request = resolve(Recipe(**job["recipe"]), {}, resumed=Path(job["out"]))
-        result = perform(request, Options(out=job["out"], resume=True, episodes=job["episodes"]))
+        options = Options(out=job["out"], resume=True, episodes=job["episodes"])
+        with threadpool_limits(request.recipe.threads, "blas"):  # While scoring, too.
+            result = perform(request, options)
     except Exception as error:
         return {"error": str(error) if isinstance(error, ToolkitError) else traceback.format_exc()}
     if not result.trainer.finished:

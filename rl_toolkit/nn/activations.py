@@ -38,6 +38,20 @@ class GELU(Module):
         return 0.5 * x * (1 + (math.sqrt(2 / math.pi) * (x + 0.044715 * x**3)).tanh())
 
 
+class ExactGELU(Module):
+    """x times the normal distribution function, which is PyTorch's default form."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        # Abramowitz and Stegun's 26.2.17 gives the tail to within 7.5e-8.
+        positive = x > 0
+        t = 1 / (1 + 0.2316419 * where(positive, x, -x))
+        series = 0.319381530 + t * (
+            -0.356563782 + t * (1.781477937 + t * (-1.821255978 + t * 1.330274429))
+        )
+        tail = (-0.5 * x * x).exp() * t * series / math.sqrt(2 * math.pi)
+        return x * where(positive, 1 - tail, tail)
+
+
 class LeakyReLU(Module):
     def __init__(self, negative_slope: float = 0.01) -> None:
         self.negative_slope = negative_slope

@@ -14,3 +14,8 @@ class Mode(Enum):
 def inference(mode: Mode = Mode.EVAL) -> AbstractContextManager[None]:
     """Run modules in that mode, and record no derivatives."""
     return scope(mode=mode, grad_enabled=False)
+
+
+def differentiable_inference() -> AbstractContextManager[None]:
+    """Change no module's state, but record the tape that learning would."""
+    return scope(mode=Mode.EVAL, grad_enabled=True)

@@ -8,14 +8,14 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from rl_toolkit import resources
 from rl_toolkit.autodiff import trees
 from rl_toolkit.autodiff.indexing import take_rows
 from rl_toolkit.autodiff.stateful import Stateful
 from rl_toolkit.autodiff.tensor import Tensor, memory_of, where
 from rl_toolkit.autodiff.variable import Variable, unwritten_zeros
-from rl_toolkit.errors import InputError
 from rl_toolkit.program.ir import BOOL, DTYPES, FLOAT32, INT64, Array, Shape, Type
-from rl_toolkit.replay import memory, observations
+from rl_toolkit.replay import observations
 from rl_toolkit.replay.batch import Batch
 from rl_toolkit.replay.observations import FrameStore, store_for
 
@@ -70,12 +70,9 @@ class Table(Stateful):
         self.frame_stores = [x for x in self.stores if isinstance(x, FrameStore)]
         layout = self._layout()
         self.nbytes = extra_bytes + sum(x.size * x.dtype.itemsize for x in layout.values())
-        if self.nbytes > (limit := memory.limit()):
-            raise InputError(
-                f"Replay for {capacity:,} transitions needs {self.nbytes / 1e9:,.1f} GB, but this "
-                f"machine has {limit / 1e9:,.1f} GB. Lower `buffer_size` to well under "
-                f"{math.floor(capacity * limit / self.nbytes):,}."
-            )
+        fitting = math.floor(capacity * resources.memory() / self.nbytes)
+        remedy = f"Lower `buffer_size` to well under {fitting:,}."
+        resources.require_memory(self.nbytes, f"Replay for {capacity:,} transitions", remedy)
         self.columns = tuple((name, unwritten_zeros(*type_)) for name, type_ in layout.items())
         self.cursors = Variable([0, 0], INT64)
         """The number of the oldest transition that is still held, and of the next to come."""

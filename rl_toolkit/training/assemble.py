@@ -33,6 +33,7 @@ from rl_toolkit.training.exploration import (
     Strategy,
     VectorExplorer,
 )
+from rl_toolkit.training.footprint import footprint
 from rl_toolkit.training.learners.base import Learner
 from rl_toolkit.training.learners.replay import ReplayLearner
 from rl_toolkit.training.learners.rollouts import RolloutLearner
@@ -92,6 +93,8 @@ def assemble(
     agent.spec = replace(agent.spec, masked=masked, origin=origin)
 
     sampler = _sampler(now, config, config.stacked_frames or stack_size(env), replay_seed)
+    used = min(1, plan.steps / sampler.table.capacity)  # Rows take memory once they are written.
+    footprint(agent, config, used * sampler.table.nbytes).require(config)
     learner: Learner
     if config.q_lambda is None:
         learner, warm_up = ReplayLearner(agent, sampler, config, horizon), config.learning_starts

@@ -8,6 +8,8 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from rl_toolkit.agents.agent import DQNAgent
 from rl_toolkit.agents.building import OwnParts, build, fit
 from rl_toolkit.agents.config import ENCODER_SETTINGS, HEAD_SETTINGS, NETWORK_SETTINGS
@@ -17,12 +19,13 @@ from rl_toolkit.agents.networks import Features
 from rl_toolkit.agents.parts import LossFunction
 from rl_toolkit.agents.spec import Spec
 from rl_toolkit.envs import infos
-from rl_toolkit.envs.inspection import note_left_out
+from rl_toolkit.envs.inspection import note_left_out, stack_size
 from rl_toolkit.envs.kinds import EnvLike, SomeEnv
 from rl_toolkit.envs.making import opened, spaces_of
 from rl_toolkit.envs.normalizers import statistics_of
 from rl_toolkit.errors import InputError, counted
 from rl_toolkit.progress import shown
+from rl_toolkit.replay.table import RowFormat, Table
 from rl_toolkit.runs.config import asked_keys
 from rl_toolkit.runs.findings import Finding, findings_in
 from rl_toolkit.runs.folder import RunFolder
@@ -34,6 +37,7 @@ from rl_toolkit.training.callbacks import Callback
 from rl_toolkit.training.environments import Environments
 from rl_toolkit.training.evaluation import Evaluation, play
 from rl_toolkit.training.exploration import Rule
+from rl_toolkit.training.footprint import footprint
 from rl_toolkit.training.playing import Match
 from rl_toolkit.training.requests import Request, resolve
 from rl_toolkit.training.seeds import REPORT, derive_seeds
@@ -162,11 +166,19 @@ def perform(request: Request, options: Options) -> RunResult:
     return replace(result, findings=findings_in(evidence))
 
 
-def rehearse(recipe: Recipe) -> None:
-    """Raise what would keep every run of this recipe from starting."""
-    request = resolve(recipe, {})
+def rehearse(recipe: Recipe) -> float:
+    """Raise what would keep every run of this recipe from starting. Gives one run's least bytes."""
+    request, config = resolve(recipe, {}), recipe.train_config
     with opened(request.env) as env:
-        _make_agent(request, env)
+        agent = _make_agent(request, env)
+        space, actions = spaces_of(env)
+        form = RowFormat.like(space.outline, space.zeros(), np.zeros(actions.shape, int), None)
+        rows = min(
+            recipe.steps, config.buffer_size if config.q_lambda is None else config.train_freq
+        )
+        replay = Table(form, rows, config.stacked_frames or stack_size(env)).nbytes
+    (needs := footprint(agent, config, replay)).require(config)
+    return sum(needs)
 
 
 def _make_agent(request: Request, env: SomeEnv) -> DQNAgent:

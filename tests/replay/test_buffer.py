@@ -108,7 +108,7 @@ def test_each_frame_is_stored_once_in_its_own_dtype(dtype):
 
 
 def test_the_size_of_atari_replay_is_known_first(monkeypatch):
-    monkeypatch.setattr("rl_toolkit.replay.memory.limit", lambda: 10**9)
+    monkeypatch.setattr("rl_toolkit.resources.memory", lambda: 10**9)
     stack = np.zeros((4, 84, 84), "uint8")
     tracemalloc.start()
     with pytest.raises(rl.InputError, match=r"needs 7\.[1-4] GB.*buffer_size"):

@@ -4,7 +4,6 @@ import gymnasium as gym
 import numpy as np
 import pytest
 from helpers import Counting, Masked, assert_same_state, quick_trainer, small_recipe, trained
-from threadpoolctl import threadpool_info
 
 import rl_toolkit as rl
 from rl_toolkit import nn
@@ -76,11 +75,6 @@ def test_callbacks_log_and_stop():
     class Watcher(rl.Callback):
         def on_update(self, trainer, result):
             trainer.log("=spread", result.td_error.std())
-            assert {
-                x["num_threads"]
-                for x in threadpool_info()
-                if x["user_api"] == "blas" and "numpy" in x["filepath"]
-            } <= {1}
             if trainer.step == 100:
                 trainer.stop()
 
