@@ -56,6 +56,9 @@ class SavedAgent:
             own = self._completed(own)
             agent = build(DQNAgent, self.spec, self.config, own, seed=0, max_parameters=size)
             agent.load_state_dict(self.state)
+            for path, parameter in agent.model.named_parameters():
+                if f"model.{path}" in self._document.get("frozen", ()):
+                    parameter.requires_grad = False
             description.restore(agent.optimizer, optimizer)
         if optimizer["schedule"] and description.schedule_of(agent.optimizer) is None:
             agent.optimizer.lr = optimizer["lr"]

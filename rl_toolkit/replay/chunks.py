@@ -45,10 +45,12 @@ class StoredReplay:
         self._chunks: list[Document] = []
 
     def state(self) -> Document:
-        """Write the entries that earlier chunks lack, and give all the rest."""
+        """Write the entries that earlier chunks lack, or all if one is gone. Give the rest."""
         chunks = []
         for name, ring in _rings(self._table).items():
             kept = [x for x in self._chunks if x["ring"] == name and x["stop"] > ring.live.start]
+            if not all(path.is_file() for path in files_of({"chunks": kept}, self._folder)):
+                kept = []
             start = max([ring.live.start, *(x["stop"] for x in kept)])
             chunks += [*kept, *self._write(name, ring, start)]
         self._chunks = chunks

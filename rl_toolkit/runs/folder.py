@@ -18,8 +18,7 @@ from rl_toolkit.storage.archive import Document
 from rl_toolkit.storage.atomic import PathLike
 
 RECIPE_FILE, METRICS_FILE, LAST_FILE = "recipe.toml", "metrics.csv", "last.safetensors"
-# How checkpoints, chunks and unfinished writes, ours and those of safetensors, are named.
-_OURS = ("0", "rows-", "frames", ".partial-", ".tmp")
+_UNFINISHED = (".partial-*", ".tmp" + "[0-9A-Za-z]" * 6)  # Ours, and those of safetensors.
 _log = logging.getLogger("rl_toolkit")
 
 
@@ -68,7 +67,7 @@ class RunFolder:
             self._lock.release()
 
     def check_unchanged(self) -> None:
-        if self._listed() != self._seen:
+        if not set(self._listed()) <= set(self._seen):
             raise InputError(
                 f"Another trainer has written to '{self.path}'. Make a new one with resume=True."
             )
@@ -115,16 +114,17 @@ class RunFolder:
         archive.write(path, "checkpoint", state)
         before, self._kept = self._kept, [path, *files_of(state["replay"], self.replay)]
         needed = {*before, *self._kept}
-        partial = [*self.path.glob(".partial-*"), *self.path.glob("tensorboard/.partial-*")]
-        for old in (
-            *self._listed(),
-            *self.replay.glob("*"),
-            *self._checkpoints.glob(".*"),
-            *partial,
-        ):
-            if old.is_file() and old not in needed and old.name.startswith(_OURS):
+        for old in (*self._listed(), *self.replay.glob("rows-*"), *self.replay.glob("frames*")):
+            if old.is_file() and old not in needed:
                 old.unlink(missing_ok=True)
         self._seen = self._listed()
+
+    def remove_unfinished(self) -> None:
+        """Those writes that a killed run left. Only the holder of the lock may call this."""
+        folders = self.path, self._checkpoints, self.replay, self.path / "tensorboard"
+        for folder, pattern in itertools.product(folders, _UNFINISHED):
+            for old in filter(Path.is_file, folder.glob(pattern)):
+                old.unlink(missing_ok=True)
 
 
 def new_folder(recipe: Recipe, parent: PathLike = "runs") -> Path:

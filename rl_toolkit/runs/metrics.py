@@ -6,7 +6,6 @@ import time
 from pathlib import Path
 
 from rl_toolkit.errors import FileError, require
-from rl_toolkit.storage.atomic import replacing
 
 Row = dict[str, float]
 COLUMNS = (
@@ -59,21 +58,33 @@ def require_tensorboard() -> None:
     require("tensorboard.compat.proto.event_pb2", "tensorboard", "`tensorboard`")
 
 
-def write_events(folder: Path, rows: list[Row]) -> None:
-    """One file per stretch of rows, named by its first step, so a resumed run repeats none."""
-    from tensorboard.compat.proto.event_pb2 import Event
-    from tensorboard.compat.proto.summary_pb2 import Summary
-    from tensorboard.summary.writer.record_writer import RecordWriter
+class EventFile:
+    """One for each start of a run. It takes the place of earlier ones, so no row is repeated."""
 
-    name = f"events.out.tfevents.{int(rows[0]['step']):012}.rl-toolkit"
-    with replacing(folder / name) as partial, partial.open("wb") as file:
-        writer, now = RecordWriter(file), time.time()
-        writer.write(Event(wall_time=now, file_version="brain.Event:2").SerializeToString())
-        for row in rows:
+    def __init__(self, folder: Path) -> None:
+        # A TensorBoard that is already open moves on only to a file whose name sorts later.
+        self._path = folder / f"events.out.tfevents.{time.time_ns()}.rl-toolkit"
+        self._written = 0
+
+    def write(self, history: list[Row]) -> None:
+        """Append the rows that it lacks."""
+        from tensorboard.compat.proto.event_pb2 import Event
+        from tensorboard.compat.proto.summary_pb2 import Summary
+        from tensorboard.summary.writer.record_writer import RecordWriter
+
+        now, events = time.time(), []
+        if not self._path.exists():
+            self._path.parent.mkdir(parents=True, exist_ok=True)
+            for old in self._path.parent.glob("events.out.tfevents.*.rl-toolkit"):
+                old.unlink()
+            self._written, events = 0, [Event(wall_time=now, file_version="brain.Event:2")]
+        for row in history[self._written :]:
             values = [Summary.Value(tag=k, simple_value=v) for k, v in row.items() if k != "step"]
-            when = now - rows[-1]["seconds"] + row["seconds"]
-            writer.write(
-                Event(
-                    wall_time=when, step=int(row["step"]), summary=Summary(value=values)
-                ).SerializeToString()
+            when = now - history[-1]["seconds"] + row["seconds"]
+            events.append(
+                Event(wall_time=when, step=int(row["step"]), summary=Summary(value=values))
             )
+        with self._path.open("ab") as file:
+            for event in events:
+                RecordWriter(file).write(event.SerializeToString())
+        self._written = len(history)

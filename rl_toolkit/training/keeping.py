@@ -3,7 +3,9 @@
 import logging
 
 from rl_toolkit.agents.agent import DQNAgent
-from rl_toolkit.agents.files import AGENT_FILE
+from rl_toolkit.agents.files import AGENT_FILE, frozen_paths
+from rl_toolkit.autodiff.stateful import parts_in
+from rl_toolkit.nn import Module, Parameter
 from rl_toolkit.optim import description
 from rl_toolkit.replay.chunks import StoredReplay
 from rl_toolkit.runs import metrics
@@ -13,12 +15,35 @@ from rl_toolkit.runs.machine import Machine
 from rl_toolkit.storage.archive import Document
 from rl_toolkit.storage.atomic import as_bytes, write_text
 from rl_toolkit.training.assemble import Parts
+from rl_toolkit.training.own_code import OwnCode
 from rl_toolkit.training.provenance import Provenance
 
 
 class _Weights:
     def __init__(self, agent: DQNAgent) -> None:
         self.state, self.load = agent.state_dict, agent.load_state_dict
+
+
+class _Trainable:
+    """Which parameters are frozen, and which modules are in eval mode."""
+
+    def __init__(self, agent: DQNAgent) -> None:
+        self._agent = agent
+
+    def state(self) -> Document:
+        resting = [
+            x for x, part in parts_in(self._agent) if isinstance(part, Module) and not part.training
+        ]
+        return {"frozen": frozen_paths(self._agent), "resting": resting}
+
+    def load(self, state: Document | None) -> None:
+        if state is None:
+            return
+        for path, part in parts_in(self._agent):
+            if isinstance(part, Parameter):
+                part.requires_grad = path not in state["frozen"]
+            elif isinstance(part, Module):
+                part.training = path not in state["resting"]
 
 
 class _OptimizerSettings:
@@ -36,7 +61,7 @@ class Keeper:
     def __init__(self, folder: RunFolder, parts: Parts) -> None:
         self.folder, self._parts = folder, parts
         self._provenance = Provenance(parts, folder.path)
-        self._published = 0  # How many rows TensorBoard has been given.
+        self._events = metrics.EventFile(folder.path / "tensorboard")
         named: dict[str, Part] = {
             "settings": self._provenance,
             "machine": Machine(parts.agent),
@@ -44,6 +69,8 @@ class Keeper:
             "collector": parts.source,
             "agent": _Weights(parts.agent),
             "optimizer": _OptimizerSettings(parts.agent),
+            "trainable": _Trainable(parts.agent),
+            "code": OwnCode(parts.agent, parts.explorer.strategy.rule),
             "learner": parts.learner,
             "monitor": parts.monitor,
             "selector": parts.selector,
@@ -57,6 +84,7 @@ class Keeper:
         """Go back to the latest checkpoint, or start the folder if there is none."""
         with self.folder.locked():
             self.folder.claim(resume)
+            self.folder.remove_unfinished()
             notices = self.checkpoints.restore()
             if notices is None:
                 self._write_recipe()
@@ -84,11 +112,6 @@ class Keeper:
         (kept or parts.agent).save(path / AGENT_FILE)
         parts.agent.save(path / LAST_FILE)
         self._write_recipe()
-        if config.tensorboard and history[self._published :]:
-            events = path / "tensorboard"
-            stale = [] if self._published else list(events.glob("events.out.tfevents.*.rl-toolkit"))
-            for old in stale:
-                old.unlink()
-            metrics.write_events(events, history[self._published :])
-            self._published = len(history)
+        if config.tensorboard and history:
+            self._events.write(history)
         write_text(path / METRICS_FILE, metrics.as_csv(history))
