@@ -1,6 +1,8 @@
 """Frozen settings that accept values as people type them, and explain what they refuse."""
 
 import dataclasses
+import importlib
+import itertools
 import math
 import numbers
 import re
@@ -15,8 +17,37 @@ from rl_toolkit.errors import InputError, brief, suggestion
 Field = dataclasses.Field[Any]
 MAX_COUNT = 10**12
 _NUMBER = re.compile(r"[+-]?(\d+(_\d+)*\.?(\d+(_\d+)*)?|\.\d+)(e[+-]?\d{1,3})?", re.ASCII)
+_THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2}(\.\d{3})+", re.ASCII)
+_ZERO_GROUP = re.compile(r"\d,0\d", re.ASCII)
+# By name, since they lie in higher layers, and may not have been imported.
+_KINDS = (
+    ("rl_toolkit.agents.config", "DQNConfig"),
+    ("rl_toolkit.runs.config", "TrainConfig"),
+    ("rl_toolkit.runs.fields", "RunConfig"),
+)
 _TRUTHS = {"true": True, "yes": True, "on": True, "1": True}
 _TRUTHS |= {"false": False, "no": False, "off": False, "0": False}
+
+
+class Dotted(float):
+    """A number that a file gave as in 100.000. As a count, it is ambiguous."""
+
+
+def read_float(text: str) -> float:
+    return Dotted(text) if _THOUSANDS.fullmatch(text) else float(text)
+
+
+def refuse_zero_group(what: str, text: str) -> None:
+    """In 0,001 or 1,024, the comma is hardly meant to separate two numbers."""
+    if _ZERO_GROUP.search(text):
+        raise _ambiguous(what, text)
+
+
+def _ambiguous(what: str, text: str) -> InputError:
+    return InputError(
+        f"{what} is {brief(text)}, which is ambiguous. Write decimals with a point, as in 0.99, "
+        "and thousands as 100000, 100_000 or 1e5."
+    )
 
 
 def setting(
@@ -37,6 +68,7 @@ class Settings:
     def __new__(cls, *unnamed: object, **given: object) -> Self:
         if unnamed:
             raise TypeError(f"{cls.__name__} takes its settings by name.")
+        _refuse_misplaced([name for name in given if name not in fields_of(cls)], cls)
         refuse_unknown(given, fields_of(cls))
         return super().__new__(cls)
 
@@ -52,6 +84,13 @@ def fields_of(kind: Any) -> dict[str, Field]:
 def differences(old: Settings, new: Settings) -> list[str]:
     """The names of the settings whose values differ."""
     return [name for name, value in vars(new).items() if value != getattr(old, name)]
+
+
+def _refuse_misplaced(names: Iterable[str], kind: type) -> None:
+    for name, (module, other) in itertools.product(names, _KINDS):
+        if name in fields_of(getattr(importlib.import_module(module), other)):
+            owner = "a Recipe, or of `rl.run`" if other == "RunConfig" else other
+            raise InputError(f"`{name}` is a setting of {owner}, not of {kind.__name__}.")
 
 
 def refuse_unknown(given: Iterable[str], known: Iterable[str]) -> None:
@@ -91,6 +130,7 @@ def parse(field: Field, value: object) -> Any:
     if typing.get_origin(kind) is tuple:
         items = value if isinstance(value, list | tuple) else [value]
         if text is not None:
+            refuse_zero_group(f"`{name}`", text)
             items = text.strip("[]()").replace(",", " ").split()
         if len(items) > 32:
             raise InputError(f"`{name}` takes at most 32 numbers, not {len(items)}.")
@@ -134,13 +174,13 @@ def number(
 ) -> Any:
     """`value` as an int or float within a range. `1e5`, `100_000` and quoted numbers count."""
     found: Any = value
+    if kind is int and isinstance(value, Dotted):
+        raise _ambiguous(f"`{name}`", f"{value:.3f}")
     if isinstance(value, str):
         text = value.strip().lower().replace("\N{MINUS SIGN}", "-")
-        if re.fullmatch(r"[+-]?\d+([,' ]\d+)+(\.\d+)?", text[:100]):
-            raise InputError(
-                f"`{name}` is {brief(value)}, which is ambiguous. Write decimals with a point, "
-                "as in 0.99, and thousands as 100000, 100_000 or 1e5."
-            )
+        grouped = re.fullmatch(r"[+-]?\d+([,' ]\d+)+(\.\d+)?", text[:100])
+        if grouped or (kind is int and _THOUSANDS.fullmatch(text[:100])):
+            raise _ambiguous(f"`{name}`", value)
         found = Decimal(text) if len(text) <= 100 and _NUMBER.fullmatch(text) else None
     numeric: bool = isinstance(found, numbers.Real | Decimal) and not isinstance(found, bool)
     if not numeric or found != found:

@@ -3,12 +3,14 @@
 import json
 import re
 import tomllib
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import yaml
 
 from rl_toolkit.errors import InputError, brief
+from rl_toolkit.settings import read_float, refuse_zero_group
 from rl_toolkit.storage.archive import Document
 
 MAX_BYTES = 256_000
@@ -46,6 +48,11 @@ class _Loader(yaml.SafeLoader):
             raise ValueError(_TOO_DEEP)
         node = super().compose_node(parent, index)
         self._depth -= 1
+        mark = node.start_mark
+        if isinstance(node, yaml.ScalarNode) and not node.style and mark.buffer:
+            before = re.search(r"[\d.]*\d,$", mark.buffer[max(0, mark.pointer - 20) : mark.pointer])
+            if before:
+                refuse_zero_group(f"The number on line {mark.line + 1}", before[0] + node.value)
         return node
 
     def flatten_mapping(self, node: Any) -> None:
@@ -59,8 +66,29 @@ class _Loader(yaml.SafeLoader):
         # YAML 1.1 would read 010 as octal 8, and 1:30 as 90.
         return int(node.value) if re.fullmatch(r"[+-]?\d[\d_]*", node.value) else node.value
 
+    def real(self, node: yaml.ScalarNode) -> float:
+        with suppress(ValueError):
+            return read_float(node.value)
+        return self.construct_yaml_float(node)
+
+    def listed(self, node: yaml.SequenceNode) -> list[object]:
+        return self.construct_sequence(node, deep=True)
+
+    def ordered(self, node: yaml.SequenceNode) -> dict[str, object]:
+        """An OrderedDict, as in the config.yml that RL Zoo writes. Nothing is called."""
+        try:
+            (pairs,) = self.construct_sequence(node, deep=True)
+            return _unique([(str(key), value) for key, value in pairs])
+        except TypeError:
+            raise ValueError("an OrderedDict must list pairs") from None
+
 
 _Loader.add_constructor("tag:yaml.org,2002:int", _Loader.integer)
+_Loader.add_constructor("tag:yaml.org,2002:float", _Loader.real)
+_Loader.add_constructor("tag:yaml.org,2002:python/tuple", _Loader.listed)
+_Loader.add_constructor(
+    "tag:yaml.org,2002:python/object/apply:collections.OrderedDict", _Loader.ordered
+)
 _Loader.add_implicit_resolver(
     "tag:yaml.org,2002:float",
     re.compile(r"[+-]?(\d+\.?\d*|\.\d+)[eE][+-]?\d+$"),
@@ -93,9 +121,9 @@ def parse(text: str, form: str = ".yaml") -> Any:
             # tomllib takes quadratic time over a long dotted key.
             if _LONG_KEY.search(_TOML_TEXT.sub("x", text)):
                 raise ValueError(_TOO_DEEP)
-            data = tomllib.loads(text)
+            data = tomllib.loads(text, parse_float=read_float)
         elif form == ".json":
-            data = json.loads(text, object_pairs_hook=_unique)
+            data = json.loads(text, object_pairs_hook=_unique, parse_float=read_float)
         else:
             data = yaml.load(text, _Loader)
     except RecursionError:
@@ -105,7 +133,7 @@ def parse(text: str, form: str = ".yaml") -> Any:
         lines = text.splitlines() or [""]
         at = re.findall(r"line (\d+)", message)
         line = lines[min(int(at[-1]) if at else len(lines), len(lines)) - 1].strip()
-        has_comma = re.search(r"[=:]\s*\d+,\d", line)
+        has_comma = re.search(r"[=:]\s*\d+,\d|\d,0\d", line)
         hint = " Write decimals with a point, and no thousands separator." if has_comma else ""
         raise ValueError(f"{message[:300]}: {brief(line)}.{hint}".rstrip(".")) from None
     check_plain(data)
@@ -127,5 +155,5 @@ def read(path: Path) -> Document:
     except OSError as error:
         raise InputError(f"Cannot read '{path}': {error.strerror}.") from error
     except ValueError as error:
-        raise InputError(f"Cannot read '{path}': {error}.") from error
+        raise InputError(f"Cannot read '{path}': {str(error).rstrip('.')}.") from error
     return data

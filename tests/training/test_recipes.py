@@ -166,3 +166,44 @@ def test_zoos_own_files(algo):
     assert [(x.algo, x.steps) for x in recipes] == [
         (algo, n) for n in (50_000, 120_000, 100_000, 100_000, 10**7)
     ]
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("a.toml", "steps = 100.000"),
+        ("a.yaml", "steps: 100.000"),
+        ("a.yaml", "steps: '1.000.000'"),
+        ("a.json", '{"buffer_size": 50.000}'),
+        ("a.yaml", "net_arch: [1,024]"),
+        ("a.yaml", "net_arch: 1,024"),
+        ("a.toml", "net_arch = [1.000]"),
+        ("a.yaml", "env_kwargs: {rate: 0,05}"),
+    ],
+)
+def test_an_ambiguous_separator_is_refused_wherever_it_stands(name, text):
+    Path(name).write_text(text)
+    with pytest.raises(rl.InputError, match="ambiguous"):
+        rl.Recipe.load(name)
+
+
+def test_clear_separators_are_not():
+    Path("a.yaml").write_text(
+        "{tau: 1.000, steps: 100.0, net_arch: [256,256], env_kwargs: {x: [1,0,0.5]}}"
+    )
+    recipe = rl.Recipe.load("a.yaml")
+    assert (recipe.tau, recipe.steps, recipe.net_arch) == (1, 100, (256, 256))
+    assert rl.Recipe(net_arch="256,256").net_arch == (256, 256)
+
+
+@pytest.mark.parametrize(
+    ("kind", "name", "owner"),
+    [
+        (rl.TrainConfig, "learning_rate", "DQNConfig"),
+        (rl.agents.DQNConfig, "batch_size", "TrainConfig"),
+        (rl.TrainConfig, "steps", "a Recipe"),
+    ],
+)
+def test_a_setting_of_the_other_config_is_called_that(kind, name, owner):
+    with pytest.raises(rl.InputError, match=f"`{name}` is a setting of {owner}"):
+        kind(**{name: 1})
