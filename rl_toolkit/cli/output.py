@@ -27,7 +27,9 @@ def _finite(value: object) -> object:
 
 
 def report(text: str, data: dict[str, object], as_json: bool) -> None:
-    print(json.dumps(_finite(data), default=str) if as_json else inert(text))
+    line = json.dumps(_finite(data), default=str) if as_json else inert(text)
+    encoding = sys.stdout.encoding or "utf-8"
+    print(line.encode(encoding, "backslashreplace").decode(encoding))
 
 
 class Notices(logging.Handler):
