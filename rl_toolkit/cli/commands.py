@@ -19,7 +19,7 @@ from rl_toolkit.runs.config import asked_keys
 from rl_toolkit.runs.findings import Finding
 from rl_toolkit.runs.folder import RECIPE_FILE, new_folder
 from rl_toolkit.runs.recipe import Recipe, clean, unfitted_auto
-from rl_toolkit.settings import number
+from rl_toolkit.settings import number, refuse_zero_group
 from rl_toolkit.storage.archive import Document
 from rl_toolkit.training import running, saved, video
 from rl_toolkit.training.evaluation import Evaluation
@@ -203,6 +203,7 @@ def _sweep(args: Namespace) -> Result:
         if name in variants or not all("=" in pair for pair in pairs):
             raise InputError("Write --variant NAME SETTING=VALUE ..., with a new name each time.")
         variants[name] = dict(pair.split("=", 1) for pair in pairs)
+    refuse_zero_group("--seeds", " ".join(args.seeds))
     listed = ",".join(args.seeds)
     seeds: Any = [x for x in listed.split(",") if x] if "," in listed else listed
 
@@ -252,7 +253,7 @@ def _plot(args: Namespace) -> Result:
 
 def _import(args: Namespace) -> Result:
     _refuse_overwrite(args.path, args.out)
-    rl.import_sb3(args.path, env=args.env).save(args.out)
+    rl.import_sb3(args.path, args.env, obs_mean=args.obs_mean, obs_var=args.obs_var).save(args.out)
     return f"Wrote {args.out}", {"out": args.out}
 
 

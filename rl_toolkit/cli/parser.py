@@ -2,6 +2,7 @@
 
 import argparse
 import functools
+import json
 import typing
 from collections.abc import Sequence
 from typing import Any, NoReturn
@@ -146,7 +147,9 @@ def build() -> Parser:
         metavar=("NAME", "SETTING=VALUE"),
         help="A named set of changes; repeat for more",
     )
-    sweep.add_argument("--workers", metavar="N", help="Processes; by default one per core")
+    sweep.add_argument(
+        "--workers", metavar="N", help="Processes; by default one per core, within quota and memory"
+    )
     sweep.add_argument("--scheduler", metavar="ADDRESS", help="Run on this Dask cluster")
 
     tune = training("tune", "Search for good settings with Optuna")
@@ -167,6 +170,9 @@ def build() -> Parser:
     convert.add_argument("path", metavar="MODEL.zip")
     convert.add_argument("--out", required=True, metavar="FILE", help="The agent file to write")
     convert.add_argument("--env", help="The id to record, so that `eval` needs none")
+    for name in "mean", "var":
+        text = f"VecNormalize's obs_rms.{name}, as a list: '[0.1, -2]'"
+        convert.add_argument(f"--obs-{name}", type=json.loads, metavar="LIST", help=text)
 
     export = command("export", "Write an agent's policy as ONNX")
     export.add_argument("path", metavar="PATH", help="A run folder or an agent file")

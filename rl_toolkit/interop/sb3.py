@@ -6,9 +6,11 @@ import re
 import zipfile
 import zlib
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from rl_toolkit.agents.agent import DQNAgent
 from rl_toolkit.agents.building import build, fit
@@ -18,8 +20,9 @@ from rl_toolkit.envs.actions import actions_of
 from rl_toolkit.envs.making import opened, spaces_of
 from rl_toolkit.envs.spaces import Space, Spaces
 from rl_toolkit.errors import FileError, InputError, brief
+from rl_toolkit.interop import vec_normalize
 from rl_toolkit.interop.torch_files import member, read_state_dict
-from rl_toolkit.program.ir import Array
+from rl_toolkit.program.ir import DTYPES, Array
 from rl_toolkit.runs.zoo import ACTIVATIONS
 from rl_toolkit.storage.archive import Document
 from rl_toolkit.storage.atomic import PathLike
@@ -39,12 +42,21 @@ _UNDERSTOOD = (
 _NATURE = [f"features_extractor.{layer}" for layer in ("cnn.0", "cnn.2", "cnn.4", "linear.0")]
 
 
-def import_sb3(path: PathLike, env: str | None = None) -> DQNAgent:
+def import_sb3(
+    path: PathLike,
+    env: str | None = None,
+    *,
+    obs_mean: ArrayLike | None = None,
+    obs_var: ArrayLike | None = None,
+) -> DQNAgent:
     """The agent in an SB3 zip, with a new optimizer.
 
     `env` is the id to check it against and to record. It is needed for images with their channels
-    last, which SB3 turns before it notes their shape.
+    last, which SB3 turns before it notes their shape. A model that was trained under VecNormalize
+    needs that wrapper's `obs_rms.mean` and `obs_rms.var`.
     """
+    if (obs_mean is None) != (obs_var is None):
+        raise InputError("Give both `obs_mean` and `obs_var`, or neither.")
     spaces = None
     if env is not None:
         with opened(env) as made:
@@ -52,13 +64,22 @@ def import_sb3(path: PathLike, env: str | None = None) -> DQNAgent:
     try:
         with zipfile.ZipFile(path) as archive:
             data = json.loads(member(archive, "data", 1 << 27))
+            if "policy_class" not in data and (
+                "policy" in data or "parameters" in archive.namelist()
+            ):
+                raise ValueError(
+                    "it comes from the older Stable Baselines, for TensorFlow, and only models of "
+                    "Stable-Baselines3 are converted"
+                )
             module = data["policy_class"]["__module__"]
             if module not in _NETWORKS:
                 raise ValueError(
                     f"its policy comes from {brief(module)}, and only DQN and QR-DQN are converted"
                 )
             weights = read_state_dict(member(archive, "policy.pth"), _NETWORKS[module] + ".")
-            agent = _convert(data, _NETWORKS[module], weights, spaces)
+            agent = _convert(data, _NETWORKS[module], weights, spaces, obs_mean is not None)
+            if obs_mean is not None and obs_var is not None:
+                vec_normalize.adopt(agent, obs_mean, obs_var, max(1, data.get("num_timesteps", 1)))
     except OSError as error:
         raise FileError(f"Cannot read '{path}': {error.strerror}.") from error
     except (ValueError, InputError) as error:
@@ -75,6 +96,7 @@ def import_sb3(path: PathLike, env: str | None = None) -> DQNAgent:
         raise FileError(
             f"'{path}' is damaged, or not an SB3 model ({brief(error, 200)})."
         ) from error
+    vec_normalize.warn_of_what_is_missing(Path(path), data, obs_mean is not None)
     agent.spec = replace(agent.spec, origin={"env": env} if env else {})
     return agent
 
@@ -83,18 +105,26 @@ def _numbers(text: object) -> tuple[int, ...]:
     return tuple(int(x) for x in re.findall(r"(?<![\w.])-?\d+", str(text)))
 
 
-def _space(described: Document) -> Space:
+def _space(described: Document, real: Space | None) -> Space:
+    """`real` is the environment's, if one was named."""
     kind = described[":type:"].rstrip("'>").rpartition(".")[2]
     shape = _numbers(described.get("_shape", described.get("shape")))
     if kind == "Box":
         bounds = [set(_numbers(described.get(side))) for side in ("low", "high")]
-        dtype = np.dtype(described["dtype"]).name
+        given = np.dtype(described["dtype"])
+        dtype = given.name if given in DTYPES else "float32"
         return Space("box", shape, dtype, pixels=dtype == "uint8" and bounds == [{0}, {255}])
     if kind == "MultiBinary":
         return Space("binary", shape, "int8")
     if kind not in ("Discrete", "MultiDiscrete"):
         raise ValueError(f"it has a {kind} space, which is not converted")
     sizes = _numbers(described["n" if kind == "Discrete" else "nvec"])
+    if len(sizes) < math.prod(shape):  # NumPy prints only the ends of a long array.
+        if real is None or real.shape != shape or real.kind != "discrete":
+            raise ValueError(
+                "it lists only some sizes of a long MultiDiscrete space. Name the `env`"
+            )
+        sizes = real.sizes
     if any(_numbers(described.get("start", 0))):
         raise ValueError(f"its {kind} space does not start at 0, which SB3 itself misreads")
     return Space("discrete", shape, "int64", sizes, (0,) * len(sizes))
@@ -121,11 +151,12 @@ def _activation(kwargs: Document) -> Any:
 
 
 def _convert(
-    data: Document, net: str, weights: dict[str, Array], spaces: Spaces | None
+    data: Document, net: str, weights: dict[str, Array], spaces: Spaces | None, normalized: bool
 ) -> DQNAgent:
     kwargs = data["policy_kwargs"]
     activation = _activation(kwargs)
-    observations, actions = _space(data["observation_space"]), _space(data["action_space"])
+    observations = _space(data["observation_space"], spaces.observations if spaces else None)
+    actions = _space(data["action_space"], spaces.actions if spaces else None)
     shape, n_actions = observations.shape, actions_of(actions, False).n
     # SB3 moves an image's channels to the front before it notes the shape.
     real_shape = spaces.observations.shape if spaces else shape
@@ -169,6 +200,7 @@ def _convert(
         max_grad_norm=data.get("max_grad_norm"),
         learning_rate=rate if isinstance(rate := data.get("learning_rate"), float) else 1e-4,
         double=False,
+        normalize_obs=normalized and not observations.pixels,
     )
     spec = Spec(Spaces(observations, actions), network="built-in")
     size = sum(x.size for x in weights.values())

@@ -44,7 +44,7 @@ def _nested(name: str, value: object) -> object:
         value = documents.parse(value[: documents.MAX_BYTES]) if isinstance(value, str) else value
         documents.check_plain(value)
     except ValueError as error:
-        raise InputError(f"Cannot read `{name}`: {error}.") from error
+        raise InputError(f"Cannot read `{name}`: {str(error).rstrip('.')}.") from error
     value = json.loads(json.dumps(value))
     if name == "wrappers":
         entries = value or []
@@ -143,7 +143,7 @@ class Recipe:
         data, changes = documents.read(file), clean(changes)
         try:
             if zoo.recognises(data):
-                data = zoo.translate(data, file.stem, changes)
+                data = zoo.translate(data, file, changes)
             return cls(**clean(data) | changes)
         except InputError as error:
             raise InputError(f"In '{file}': {error}") from error

@@ -2,6 +2,7 @@
 
 import ast
 import logging
+from pathlib import Path
 from typing import Any
 
 from rl_toolkit.envs.blueprints import arcade_of
@@ -40,6 +41,7 @@ ACTIVATIONS = {
     "ReLU": "relu",
     "Tanh": "tanh",
     "ELU": "elu",
+    "GELU": "gelu_exact",
     "SiLU": "silu",
     "LeakyReLU": "leaky_relu",
 }
@@ -47,8 +49,29 @@ _NO_EFFECT = ("policy", "optimize_memory_usage")
 _ATARI_WRAPPER = ["stable_baselines3.common.atari_wrappers.AtariWrapper"]
 
 
+def _is_entry(data: object) -> bool:
+    return isinstance(data, dict) and ("n_timesteps" in data or "policy" in data)
+
+
 def recognises(data: Document) -> bool:
-    return any(isinstance(x, dict) and ("n_timesteps" in x or "policy" in x) for x in data.values())
+    """A file of many environments, or the config.yml of one trained agent."""
+    return _is_entry(data) or any(map(_is_entry, data.values()))
+
+
+def _entry_for(env: str, data: Document) -> Document:
+    if _is_entry(data):
+        return data
+    bare = env.rpartition(":")[2]
+    same = [key for key in data if str(key).rpartition(":")[2] == bare]
+    keys = [env, *same, *(["atari"] if arcade_of(env) == "ALE" else []), "default"]
+    key = next((key for key in keys if key in data), None)
+    if key is None or not isinstance(data[key], dict):
+        raise InputError(f"There is no entry for {brief(env)}, and no default one.")
+    if key == "default":
+        logging.getLogger("rl_toolkit").warning(
+            "RL Zoo's file has no entry for %s; using its default one.", brief(env)
+        )
+    return dict(data[key])
 
 
 def _literal(node: ast.expr) -> Any:
@@ -79,19 +102,14 @@ def _policy_settings(kwargs: Any) -> Document:
     return settings
 
 
-def translate(data: Document, file_name: str, changes: Document) -> Document:
+def translate(data: Document, file: Path, changes: Document) -> Document:
     if not (env := changes.get("env")):
-        raise InputError(
-            "This is an RL Zoo file, with many environments. Name the one to train on."
-        )
-    atari = arcade_of(env) == "ALE"
-    keys = (env, "atari", "default") if atari else (env, "default")
-    section = next((data[key] for key in keys if key in data), None)
-    if not isinstance(section, dict):
-        raise InputError(f"There is no entry for {brief(env)}, and no default one.")
-    given = dict(section)
+        raise InputError("This is an RL Zoo file, which names no one environment. Name one.")
+    atari, given = arcade_of(env) == "ALE", dict(_entry_for(env, data))
+    # Zoo keeps a trained agent's settings in ALGO/RUN/ENV/config.yml.
+    name = "".join(file.absolute().parts[-4:-3]) if _is_entry(data) else file.stem
     algo = changes.get("algo") or (
-        "qrdqn" if "qrdqn" in file_name.lower() or "n_quantiles" in str(data) else "dqn"
+        "qrdqn" if "qrdqn" in name.lower() or "n_quantiles" in str(data) else "dqn"
     )
     if algo not in _DEFAULTS:
         raise InputError(f"RL Zoo's files are read for dqn and qrdqn, not for {algo}.")

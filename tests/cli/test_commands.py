@@ -222,3 +222,17 @@ def test_help_imports_nothing_heavy():
     assert "--batch-size" in done.stdout
     assert "numpy" not in done.stderr
     assert outside("--version").stdout == f"rl-toolkit {rl.__version__}\n"
+
+
+def test_a_terminal_that_cannot_encode_a_path_gets_escapes(monkeypatch):
+    monkeypatch.setenv("PYTHONIOENCODING", "ascii")
+    done = outside("train", "CartPole-v1", "--steps", "10", "--episodes", "1", "--out", "l\xe4ufe")
+    assert (done.returncode, "l\\xe4ufe" in done.stdout) == (0, True)
+
+
+def test_lists_whose_groups_begin_with_a_zero_are_refused(capsys):
+    pytest.importorskip("optuna")
+    Path("space.yaml").write_text("learning_rate: [0,001]")
+    for command in ["sweep", "--seeds", "1,000"], ["tune", "--space", "space.yaml"]:
+        assert main([*command[:1], "CartPole-v1", *command[1:]]) == 2
+        assert "ambiguous" in capsys.readouterr().err

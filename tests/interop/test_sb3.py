@@ -128,6 +128,8 @@ def test_old_files_match_pytorch(name, width, n):
     ("policy", "space", "activation"),
     [
         ("MlpPolicy", gym.spaces.Box(-1, 1, (2, 3)), "Tanh"),
+        ("MlpPolicy", gym.spaces.Box(-4, 4, (3,), "float16"), "GELU"),
+        ("MlpPolicy", gym.spaces.MultiDiscrete(np.arange(1001) % 3 + 1), "ReLU"),
         ("MlpPolicy", gym.spaces.Discrete(5), "ELU"),
         ("MlpPolicy", gym.spaces.MultiDiscrete([2, 3]), "ReLU"),
         ("MlpPolicy", gym.spaces.Box(0, 255, (6, 7, 3), "uint8"), "ReLU"),
@@ -155,3 +157,90 @@ def test_q_values_match_sb3s(algo, policy, space, activation, monkeypatch):
     np.testing.assert_allclose(
         rl.import_sb3("model.zip", "Own-v0").q_values(obs), expected, rtol=1e-4, atol=1e-7
     )
+
+
+def test_vec_normalizes_statistics_come_along(capsys):
+    mean, var, obs = np.array([-1e-3, 50, 0]), np.array([4, 100, 1e-8]), np.float32([1, -2, 3])
+    seen = np.clip((obs - mean) / np.sqrt(var + 1e-8), -10, 10)
+    flags = ["--obs-mean", "[-1e-3, 50, 0]", "--obs-var", str(var.tolist())]
+    assert main(["import", write_model(), "--out", "agent.safetensors", *flags]) == 0
+    expected = (WEIGHT @ seen + BIAS).reshape(2, 2).mean(0)
+    np.testing.assert_allclose(rl.load("agent.safetensors").q_values(obs), expected, rtol=1e-5)
+    for given, message in (
+        ({"obs_mean": mean}, "both"),
+        ({"obs_mean": [0], "obs_var": var}, "shape"),
+    ):
+        with pytest.raises(rl.InputError, match=message):
+            rl.import_sb3("model.zip", **given)
+
+
+CONFIG = """!!python/object/apply:collections.OrderedDict
+- - - batch_size
+    - 48
+  - - n_timesteps
+    - 50000.0
+  - - normalize
+    - {}
+  - - policy
+    - MlpPolicy
+  - - train_freq
+    - !!python/tuple
+      - 8
+      - step
+"""
+
+
+def test_zoos_config_is_a_recipe_and_a_sign_of_vec_normalize(caplog):
+    (config := Path("CartPole-v1/config.yml")).parent.mkdir()
+    config.write_text(CONFIG.format("false"))
+    recipe = rl.Recipe.load(config, env="CartPole-v1")
+    assert (recipe.batch_size, recipe.steps, recipe.train_freq) == (48, 50_000, 8)
+    rl.import_sb3(write_model())
+    assert not caplog.text
+    config.write_text(CONFIG.format("true"))
+    rl.import_sb3("model.zip", obs_mean=np.zeros(3), obs_var=np.ones(3))
+    assert not caplog.text
+    rl.import_sb3("model.zip")
+    assert "under VecNormalize" in caplog.text
+
+
+def test_a_zoo_entry_is_found_with_or_without_its_module(caplog):
+    entries = {"default": 1, "CartPole-v1": 2, "gymnasium:Acrobot-v1": 3}
+    Path("dqn.yml").write_text("".join(f"{k}: {{n_timesteps: {n}}}\n" for k, n in entries.items()))
+    ids = "gymnasium:CartPole-v1", "Acrobot-v1"
+    assert ([rl.Recipe.load("dqn.yml", env=x).steps for x in ids], caplog.text) == ([2, 3], "")
+    assert rl.Recipe.load("dqn.yml", env="Taxi-v4").steps == 1
+    assert "using its default" in caplog.text
+
+
+def test_the_older_stable_baselines_is_called_that():
+    with zipfile.ZipFile("old.zip", "w") as archive:
+        archive.writestr("data", json.dumps({"policy": {}, "gamma": 0.99}))
+    with pytest.raises(rl.FileError, match="older Stable Baselines"):
+        rl.import_sb3("old.zip")
+
+
+@pytest.mark.parametrize("normalized", [False, True])
+def test_a_real_run_shows_whether_it_was_normalized(normalized, caplog):
+    sb3 = pytest.importorskip("stable_baselines3")
+    env = sb3.common.env_util.make_vec_env("MountainCar-v0", seed=0)
+    env = sb3.common.vec_env.VecNormalize(env) if normalized else env
+    model = sb3.DQN("MlpPolicy", env, seed=0).learn(150)
+    model.save("model.zip")
+    agent = rl.import_sb3("model.zip")
+    assert ("under VecNormalize" in caplog.text) == normalized
+    obs = seen = np.float32([[-0.5, 0.01]])
+    if normalized:
+        agent = rl.import_sb3("model.zip", obs_mean=env.obs_rms.mean, obs_var=env.obs_rms.var)
+        seen = env.normalize_obs(obs)
+    expected = model.q_net(model.policy.obs_to_tensor(seen)[0]).detach()
+    np.testing.assert_allclose(agent.q_values(obs), expected, rtol=1e-4)
+
+
+def test_a_long_multidiscrete_space_needs_the_environment():
+    space = gym.spaces.MultiDiscrete([2] * 1001)
+    pytest.importorskip("stable_baselines3").DQN("MlpPolicy", Sampled(space), buffer_size=9).save(
+        "m"
+    )
+    with pytest.raises(rl.FileError, match="long MultiDiscrete"):
+        rl.import_sb3("m.zip")
