@@ -152,6 +152,7 @@ class Call:
         self.dependencies = found
         self.watchers: list[object] = []
         self.retraces = 0
+        self.unsettled = 0  # How many traces in a row have changed what they read.
         self._tape = tape.Finished(x for x in (*cells, *found.variables) if x._tracked)
         self._storage = [(x, x._data) for x in cells if x.device is CPU]
         # Only a tape asks for versions, and only for those of parameters.

@@ -2,6 +2,7 @@
 
 import dis
 import functools
+import itertools
 import os
 import site
 import sys
@@ -16,30 +17,66 @@ _INSTALLED = tuple(
 _STANDARD = os.path.join(os.path.dirname(os.__file__), "")
 
 
+class Mention(NamedTuple):
+    """An attribute that code reads."""
+
+    name: str
+    called: bool = False
+    """Then it is no number, as the `step` of `optimizer.step(...)` is no count of steps."""
+    of_self: bool = True
+
+
 class Reads(NamedTuple):
     """Names that matter to the result. One that is only set, or only counted up, does not."""
 
     globals: tuple[str, ...]
     cells: frozenset[str]
-    attributes: tuple[str, ...]
+    attributes: tuple[Mention, ...]
+    passes_self: bool
+    """Whether `self` may come to have another name."""
+
+
+_ATTRIBUTES = ("LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR")
 
 
 @functools.lru_cache(maxsize=4096)
 def reads_of(code: CodeType) -> Reads:
     """Nested code included."""
-    instructions = list(_instructions(code))
+    steps = [x for x in _instructions(code) if x.opname not in ("COPY", "SWAP", "EXTENDED_ARG")]
+    counted = Counter(
+        steps[i].argval for i in range(3, len(steps)) if _counts(*steps[i - 3 : i + 1])
+    )
 
-    def read(loads: tuple[str, ...], store: str) -> tuple[str, ...]:
-        counts = Counter(x.argval for x in instructions if x.opname in loads)
-        counts.subtract(x.argval for x in instructions if x.opname == store)
-        return tuple(name for name, count in counts.items() if count > 0)
+    def read(*loads: str) -> list[str]:
+        return list(Counter(x.argval for x in steps if x.opname in loads) - counted)
 
-    outer = read(("LOAD_GLOBAL",), "STORE_GLOBAL")
-    attributes = read(("LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR"), "STORE_ATTR")
+    outer, names, pairs = read("LOAD_GLOBAL"), read(*_ATTRIBUTES), list(itertools.pairwise(steps))
+    attributes = [
+        Mention(x.argval, x.opname == "LOAD_METHOD" or "NULL" in x.argrepr, _is_self(before))
+        for before, x in pairs
+        if x.opname in _ATTRIBUTES and x.argval in names
+    ]
     if "getattr" in outer:
-        constants = (x.argval for x in instructions if x.opname == "LOAD_CONST")
-        attributes += tuple(x for x in constants if isinstance(x, str))
-    return Reads(outer, frozenset(read(("LOAD_DEREF",), "STORE_DEREF")), attributes)
+        texts = (x.argval for x in steps if x.opname == "LOAD_CONST" and type(x.argval) is str)
+        attributes += map(Mention, texts)
+    passes = any(
+        _is_self(x) and after.opname not in (*_ATTRIBUTES, "STORE_ATTR") for x, after in pairs
+    )
+    return Reads(tuple(outer), frozenset(read("LOAD_DEREF")), tuple(attributes), passes)
+
+
+def _is_self(step: dis.Instruction) -> bool:
+    names = step.argval if isinstance(step.argval, tuple) else (step.argval,)
+    return step.opname.startswith(("LOAD_FAST", "LOAD_DEREF")) and "self" in names
+
+
+def _counts(
+    load: dis.Instruction, _: dis.Instruction, operation: dis.Instruction, store: dis.Instruction
+) -> bool:
+    """Whether these end `n += ...`, or are `n = n + 1`."""
+    if operation.opname != "BINARY_OP" or not store.opname.startswith("STORE"):
+        return False
+    return operation.argrepr.endswith("=") or load.argval == store.argval
 
 
 def _instructions(code: CodeType) -> Iterator[dis.Instruction]:

@@ -17,7 +17,7 @@ from typing import Any
 import numpy as np
 
 from rl_toolkit.autodiff import guards
-from rl_toolkit.autodiff.code import is_library, is_ours, package_of, reads_of
+from rl_toolkit.autodiff.code import Mention, is_library, is_ours, package_of, reads_of
 from rl_toolkit.autodiff.guards import UNBOUND, Guard
 from rl_toolkit.autodiff.stateful import Stateful
 from rl_toolkit.autodiff.tensor import Tensor
@@ -66,8 +66,11 @@ class Dependencies:
     user's code mentions, and those that hold state.
     """
 
-    def __init__(self, roots: Iterable[object], logs: Container[int]) -> None:
-        """`logs` are the ids of containers that the function changes, and so does not rest on."""
+    def __init__(self, roots: Iterable[object], logs: Container[int], this: object) -> None:
+        """`logs` are the ids of containers that the function changes, and so does not rest on.
+
+        `this` is the root that a method has as `self`, or None.
+        """
         self.key: list[object] = []
         self.variables: list[Variable] = []
         self.structure: dict[int, list[tuple[str, object]]] = {}
@@ -76,18 +79,20 @@ class Dependencies:
         self.guards: list[Guard] = []
         self.containers: list[tuple[object, Guard]] = []
         """Those that may yet turn out to be logs."""
-        search = _Search(self, logs)
+        search = _Search(self, logs, this)
         for root in roots:
             search.visit(root, owned=True)
         search.follow_attributes()
 
 
 class _Search:
-    def __init__(self, found: Dependencies, logs: Container[int]) -> None:
+    def __init__(self, found: Dependencies, logs: Container[int], this: object) -> None:
         self._found, self._key, self._logs = found, found.key, logs
         self._met: list[object] = []  # Kept alive, so that no id is used twice.
         self._holders: list[object] = []
-        self._names = dict.fromkeys(_HOOKS)
+        self._names = dict.fromkeys(map(Mention, _HOOKS))
+        self._passes_self = False
+        self._selves = {id(this)}  # Objects that code has so far known only as `self`.
         self._homes: set[str] = set()  # Installed packages that the call was given parts of.
 
     def visit(self, value: object, owned: bool = False) -> None:
@@ -102,7 +107,8 @@ class _Search:
                 self.visit(item, owned)
             self._visit_class(type(value), owned)
         elif parts := _parts(value):
-            self.visit(parts, owned)
+            self.visit(parts[0], owned)
+            self.visit(parts[1:])
         elif id(value) in self._found.seen:
             self._key.append(self._found.seen[id(value)])
         else:
@@ -127,8 +133,9 @@ class _Search:
         elif isinstance(value, _CONTAINERS):
             self._visit_container(value, owned)
         elif isinstance(value, np.ndarray) and not value.dtype.hasobject:
-            self._key.append(digest := guards.digest(value))
-            self._found.guards.append(lambda: guards.digest(value) == digest)
+            if id(value) not in self._logs:
+                self._key.append(digest := guards.digest(value))
+                self._guard_contents(value, lambda: guards.digest(value) == digest, owned)
         else:
             self._key.append(Identity(value))
             self._visit_insides(value, owned)
@@ -177,6 +184,7 @@ class _Search:
         if not self._is_users(names.get("__name__"), owned):
             return
         self._names |= dict.fromkeys(reads.attributes)
+        self._passes_self |= reads.passes_self
         self._holders.append(function)
         self.visit((function.__defaults__, *(function.__kwdefaults__ or {}).values()))
         for name in reads.globals:
@@ -188,6 +196,7 @@ class _Search:
 
     def _follow(self, read: Callable[[], object], owned: bool) -> None:
         value = read()
+        self._selves.discard(id(value))
         self._found.guards.append(guards.same_reading(read, value))
         self.visit(value, owned)
 
@@ -197,11 +206,14 @@ class _Search:
             self._visit_state_in(container, pairs[:_MOST_ITEMS])
             return
         self._key.append((type(container), *(name for name, _ in pairs)))
-        self._found.guards.append(guard := guards.same_items(container))
-        if not owned:
-            self._found.containers.append((container, guard))
+        self._guard_contents(container, guards.same_items(container), owned)
         for _, item in pairs:
             self.visit(item, owned)
+
+    def _guard_contents(self, container: object, guard: Guard, owned: bool) -> None:
+        self._found.guards.append(guard)
+        if not owned:
+            self._found.containers.append((container, guard))
 
     def _visit_state_in(self, container: object, pairs: Iterable[tuple[object, object]]) -> None:
         held = [(place, item) for place, item in pairs if _leads_to_state(item)]
@@ -211,14 +223,17 @@ class _Search:
 
     def follow_attributes(self) -> None:
         """Each may lead to more code, with more names, so this goes on until none is new."""
-        done: list[int] = []  # For each holder, how many of the names it has been asked for.
-        while len(done) < len(self._holders) or min(done, default=np.inf) < len(self._names):
-            done += [0] * (len(self._holders) - len(done))
-            for i, count in enumerate(done):
-                names = list(self._names)
-                done[i] = len(names)
-                for name in names[count:]:
-                    if read := _reader(self._holders[i], name):
+        followed: set[tuple[int, str]] = set()
+        extent = None
+        while extent != (extent := (len(followed), len(self._holders), len(self._names))):
+            for i, holder in enumerate(list(self._holders)):
+                only_self = id(holder) in self._selves and not self._passes_self
+                for name, called, of_self in list(self._names):
+                    if (i, name) in followed or (only_self and not of_self):
+                        continue
+                    read = _reader(holder, name)
+                    if read and not (called and isinstance(read(), _PLAIN)):
+                        followed.add((i, name))
                         self._key.append((i, name))
                         self._follow(read, owned=False)
 
@@ -228,7 +243,7 @@ def _reader(holder: object, name: str) -> Callable[[], object] | None:
     own: Mapping[str, object] = getattr(holder, "__dict__", {})
     if name in own:
         return guards.entry(own, name)
-    if isinstance(holder, type | ModuleType | FunctionType):
+    if isinstance(holder, type | ModuleType | FunctionType) or name.startswith("__"):
         return None
     kind = next((x for x in type(holder).__mro__ if name in vars(x)), None)
     if kind is None:

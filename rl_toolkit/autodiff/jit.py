@@ -52,7 +52,6 @@ class Jit:
         self._calls: Cache[Cache[list[Call]]] = Cache(_MOST_OWNERS)
         """By the modules among the arguments, then by all else."""
         self._logs: Cache[object] = Cache(256)
-        self._unsettled = 0  # How many traces in a row have changed what they read.
         self._said_eager = False
 
     def __call__(self, *args: Tree, **kwargs: Tree) -> Tree:
@@ -113,8 +112,11 @@ class Jit:
         fixed = [x for x, kind in zip(leaves, described, strict=True) if type(kind) is not Data]
         unreached = list(old.traced.unreached) if old else []
 
+        code = getattr(self._function, "__code__", None)
+        this = leaves[0] if leaves and code and code.co_varnames[:1] == ("self",) else None
+
         def search(*more: object) -> Dependencies:
-            return Dependencies([*fixed, self._function, *unreached, *more], self._logs)
+            return Dependencies([*fixed, self._function, *unreached, *more], self._logs, this)
 
         def key_of(found: Dependencies) -> Hashable:
             data = tuple(kind if type(kind) is Data else None for kind in described)
@@ -133,7 +135,11 @@ class Jit:
             return self._bind(old, outline, leaves, described)
         settled = self._settle(found, search)
         if settled is None:  # It is right for this call, after which one of its guards fails.
-            return Call(traced._replace(unreached=unreached), found, self._threads)
+            call = Call(traced._replace(unreached=unreached), found, self._threads)
+            call.unsettled = old.unsettled + 1 if old else 1
+            if call.unsettled >= _UNSETTLED:
+                raise TraceError(_KEEPS_CHANGING)
+            return call
 
         traced = traced.rebased(found, settled)
         unlisted = any(isinstance(x, Variable) for x in traced.cells) or traced.reach.constants
@@ -164,13 +170,8 @@ class Jit:
         if any(after.structure.get(key, was) != was for key, was in before.structure.items()):
             raise TraceError(_ATTRIBUTE_SET)
         of_logs = [guard for container, guard in before.containers if id(container) in self._logs]
-        if all(guard() for guard in before.guards if guard not in of_logs):
-            self._unsettled = 0
-            return after
-        self._unsettled += 1
-        if self._unsettled >= _UNSETTLED:
-            raise TraceError(_KEEPS_CHANGING)
-        return None
+        holds = all(guard() for guard in before.guards if guard not in of_logs)
+        return after if holds else None
 
     def __get__(self, instance: object, owner: type | None = None) -> Callable[..., Tree]:
         return self if instance is None else MethodType(self, instance)

@@ -262,3 +262,33 @@ stop.set(), thread.join()
 """
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert done.stdout == "0" * 8
+
+
+def test_attributes_that_only_share_a_name_with_what_is_read_cause_no_trace():
+    class Learner:
+        def __init__(self):
+            self.model, self.optimizer, self.traces = nn.Linear(4, 1), optim.SGD(0.1), np.zeros(1)
+
+        @rl.jit
+        def learn(self, batch):
+            self.traces[0] += 1
+            self.optimizer.step(self.model, self.model(batch.obs).sum().backward())
+
+    (learner := Learner()).learn(random_batch())
+    traced = learner.traces.copy()
+    for step in range(5):
+        learner.step, learner.obs = step, np.full(4, step)
+        learner.learn(random_batch())
+    assert learner.traces == traced
+
+
+def test_a_value_that_is_read_once_and_then_replaced_is_not_taken_for_a_counter():
+    box = types.SimpleNamespace(k=1.0)
+
+    @rl.jit
+    def decaying(x):
+        k = box.k
+        box.k = k / 2
+        return x * k
+
+    assert [decaying(X)[0].item() for _ in range(2)] == [1, 0.5]
