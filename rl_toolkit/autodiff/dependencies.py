@@ -27,17 +27,8 @@ from rl_toolkit.devices import Device
 _PLAIN = (type(None), bool, int, float, str, bytes, Device, Enum, np.generic)
 _CONTAINERS = (list, dict, set, deque)
 _MOST_ITEMS = 1000
-# Methods that run without the user's code naming them.
-_HOOKS = (
-    "forward",
-    "change",
-    "slots",
-    "__call__",
-    "__getitem__",
-    "__getattr__",
-    "__iter__",
-    "__len__",
-)
+_HOOKS = ("forward", "change", "slots")  # Methods that we call, so the user's code need not.
+_CONSTRUCTORS = ("__new__", "__init__", "__post_init__")
 
 
 class Identity:
@@ -93,6 +84,7 @@ class _Search:
         self._names = dict.fromkeys(map(Mention, _HOOKS))
         self._passes_self = False
         self._selves = {id(this)}  # Objects that code has so far known only as `self`.
+        self._classes: set[tuple[type, bool]] = set()
         self._homes: set[str] = set()  # Installed packages that the call was given parts of.
 
     def visit(self, value: object, owned: bool = False) -> None:
@@ -144,7 +136,7 @@ class _Search:
         if isinstance(value, FunctionType):
             self._visit_function(value, owned)
         elif isinstance(value, type):
-            self._hold_classes(value, owned)
+            self._visit_class(value, owned, named=True)
         elif isinstance(value, ModuleType):
             if self._is_users(value.__name__, owned=False):
                 self._holders.append(value)
@@ -164,13 +156,17 @@ class _Search:
             self._homes.add(package)
         return package in self._homes or not is_library(package)
 
-    def _visit_class(self, kind: type, owned: bool) -> None:
-        if id(kind) not in self._found.seen:
-            self._meet(kind)
-            self._hold_classes(kind, owned)
-
-    def _hold_classes(self, kind: type, owned: bool) -> None:
-        self._holders += [x for x in kind.__mro__ if self._is_users(x.__module__, owned)]
+    def _visit_class(self, kind: type, owned: bool, named: bool = False) -> None:
+        """Operators run without being named, and so do the constructors of a class that is."""
+        if (kind, named) in self._classes:
+            return
+        self._classes.add((kind, named))
+        for base in (x for x in kind.__mro__ if self._is_users(x.__module__, owned)):
+            self._holders.append(base)
+            for name, member in list(vars(base).items()):
+                special = name.startswith("__") and (named or name not in _CONSTRUCTORS)
+                if special and isinstance(member, FunctionType):
+                    self._follow(guards.entry(vars(base), name), owned=False)
 
     def _visit_function(self, function: FunctionType, owned: bool) -> None:
         code, names = function.__code__, function.__globals__

@@ -292,3 +292,21 @@ def test_a_value_that_is_read_once_and_then_replaced_is_not_taken_for_a_counter(
         return x * k
 
     assert [decaying(X)[0].item() for _ in range(2)] == [1, 0.5]
+
+
+def test_operators_and_constructors_are_followed():
+    first = second = 1.0
+
+    class Gain:
+        def __init__(self):
+            self.k = first
+
+        def __mul__(self, x):
+            return x * self.k * second
+
+    compiled = rl.jit(lambda x: Gain() * x)
+    compiled(X)
+    first = 2.0
+    assert compiled(X).tolist() == [2, 4]
+    second = 3.0
+    assert compiled(X).tolist() == [6, 12]
