@@ -7,7 +7,6 @@ from rl_toolkit.agents.parts import AgentParts
 from rl_toolkit.autodiff.context import context
 from rl_toolkit.autodiff.indexing import ensure
 from rl_toolkit.autodiff.stateful import variables_in
-from rl_toolkit.autodiff.tensor import Tensor
 from rl_toolkit.autodiff.variable import Variable, version_of
 from rl_toolkit.errors import DivergenceError
 from rl_toolkit.nn import Parameter
@@ -32,16 +31,10 @@ def all_or_nothing(agent: AgentParts) -> Iterator[None]:
         for path, x in variables.items():
             if changed(x) and x.dtype.kind == "f":
                 learned = isinstance(x, Parameter) or path.startswith("optimizer.")
-                _require_finite(x.detach(), None if learned else before[x][1])
+                # A buffer may hold infinities on purpose, as a running minimum does at first.
+                sound = x.isfinite() if learned else x.isfinite() | (x == before[x][1])
+                ensure(sound, DivergenceError, _NOT_FINITE)
     except Exception:
         for x in () if context.trace else filter(changed, before):
             x.assign(before[x][1])
         raise
-
-
-def _require_finite(new: Tensor, old: Tensor | None) -> None:
-    """A buffer may hold infinities on purpose, as a running minimum does at first."""
-    if old is None:
-        ensure((new * 0).sum() == 0, DivergenceError, _NOT_FINITE)
-    else:
-        ensure(new.isfinite() | (new == old), DivergenceError, _NOT_FINITE)
