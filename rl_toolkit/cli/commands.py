@@ -30,7 +30,11 @@ from rl_toolkit.training.seeds import USER, derive_seeds
 Result = tuple[str, Document]
 
 
-def _recipe(args: Namespace) -> Recipe:
+def _fitted_auto(env: str, settings: Document) -> Recipe:
+    return Recipe.auto(env, **settings)
+
+
+def _recipe(args: Namespace, auto: Callable[[str, Document], Recipe] = _fitted_auto) -> Recipe:
     settings = args.settings | ({"env": args.env} if args.env else {})
     if args.recipe and not _forces_auto(args):
         return Recipe.load(args.recipe, **settings)
@@ -39,7 +43,7 @@ def _recipe(args: Namespace) -> Recipe:
             f"Name an environment, as in `rl-toolkit {args.command} CartPole-v1`, or pass --recipe."
         )
     if args.recipe or not book_of(args.env.strip()):
-        return Recipe.auto(**settings)
+        return auto(args.env, args.settings)
     return Recipe.find(**settings)
 
 
@@ -107,9 +111,7 @@ def _request(args: Namespace) -> Request:
             return resolve(recipe, {}, resumed=folder)
     if args.env and not args.recipe:
         return resolve(args.env, args.settings, resumed=folder)
-    if args.env and _forces_auto(args):
-        return resolve(unfitted_auto(args.env, args.settings), {}, resumed=folder)
-    return resolve(_recipe(args), {}, resumed=folder)
+    return resolve(_recipe(args, auto=unfitted_auto), {}, resumed=folder)
 
 
 def _refuse_what_python_began(folder: Path, env_named: bool) -> None:
