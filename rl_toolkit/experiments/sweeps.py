@@ -135,7 +135,7 @@ def sweep(
         number("episodes", episodes, int, 1, 10**7),
     )
     each = running.rehearse(recipe.replace(device="cpu"))  # What would fail every run fails now.
-    for variant in recipes.values() if variants else ():
+    for variant in recipes.values() if variants and not scheduler else ():
         with suppress(Exception):  # That variant's runs will say what is wrong with it.
             each = max(each, running.rehearse(variant.replace(device="cpu")))
     count = 0 if scheduler else _how_many(workers, len(recipes) * len(listed), each)

@@ -69,7 +69,8 @@ def auto_settings(spaces: Spaces | None, chosen: Document) -> Document:
     settings |= _OVER_PRESETS.get(chosen["algo"], {})
     settings |= _evaluations(steps, chosen)
     settings["final_learning_rate"] = (settings | chosen)["learning_rate"] / 100
-    return {name: value for name, value in settings.items() if name not in _in_conflict(given)}
+    left_out = _in_conflict(given)
+    return {name: value for name, value in settings.items() if name not in left_out}
 
 
 def _evaluations(steps: int, chosen: Document) -> Document:
