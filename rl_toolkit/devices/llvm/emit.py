@@ -14,24 +14,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from rl_toolkit.devices.native.kernels import Axis, Machine
 from rl_toolkit.program.ir import BOOL, INT64, DType
 
 UINT8: DType = np.dtype(np.uint8)
-
-
-class Machine(NamedTuple):
-    vector_bytes: int
-    registers: int
-
-    def lanes(self, dtype: DType) -> int:
-        return self.vector_bytes // max(dtype.itemsize, 4)
-
-
-class Axis(NamedTuple):
-    """A loop: its length, and how far each cursor moves per step, in elements."""
-
-    size: int
-    strides: tuple[int, ...]
 
 
 def type_name(dtype: DType, lanes: int = 1) -> str:

@@ -11,9 +11,10 @@ import llvmlite.binding as llvm
 import numpy as np
 
 from rl_toolkit.devices.base import Cell, Runner, Task, aligned
-from rl_toolkit.devices.llvm.emit import UINT8, Machine
-from rl_toolkit.devices.llvm.lowering import lower
+from rl_toolkit.devices.llvm.emit import UINT8
 from rl_toolkit.devices.llvm.module import ModuleText
+from rl_toolkit.devices.native.kernels import Machine
+from rl_toolkit.devices.native.lowering import lower
 
 _compiling = threading.Lock()
 

@@ -1,20 +1,26 @@
 """Writes a schedule as one LLVM module, whose entry is `i32 run(ptr table)`."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 
 import numpy as np
 
-from rl_toolkit.devices.llvm import team
+from rl_toolkit.devices.llvm import contractions, loops, moves, team
 from rl_toolkit.devices.llvm.emit import UINT8, Counter, Cursor, Function, Literal, Pointer, Reg
-from rl_toolkit.devices.llvm.kernels import Assertion, Kernel
-from rl_toolkit.devices.llvm.schedule import Launch, Schedule
-from rl_toolkit.devices.llvm.views import Buffer, View
+from rl_toolkit.devices.native.kernels import Assertion, Contraction, Kernel, Loop, MoveRows, Scan
+from rl_toolkit.devices.native.schedule import Launch, Schedule
+from rl_toolkit.devices.native.views import Buffer, View
 from rl_toolkit.program.ir import INT64
 
 _INT32 = np.dtype(np.int32)
 _FLUSH_DENORMALS = 0x8040  # The FTZ and DAZ bits of x86's MXCSR register.
+_EMITTERS: dict[type[Kernel], Callable[..., None]] = {
+    Loop: loops.emit_loop,
+    Scan: loops.emit_scan,
+    Contraction: contractions.emit_contraction,
+    MoveRows: moves.emit_rows,
+}
 
 
 class ModuleText:
@@ -70,7 +76,8 @@ class ModuleText:
     def _call(self, f: Function, launch: Launch) -> None:
         addresses = [_address(f, view) for view in launch.views if view.in_memory]
         if isinstance(launch.kernel, Assertion):
-            launch.kernel.emit(f, _cursors(f, launch.views, addresses))
+            (ok,) = _cursors(f, launch.views, addresses)
+            f.when(ok.load().equals(False), f"ret i32 {launch.kernel.status}")
         else:
             arguments = ", ".join(f"ptr {address}" for address in addresses)
             f.line(f"call void {self._define(launch.kernel, launch.views)}({arguments})")
@@ -81,7 +88,7 @@ class ModuleText:
             name = self._names[key] = f"@{type(kernel).__name__}{len(self._names)}"
             f = Function(self._machine)
             parameters = [f"%p{i}" for i, view in enumerate(views) if view.in_memory]
-            kernel.emit(f, _cursors(f, views, parameters))
+            _EMITTERS[type(kernel)](f, kernel, _cursors(f, views, parameters))
             f.line("ret void")
             listed = ", ".join(f"ptr {parameter}" for parameter in parameters)
             self._parts.append(f.text(f"internal void {name}({listed})"))

@@ -13,7 +13,7 @@ from dataclasses import replace
 import numpy as np
 
 from rl_toolkit.devices.llvm.emit import Function
-from rl_toolkit.devices.llvm.schedule import Launch
+from rl_toolkit.devices.native.schedule import Launch
 from rl_toolkit.program.ir import INT64
 
 _CYCLES_PER_SHARE = 150_000  # Less work than this does not repay handing it over.

@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
-from rl_toolkit.devices.llvm.emit import Axis
+from rl_toolkit.devices.native.kernels import Axis
 from rl_toolkit.program.ir import DType, Shape, Type
 
 IOTA = "iota"

@@ -6,11 +6,10 @@ import math
 from typing import Any
 
 from rl_toolkit.devices.base import Task
-from rl_toolkit.devices.llvm import products
-from rl_toolkit.devices.llvm.emit import Axis, Machine
-from rl_toolkit.devices.llvm.kernels import Assertion, MoveRows, Scan, Step
-from rl_toolkit.devices.llvm.schedule import Reduction, Schedule
-from rl_toolkit.devices.llvm.views import IOTA, View, axes_of
+from rl_toolkit.devices.native import products
+from rl_toolkit.devices.native.kernels import Assertion, Axis, Machine, MoveRows, Scan, Step
+from rl_toolkit.devices.native.schedule import Reduction, Schedule
+from rl_toolkit.devices.native.views import IOTA, View, axes_of
 from rl_toolkit.program.ir import DType, Instruction, Params, Program, Shape, Type
 from rl_toolkit.program.shaping import Spans
 

@@ -8,9 +8,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from rl_toolkit.devices.llvm.emit import Axis, Machine
-from rl_toolkit.devices.llvm.kernels import Assertion, Kernel, Loop, Step
-from rl_toolkit.devices.llvm.views import Buffer, View, axes_of
+from rl_toolkit.devices.native.kernels import Assertion, Axis, Body, Kernel, Loop, Machine, Step
+from rl_toolkit.devices.native.views import Buffer, View, axes_of
 from rl_toolkit.program.ir import Shape, Type
 
 
@@ -77,9 +76,7 @@ class Schedule:
                 tuple(reduced),
                 across,
                 width * 4 if long_sum else width,
-                len(loads),
-                tuple(steps),
-                tuple(value for value, _ in stores),
+                Body(len(loads), tuple(steps), tuple(value for value, _ in stores)),
                 reduction and (reduction.combine, reduction.value),
             )
             return cost, Launch(kernel, views), written
@@ -156,7 +153,7 @@ class Schedule:
 
     def _only_copies(self, index: int, old: View) -> bool:
         kernel, views = self.launches[index]
-        return isinstance(kernel, Loop) and not kernel.steps and views[0].source is old.source
+        return isinstance(kernel, Loop) and not kernel.body.steps and views[0].source is old.source
 
     def plan_arena(self) -> int:
         """Give each temporary an offset, reusing the memory of dead ones. Returns the size."""

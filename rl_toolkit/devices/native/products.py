@@ -3,10 +3,9 @@
 import math
 from collections.abc import Sequence
 
-from rl_toolkit.devices.llvm.emit import Axis
-from rl_toolkit.devices.llvm.kernels import Contraction, Step
-from rl_toolkit.devices.llvm.schedule import Reduction, Schedule
-from rl_toolkit.devices.llvm.views import View, merged
+from rl_toolkit.devices.native.kernels import Axis, Contraction, Step
+from rl_toolkit.devices.native.schedule import Reduction, Schedule
+from rl_toolkit.devices.native.views import View, merged
 from rl_toolkit.program.ir import Shape, Type
 
 _CHANNELS_LAST = (0, 2, 3, 1)

@@ -1,0 +1,84 @@
+"""Emits the one kernel behind all products and convolutions."""
+
+import math
+from collections.abc import Iterator, Sequence
+
+from rl_toolkit.devices.llvm.emit import Cursor, Function, Reg
+from rl_toolkit.devices.native.kernels import Axis, Contraction, count
+from rl_toolkit.program.ir import FLOAT64
+
+_DEEP, _BLOCK = 4096, 512
+
+
+def emit_contraction(f: Function, kernel: Contraction, cursors: list[Cursor]) -> None:
+    lanes = f.machine.lanes(cursors[2].dtype)
+    vectors = min(-(-kernel.columns.size // lanes), f.machine.registers // 8)
+    # Each row's address takes a general register, so more than 8 would spill.
+    most = min((f.machine.registers - vectors - 1) // vectors, 8)
+    height = math.ceil(kernel.rows.size / math.ceil(kernel.rows.size / most))
+    with f.nest(kernel.outer, cursors) as start:
+        for at, rows, columns in _tiles(f, kernel, start, height, vectors * lanes):
+            widths = [min(lanes, columns - j) for j in range(0, columns, lanes)]
+            _tile(f, kernel, at, rows, widths)
+
+
+def _tiles(
+    f: Function, kernel: Contraction, cursors: list[Cursor], height: int, width: int
+) -> Iterator[tuple[list[Cursor], int, int]]:
+    depth = math.prod(axis.size for axis in kernel.depth)
+    if kernel.columns.size > 512 and depth * kernel.columns.size <= 1 << 17:
+        # All of b stays in cache, so c can be written in the order that it lies in memory.
+        for band, rows in f.chunks(kernel.rows, height, cursors):
+            for at, columns in f.chunks(kernel.columns, width, band):
+                yield at, rows, columns
+    else:
+        for panel, columns in f.chunks(kernel.columns, width, cursors):
+            for at, rows in f.chunks(kernel.rows, height, panel):
+                yield at, rows, columns
+
+
+def _tile(
+    f: Function, kernel: Contraction, cursors: list[Cursor], rows: int, widths: Sequence[int]
+) -> None:
+    dtype = cursors[2].dtype
+    if dtype.kind == "f" and count(kernel.depth) > _DEEP:
+        sums = _sums_in_blocks(f, kernel, cursors, rows, widths)
+    else:
+        sums = _sums(f, kernel, cursors, rows, widths, kernel.depth)
+    for k, total in enumerate(sums):
+        row, column = divmod(k, len(widths))
+        c = cursors[2] + (row * kernel.rows.strides[2] + column * widths[0])
+        c.store(total + c.load(total.lanes) if kernel.accumulate else total)
+
+
+def _sums(
+    f: Function,
+    kernel: Contraction,
+    at: list[Cursor],
+    rows: int,
+    widths: Sequence[int],
+    depth: Sequence[Axis],
+) -> list[Reg]:
+    sums = [f.literal(0, at[2].dtype, width) for _ in range(rows) for width in widths]
+    with f.nest(depth, at, sums) as (a, b, _):
+        right = [(b + j * widths[0]).load(width) for j, width in enumerate(widths)]
+        for i in range(rows):
+            left = (a + i * kernel.rows.strides[0]).load()
+            spread = {width: left.splat(width) for width in dict.fromkeys(widths)}
+            for k, vector in enumerate(right, i * len(right)):
+                sums[k] = sums[k] + spread[vector.lanes] * vector
+    return sums
+
+
+def _sums_in_blocks(
+    f: Function, kernel: Contraction, cursors: list[Cursor], rows: int, widths: Sequence[int]
+) -> list[Reg]:
+    """One long chain of additions would lose its late terms, so blocks add up in float64."""
+    at = next(i for i in range(len(kernel.depth)) if count(kernel.depth[i + 1 :]) <= _BLOCK)
+    outer, split, inner = kernel.depth[:at], kernel.depth[at], kernel.depth[at + 1 :]
+    totals = [f.literal(0, FLOAT64, width) for _ in range(rows) for width in widths]
+    with f.nest(outer, cursors, totals) as start:
+        for block, size in f.chunks(split, _BLOCK // count(inner), start, totals):
+            sums = _sums(f, kernel, block, rows, widths, [split._replace(size=size), *inner])
+            totals[:] = [x + y.cast(FLOAT64) for x, y in zip(totals, sums, strict=True)]
+    return [total.cast(cursors[2].dtype) for total in totals]

@@ -1,0 +1,84 @@
+"""Emits fused elementwise loops, and their reductions."""
+
+import functools
+import math
+
+from rl_toolkit.devices.llvm.arithmetic import RULES
+from rl_toolkit.devices.llvm.emit import Cursor, Function, Reg
+from rl_toolkit.devices.llvm.totals import Total, total_for
+from rl_toolkit.devices.native.kernels import Axis, Body, Loop, Scan, count
+
+
+def computed(body: Body, loaded: list[Reg]) -> list[Reg]:
+    """All of a body's values."""
+    values = list(loaded)
+    for name, operands, params in body.steps:
+        values.append(RULES[name](*(values[i] for i in operands), *params))
+    return values
+
+
+def _run(body: Body, at: list[Cursor], lanes: int, axis: Axis) -> list[Reg]:
+    values = computed(body, [at[i].load(lanes, axis.strides[i]) for i in range(body.n_loads)])
+    for i, value in enumerate(body.stores, body.n_loads):
+        at[i].store(values[value], axis.strides[i])
+    return values
+
+
+def emit_loop(f: Function, loop: Loop, cursors: list[Cursor]) -> None:
+    if loop.across:
+        with f.nest(loop.kept, cursors) as at:
+            at[-1].store(_reduce_across(f, loop, at))
+        return
+    *outer, inner = loop.kept
+    with f.nest(outer, cursors) as row:
+        for at, lanes in f.chunks(inner, loop.width, row):
+            if loop.reduction:
+                at[-1].store(_reduce_along(f, loop, at, lanes), inner.strides[-1])
+            else:
+                _run(loop.body, at, lanes, inner)
+
+
+def _reduce_along(f: Function, loop: Loop, cursors: list[Cursor], lanes: int) -> Reg:
+    assert loop.reduction
+    (combine, value), length = loop.reduction, count(loop.reduced)
+    total = total_for(combine, cursors[-1].dtype, length)
+    registers = total.start(f, lanes)
+    with f.nest(loop.reduced, cursors, registers) as at:
+        registers[:] = total.take(registers, _run(loop.body, at, lanes, loop.kept[-1])[value])
+    return total.result(registers)
+
+
+def _reduce_across(f: Function, loop: Loop, cursors: list[Cursor]) -> Reg:
+    assert loop.reduction
+    (combine, value), (*outer, inner) = loop.reduction, loop.reduced
+    length = count(outer) * math.ceil(inner.size / loop.width)
+    total = total_for(combine, cursors[-1].dtype, length)
+    registers, places = list[Reg](), dict[int, slice]()
+    for lanes in sorted({min(loop.width, inner.size), inner.size % loop.width} - {0}):
+        start = total.start(f, lanes)
+        places[lanes] = slice(len(registers), len(registers) + len(start))
+        registers += start
+    with f.nest(outer, cursors, registers) as row:
+        for at, lanes in f.chunks(inner, loop.width, row, registers):
+            x = _run(loop.body, at, lanes, inner)[value]
+            registers[places[lanes]] = total.take(registers[places[lanes]], x)
+    ends = [_folded(total.result(registers[place]), total) for place in places.values()]
+    return functools.reduce(total.rule, ends)
+
+
+def _folded(x: Reg, total: Total) -> Reg:
+    """The lanes combined into one."""
+    while x.lanes > 1:
+        half = 1 << (x.lanes - 1).bit_length() - 1
+        x = total.rule(x.pick(range(half)), x.pick(range(half, 2 * half), total.identity))
+    return x
+
+
+def emit_scan(f: Function, scan: Scan, cursors: list[Cursor]) -> None:
+    *outer, inner = scan.others or (Axis(1, (0, 0)),)
+    with f.nest(outer, cursors) as row:
+        for at, lanes in f.chunks(inner, f.machine.lanes(cursors[1].dtype), row):
+            total = [f.literal(0, cursors[1].dtype, lanes)]
+            with f.nest([scan.along], at, total) as (source, target):
+                total[0] = total[0] + source.load(lanes, inner.strides[0])
+                target.store(total[0], inner.strides[1])

@@ -1,0 +1,129 @@
+"""The loop nests that programs are lowered to, as data. Equal kernels are compiled once."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from rl_toolkit.program.ir import DType, Params
+
+
+class Machine(NamedTuple):
+    vector_bytes: int
+    registers: int
+
+    def lanes(self, dtype: DType) -> int:
+        return self.vector_bytes // max(dtype.itemsize, 4)
+
+
+class Axis(NamedTuple):
+    """A loop: its length, and how far each cursor moves per step, in elements."""
+
+    size: int
+    strides: tuple[int, ...]
+
+
+def count(axes: Iterable[Axis]) -> int:
+    return math.prod(axis.size for axis in axes)
+
+
+class Step(NamedTuple):
+    """One operation of a body."""
+
+    name: str
+    operands: tuple[int, ...]
+    params: Params = ()
+
+
+class Body(NamedTuple):
+    """Fused elementwise steps. Values are numbered: the loads, then the steps."""
+
+    n_loads: int
+    steps: tuple[Step, ...]
+    stores: tuple[int, ...]
+
+
+class Kernel:
+    def divisible(self) -> tuple[Axis, float] | None:
+        """An axis whose steps write apart from each other, and the kernel's rough cycle count."""
+        return None
+
+    def shortened(self, size: int) -> Kernel:
+        """The kernel with `size` steps along that axis."""
+        raise NotImplementedError
+
+
+@dataclass(frozen=True)
+class Loop(Kernel):
+    """Runs a body, one of whose values may feed a reduction.
+
+    The cursors are the loads, then the stores, then the reduction's result.
+    """
+
+    kept: tuple[Axis, ...]
+    reduced: tuple[Axis, ...]
+    across: bool
+    """Whether vector lanes lie along the last reduced axis, and not the last kept one."""
+    width: int
+    body: Body
+    reduction: tuple[str, int] | None = None
+    """The rule that combines elements, and the value that it combines."""
+
+    def divisible(self) -> tuple[Axis, float] | None:
+        moves = count(self.kept + self.reduced) * (self.body.n_loads + len(self.body.stores))
+        return (self.kept[0], moves / 4) if self.kept else None
+
+    def shortened(self, size: int) -> Loop:
+        return replace(self, kept=(self.kept[0]._replace(size=size), *self.kept[1:]))
+
+
+@dataclass(frozen=True)
+class Contraction(Kernel):
+    """c = sum over `depth` of a * b, a tile of registers at a time.
+
+    `a` is read one number at a time, so it may have any strides: that is what lets a convolution
+    read its image in place. `b` and `c` are contiguous along `columns`.
+    """
+
+    outer: tuple[Axis, ...]
+    rows: Axis
+    columns: Axis
+    depth: tuple[Axis, ...]
+    accumulate: bool = False
+
+    def divisible(self) -> tuple[Axis, float] | None:
+        axes = (*self.outer, self.rows, self.columns, *self.depth)
+        return (axes[0], count(axes) / 24) if axes[0].strides[2] else None
+
+    def shortened(self, size: int) -> Contraction:
+        if self.outer:
+            return replace(self, outer=(self.outer[0]._replace(size=size), *self.outer[1:]))
+        return replace(self, rows=self.rows._replace(size=size))
+
+
+@dataclass(frozen=True)
+class MoveRows(Kernel):
+    """Copies rows between a table, at clamped row numbers, and a dense list of rows."""
+
+    count: int
+    table_rows: int
+    row_size: int
+    mode: str
+    """The mode "take" reads the table; "set" and "add" write it."""
+
+
+@dataclass(frozen=True)
+class Scan(Kernel):
+    """Running sums along one axis, for a vector of other positions at a time."""
+
+    others: tuple[Axis, ...]
+    along: Axis
+
+
+@dataclass(frozen=True)
+class Assertion(Kernel):
+    """Ends the program with `status` unless its operand is true. The entry function inlines it."""
+
+    status: int
