@@ -7,13 +7,12 @@ from typing import Any
 
 from rl_toolkit.devices.base import Task
 from rl_toolkit.devices.native import products
+from rl_toolkit.devices.native.fusion import COMBINE, fuse
 from rl_toolkit.devices.native.kernels import Assertion, Axis, Machine, MoveRows, Scan, Step
 from rl_toolkit.devices.native.schedule import Reduction, Schedule
 from rl_toolkit.devices.native.views import IOTA, View, axes_of
-from rl_toolkit.program.ir import DType, Instruction, Params, Program, Shape, Type
+from rl_toolkit.program.ir import DType, Instruction, Params, Shape, Type
 from rl_toolkit.program.shaping import Spans
-
-_COMBINE = {"sum": "add", "max": "maximum", "min": "minimum"}
 
 
 def lower(task: Task, machine: Machine) -> tuple[Schedule, list[Params]]:
@@ -23,33 +22,6 @@ def lower(task: Task, machine: Machine) -> tuple[Schedule, list[Params]]:
     """
     lowering = _Lowering(task, machine)
     return lowering.schedule, lowering.failures
-
-
-def _fuse(program: Program) -> tuple[dict[int, list[int]], set[int]]:
-    """The values that each loop computes, by its last one, and the values needed outside theirs.
-
-    An elementwise value joins the first loop that reads it, if that loop has its shape. Every
-    other reader runs later, so the order always stays valid.
-    """
-    types, first = program.types, len(program.inputs)
-    readers: dict[int, set[int]] = {value: {len(types)} for value in program.outputs}
-    shapes: dict[int, Shape] = {}
-    groups: dict[int, list[int]] = {}
-    escaping = set()
-    for value in reversed(range(first, len(types))):
-        op, operands, _, type_ = program.instructions[value - first]
-        mine = readers.get(value, set())
-        home = min(mine, default=value)
-        if not (op.elementwise and shapes.get(home) == type_.shape):
-            home = value
-            if op.elementwise or op.name in _COMBINE:
-                shapes[home] = type_.shape if op.elementwise else types[operands[0]].shape
-        groups.setdefault(home, []).insert(0, value)
-        if mine != {home}:
-            escaping.add(value)
-        for operand in operands:
-            readers.setdefault(operand, set()).add(home)
-    return dict(sorted(groups.items())), escaping
 
 
 class _Lowering:
@@ -63,9 +35,10 @@ class _Lowering:
         self.types = program.types
         self.outputs = set(program.outputs)
         instructions = dict(enumerate(program.instructions, len(program.inputs)))
-        groups, self.escaping = _fuse(program)
-        for last, members in groups.items():
-            self._lower(last, {value: instructions[value] for value in members})
+        groups, self.readers = fuse(program)
+        self.groups = {last: {x: instructions[x] for x in group} for last, group in groups.items()}
+        for last, members in self.groups.items():
+            self._lower(last, members)
 
         homes = [self.views[task.n_arguments + i] for i in range(task.n_writes)]
         for slot, value in enumerate(program.outputs[task.n_writes :], len(program.inputs) + 1):
@@ -78,7 +51,7 @@ class _Lowering:
         op, operands, params, type_ = members[last]
         if not type_.size or (op.name == "sum" and not self.types[operands[0]].size):
             self.views |= {value: self.schedule.zeros(x.type) for value, x in members.items()}
-        elif op.elementwise or op.name in _COMBINE:
+        elif op.elementwise or op.name in COMBINE:
             self._loop(last, members)
         else:
             arguments = (type_, *(self.views[i] for i in operands), *params)
@@ -96,7 +69,7 @@ class _Lowering:
         steps = [
             Step(x.op.name, tuple(number[i] for i in x.operands), x.params) for x in body.values()
         ]
-        stored = [value for value in body if value in self.escaping]
+        stored = [value for value in body if self.readers[value] != {last}]
         stores = [
             (number[v], View.fresh(body[v].type) if v in self.outputs else body[v].type)
             for v in stored
@@ -105,7 +78,7 @@ class _Lowering:
         shape, reduction = type_.shape, None
         if last not in body:
             shape = self.types[source].shape
-            reduction = Reduction(_COMBINE[op.name], number[source], params[0], type_)
+            reduction = Reduction(COMBINE[op.name], number[source], params[0], type_)
             stored.append(last)
         written = self.schedule.loop(
             shape, [self.views[i] for i in loads], steps, stores, reduction

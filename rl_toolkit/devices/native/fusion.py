@@ -1,0 +1,47 @@
+"""Decides which elementwise steps share a loop."""
+
+from typing import NamedTuple
+
+from rl_toolkit.program.ir import Program, Shape
+
+COMBINE = {"sum": "add", "max": "maximum", "min": "minimum"}
+"""The reductions, and the rule by which each combines two elements."""
+_LONG = frozenset(["exp", "log", "log1p", "tanh", "sigmoid", "sin", "cos", "uniform"])
+# LLVM's time grows with the square of a loop's length, so a long chain becomes several loops.
+_LONGEST = 160
+
+
+class Fusion(NamedTuple):
+    groups: dict[int, list[int]]
+    """The values that each launch computes, by its last one."""
+    readers: dict[int, set[int]]
+    """The groups that read each value. The number after the last value stands for the outputs."""
+
+
+def length_of(name: str) -> int:
+    """Roughly, in machine instructions."""
+    return 20 if name in _LONG else 1
+
+
+def fuse(program: Program) -> Fusion:
+    """An elementwise value joins the first loop that reads it, if that loop has its shape.
+
+    Every other reader runs later, so the order always stays valid.
+    """
+    types, first = program.types, len(program.inputs)
+    readers: dict[int, set[int]] = {value: {len(types)} for value in program.outputs}
+    shapes: dict[int, Shape] = {}
+    groups: dict[int, list[int]] = {}
+    lengths: dict[int, int] = {}
+    for value in reversed(range(first, len(types))):
+        op, operands, _, type_ = program.instructions[value - first]
+        home = min(readers.setdefault(value, set()), default=value)
+        if not (op.elementwise and shapes.get(home) == type_.shape and lengths[home] < _LONGEST):
+            home = value
+            if op.elementwise or op.name in COMBINE:
+                shapes[home] = type_.shape if op.elementwise else types[operands[0]].shape
+        groups.setdefault(home, []).append(value)
+        lengths[home] = lengths.get(home, 0) + length_of(op.name)
+        for operand in operands:
+            readers.setdefault(operand, set()).add(home)
+    return Fusion({last: groups[last][::-1] for last in sorted(groups)}, readers)
