@@ -10,6 +10,7 @@ from operations import OPERATIONS, assert_matches_finite_differences, gradient_o
 
 import rl_toolkit as rl
 from rl_toolkit import nn
+from rl_toolkit.autodiff.indexing import ensure
 
 
 def with_gradient(function):
@@ -78,6 +79,33 @@ def test_a_failed_check_commits_no_state(device):
         step(np.array([2**40]))
     assert total.tolist() == [1, 2]
     assert step(np.array([-1])).tolist() == [4]
+
+
+@pytest.mark.parametrize("failing", [0, 1, 2])
+def test_state_that_was_written_in_place_comes_back_when_a_later_check_fails(device, failing):
+    states = [rl.Variable(np.arange(100.0) + k, device=device) for k in range(3)]
+
+    @rl.jit
+    def step(factors):
+        for x, factor in zip(states, factors, strict=True):
+            x.assign(x * factor + 1)
+            ensure(x.isfinite(), OverflowError, "Not finite.")
+
+    with pytest.raises(OverflowError):
+        step(np.where(np.arange(3) == failing, np.inf, 2))
+    assert [x.tolist() for x in states] == [list(range(k, 100 + k)) for k in range(3)]
+    step(np.full(3, 2.0))
+    assert [x[1].item() for x in states] == [3, 5, 7]
+
+
+def test_a_chain_that_spans_several_loops(device):
+    def chain(x):
+        first = x = x.tanh()
+        for i in range(150):
+            x = (x * 0.9).sin() + 0.01 * i * first
+        return x
+
+    assert_agree(with_gradient(chain), operands([(5, 9)], "float64"), device, 1e-9)
 
 
 def test_state_may_be_swapped_and_shifted(device):

@@ -15,6 +15,7 @@ from rl_toolkit.devices.llvm.emit import UINT8
 from rl_toolkit.devices.llvm.module import ModuleText
 from rl_toolkit.devices.native.kernels import Machine
 from rl_toolkit.devices.native.lowering import lower
+from rl_toolkit.devices.native.memory import plan_arena
 
 _compiling = threading.Lock()
 
@@ -64,7 +65,7 @@ class NativeCode:
     def __init__(self, task: Task, threads: int = 1, target: Host | None = None) -> None:
         triple, cpu, features, machine = target or host()
         schedule, self.failures = lower(task, machine)
-        self.task, self.arena_size = task, schedule.plan_arena()
+        self.task, self.arena_size = task, plan_arena(schedule)
         text = str(ModuleText(schedule, threads, x86=triple.startswith("x86")))
         with _compiling:
             # A context of its own, since LLVM frees constants and types only with their context.

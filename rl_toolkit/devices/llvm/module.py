@@ -32,6 +32,7 @@ class ModuleText:
         threads = threads if os.name == "posix" else 1
         divided = [team.divide(launch, threads) for launch in schedule.launches]
         self._launches(divided)
+        self._undo(schedule.undoing)
         self._entry(max(map(len, divided), default=1) - 1, x86)
 
     def __str__(self) -> str:
@@ -47,6 +48,7 @@ class ModuleText:
             f.line(f"call void @llvm.x86.sse.ldmxcsr(ptr {flushing.name})")
         with team.assembled(f, helpers) if helpers else nullcontext("null") as address:
             status = f.value(f"call i32 @launches(ptr %table, ptr {address})", _INT32)
+        f.when(status > 0, f"call void @undo(ptr %table, {status})")
         if x86:
             f.line(f"call void @llvm.x86.sse.ldmxcsr(ptr {found.name})")
         f.line(f"ret {status}")
@@ -64,6 +66,14 @@ class ModuleText:
         self._parts.append(f.text("internal i32 @launches(ptr %table, ptr %team)"))
         if names:
             self._parts.append(team.runtime(names))
+
+    def _undo(self, launches: Sequence[tuple[int, Launch]]) -> None:
+        f = Function(self._machine)
+        for passed, launch in sorted(launches, key=lambda pair: pair[0]):
+            f.when(Reg(f, "%status", _INT32) <= passed, "ret void")
+            self._call(f, launch)
+        f.line("ret void")
+        self._parts.append(f.text("internal void @undo(ptr %table, i32 %status)"))
 
     def _share(self, launch: Launch) -> str:
         f = Function(self._machine)

@@ -9,6 +9,7 @@ from rl_toolkit.devices.base import Task
 from rl_toolkit.devices.native import products
 from rl_toolkit.devices.native.fusion import COMBINE, fuse
 from rl_toolkit.devices.native.kernels import Assertion, Axis, Machine, MoveRows, Scan, Step
+from rl_toolkit.devices.native.memory import deliver
 from rl_toolkit.devices.native.schedule import Reduction, Schedule
 from rl_toolkit.devices.native.views import IOTA, View, axes_of
 from rl_toolkit.program.ir import DType, Instruction, Params, Shape, Type
@@ -43,9 +44,8 @@ class _Lowering:
         homes = [self.views[task.n_arguments + i] for i in range(task.n_writes)]
         for slot, value in enumerate(program.outputs[task.n_writes :], len(program.inputs) + 1):
             homes.append(View.fresh(self.types[value], slot=slot))
-        self.schedule.deliver(
-            [(self.views[v], home) for v, home in zip(program.outputs, homes, strict=True)]
-        )
+        pairs = [(self.views[v], home) for v, home in zip(program.outputs, homes, strict=True)]
+        deliver(self.schedule, pairs, task.n_writes)
 
     def _lower(self, last: int, members: dict[int, Instruction]) -> None:
         op, operands, params, type_ = members[last]

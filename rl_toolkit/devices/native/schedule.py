@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from rl_toolkit.devices.native.kernels import Assertion, Axis, Body, Kernel, Loop, Machine, Step
-from rl_toolkit.devices.native.views import Buffer, View, axes_of
+from rl_toolkit.devices.native.kernels import Axis, Body, Kernel, Loop, Machine, Step
+from rl_toolkit.devices.native.views import View, axes_of
 from rl_toolkit.program.ir import Shape, Type
 
 
@@ -29,6 +29,8 @@ class Schedule:
     def __init__(self, machine: Machine) -> None:
         self.machine = machine
         self.launches: list[Launch] = []
+        self.undoing: list[tuple[int, Launch]] = []
+        """What restores the state when a check fails, after at least that many have passed."""
 
     def launch(self, kernel: Kernel, views: Sequence[View]) -> None:
         self.launches.append(Launch(kernel, views))
@@ -103,72 +105,3 @@ class Schedule:
         return (
             view if view.in_memory and view.strides == target.strides else self.copy(view, target)
         )
-
-    def deliver(self, outputs: Sequence[tuple[View, View]]) -> None:
-        """Get each value to its destination: by computing it there if that is safe, or by a copy.
-
-        State is overwritten only after the last check, and after the last read of its old value.
-        """
-        uses: dict[object, list[int]] = {}
-        for i, launch in enumerate(self.launches):
-            for view in launch.views:
-                uses.setdefault(view.source, []).append(i)
-        checks = [
-            i for i, launch in enumerate(self.launches) if isinstance(launch.kernel, Assertion)
-        ]
-        sources = {value.source for value, _ in outputs}
-        targets = {target.source for _, target in outputs}
-        copies, idle = [], set()
-        for value, target in outputs:
-            buffer, home = value.source, target.source
-            assert isinstance(home, Buffer)
-            if not home.nbytes or value == target:
-                continue
-            if isinstance(buffer, Buffer) and not buffer.slot and home not in sources:
-                first = uses[buffer][0]
-                whole = (buffer.nbytes, value.strides) == (home.nbytes, target.strides)
-                if (
-                    whole
-                    and first > max(checks, default=-1)
-                    and self._may_overwrite(first, value, target, uses.get(home, []))
-                ):
-                    buffer.slot = home.slot
-                    if self._only_copies(first, target):
-                        idle.add(first)
-                    continue
-            if buffer in targets:
-                value = self.copy(value, View.fresh(value.type))
-            copies.append((value, target))
-        self.launches = [launch for i, launch in enumerate(self.launches) if i not in idle]
-        for value, target in copies:
-            self.copy(value, target)
-
-    def _may_overwrite(self, index: int, value: View, old: View, reads: list[int]) -> bool:
-        """Whether launch `index` may write `value` over `old`, which the launches `reads` read."""
-        if max(reads, default=-1) != index:
-            return max(reads, default=-1) < index
-        kernel, views = self.launches[index]
-        places = {(v.strides, v.offset) for v in views if v.source in (old.source, value.source)}
-        return isinstance(kernel, Loop) and not kernel.reduced and len(places) == 1
-
-    def _only_copies(self, index: int, old: View) -> bool:
-        kernel, views = self.launches[index]
-        return isinstance(kernel, Loop) and not kernel.body.steps and views[0].source is old.source
-
-    def plan_arena(self) -> int:
-        """Give each temporary an offset, reusing the memory of dead ones. Returns the size."""
-        lives: dict[Buffer, list[int]] = {}
-        for i, launch in enumerate(self.launches):
-            for view in launch.views:
-                if isinstance(view.source, Buffer) and not view.source.slot:
-                    lives.setdefault(view.source, [i, i])[1] = i
-        size = 0
-        alive: list[Buffer] = []
-        for buffer, (born, _) in lives.items():
-            alive = sorted((b for b in alive if lives[b][1] >= born), key=lambda b: b.offset)
-            for other in alive:
-                if buffer.offset + buffer.nbytes > other.offset:
-                    buffer.offset = -(-(other.offset + other.nbytes) // 64) * 64
-            alive.append(buffer)
-            size = max(size, buffer.offset + buffer.nbytes)
-        return size

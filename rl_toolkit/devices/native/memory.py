@@ -1,0 +1,121 @@
+"""Decides where each value of a schedule lives: in the state that it replaces, or in the arena."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from rl_toolkit.devices.native.kernels import Assertion, Axis, Loop
+from rl_toolkit.devices.native.schedule import Launch, Schedule
+from rl_toolkit.devices.native.views import Buffer, View
+
+
+def deliver(schedule: Schedule, outputs: Sequence[tuple[View, View]], n_writes: int) -> None:
+    """Get each value to its destination: by computing it there if that is safe, or by a copy.
+
+    The first `n_writes` are state, which is overwritten only after the last read of its old value.
+    A loop that does so before the last check keeps what it overwrites, for `Schedule.undoing`.
+    """
+    launches = schedule.launches
+    uses: dict[object, list[int]] = {}
+    for i, launch in enumerate(launches):
+        for view in launch.views:
+            uses.setdefault(view.source, []).append(i)
+    checks = [i for i, launch in enumerate(launches) if isinstance(launch.kernel, Assertion)]
+    sources = {value.source for value, _ in outputs}
+    targets = {target.source for _, target in outputs}
+    copies, idle = [], set()
+    for number, (value, target) in enumerate(outputs):
+        buffer, home = value.source, target.source
+        assert isinstance(home, Buffer)
+        if not home.nbytes or value == target:
+            continue
+        if isinstance(buffer, Buffer) and not buffer.slot and home not in sources:
+            first, last_read = uses[buffer][0], max(uses.get(home, [-1]))
+            whole = (buffer.nbytes, value.strides) == (home.nbytes, target.strides)
+            early = number < n_writes and first < max(checks, default=-1)
+            in_step = last_read == first and _in_step(launches[first], home, buffer)
+            only_copies = in_step and _only_copies(launches[first])
+            if whole and ((in_step and not only_copies) if early else in_step or last_read < first):
+                buffer.slot = home.slot
+                if early:
+                    _keep_old(schedule, first, target, passed=sum(i < first for i in checks))
+                elif only_copies:
+                    idle.add(first)
+                continue
+        if buffer in targets:
+            value = schedule.copy(value, View.fresh(value.type))
+        copies.append((value, target))
+    schedule.launches = [launch for i, launch in enumerate(launches) if i not in idle]
+    for value, target in copies:
+        schedule.copy(value, target)
+
+
+def _in_step(launch: Launch, read: Buffer, written: Buffer) -> bool:
+    """Whether it is a loop that writes each element of one buffer as it reads that of another."""
+    kernel, views = launch
+    if not isinstance(kernel, Loop) or read.nbytes != written.nbytes:
+        return False
+    both = [v for v in views if v.source in (read, written)]
+    places = {(v.strides, v.offset, v.dtype.itemsize) for v in both}
+    is_total = kernel.reduction is not None and views[-1].source is written
+    covers = both[0].type.size * both[0].dtype.itemsize == written.nbytes
+    return len(places) == 1 and covers and not is_total
+
+
+def _only_copies(launch: Launch) -> bool:
+    kernel = launch.kernel
+    return isinstance(kernel, Loop) and not kernel.body.steps and kernel.body.n_loads == 1
+
+
+def _keep_old(schedule: Schedule, index: int, state: View, passed: int) -> None:
+    """Give the loop one more store, of the state as it reads it. `passed` checks come before it."""
+    kernel, views = schedule.launches[index]
+    assert isinstance(kernel, Loop)
+    load = next(i for i, view in enumerate(views) if view.source is state.source)
+    kept, at = View.fresh(state.type), kernel.body.n_loads
+
+    def with_store(axes: Sequence[Axis]) -> tuple[Axis, ...]:
+        return tuple(Axis(n, (*s[:at], s[load], *s[at:])) for n, s in axes)
+
+    body = kernel.body._replace(stores=(load, *kernel.body.stores))
+    schedule.launches[index] = Launch(
+        replace(
+            kernel, kept=with_store(kernel.kept), reduced=with_store(kernel.reduced), body=body
+        ),
+        [*views[:at], replace(views[load], source=kept.source), *views[at:]],
+    )
+    undo = Schedule(schedule.machine)
+    undo.copy(kept, state)
+    schedule.undoing += [(passed, launch) for launch in undo.launches]
+
+
+def plan_arena(schedule: Schedule) -> int:
+    """Give each temporary an offset, reusing the memory of dead ones. Returns the size."""
+    launches = [*schedule.launches, *(launch for _, launch in schedule.undoing)]
+    lives: dict[Buffer, list[int]] = {}
+    for i, launch in enumerate(launches):
+        for view in launch.views:
+            if isinstance(view.source, Buffer) and not view.source.slot:
+                lives.setdefault(view.source, [i, i])[1] = i
+    size = 0
+    alive: list[Buffer] = []
+    for buffer, (born, _) in lives.items():
+        alive = sorted((b for b in alive if lives[b][1] >= born), key=lambda b: b.offset)
+        # Writing over what a loop has just read for the last time finds the line in cache.
+        dying = (b for b in alive if lives[b][0] < born == lives[b][1])
+        if spent := next((b for b in dying if _in_step(launches[born], b, buffer)), None):
+            alive.remove(spent)
+            buffer.offset = spent.offset
+        else:
+            buffer.offset = _first_gap(alive, buffer.nbytes)
+        alive.append(buffer)
+        size = max(size, buffer.offset + buffer.nbytes)
+    return size
+
+
+def _first_gap(alive: Sequence[Buffer], nbytes: int) -> int:
+    offset = 0
+    for other in alive:
+        if offset + nbytes <= other.offset:
+            break
+        offset = -(-(other.offset + other.nbytes) // 64) * 64
+    return offset
