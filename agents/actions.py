@@ -6,8 +6,8 @@ import numpy as np
 
 from rl_toolkit.autodiff.functions import flatten
 from rl_toolkit.autodiff.indexing import ensure
+from rl_toolkit.autodiff.random import RandomStream
 from rl_toolkit.autodiff.tensor import Tensor, tensor, where
-from rl_toolkit.autodiff.variable import RandomStream
 from rl_toolkit.envs.actions import Actions, Branched
 from rl_toolkit.errors import InputError
 from rl_toolkit.program.ir import INT64, Shape

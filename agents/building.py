@@ -13,8 +13,8 @@ from rl_toolkit.agents.networks import MAX_PARAMETERS, Features, QNetwork
 from rl_toolkit.agents.parts import AgentParts, LossFunction
 from rl_toolkit.agents.spec import Spec
 from rl_toolkit.autodiff.prepared import as_tensors
+from rl_toolkit.autodiff.random import seeded
 from rl_toolkit.autodiff.stateful import parts_in
-from rl_toolkit.autodiff.variable import seeded
 from rl_toolkit.envs.actions import actions_of
 from rl_toolkit.envs.blueprints import import_object
 from rl_toolkit.envs.spaces import Spaces

@@ -6,8 +6,8 @@ from typing import NamedTuple
 from rl_toolkit.agents import losses
 from rl_toolkit.agents.config import DQNConfig
 from rl_toolkit.agents.encoding import Encoded
+from rl_toolkit.autodiff.random import RandomStream
 from rl_toolkit.autodiff.tensor import Tensor, arange
-from rl_toolkit.autodiff.variable import RandomStream
 from rl_toolkit.errors import InputError
 from rl_toolkit.nn import Module
 from rl_toolkit.nn.losses import huber

@@ -16,9 +16,10 @@ from rl_toolkit.autodiff.context import scope
 from rl_toolkit.autodiff.derivatives import when_differentiated
 from rl_toolkit.autodiff.gradients import Gradients
 from rl_toolkit.autodiff.indexing import ensure
+from rl_toolkit.autodiff.random import RandomStream
 from rl_toolkit.autodiff.stateful import variables_in
 from rl_toolkit.autodiff.tensor import Tensor, full, where
-from rl_toolkit.autodiff.variable import RandomStream, Variable, version_of
+from rl_toolkit.autodiff.variable import Variable, version_of
 from rl_toolkit.errors import DivergenceError, InputError
 from rl_toolkit.nn import Parameter
 from rl_toolkit.nn.modes import inference

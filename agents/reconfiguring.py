@@ -10,8 +10,9 @@ from rl_toolkit.agents.encoding import Encoder
 from rl_toolkit.agents.networks import QNetwork
 from rl_toolkit.agents.parts import AgentParts
 from rl_toolkit.agents.units import units_for
+from rl_toolkit.autodiff.random import seeded
 from rl_toolkit.autodiff.stateful import parts_in
-from rl_toolkit.autodiff.variable import Variable, seeded
+from rl_toolkit.autodiff.variable import Variable
 from rl_toolkit.envs.actions import sizes_of
 from rl_toolkit.errors import InputError, expect_instance
 from rl_toolkit.settings import differences

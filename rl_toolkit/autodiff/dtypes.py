@@ -1,12 +1,14 @@
 """How Python values become arrays, and which dtype two operands meet in."""
 
 import functools
+import operator
+from collections.abc import Iterable
 
 import numpy as np
 from numpy.typing import DTypeLike
 
-from rl_toolkit.errors import brief
-from rl_toolkit.program.ir import DTYPES, FLOAT32, FLOAT64, Array, DType
+from rl_toolkit.errors import InputError, brief
+from rl_toolkit.program.ir import DTYPES, FLOAT32, FLOAT64, Array, DType, Shape
 
 Axes = int | tuple[int, ...] | None
 _RANK = {"b": 0, "u": 1, "i": 1, "f": 2}
@@ -40,6 +42,18 @@ def promote(first: DType, second: DType, second_is_weak: bool = False) -> DType:
     if gap > 0:
         return FLOAT32 if second_is_weak and second.kind == "f" else second
     return first if gap < 0 or second_is_weak else np.promote_types(first, second)
+
+
+def as_shape(shape: int | Iterable[int]) -> Shape:
+    try:
+        sizes = tuple(map(operator.index, shape if isinstance(shape, Iterable) else [shape]))
+    except TypeError:
+        sizes = (-1,)
+    if any(n < 0 for n in sizes):
+        raise InputError(
+            f"A shape is a whole number from 0, or a tuple of them, not {brief(shape)}."
+        )
+    return sizes
 
 
 def as_axes(axis: Axes, ndim: int) -> tuple[int, ...]:

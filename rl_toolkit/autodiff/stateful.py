@@ -9,7 +9,8 @@ from typing import ClassVar, Self
 import numpy as np
 from numpy.typing import ArrayLike
 
-from rl_toolkit.autodiff.variable import RandomStream, Structure, Variable
+from rl_toolkit.autodiff.random import RandomStream
+from rl_toolkit.autodiff.variable import Structure, Variable
 from rl_toolkit.devices import find_device
 from rl_toolkit.errors import InputError
 from rl_toolkit.program.ir import Array

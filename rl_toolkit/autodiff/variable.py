@@ -2,23 +2,15 @@
 
 from __future__ import annotations
 
-import math
-import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
-
-import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from rl_toolkit.autodiff.context import context
 from rl_toolkit.autodiff.dtypes import as_array
-from rl_toolkit.autodiff.tensor import Tensor, arange, as_tensor, bind, mixed_devices
+from rl_toolkit.autodiff.tensor import Tensor, as_tensor, mixed_devices
 from rl_toolkit.devices import CPU, Device, find_device
 from rl_toolkit.devices.base import aligned
 from rl_toolkit.errors import TraceError
-from rl_toolkit.program import elementwise
-from rl_toolkit.program.ir import FLOAT32, INT64, Array, DType, Shape, Type
-from rl_toolkit.settings import as_seed
+from rl_toolkit.program.ir import Array, DType, Shape, Type
 
 
 class Structure:
@@ -118,52 +110,3 @@ def _rebuilt(kind: type[Variable], array: Array, device: str, tracked: bool, nam
     Variable.__init__(variable, array, device=device)
     variable._tracked, variable._name = tracked, name
     return variable
-
-
-class _Seeds(threading.local):
-    def __init__(self) -> None:
-        self.generator = np.random.default_rng()
-
-
-seeds = _Seeds()
-
-
-def manual_seed(seed: int) -> None:
-    """Seed the initial weights, and the noise, of the layers that this thread builds from now."""
-    seeds.generator = np.random.default_rng(seed)
-
-
-@contextmanager
-def seeded(seed: int | None) -> Iterator[None]:
-    """Seed the layers built inside, and leave `manual_seed`'s sequence as it was."""
-    before = seeds.generator
-    seeds.generator = before if seed is None else np.random.default_rng(as_seed(seed))
-    try:
-        yield
-    finally:
-        seeds.generator = before
-
-
-class RandomStream(Variable):
-    """A key and a counter. Draws advance it the same way eager and compiled, on any device."""
-
-    __slots__ = ()
-
-    def __init__(self, seed: int | None = None) -> None:
-        super().__init__([0, 0], INT64)
-        self._restart(seeds.generator if seed is None else np.random.default_rng(seed))
-
-    def _restart(self, generator: np.random.Generator) -> None:
-        self.assign([int(generator.integers(2**63)), 0])
-
-    def uniform(self, shape: Shape, dtype: DTypeLike = FLOAT32) -> Tensor:
-        """Numbers in [0, 1)."""
-        count = math.prod(shape)
-        key, counters = self[0], self[1] + arange(count, self._device).reshape(shape)
-        self.assign(self + arange(2, self._device) * count)
-        return bind(elementwise.uniform, (key, counters), (np.dtype(dtype),))
-
-    def normal(self, shape: Shape, dtype: DTypeLike = FLOAT32) -> Tensor:
-        """Standard normal numbers, by the Box-Muller transform."""
-        radius, angle = self.uniform((2, *shape), dtype)
-        return (-2 * (1 - radius).log()).sqrt() * (2 * math.pi * angle).cos()

@@ -1,6 +1,6 @@
 """Layers and losses, with PyTorch's names and argument order."""
 
-from rl_toolkit.autodiff.variable import RandomStream
+from rl_toolkit.autodiff.random import RandomStream
 from rl_toolkit.nn import init
 from rl_toolkit.nn.activations import (
     ELU,

@@ -7,7 +7,7 @@ import math
 
 import numpy as np
 
-from rl_toolkit.autodiff.variable import seeds
+from rl_toolkit.autodiff.random import seeds
 from rl_toolkit.program.ir import Array, Shape
 
 __all__ = [

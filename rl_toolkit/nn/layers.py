@@ -9,8 +9,8 @@ from numpy.typing import ArrayLike
 from rl_toolkit.autodiff.context import context
 from rl_toolkit.autodiff.functions import flatten, linear
 from rl_toolkit.autodiff.indexing import ensure
+from rl_toolkit.autodiff.random import RandomStream
 from rl_toolkit.autodiff.tensor import Tensor, as_tensor, where
-from rl_toolkit.autodiff.variable import RandomStream
 from rl_toolkit.nn import init
 from rl_toolkit.nn.modes import Mode
 from rl_toolkit.nn.module import Module, Parameter, positive_size

@@ -5,7 +5,7 @@ from numpy.typing import ArrayLike
 
 from rl_toolkit.autodiff import trees
 from rl_toolkit.autodiff.prepared import call
-from rl_toolkit.autodiff.variable import RandomStream
+from rl_toolkit.autodiff.random import RandomStream
 from rl_toolkit.errors import InputError
 from rl_toolkit.program.ir import INT64
 from rl_toolkit.replay import checking

@@ -7,9 +7,9 @@ import numpy as np
 
 from rl_toolkit.autodiff.indexing import take_rows
 from rl_toolkit.autodiff.prepared import Execution, Prepared, as_arrays, call
+from rl_toolkit.autodiff.random import RandomStream
 from rl_toolkit.autodiff.stateful import Stateful, variables_in
 from rl_toolkit.autodiff.tensor import Tensor, arange, memory_of, where
-from rl_toolkit.autodiff.variable import RandomStream
 from rl_toolkit.program.ir import FLOAT32, FLOAT64, INT64
 from rl_toolkit.replay.batch import Batch
 from rl_toolkit.replay.priorities import FILL_WIDTH, Priorities, SumTree

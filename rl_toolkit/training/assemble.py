@@ -11,7 +11,7 @@ from gymnasium.vector import VectorEnv
 from rl_toolkit.agents import building
 from rl_toolkit.agents.agent import DQNAgent
 from rl_toolkit.agents.encoding import require_clear_layouts
-from rl_toolkit.autodiff.variable import RandomStream
+from rl_toolkit.autodiff.random import RandomStream
 from rl_toolkit.envs.inspection import note_left_out, stack_size
 from rl_toolkit.envs.kinds import SomeEnv
 from rl_toolkit.envs.making import spaces_of
