@@ -133,6 +133,10 @@ def trace_call(
 
 def _run(runner: Runner, written: list[Variable]) -> None:
     runner.run()
+    _count_writes(written)
+
+
+def _count_writes(written: list[Variable]) -> None:
     for variable in written:
         variable._version += 1
 
@@ -157,12 +161,14 @@ class Call:
         self._storage = [(x, x._data) for x in cells if x.device is CPU]
         # Only a tape asks for versions, and only for those of parameters.
         written: list[Any] = cells[: traced.task.n_writes]
-        self._written = [x for x in written if x._versioned]
+        self.written = [x for x in written if x._versioned]
         self.run = (
-            functools.partial(_run, self.runner, self._written)
-            if self._written
-            else self.runner.run
+            functools.partial(_run, self.runner, self.written) if self.written else self.runner.run
         )
+
+    def count_writes(self) -> None:
+        """Its runner has been run directly."""
+        _count_writes(self.written)
 
     def current(self) -> bool:
         guards = self.dependencies.guards
@@ -183,8 +189,7 @@ class Call:
         node = self._tape
         if tracked := [x for x in arguments if isinstance(x, Tensor) and x._tracked]:
             node = tape.Finished(node.leaves.union(*(tape.sources(x._node or x) for x in tracked)))
-        for variable in self._written:
-            variable._version += 1
+        self.count_writes()
         leaves = (
             Tensor(next(values), x.type, self.traced.device, node if x.tracked else None)
             if isinstance(x, Data)

@@ -63,6 +63,7 @@ class Prepared:
         self._call: Call | None = None
         self._guarded: Call | None = None  # The call, if it rests on more than the epoch.
         self._epoch: object = None
+        self._eager_results: list[Array] = []
 
     def run(self, values: Sequence[ArrayLike] = ()) -> Sequence[Array]:
         """Replace the first arrays by `values`, and give the tensors among the results.
@@ -82,6 +83,22 @@ class Prepared:
         compiled.run()
         return compiled.runner.results
 
+    def bound(self) -> Call | None:
+        """The compiled call that `run` would make now."""
+        stale = self._epoch is not Structure.epoch or (
+            self._guarded and not self._guarded.current()
+        )
+        return self._bind() if stale else self._call
+
+    def compiles_for(self) -> Device | None:
+        jit, _, device = self._living_owner().__execution__()
+        return device if jit else None
+
+    @property
+    def results(self) -> Sequence[Array]:
+        """Those of the last run, which a routine may have made."""
+        return self._call.runner.results if self._call else self._eager_results
+
     def _bind(self) -> Call | None:
         """Follow whatever has changed. The staged values move to where the new call reads them."""
         owner, epoch = self._living_owner(), Structure.epoch
@@ -99,7 +116,8 @@ class Prepared:
 
     def _run_eagerly(self) -> list[Array]:
         results = call(self._function, self._living_owner(), *self._arguments)
-        return [x.numpy() for x in leaves_of(results) if isinstance(x, Tensor)]
+        self._eager_results = [x.numpy() for x in leaves_of(results) if isinstance(x, Tensor)]
+        return self._eager_results
 
     def _living_owner(self) -> Owner:
         owner = self._owner()

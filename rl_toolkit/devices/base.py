@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
+from rl_toolkit.devices.flow import Step
 from rl_toolkit.program.ir import Array, DType, Params, Primitive, Program
 
 Buffer = Any
@@ -39,6 +40,9 @@ class Runner(ABC):
     run may overwrite. A failed check raises and leaves every cell as it was.
     """
 
+    addresses: tuple[int, int] | None = None
+    """Of a native function that does what `run` does, and of its one argument."""
+
     def __init__(self, task: Task) -> None:
         self.arguments = [aligned(*type_) for type_ in task.program.inputs[: task.n_arguments]]
         self.results: list[Buffer] = []
@@ -55,6 +59,8 @@ class Runner(ABC):
 
 
 Executable = Callable[[Sequence[Cell]], Runner]
+WholeLoop = Callable[[int], int | None]
+"""From fuel to the fuel that is left. If a check fails, it gives None and changes nothing."""
 
 
 class Device(str, ABC):
@@ -70,6 +76,10 @@ class Device(str, ABC):
 
     @abstractmethod
     def compile(self, task: Task, threads: int = 1) -> Executable: ...
+
+    def whole_loop(self, loop: Step) -> WholeLoop | None:
+        """A loop of this device's runners as one call, if it has a use for that."""
+        return None
 
     def __reduce__(self) -> tuple[object, ...]:
         from rl_toolkit.devices import find_device

@@ -9,7 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from rl_toolkit.devices.base import Buffer, Cell, Device, Executable, Runner, Task
+from rl_toolkit.devices import flow
+from rl_toolkit.devices.base import Buffer, Cell, Device, Executable, Runner, Task, WholeLoop
+from rl_toolkit.devices.flow import Step
+from rl_toolkit.devices.xla_loops import Placed, run_loop
 from rl_toolkit.errors import DeviceError, install_line
 from rl_toolkit.program.cache import Cache
 from rl_toolkit.program.elementwise import uniform_bits
@@ -107,6 +110,30 @@ class XLADevice(Device):
         function = self._functions.get(task, lambda: jax.jit(functools.partial(_lowered, task)))
         return functools.partial(XLARunner, self, task, function)
 
+    def whole_loop(self, loop: Step) -> WholeLoop:
+        numbers: dict[Cell, int] = {}
+
+        def place(runner: Runner) -> Placed:
+            assert isinstance(runner, XLARunner)
+            cells = tuple(numbers.setdefault(x, len(numbers)) for x in runner._cells)
+            return Placed(runner._task, cells)
+
+        placed, cells = flow.mapped(place, loop), list(numbers)
+        function = self._functions.get(
+            placed, lambda: jax.jit(functools.partial(run_loop, _lowered, placed))
+        )
+
+        def run(fuel: int) -> int | None:
+            with jax.enable_x64(True), jax.default_device(self.handle):
+                written, left, sound = function([cell._data for cell in cells], fuel)
+            if not sound:
+                return None
+            for i, value in written.items():
+                cells[i]._data = value
+            return int(left)
+
+        return run
+
 
 def _lowered(task: Task, *inputs: Buffer) -> tuple[list[Buffer], Buffer]:
     """The outputs, and whether each check passed."""
@@ -127,7 +154,7 @@ class XLARunner(Runner):
     ) -> None:
         super().__init__(task)
         self._device, self._function, self._cells = device, function, cells
-        self._n_writes = task.n_writes
+        self._task, self._n_writes = task, task.n_writes
         self._checks = [i.params for i in task.program.instructions if i.op is assertion]
 
     def run(self) -> None:

@@ -11,6 +11,7 @@ import llvmlite.binding as llvm
 import numpy as np
 
 from rl_toolkit.devices.base import Cell, Runner, Task, aligned
+from rl_toolkit.devices.flow import cost_of
 from rl_toolkit.devices.llvm.emit import UINT8
 from rl_toolkit.devices.llvm.module import ModuleText
 from rl_toolkit.devices.native.kernels import Machine
@@ -59,30 +60,36 @@ def host() -> Host:
     return Host(triple, llvm.get_host_cpu_name(), features.flatten(), machine)
 
 
+def load(text: str, target: Host | None = None) -> tuple[object, int]:
+    """The engine, with which the code dies, and the address of the module's `run`."""
+    triple, cpu, features, _ = target or host()
+    with _compiling:
+        # A context of its own, since LLVM frees constants and types only with their context.
+        module = llvm.parse_assembly(text, llvm.create_context())
+        module.triple = triple
+        module.verify()
+        processor = llvm.Target.from_triple(triple).create_target_machine(
+            cpu=cpu, features=features, opt=2, jit=True
+        )
+        engine = llvm.create_mcjit_compiler(module, processor)
+        engine.finalize_object()
+        return engine, engine.get_function_address("run")
+
+
 class NativeCode:
-    """A compiled task. It owns its engine, because the code dies with that."""
+    """A compiled task."""
 
     def __init__(self, task: Task, threads: int = 1, target: Host | None = None) -> None:
-        triple, cpu, features, machine = target or host()
-        schedule, self.failures = lower(task, machine)
+        target = target or host()
+        schedule, self.failures = lower(task, target.machine)
         self.task, self.arena_size = task, plan_arena(schedule)
-        text = str(ModuleText(schedule, threads, x86=triple.startswith("x86")))
-        with _compiling:
-            # A context of its own, since LLVM frees constants and types only with their context.
-            module = llvm.parse_assembly(text, llvm.create_context())
-            module.triple = triple
-            module.verify()
-            processor = llvm.Target.from_triple(triple).create_target_machine(
-                cpu=cpu, features=features, opt=2, jit=True
-            )
-            self._engine = llvm.create_mcjit_compiler(module, processor)
-            self._engine.finalize_object()
-            address = self._engine.get_function_address("run")
+        text = str(ModuleText(schedule, threads, x86=target.triple.startswith("x86")))
+        self._engine, self.address = load(text, target)
         # Letting go of the GIL costs more than other threads could gain from a tiny program.
-        tiny = sum(x.size for x in task.program.types) < 50_000
+        tiny = cost_of(task.program) < 15_000
         self.function = (ctypes.PYFUNCTYPE if tiny else ctypes.CFUNCTYPE)(
             ctypes.c_int32, ctypes.c_void_p
-        )(address)
+        )(self.address)
 
     def __call__(self, cells: Sequence[Cell]) -> Runner:
         return NativeRunner(self, cells)
@@ -102,7 +109,7 @@ class NativeRunner(Runner):
                 raise ValueError(f"Compiled code expects a contiguous {type_} array.")
         self._arrays = [aligned((code.arena_size,), UINT8), *self.arguments, *held, *self.results]
         self._table = np.array([array.ctypes.data for array in self._arrays], np.uint64)
-        self._code = code
+        self._code, self.addresses = code, (code.address, self._table.ctypes.data)
         self._call = functools.partial(code.function, ctypes.c_void_p(self._table.ctypes.data))
 
     def run(self) -> None:

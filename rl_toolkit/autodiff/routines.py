@@ -1,0 +1,136 @@
+"""Prepared calls in loops and branches, which run with no Python in between."""
+
+import operator
+from collections.abc import Callable, Sequence
+
+from rl_toolkit.autodiff.calls import Call
+from rl_toolkit.autodiff.guards import Guard
+from rl_toolkit.autodiff.prepared import Prepared
+from rl_toolkit.autodiff.variable import Structure
+from rl_toolkit.devices import CPU, flow
+from rl_toolkit.devices.base import WholeLoop
+from rl_toolkit.devices.flow import FUEL, If, While
+from rl_toolkit.devices.itinerary import AT, FUEL_LEFT, MARKS, Itinerary
+
+Work = Prepared | Callable[[], object]
+"""A call without array arguments, or plain Python. As a test, it gives one boolean."""
+Steps = Sequence[Work | If | While]
+_PYTHONS_COST = 100_000
+
+
+class Routine:
+    """Its steps must bear being left at any `While` and begun again from the top.
+
+    Calls are compiled when they are first reached, and again when what they rest on has changed.
+    """
+
+    def __init__(self, steps: Steps) -> None:
+        self._loops: list[_DeviceLoop] = []
+        self._rows = flow.laid_out(self._with_device_loops(steps))
+        assert len(self._rows) < 64, "Each row's mark is one bit of a word."
+        visits = not all(isinstance(row.leaf, Prepared) for row in self._rows)
+        self._itinerary = Itinerary(self._rows, brief_visits=visits)
+        self._calls: dict[int, Call] = {}
+        self._guards: list[Guard] = []
+        self._epoch: object = None
+
+    def leave(self) -> None:
+        """End `run` at the next `While`. A step or a signal handler may ask for that."""
+        self._itinerary.head[FUEL_LEFT] = -1
+
+    def run(self) -> bool:
+        """Gives whether it reached its end, which it may not after some hundredths of a second."""
+        head = self._itinerary.head
+        for loop in self._loops:
+            loop.begin(head)
+        try:
+            return self._follow()
+        finally:
+            head[FUEL_LEFT] = FUEL  # Only now, so that no `leave` from before the start is lost.
+
+    def _follow(self) -> bool:
+        rows, itinerary, guards = self._rows, self._itinerary, self._guards
+        head, at, end = itinerary.head, 0, len(rows)
+        while True:
+            if self._epoch is not Structure.epoch or (
+                guards and not all(map(operator.call, guards))
+            ):
+                self._forget_calls()
+            head[AT] = at
+            at = itinerary.follow()
+            if head[MARKS]:
+                self._count_writes()
+            if at == end:
+                return True
+            work, yes, no, loops = rows[at]
+            if loops and head[FUEL_LEFT] < 0:
+                return False
+            answer = self._run_call(at, work) if isinstance(work, Prepared) else work()
+            at = yes if yes == no or answer else no
+
+    def _run_call(self, at: int, work: Prepared) -> object:
+        results = work.run()
+        self._itinerary.head[FUEL_LEFT] -= _PYTHONS_COST
+        if at not in self._calls and (call := work.bound()) and call.runner.addresses:
+            self._calls[at] = call
+            self._guards += call.dependencies.guards
+            cost = flow.cost_of(call.traced.task.program)
+            self._itinerary.enter(at, call.runner, cost, mark=1 << at if call.written else 0)
+        return results[0] if results else None
+
+    def _forget_calls(self) -> None:
+        self._epoch = Structure.epoch
+        self._itinerary.clear()
+        self._calls.clear()
+        self._guards.clear()
+
+    def _count_writes(self) -> None:
+        head = self._itinerary.head
+        marks, head[MARKS] = head[MARKS], 0
+        while marks:
+            self._calls[(at := marks.bit_length() - 1)].count_writes()
+            marks ^= 1 << at
+
+    def _with_device_loops(self, steps: Steps) -> Steps:
+        return [self._offered(x) if isinstance(x, If | While) else x for x in steps]
+
+    def _offered(self, step: If | While) -> flow.Step:
+        """A loop that is all on one accelerator is first offered to that, whole."""
+        calls = [x for x in flow.leaves_in([step]) if isinstance(x, Prepared)]
+        places = {isinstance(x, Prepared) and x.compiles_for() for x in flow.leaves_in([step])}
+        if isinstance(step, If) or len(places) > 1 or places & {False, None, CPU}:
+            return type(step)(step.test, self._with_device_loops(step.body))
+        self._loops.append(loop := _DeviceLoop(step, calls))
+        return While(step.test, [If(loop.declines, step.body)])
+
+
+class _DeviceLoop:
+    def __init__(self, loop: While, calls: Sequence[Prepared]) -> None:
+        self._loop, self._prepared = loop, calls
+        self._calls: list[Call | None] = []
+        self._whole: WholeLoop | None = None
+
+    def begin(self, head: "memoryview[int]") -> None:
+        self._head, self._failed = head, False
+
+    def declines(self) -> bool:
+        """After a failed check, it leaves the same passes to single calls, one of which raises."""
+        if self._failed:
+            return True
+        calls = [x.bound() for x in self._prepared]
+        if calls != self._calls:
+            self._calls, self._whole = calls, self._joined(calls)
+        fuel = self._whole(self._head[FUEL_LEFT]) if self._whole else None
+        self._failed = fuel is None
+        if fuel is not None:
+            self._head[FUEL_LEFT] = min(fuel, self._head[FUEL_LEFT])
+            for call in filter(None, calls):
+                call.count_writes()
+        return self._failed
+
+    def _joined(self, calls: Sequence[Call | None]) -> WholeLoop | None:
+        runners = (call.runner for call in calls if call)
+        devices = {call and call.traced.device for call in calls}
+        if len(devices) > 1 or not (device := devices.pop()):
+            return None
+        return device.whole_loop(flow.mapped(lambda _: next(runners), self._loop))

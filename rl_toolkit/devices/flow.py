@@ -1,0 +1,92 @@
+"""Loops and branches over whole tasks, each of which commits its state before the next begins."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, TypeAlias
+
+from rl_toolkit.program.ir import Instruction, Program
+
+Leaf = Any
+"""A task, in the form that a layer has it."""
+FUEL = 20_000_000
+"""The cost after which a loop gives Python a turn, so that Ctrl-C is heard."""
+
+
+@dataclass(frozen=True)
+class If:
+    test: Leaf
+    body: Sequence[Step]
+
+
+@dataclass(frozen=True)
+class While:
+    """Its test may change state, but asking twice in a row must be the same as asking once."""
+
+    test: Leaf
+    body: Sequence[Step]
+
+
+Step: TypeAlias = Leaf | If | While
+
+
+def leaves_in(steps: Sequence[Step]) -> Iterator[Leaf]:
+    for step in steps:
+        if isinstance(step, If | While):
+            yield step.test
+            yield from leaves_in(step.body)
+        else:
+            yield step
+
+
+def mapped(function: Callable[[Leaf], Leaf], step: Step) -> Step:
+    if isinstance(step, If | While):
+        kind = If if isinstance(step, If) else While
+        return kind(function(step.test), tuple(mapped(function, x) for x in step.body))
+    return function(step)
+
+
+class Row(NamedTuple):
+    """A leaf, and the rows to go on to if it gives true, and false."""
+
+    leaf: Leaf
+    yes: int
+    no: int
+    loops: bool = False
+
+
+def laid_out(steps: Sequence[Step], first: int = 0, then: int | None = None) -> list[Row]:
+    """The steps as rows from number `first`, which lead on to `then` or else past their end."""
+    rows: list[Row] = []
+    for i, step in enumerate(steps, 1):
+        at = first + len(rows)
+        after = at + len(list(leaves_in([step]))) if then is None or i < len(steps) else then
+        if isinstance(step, If | While):
+            loops = isinstance(step, While)
+            onward = at if loops else after
+            rows.append(Row(step.test, at + 1 if step.body else onward, after, loops))
+            rows += laid_out(step.body, at + 1, onward)
+        else:
+            rows.append(Row(step, after, after))
+    return rows
+
+
+def cost_of(program: Program) -> int:
+    """Roughly the nanoseconds that one core takes for it."""
+    types = program.types
+
+    def cost(x: Instruction) -> int:
+        sizes = [types[i].size for i in x.operands]
+        if x.op.name == "matmul":
+            return math.isqrt(x.type.size * math.prod(sizes)) // 32
+        if x.op.name.startswith("conv"):
+            return max(x.type.size, *sizes) * 8
+        if x.op.name == "put":
+            return sizes[2]
+        if x.op.name in ("take", "reshape", "window"):  # These may be views of a whole table.
+            return x.type.size * (x.op.name == "take")
+        return max([x.type.size, *sizes]) // 4
+
+    return 20 + sum(2 + cost(x) for x in program.instructions)
