@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from rl_toolkit.autodiff.functions import flatten
-from rl_toolkit.autodiff.indexing import ensure
+from rl_toolkit.autodiff.indexing import ensure, take_rows
 from rl_toolkit.autodiff.random import RandomStream
 from rl_toolkit.autodiff.tensor import Tensor, tensor, where
 from rl_toolkit.envs.actions import Actions, Branched
@@ -34,6 +34,12 @@ def shuffled_by_chance(q: Tensor, epsilon: Tensor, stream: RandomStream) -> Tens
     draws = stream.uniform((len(q), 1 + q.shape[1]))
     chance, noise = draws[:, :1], draws[:, 1:]
     return where(chance < epsilon, noise, q)
+
+
+def own_actions(numbers: Tensor, actions: Actions) -> Tensor:
+    """A batch of the environment's own actions, from their numbers."""
+    table = tensor(actions.table, device=numbers.device)
+    return take_rows(table, numbers).reshape(len(numbers), *actions.space.shape)
 
 
 def taken_action(action: Tensor, actions: Actions | None, q_shape: Shape) -> Tensor:

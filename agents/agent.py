@@ -23,9 +23,10 @@ from rl_toolkit.autodiff.prepared import as_tensors, call
 from rl_toolkit.autodiff.stateful import reseed
 from rl_toolkit.autodiff.tensor import Tensor
 from rl_toolkit.devices import find_device
+from rl_toolkit.envs.actions import spaces_of
 from rl_toolkit.envs.inspection import note_left_out
 from rl_toolkit.envs.kinds import EnvLike, Raw
-from rl_toolkit.envs.making import opened, spaces_of
+from rl_toolkit.envs.making import opened
 from rl_toolkit.errors import InputError, expect_instance
 from rl_toolkit.optim.description import make_room
 from rl_toolkit.program.ir import Array

@@ -11,7 +11,7 @@ from rl_toolkit.autodiff.functions import one_hot
 from rl_toolkit.autodiff.indexing import take_rows
 from rl_toolkit.autodiff.tensor import Tensor, full, tensor
 from rl_toolkit.envs.actions import Actions, Branched
-from rl_toolkit.program.ir import Array
+from rl_toolkit.program.ir import INT64, Array
 
 
 class Branches:
@@ -40,6 +40,10 @@ class Branches:
     def best(self, q: Tensor, mask: Tensor | None) -> Tensor:
         """The numbers of each row's best legal action."""
         return best_action(q, mask)
+
+    def at(self, fractions: Tensor, mask: Tensor | None, n: int) -> Tensor:
+        """The numbers that lie that far along each branch's legal ones. Q has `n` columns."""
+        return (fractions * n).astype(INT64) if mask is None else _legal_at(fractions, mask)
 
 
 class Several(Branches):
@@ -80,6 +84,15 @@ class Several(Branches):
         # Of equal values the first wins, so padding never does.
         places = self._padded(legal_values(q, mask)).argmax(2)
         return places + tensor(self._offsets, device=q.device)
+
+    def at(self, fractions: Tensor, mask: Tensor | None, n: int) -> Tensor:
+        legal = full((len(fractions), n), True, bool, fractions.device) if mask is None else mask
+        legal = self._padded(legal) & tensor(self._real, device=fractions.device)
+        return _legal_at(fractions, legal) + tensor(self._offsets, device=fractions.device)
+
+
+def _legal_at(fractions: Tensor, mask: Tensor) -> Tensor:
+    return (mask.cumsum(-1) <= (fractions * mask.sum(-1))[..., None]).sum(-1)
 
 
 def _columns_of(x: Tensor, columns: Array) -> Tensor:

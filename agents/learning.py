@@ -15,7 +15,7 @@ from rl_toolkit.agents.soundness import all_or_nothing
 from rl_toolkit.autodiff.context import scope
 from rl_toolkit.autodiff.derivatives import when_differentiated
 from rl_toolkit.autodiff.gradients import Gradients
-from rl_toolkit.autodiff.indexing import ensure
+from rl_toolkit.autodiff.indexing import ensure, take_rows
 from rl_toolkit.autodiff.random import RandomStream
 from rl_toolkit.autodiff.stateful import variables_in
 from rl_toolkit.autodiff.tensor import Tensor, full, where
@@ -244,16 +244,22 @@ def blend(target: AgentParts, source: AgentParts, tau: Tensor | float | None) ->
 
 
 def lambda_returns(
-    *, reward: Array, discount: Array, value_next: Array, following: Array, q_lambda: float
-) -> Array:
+    *,
+    reward: Tensor,
+    discount: Tensor,
+    value_next: Tensor,
+    following: Tensor,
+    q_lambda: float,
+    longest: int,
+) -> Tensor:
     """Peng's Q(lambda) returns. `following` is the step that continues each one's episode, or -1.
 
-    Gallici et al., "Simplifying deep temporal difference learning", 2025.
+    No episode has more than `longest` of the steps. Gallici et al., "Simplifying deep temporal
+    difference learning", 2025.
     """
-    factor = discount * np.where(following >= 0, q_lambda, 0)
-    returns, following = reward + (discount - factor) * value_next, np.maximum(following, 0)
-    # Each pass doubles how far every return reaches, so a rollout takes a logarithmic number.
-    while factor.any():
-        returns = returns + factor * returns[following]
-        factor, following = factor * factor[following], following[following]
-    return np.asarray(returns)
+    factor = where(following >= 0, discount * q_lambda, 0)
+    returns, following = reward + (discount - factor) * value_next, following.clip(min=0)
+    for _ in range(longest.bit_length()):  # Each pass doubles how far every return reaches.
+        returns = returns + factor * take_rows(returns, following)
+        factor, following = factor * take_rows(factor, following), take_rows(following, following)
+    return returns

@@ -8,9 +8,10 @@ from collections.abc import Callable
 
 import numpy as np
 from gymnasium import spaces
+from gymnasium.vector import VectorEnv
 
-from rl_toolkit.envs.kinds import Env, Raw
-from rl_toolkit.envs.spaces import OLD_GYM, Space, is_old_gym
+from rl_toolkit.envs.kinds import Env, Raw, SomeEnv, TensorRules
+from rl_toolkit.envs.spaces import OLD_GYM, Space, Spaces, is_old_gym
 from rl_toolkit.errors import InputError, UnfitEnvError, brief
 from rl_toolkit.program.ir import Array, Shape, numbers_in
 
@@ -110,8 +111,10 @@ class Joint(Actions):
     def __init__(self, space: Space) -> None:
         super().__init__(space, (math.prod(sizes_of(space)),))
         strides = self.n // np.cumprod(self.sizes)
-        self._digits = np.arange(self.n)[:, None] // strides % self.sizes
-        self.table = (self._digits + self.starts).astype(space.dtype).reshape(self.n, *space.shape)
+        digits = np.arange(self.n)[:, None] // strides % self.sizes
+        self.components = digits + np.cumsum((0, *self.sizes[:-1]))
+        """For each action, where its components are among all their choices, end to end."""
+        self.table = (digits + self.starts).astype(space.dtype).reshape(self.n, *space.shape)
         if not space.shape:
             self.own = list(self.table)
 
@@ -140,10 +143,7 @@ class Joint(Actions):
         return array.reshape(*batch, self.n)
 
     def _combined(self, joined: Array, batch: tuple[int, ...]) -> Array:
-        offsets = np.cumsum((0, *self.sizes[:-1]))
-        return np.asarray(joined.astype(bool)[..., self._digits + offsets].all(-1)).reshape(
-            *batch, self.n
-        )
+        return np.reshape(joined.astype(bool)[..., self.components].all(-1), (*batch, self.n))
 
 
 class Branched(Actions):
@@ -212,3 +212,16 @@ def actions_of(space: Space, branching: bool | None) -> Actions:
         )
     branched = len(sizes_of(space)) > 1 and (branching or needs_branching(space))
     return Branched(space) if branched else Joint(space)
+
+
+def spaces_of(env: SomeEnv | TensorRules) -> Spaces:
+    try:
+        if isinstance(env, VectorEnv):
+            observations, actions = env.single_observation_space, env.single_action_space
+        else:
+            observations, actions = env.observation_space, env.action_space
+    except AttributeError as error:
+        raise UnfitEnvError(
+            f"The environment must set its two spaces in `__init__`: {error}."
+        ) from error
+    return Spaces(actions=action_space_of(actions), observations=Space.of(observations))

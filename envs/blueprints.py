@@ -9,7 +9,7 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from types import ModuleType
-from typing import Any
+from typing import Any, cast
 
 import gymnasium as gym
 from gymnasium.envs.registration import EnvSpec, load_env_creator
@@ -19,12 +19,14 @@ from rl_toolkit.envs.arguments import as_declared
 from rl_toolkit.envs.kinds import Env, SomeEnv
 from rl_toolkit.envs.resetting import mend_resets
 from rl_toolkit.envs.spaces import OLD_GYM, is_old_gym
+from rl_toolkit.envs.tensors.adapters import as_gymnasium
+from rl_toolkit.envs.tensors.base import TensorEnv
 from rl_toolkit.errors import InputError, UnfitEnvError, brief, install_line, suggestion
 from rl_toolkit.storage.archive import Document
 
 # These write files or open windows, so a saved file cannot ask for them.
 SIDE_EFFECTS = ("RecordVideo", "HumanRendering")
-Creator = Callable[..., SomeEnv]
+Creator = Callable[..., Any]
 
 
 def _import_module(name: str) -> ModuleType:
@@ -168,7 +170,8 @@ def require_environment(given: object) -> None:
     if not isinstance(given, gym.Env | gym.vector.VectorEnv):
         raise UnfitEnvError(
             "Expected a Gymnasium environment, a vector environment, an id, or a class or function "
-            f"that makes one, but got {brief(given)}. Environments must derive from gymnasium.Env."
+            f"that makes one, but got {brief(given)}. Environments must derive from "
+            "gymnasium.Env or rl.envs.TensorEnv."
         )
 
 
@@ -182,7 +185,7 @@ def _create(creator: Creator, kwargs: Document) -> SomeEnv:
     try:
         signature = inspect.signature(creator)
     except ValueError:  # Native code may have none.
-        return creator(**kwargs)
+        return cast(SomeEnv, creator(**kwargs))
     undeclared = {"max_episode_steps", "render_mode"} - signature.parameters.keys()
     if any(x.kind is x.VAR_KEYWORD for x in signature.parameters.values()):
         undeclared.discard("render_mode")
@@ -193,7 +196,12 @@ def _create(creator: Creator, kwargs: Document) -> SomeEnv:
         raise InputError(
             f"Cannot call {Blueprint(creator)}: {error}. Give its arguments in `env_kwargs`."
         ) from None
-    env = creator(**kwargs)
+    if inspect.isabstract(creator) and issubclass(cast(type, creator), TensorEnv):
+        raise InputError(f"{Blueprint(creator)} must define `start`, `step` and `observe`.")
+    made = creator(**kwargs)
+    if isinstance(made, TensorEnv):
+        return as_gymnasium(made, extra.get("max_episode_steps"), extra.get("render_mode"))
+    env: SomeEnv = made
     require_environment(env)
     if "render_mode" in extra:
         env.unwrapped.render_mode = extra["render_mode"]

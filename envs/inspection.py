@@ -10,6 +10,7 @@ from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv, VectorEnv
 from rl_toolkit.envs.kinds import SomeEnv, layers
 from rl_toolkit.envs.recording import Recorder
 from rl_toolkit.envs.spaces import left_out
+from rl_toolkit.envs.tensors.adapters import TensorVector
 
 
 def spec_of(env: SomeEnv) -> EnvSpec | None:
@@ -65,6 +66,8 @@ def time_limit(env: SomeEnv) -> int | None:
         inner = env.unwrapped
         if isinstance(inner, SyncVectorEnv):
             return time_limit(inner.envs[0])
+        if isinstance(inner, TensorVector):
+            return inner.max_episode_steps
         described = spec_of(inner) or getattr(inner.spec, "config", None)  # EnvPool's.
         limit = getattr(described, "max_episode_steps", None)
         return None if limit == 2**31 - 1 else limit

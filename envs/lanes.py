@@ -13,28 +13,43 @@ import numpy as np
 from gymnasium.envs.registration import EnvSpec, load_env_creator
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
 
-from rl_toolkit.envs.actions import actions_of
+from rl_toolkit.envs.actions import actions_of, spaces_of
 from rl_toolkit.envs.blueprints import Blueprint
 from rl_toolkit.envs.kinds import Env, Info, Lanes, Raw
-from rl_toolkit.envs.making import spaces_of
 from rl_toolkit.envs.recording import Recorder
 from rl_toolkit.envs.results import detached, explained
 from rl_toolkit.envs.spaces import MASK_KEY, left_out
+from rl_toolkit.envs.tensors.adapters import TensorVector, tensor_rules
 from rl_toolkit.errors import InputError, brief
 
 _SEALED = "sealed"
+_NATIVE_FROM = 10  # A step of native CartPole costs as much as this many single ones.
 
 
-def vectorize(factory: Blueprint, n: int, mode: str) -> Lanes:
-    """Mode "auto" takes Gymnasium's native vector form where there is one, and else "sync"."""
-    spec = factory.registration()
-    if mode == "auto" and spec and _is_native(factory, spec):
+def vectorize(factory: Blueprint, n: int, mode: str, began_native: bool = False) -> Lanes:
+    """Mode "auto" takes a native vector form where that is quicker, and else "sync".
+
+    A resumed run that `began_native` stays so, since the two draw different episodes.
+    """
+    spec, pays = factory.registration(), began_native or n >= _NATIVE_FROM
+    if mode == "auto" and spec and pays and _is_native(factory, spec):
         return gym.make_vec(spec.id, n, **factory.arguments())
     remote = mode == "async"
     makers = [_Member(factory, lane, remote, spec) for lane in range(n)]
     if remote:
         return AsyncVectorEnv(makers, context="spawn", autoreset_mode=AutoresetMode.SAME_STEP)
-    return SyncVectorEnv(makers, autoreset_mode=AutoresetMode.SAME_STEP)
+    first = makers[0]()
+    if mode == "auto" and (rules := tensor_rules(first.env)):
+        return TensorVector(rules.env, n, rules.limit, first.env.spec)
+    return InTurn([lambda: first, *makers[1:]], autoreset_mode=AutoresetMode.SAME_STEP)
+
+
+class InTurn(SyncVectorEnv):
+    """One that was made here, so that a trainer may step its members without it."""
+
+    @property
+    def members(self) -> list[Env]:
+        return [lane.env for lane in self.envs if isinstance(lane, Lane)]
 
 
 def _is_native(blueprint: Blueprint, spec: EnvSpec) -> bool:
@@ -53,7 +68,7 @@ class _Member:
     remote: bool
     registration: EnvSpec | None
 
-    def __call__(self) -> Env:
+    def __call__(self) -> "Lane":
         if self.remote and multiprocessing.current_process().name.startswith("Worker<"):
             # Signals reach the whole process group, but the trainer decides when to stop.
             signal.signal(signal.SIGINT, signal.SIG_IGN)

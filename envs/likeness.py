@@ -16,7 +16,15 @@ from rl_toolkit.envs.kinds import Raw, SomeEnv, layers
 _MAX_PAIRS = 1_000_000
 # None of these changes the task.
 _WRAPPERS = (*SIDE_EFFECTS, "PassiveEnvChecker", "OrderEnforcing", "RecordEpisodeStatistics")
-_ATTRIBUTES = ("env", "spec", "_cached_spec", "render_mode", "metadata", "_np_random_seed")
+_ATTRIBUTES = (
+    "env",
+    "spec",
+    "_cached_spec",
+    "render_mode",
+    "metadata",
+    "_np_random_seed",
+    "_running",
+)
 _KINDS = (*GENERATORS, RunningMeanStd, gym.Env, ModuleType)
 _MISSING = object()
 

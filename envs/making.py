@@ -7,11 +7,9 @@ from typing import cast
 import gymnasium as gym
 from gymnasium.vector import VectorEnv
 
-from rl_toolkit.envs.actions import action_space_of
-from rl_toolkit.envs.blueprints import Blueprint, require_environment
+from rl_toolkit.envs.blueprints import Blueprint, Creator, require_environment
 from rl_toolkit.envs.kinds import EnvLike, SomeEnv
-from rl_toolkit.envs.spaces import Space, Spaces
-from rl_toolkit.errors import UnfitEnvError
+from rl_toolkit.envs.tensors.base import TensorEnv
 
 
 def factory_of(source: EnvLike) -> Blueprint | None:
@@ -20,9 +18,11 @@ def factory_of(source: EnvLike) -> Blueprint | None:
         return source
     if isinstance(source, gym.Env | VectorEnv):
         return None
+    if isinstance(source, TensorEnv):  # It holds no episode, so all can share it.
+        return Blueprint(lambda: source)
     if not (callable(source) or (isinstance(source, str) and source)):
         require_environment(source)
-    return Blueprint(source)
+    return Blueprint(cast(str | Creator, source))
 
 
 def open_env(source: EnvLike) -> SomeEnv:
@@ -39,16 +39,3 @@ def opened(source: EnvLike) -> Iterator[SomeEnv]:
     finally:
         if env is not source:
             env.close()
-
-
-def spaces_of(env: SomeEnv) -> Spaces:
-    try:
-        if isinstance(env, VectorEnv):
-            observations, actions = env.single_observation_space, env.single_action_space
-        else:
-            observations, actions = env.observation_space, env.action_space
-    except AttributeError as error:
-        raise UnfitEnvError(
-            f"The environment must set its two spaces in `__init__`: {error}."
-        ) from error
-    return Spaces(actions=action_space_of(actions), observations=Space.of(observations))

@@ -5,11 +5,14 @@ import importlib.util
 import inspect
 import re
 import sys
+from abc import ABCMeta
 from collections.abc import Iterator
 from types import ModuleType
 
 import gymnasium as gym
 from gymnasium.envs.registration import EnvSpec
+
+from rl_toolkit.envs.tensors.base import TensorEnv
 
 # The start of an id, the module that registers it, and that module's package.
 _PACKAGES = (
@@ -71,9 +74,17 @@ def qualified(env_id: str) -> str:
     return env_id
 
 
+def _can_register(value: object) -> bool:
+    return (
+        value is gym
+        or value is gym.register
+        or (type(value) is ABCMeta and TensorEnv in value.__mro__)
+    )
+
+
 def _registers(module: ModuleType | None, env_id: str, may_compute: bool) -> bool:
     names = getattr(module, "__dict__", {})
-    if not (may_compute or any(x is gym or x is gym.register for x in list(names.values()))):
+    if not (may_compute or any(map(_can_register, list(names.values())))):
         return False
     try:
         source = inspect.getsource(module)  # type: ignore[arg-type]

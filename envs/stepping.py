@@ -5,9 +5,8 @@ from typing import NoReturn
 
 import numpy as np
 
-from rl_toolkit.envs.actions import actions_of, mask_method
+from rl_toolkit.envs.actions import actions_of, mask_method, spaces_of
 from rl_toolkit.envs.kinds import Env, Info, Raw
-from rl_toolkit.envs.making import spaces_of
 from rl_toolkit.envs.resetting import with_full_reset
 from rl_toolkit.envs.results import detached, explained, reset_result, step_result
 from rl_toolkit.envs.spaces import MASK_KEY, Spaces
@@ -20,15 +19,12 @@ MAX_REWARD = float(np.finfo(np.float32).max)
 class Stepper(ABC):
     """`obs`, in parts, and `mask` are what the next action is chosen from. Both are copies."""
 
-    lanes = 1
-
-    def __init__(self, spaces: Spaces, branching: bool | None) -> None:
-        self.spaces = spaces
+    def __init__(self, spaces: Spaces, branching: bool | None, lanes: int) -> None:
+        self.spaces, self.lanes = spaces, lanes
         self.space, self.actions = spaces.observations, actions_of(spaces.actions, branching)
         self.count = 0  # Steps so far, summed over the lanes.
         self.obs: list[Array] = []
         self.mask: Array | None = None
-        self.truncated: Raw = False  # Of the last step: a boolean, or one per lane.
         self._info: Info = {}
         self._in_obs = self.space.mask_space is not None
         self._masked: bool | None = None
@@ -70,9 +66,12 @@ class Stepper(ABC):
 
 
 class Single(Stepper):
-    def __init__(self, env: Env, branching: bool | None = None) -> None:
-        super().__init__(spaces_of(env), branching)
-        self.env = env
+    def __init__(
+        self, env: Env, branching: bool | None = None, lane: int = 0, lanes: int = 1
+    ) -> None:
+        """It may be one of several lanes, which all take a step in turn."""
+        super().__init__(spaces_of(env), branching, lanes)
+        self.env, self._of_lane = env, f" of environment {lane}" if lanes > 1 else ""
         self._read = self.space.reader()
         self._method = mask_method(env)
         self._reset = with_full_reset(env).reset
@@ -90,14 +89,14 @@ class Single(Stepper):
         try:
             self.raw, reward, terminated, truncated, info = step_result(self.env.step(action))
             if not -MAX_REWARD <= reward <= MAX_REWARD:
-                raise EnvError(f"the reward is {reward}")
+                raise EnvError(f"the reward{self._of_lane} is {reward}")
             obs = self._read(self.raw)
             if self._masked or MASK_KEY in info:
                 self.mask = self._read_mask(info, terminated or truncated)
         except Exception as error:
             self._refuse(error)
-        self.obs, self._info, self.truncated = obs, info, truncated
-        self.count += 1
+        self.obs, self._info = obs, info
+        self.count += self.lanes
         return reward, terminated, truncated
 
     def info(self, lane: int = 0) -> Info:

@@ -6,9 +6,9 @@ from typing import NamedTuple
 import numpy as np
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
 
+from rl_toolkit.envs.actions import spaces_of
 from rl_toolkit.envs.kinds import Info, Lanes, Raw
 from rl_toolkit.envs.lanes import info_of_lane, mask_in
-from rl_toolkit.envs.making import spaces_of
 from rl_toolkit.envs.recording import Recorder
 from rl_toolkit.envs.results import detached, explained, reset_result
 from rl_toolkit.envs.spaces import MASK_KEY
@@ -24,6 +24,7 @@ class Outcome(NamedTuple):
     mask: Array | None
     reward: Array
     terminated: Array
+    truncated: Array
     ended: Array
     real: Array
     """False for a lane that spent this step on a reset."""
@@ -57,8 +58,8 @@ def _batch_size(env: Lanes) -> int:
 
 class Vector(Stepper):
     def __init__(self, env: Lanes, branching: bool | None = None) -> None:
-        super().__init__(spaces_of(env), branching)
-        self.env, self.lanes, inner = env, env.num_envs, env.unwrapped
+        super().__init__(spaces_of(env), branching, env.num_envs)
+        self.env, inner = env, env.unwrapped
         # Some environments share one metadata dict, so their own attribute comes first.
         declared = env.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP)
         self._mode = AutoresetMode(getattr(inner, "autoreset_mode", declared))
@@ -101,11 +102,11 @@ class Vector(Stepper):
             if not np.abs(reward).max() <= MAX_REWARD:
                 lane = int(np.argmin(np.abs(reward) <= MAX_REWARD))
                 raise EnvError(f"the reward of environment {lane} is {reward[lane]}")
-            self.truncated, self._info = np.array(truncated, bool), info
-            self._ended = ended = terminated | self.truncated
+            truncated, self._info = np.array(truncated, bool), info
+            self._ended = ended = terminated | truncated
             waits = ended if self._mode is not AutoresetMode.SAME_STEP else self.resetting
             obs, mask = self._read(raw), self._read_mask(raw, info, waits)
-            outcome = Outcome(obs, mask, reward, terminated, ended, ~self.resetting)
+            outcome = Outcome(obs, mask, reward, terminated, truncated, ended, ~self.resetting)
             self.obs, self.mask = obs, mask
             if self._mode is AutoresetMode.NEXT_STEP:
                 self.resetting = ended

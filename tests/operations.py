@@ -42,6 +42,7 @@ OPERATIONS = {
     "long sum": (lambda x: (x * x).mean(), [(1100,)], None),
     "max": (lambda x: x.max(1, keepdims=True) * x.min(0), [M], None),
     "argmax": (lambda x: x * x * x.argmax(0) + x.argmax() * x.flatten().argmin(), [M], None),
+    "argsort": (lambda x: x * x * x.argsort(0) + x * x.argsort(), [M], None),
     "cumsum": (lambda x: x.cumsum(1) * x.cumsum(0), [M], None),
     "layout": (lambda x: x.transpose(2, 0, 3, 1).reshape(14, -1) ** 2, [IMAGE], None),
     "slices": (lambda x: x[::-1, None, 1:, ..., ::2] * x[1, 0, 0, :3], [IMAGE], None),

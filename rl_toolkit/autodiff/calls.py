@@ -115,7 +115,8 @@ def trace_call(
         task, cells = trace.finish(tensors)
     if any(isinstance(x, Stateful) for x in results):
         raise TraceError("A `jit` function returns values, not modules: it changes those in place.")
-    device = common_device([*cells, *tensors]) if cells or tensors else device
+    placed_too = [x for x in cells if x._mutable or x.device is not CPU] + tensors
+    device = common_device(placed_too) if placed_too else device
     position: dict[Tensor, int] = {variable: i for i, variable in enumerate(found.variables)}
     return Traced(
         task,

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from rl_toolkit.autodiff.tracing import Trace
+    from rl_toolkit.devices import Device
 
 
 class _Context(threading.local):
@@ -16,6 +17,8 @@ class _Context(threading.local):
     trace: Trace | None = None
     uncompiled = False
     """Whether `jit` functions run as they are written, so that one tape spans them."""
+    home: Device | None = None
+    """Where values from the processor go when they meet others, for code that names no device."""
     mode: Hashable = None
     """Set and read by the layers above. A compiled call is traced once for each value."""
 

@@ -7,6 +7,7 @@ clone never compiles again.
 from __future__ import annotations
 
 import functools
+import sys
 import weakref
 from collections import deque
 from collections.abc import Callable, Container, Iterable, Mapping
@@ -151,7 +152,7 @@ class _Search:
     def _is_users(self, module: object, owned: bool) -> bool:
         """A library that the user's code merely calls is taken to have no settings that change."""
         if is_ours(package := package_of(module)) or package in ("builtins", "numpy"):
-            return False
+            return hasattr(sys.modules.get(str(module)), "__followed__")
         if owned:
             self._homes.add(package)
         return package in self._homes or not is_library(package)

@@ -29,6 +29,15 @@ class Owner(Protocol):
     def __execution__(self) -> Execution: ...
 
 
+def beside(owner: Owner, device: Device) -> Execution:
+    """For functions that use the owner through `call`, and also state on `device`.
+
+    No program spans two devices, so there they run eagerly, and only their calls are compiled.
+    """
+    jit, threads, home = owner.__execution__()
+    return Execution(jit and home is device, threads, device)
+
+
 _compiled = functools.cache(Jit)
 
 

@@ -50,7 +50,7 @@ def bind(
         device = operands[0]._device
     for x in operands:
         if x._device is not device:
-            raise mixed_devices(device, x._device)
+            return bind(op, _on_one_device(operands), params)
         types.append(x._type)
         values.append(x._data)
         tracked.append(x._tracked)
@@ -89,6 +89,24 @@ def record(result: Tensor, pullback: Pullback, operands: Sequence[Tensor]) -> No
     result._tracked = True
 
 
+def _on_one_device(operands: Sequence[Tensor]) -> list[Tensor]:
+    placed = list(map(at_home, operands))
+    for x in placed:
+        if x._device is not placed[0]._device:
+            raise mixed_devices(placed[0]._device, x._device)
+    return placed
+
+
+def at_home(x: Tensor) -> Tensor:
+    """On `context.home`, if there is one and `x` is a plain value on the processor."""
+    home = context.home
+    if home is None or x._device is not CPU or x._mutable or x._tracked:
+        return x
+    moved = Tensor(x._data if context.trace else home.put(x._data), x._type, home)
+    moved._weak = x._weak
+    return moved
+
+
 def mixed_devices(first: Device, second: Device) -> DeviceError:
     return DeviceError(
         f"One value is on '{first}' and another on '{second}'. "
@@ -119,8 +137,8 @@ def tensor(
 
 
 def memory_of(x: Tensor) -> Array:
-    """The array behind a tensor on the processor. Writing to a variable's changes it unseen."""
-    array: Array = x._data
+    """The array behind a tensor, or off the processor a copy. Writing to it goes unseen."""
+    array: Array = x._data if x._device is CPU else np.array(x._data)
     return array
 
 

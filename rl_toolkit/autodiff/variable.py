@@ -6,7 +6,7 @@ from numpy.typing import ArrayLike, DTypeLike
 
 from rl_toolkit.autodiff.context import context
 from rl_toolkit.autodiff.dtypes import as_array
-from rl_toolkit.autodiff.tensor import Tensor, as_tensor, mixed_devices
+from rl_toolkit.autodiff.tensor import Tensor, as_tensor, at_home, mixed_devices
 from rl_toolkit.devices import CPU, Device, find_device
 from rl_toolkit.devices.base import aligned
 from rl_toolkit.errors import TraceError
@@ -67,7 +67,7 @@ class Variable(Tensor):
         """Replace the values, keeping the shape, dtype and device."""
         if not isinstance(value, Tensor):
             value = as_tensor(as_array(value, self.dtype), self._device)
-        if value.device is not self._device:
+        if (value := at_home(value)).device is not self._device:
             raise mixed_devices(self._device, value.device)
         if value.shape != self.shape:
             raise ValueError(f"{self._label()} has shape {self.shape}, but got {value.shape}.")
@@ -103,6 +103,16 @@ def unwritten_zeros(shape: Shape, dtype: DType) -> Variable:
     variable = Variable(0, dtype)
     variable._data, variable._type = aligned(shape, dtype), Type(shape, dtype)
     return variable
+
+
+def lodge(variable: Variable, memory: Array, device: Device) -> None:
+    """Make `memory` the variable's own on the processor, or give it a copy on another device."""
+    if device is not variable._device:
+        Structure.changed()
+    variable._data, variable._device = (
+        memory if device is CPU else device.put(memory.copy()),
+        device,
+    )
 
 
 def _rebuilt(kind: type[Variable], array: Array, device: str, tracked: bool, name: str) -> Variable:

@@ -18,7 +18,8 @@ class Itinerary:
         """`brief_visits` says that Python has a turn every few microseconds."""
         self._memory = np.zeros(3 + 8 * (len(rows) + 1), np.int64)
         self._table = self._memory[3:].reshape(-1, 8)
-        self._table[:-1, _YES:_COST] = [(x.yes, x.no, 0 if x.loops else -(2**63)) for x in rows]
+        for place, row in zip(self._table, rows, strict=False):
+            place[_YES:_COST] = row.yes, row.no, 0 if row.loops else -(2**63)
         self._runners: dict[int, Runner] = {}  # They own the code and the memory that rows name.
         self._brief_visits = brief_visits
         self.head: memoryview[int] = self._memory[:3].data

@@ -63,6 +63,7 @@ _RULES: dict[str, Callable[..., Buffer]] = {
     "max": lambda x, axes: x.max(axes, keepdims=True),
     "min": lambda x, axes: x.min(axes, keepdims=True),
     "cumsum": lambda x, axis: jnp.cumsum(x, axis, x.dtype),
+    "argsort": lambda x: jnp.argsort(x, stable=True).astype(np.int64),
     "iota": lambda n: jnp.arange(n, dtype=np.int64),
     "broadcast": jnp.broadcast_to,
     "window": lambda x, spans: x[as_slices(spans)],

@@ -135,6 +135,12 @@ class Graph:
                 return self.node("Gather", *xs)
             case "cumsum":
                 return self.node("CumSum", xs[0], self.array(params[0], INT64))
+            case "argsort":
+                count = self._sizes(*(shape[-1:] for shape in shapes))
+                keys = xs[0] if types[0].dtype.kind == "f" else self.cast(xs[0], INT64)
+                outputs = [f"/v{len(self.nodes)}{part}" for part in ("sorted", "")]
+                self.nodes.append(helper.make_node("TopK", [keys, count], outputs, largest=0))
+                return outputs[1]
             case "matmul":
                 n = len(mine.type.shape)
                 order = [*range(n - 2), n - 1, n - 2]

@@ -16,8 +16,8 @@ from rl_toolkit.agents.agent import DQNAgent
 from rl_toolkit.agents.building import build, fit
 from rl_toolkit.agents.config import DQNConfig
 from rl_toolkit.agents.spec import Spec
-from rl_toolkit.envs.actions import actions_of
-from rl_toolkit.envs.making import opened, spaces_of
+from rl_toolkit.envs.actions import actions_of, spaces_of
+from rl_toolkit.envs.making import opened
 from rl_toolkit.envs.spaces import Space, Spaces
 from rl_toolkit.errors import FileError, InputError, brief
 from rl_toolkit.interop import vec_normalize

@@ -7,7 +7,7 @@ import numpy as np
 
 from rl_toolkit.program import shaping
 from rl_toolkit.program.elementwise import cast, div, eq, where
-from rl_toolkit.program.ir import Primitive, Shape, Symbol, Type, each
+from rl_toolkit.program.ir import INT64, Primitive, Shape, Symbol, Type, each
 
 
 def _reduced(x: Type, axes: Shape) -> Type:
@@ -59,4 +59,12 @@ cumsum: Primitive = Primitive(
     infer=lambda x, axis: x,
     kernel=lambda x, axis: np.cumsum(x, axis, x.dtype),
     derivative=each(lambda g, out, x, axis: _flip(cumsum(_flip(g, axis), axis), axis)),
+)
+
+# Along the last axis. Equal elements keep their order, and NaN comes last.
+argsort: Primitive = Primitive(
+    "argsort",
+    1,
+    infer=lambda x: Type(x.shape, INT64),
+    kernel=lambda x: np.argsort(x, kind="stable").astype(INT64),
 )

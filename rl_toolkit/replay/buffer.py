@@ -89,11 +89,11 @@ class ReplayBuffer:
             legal = np.ones_like(next_legal) if mask is None else np.asarray(mask, bool)
         outline, before = checking.in_parts(obs)
         next_outline, after = checking.in_parts(next_obs)
-        action, ended = np.asarray(action), bool(terminated or truncated)
+        action, ends = np.asarray(action), (bool(terminated), bool(truncated))
         checking.require_finite(
             obs=before, next_obs=after, reward=[np.asarray(reward)], action=[action]
         )
-        step = Transition(before, action, reward, after, bool(terminated), ended, legal, next_legal)
+        step = Transition(before, action, reward, after, *ends, legal, next_legal)
         form = (
             self._writer.table.form
             if self._writer

@@ -44,7 +44,7 @@ def require_same(name: str, found: object, wanted: object) -> None:
 def conform(step: Transition, form: RowFormat) -> None:
     """Give the step's observations the table's dtypes, once all of it is seen to fit."""
     shapes = [x.shape for x in form.leaves]
-    require_same("shapes", [x.shape for x in step.obs + step.next_obs], shapes + shapes)
+    require_same("shapes", [x.shape for x in (*step.obs, *step.next_obs)], shapes + shapes)
     require_same("action", step.action.shape, form.action.shape)
     require_same("reward", np.shape(step.reward), ())
     for mask in step.next_mask, step.mask:

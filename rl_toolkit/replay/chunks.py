@@ -9,7 +9,7 @@ from rl_toolkit.errors import FileError
 from rl_toolkit.program.ir import Array
 from rl_toolkit.replay.samplers import Sampler
 from rl_toolkit.replay.table import Table
-from rl_toolkit.replay.writers import VectorWriter, Writer
+from rl_toolkit.replay.writers import LaneWriter, Writer
 from rl_toolkit.storage import archive
 from rl_toolkit.storage.archive import Document
 
@@ -38,7 +38,7 @@ class StoredReplay:
     """Replay as one part of a checkpoint. Its rows go into chunks in `folder`."""
 
     def __init__(
-        self, folder: Path, sampler: Sampler, collected: Writer | VectorWriter, added: Writer
+        self, folder: Path, sampler: Sampler, collected: LaneWriter, added: Writer
     ) -> None:
         self._folder, self._table, self._sampler = folder, sampler.table, sampler
         self._collected, self._added = collected, added
@@ -46,6 +46,7 @@ class StoredReplay:
 
     def state(self) -> Document:
         """Write the entries that earlier chunks lack, or all if one is gone. Give the rest."""
+        self._table.fetch()
         chunks = []
         for name, ring in _rings(self._table).items():
             kept = [x for x in self._chunks if x["ring"] == name and x["stop"] > ring.live.start]
@@ -58,7 +59,7 @@ class StoredReplay:
             "chunks": chunks,
             "oldest": self._table.held.start,
             "total": self._table.held.stop,
-            "latest": self._collected.latest,
+            "latest": self._collected.latest.numpy(),
             "latest_added": self._added.latest,
             "frames": [store.count for store in self._table.frame_stores],
         }
@@ -76,6 +77,14 @@ class StoredReplay:
             start += count
 
     def load(self, state: Document) -> None:
+        with self._table.editing():
+            self._read(state)
+        self._collected.latest.assign(state["latest"])
+        self._added.latest[:] = state.get("latest_added", -1)
+        self._sampler.load(state)
+        self._chunks = state["chunks"]
+
+    def _read(self, state: Document) -> None:
         rings = _rings(self._table)
         for chunk, path in zip(state["chunks"], files_of(state, self._folder), strict=True):
             for name, values in archive.read(path, "replay").items():
@@ -87,10 +96,6 @@ class StoredReplay:
         self._table.hold(range(state["oldest"], state["total"]))
         for store, count in zip(self._table.frame_stores, state["frames"], strict=True):
             store.count = count
-        self._collected.latest[:] = state["latest"]
-        self._added.latest[:] = state.get("latest_added", -1)
-        self._sampler.load(state)
-        self._chunks = state["chunks"]
 
 
 def files_of(state: Document, folder: Path) -> list[Path]:

@@ -24,7 +24,7 @@ class WholeStore:
     def __getstate__(self) -> dict[str, object]:
         return vars(self) | dict.fromkeys(("_obs", "_next"))
 
-    def write(self, row: int | Array, previous: int, obs: Array, next_obs: Array) -> None:
+    def write(self, row: int, previous: int, obs: Array, next_obs: Array) -> None:
         self._obs[row] = obs
         self._next[row] = next_obs
 
@@ -64,7 +64,7 @@ class FrameStore:
     def __getstate__(self) -> dict[str, object]:
         return vars(self) | dict.fromkeys(("_obs", "_next", "_mark", "frames"))
 
-    def write(self, row: int | Array, previous: int, obs: Array, next_obs: Array) -> None:
+    def write(self, row: int, previous: int, obs: Array, next_obs: Array) -> None:
         self._mark[row] = self.count
         before, after = (x.reshape(self.stack, *self.frames.shape[1:]) for x in (obs, next_obs))
         numbers = self._next[previous].tolist() if previous >= 0 else []
@@ -94,8 +94,9 @@ class FrameStore:
         return self.first_frame(row) < self.count - self.room
 
 
-def store_for(name: str, type_: Type, capacity: int, stack: int) -> WholeStore | FrameStore:
-    if len(type_.shape) > 1 and type_.size * type_.dtype.itemsize >= _FRAME_BYTES:
+def store_for(name: str, type_: Type, capacity: int, stack: int | None) -> WholeStore | FrameStore:
+    """With no `stack`, even images are stored whole."""
+    if stack and len(type_.shape) > 1 and type_.size * type_.dtype.itemsize >= _FRAME_BYTES:
         return FrameStore(name, type_, capacity, stack)
     return WholeStore(name, type_, capacity)
 

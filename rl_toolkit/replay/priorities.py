@@ -42,7 +42,7 @@ class SumTree(Stateful):
     def find(self, fractions: Tensor) -> Tensor:
         """The row at each fraction of the total. A row with no priority is never found."""
         mass = (fractions * self.total())[:, None]
-        node = arange(len(fractions)) * 0
+        node = arange(len(fractions), fractions.device) * 0
         for level in reversed(self.levels):
             running = take_rows(level.reshape(-1, FAN_OUT), node).cumsum(1)
             # Rounding may leave the mass beyond the last child that has any; stop at that child.
@@ -60,7 +60,7 @@ class SumTree(Stateful):
 
     def fill(self, start: Tensor, count: Tensor, present: Tensor) -> None:
         """Give up to FILL_WIDTH rows the largest priority so far, or none if they have left."""
-        rows = (start + minimum(arange(FILL_WIDTH), count - 1)) % self.capacity
+        rows = (start + minimum(arange(FILL_WIDTH, start.device), count - 1)) % self.capacity
         self._set(rows, where(present, self._leaf(self.largest), 0).broadcast_to(rows.shape))
 
     def _leaf(self, raw: Tensor) -> Tensor:

@@ -5,11 +5,15 @@ from dataclasses import replace
 
 import numpy as np
 
+from rl_toolkit.autodiff.functions import maximum, minimum, stack
 from rl_toolkit.autodiff.indexing import take_rows
 from rl_toolkit.autodiff.prepared import Execution, Prepared, as_arrays, call
 from rl_toolkit.autodiff.random import RandomStream
+from rl_toolkit.autodiff.routines import Routine, Steps
 from rl_toolkit.autodiff.stateful import Stateful, variables_in
 from rl_toolkit.autodiff.tensor import Tensor, arange, memory_of, where
+from rl_toolkit.autodiff.variable import Variable
+from rl_toolkit.devices.flow import While
 from rl_toolkit.program.ir import FLOAT32, FLOAT64, INT64
 from rl_toolkit.replay.batch import Batch
 from rl_toolkit.replay.priorities import FILL_WIDTH, Priorities, SumTree
@@ -22,14 +26,18 @@ class Sampler(Stateful, ABC):
         self.table, self.stream = table, stream
 
     def __execution__(self) -> Execution:
-        return Execution()
+        return Execution(device=self.table.device)
 
     @abstractmethod
-    def draw(self, size: int, discounts: Discounts, beta: Tensor) -> Batch:
+    def draw(self, size: int, discounts: Discounts, beta: Tensor | None) -> Batch:
         """With replacement. `beta` is the exponent of any importance weights."""
 
+    def catching_up(self) -> Steps:
+        """They take note of the rows that have come and gone, and must come before `draw`."""
+        return []
+
     def catch_up(self) -> None:
-        """Take note of the rows that have come and gone. Call it before `draw`, uncompiled."""
+        """Take those steps now."""
 
     def reprioritize(self, rows: Tensor, priorities: Tensor) -> None:
         """Hear how much there was to learn from rows that were drawn."""
@@ -43,7 +51,7 @@ class Sampler(Stateful, ABC):
 
 
 class Uniform(Sampler):
-    def draw(self, size: int, discounts: Discounts, beta: Tensor) -> Batch:
+    def draw(self, size: int, discounts: Discounts, beta: Tensor | None) -> Batch:
         table, fractions = self.table, self.stream.uniform((size,), FLOAT64)
         oldest, total = table.cursors[OLDEST], table.cursors[TOTAL]
         rows = oldest % table.capacity + (fractions * (total - oldest)).astype(INT64)
@@ -53,34 +61,47 @@ class Uniform(Sampler):
 class Prioritized(Sampler):
     """Schaul et al., "Prioritized experience replay", 2016."""
 
-    _unlisted = frozenset({"_known", "_fill"})
+    _unlisted = frozenset({"_routine"})
 
     def __init__(self, table: Table, stream: RandomStream, priorities: Priorities) -> None:
         super().__init__(table, stream)
         self.tree = SumTree(table.capacity, *priorities)
-        self._known = [0, 0]  # The table's cursors, as the tree last heard of them.
-        self._fill: Prepared | None = None
+        self._known = Variable(
+            [0, 0], INT64
+        )  # The table's cursors, as the tree last heard of them.
+        self._routine: Routine | None = None
 
-    def draw(self, size: int, discounts: Discounts, beta: Tensor) -> Batch:
-        rows = self.tree.find((arange(size) + self.stream.uniform((size,), FLOAT64)) / size)
+    def draw(self, size: int, discounts: Discounts, beta: Tensor | None) -> Batch:
+        strata = arange(size, self.table.device)
+        rows = self.tree.find((strata + self.stream.uniform((size,), FLOAT64)) / size)
         mass = take_rows(self.tree.levels[0], rows)
         share = (mass.min() / mass).astype(FLOAT32).clip(min=1e-30)
-        weight = (share.log() * beta.astype(FLOAT32)).exp()
+        weight = share if beta is None else (share.log() * beta.astype(FLOAT32)).exp()
         return self.table.gather(rows, discounts, weight)
 
-    def catch_up(self) -> None:
-        known_oldest, known_total = self._known
-        self._known[:] = oldest, total = self.table.counts
-        # Rows that left early lose their priority. The others have been overwritten.
-        if oldest > known_oldest and oldest > total - self.table.capacity:
-            self._set_leaves(max(known_oldest, total - self.table.capacity), oldest, False)
-        self._set_leaves(known_total if known_total > oldest else oldest, total, True)
+    def catching_up(self) -> Steps:
+        return [While(Prepared(Prioritized._is_behind, self), [Prepared(Prioritized._fill, self)])]
 
-    def _set_leaves(self, start: int, stop: int, present: bool) -> None:
-        if self._fill is None:
-            self._fill = Prepared(_fill, self, np.array(0), np.array(1), np.array(True))
-        for first in range(start, stop, FILL_WIDTH):
-            self._fill.run((first, stop - first, present))
+    def catch_up(self) -> None:
+        self._routine = self._routine or Routine(self.catching_up())
+        while not self._routine.run():
+            pass
+
+    def _first_to_have_left(self) -> Tensor:
+        """Rows that left early lose their priority. The others have been overwritten."""
+        return maximum(self._known[OLDEST], self.table.cursors[TOTAL] - self.table.capacity)
+
+    def _is_behind(self) -> Tensor:
+        oldest, total = self.table.cursors
+        return (self._first_to_have_left() < oldest) | (self._known[TOTAL] < total)
+
+    def _fill(self) -> None:
+        (oldest, total), known = self.table.cursors, self._known[TOTAL]
+        leaving = self._first_to_have_left() < oldest
+        start = where(leaving, self._first_to_have_left(), maximum(known, oldest))
+        stop = minimum(start + FILL_WIDTH, where(leaving, oldest, total))
+        self.tree.fill(start, stop - start, ~leaving)
+        self._known.assign(where(leaving, stack([stop, known]), stack([oldest, stop])))
 
     def reprioritize(self, rows: Tensor, priorities: Tensor) -> None:
         self.tree.update(rows, priorities)
@@ -93,14 +114,10 @@ class Prioritized(Sampler):
     def load(self, state: Document) -> None:
         super().load(state)
         self.tree.load_state_dict(state["tree"])
-        self._known[:] = self.table.counts
+        self._known.assign(self.table.cursors)
 
     def __getstate__(self) -> dict[str, object]:
-        return vars(self) | {"_fill": None}
-
-
-def _fill(sampler: Prioritized, start: Tensor, count: Tensor, present: Tensor) -> None:
-    sampler.tree.fill(start, count, present)
+        return vars(self) | {"_routine": None}
 
 
 def sample(sampler: Sampler, size: int, gamma: float, n_steps: int, beta: float = 1.0) -> Batch:
@@ -119,10 +136,14 @@ def _draw(sampler: Sampler, size: int, numbers: Tensor) -> Batch:
 
 
 def open_table(
-    form: RowFormat, capacity: int, stack: int, stream: RandomStream, priorities: Priorities | None
+    form: RowFormat,
+    capacity: int,
+    frames: int | None,
+    stream: RandomStream,
+    priorities: Priorities | None,
 ) -> Sampler:
     """A new table, under the sampler that reads it."""
     if priorities is None:
-        return Uniform(Table(form, capacity, stack), stream)
-    table = Table(form, capacity, stack, extra_bytes=SumTree.BYTES_PER_ROW * capacity)
+        return Uniform(Table(form, capacity, frames), stream)
+    table = Table(form, capacity, frames, extra_bytes=SumTree.BYTES_PER_ROW * capacity)
     return Prioritized(table, stream, priorities)

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import Self
 
 import numpy as np
 
@@ -13,7 +15,8 @@ from rl_toolkit.autodiff import trees
 from rl_toolkit.autodiff.indexing import take_rows
 from rl_toolkit.autodiff.stateful import Stateful
 from rl_toolkit.autodiff.tensor import Tensor, memory_of, where
-from rl_toolkit.autodiff.variable import Variable, unwritten_zeros
+from rl_toolkit.autodiff.variable import Variable, lodge, unwritten_zeros
+from rl_toolkit.devices import CPU, Device, find_device
 from rl_toolkit.program.ir import BOOL, DTYPES, FLOAT32, INT64, Array, Shape, Type
 from rl_toolkit.replay import observations
 from rl_toolkit.replay.batch import Batch
@@ -56,13 +59,14 @@ class Table(Stateful):
     """One row per transition. Transitions are numbered for good; n lives in row n % capacity.
 
     Column "previous" holds the number of the transition that a row continues, and "next" the row
-    that continues it. Both are -1 where there is none.
+    that continues it. Both are -1 where there is none. Without frames, each column has a spare row
+    at its end, for writes that are to have no effect.
     """
 
-    _unlisted = frozenset({"arrays", "counts", "stores", "frame_stores"})
+    _unlisted = frozenset({"arrays", "counts", "_memory", "stores", "frame_stores"})
 
     def __init__(
-        self, form: RowFormat, capacity: int, stack: int = 1, extra_bytes: int = 0
+        self, form: RowFormat, capacity: int, stack: int | None = 1, extra_bytes: int = 0
     ) -> None:
         """Reserves the memory, unless that and `extra_bytes` are more than the machine has."""
         self.form, self.capacity = form, capacity
@@ -73,7 +77,11 @@ class Table(Stateful):
         fitting = math.floor(capacity * resources.memory() / self.nbytes)
         remedy = f"Lower `buffer_size` to well under {fitting:,}."
         resources.require_memory(self.nbytes, f"Replay for {capacity:,} transitions", remedy)
-        self.columns = tuple((name, unwritten_zeros(*type_)) for name, type_ in layout.items())
+        self._spare = 0 if self.frame_stores else 1
+        self.columns = tuple(
+            (name, unwritten_zeros((rows + self._spare, *rest), dtype))
+            for name, ((rows, *rest), dtype) in layout.items()
+        )
         self.cursors = Variable([0, 0], INT64)
         """The number of the oldest transition that is still held, and of the next to come."""
         self._attach()
@@ -96,46 +104,78 @@ class Table(Stateful):
         return layout
 
     def _attach(self) -> None:
-        self.arrays = {name: memory_of(column) for name, column in self.columns}
-        """The columns' own memory, for writing in place."""
-        self.counts: memoryview[int] = memory_of(self.cursors).data
-        """The cursors' own memory, which is quicker to use than an array."""
+        self._memory = {x: memory_of(x) for x in (self.cursors, *dict(self.columns).values())}
+        self.arrays = {name: self._memory[x][: len(x) - self._spare] for name, x in self.columns}
+        """The columns' own memory. Off the processor it is a copy: see `fetch` and `editing`."""
+        self.counts: memoryview[int] = self._memory[self.cursors].data
+        """The same for the cursors, which is quicker to use than an array."""
         for store in self.stores:
             store.attach(self.arrays)
 
     def __getstate__(self) -> dict[str, object]:
-        return vars(self) | dict.fromkeys(("arrays", "counts"))
+        return vars(self) | dict.fromkeys(("arrays", "counts", "_memory"))
 
     def __setstate__(self, state: dict[str, object]) -> None:
         vars(self).update(state)
         self._attach()
 
     @property
+    def device(self) -> Device:
+        return self.cursors.device
+
+    def fetch(self, *names: str) -> None:
+        """Bring `arrays` up to date: those named, or all."""
+        if self.device is not CPU:
+            named = [column for name, column in self.columns if name in names or not names]
+            for variable in self.cursors, *named:
+                self._memory[variable][...] = memory_of(variable)
+
+    @contextmanager
+    def editing(self, device: Device | None = None) -> Iterator[None]:
+        """What is written to `arrays` inside then holds on the table's device, or on a new one."""
+        self.fetch()
+        yield
+        for variable, memory in self._memory.items():
+            lodge(variable, memory, device or variable.device)
+
+    def to(self, device: str) -> Self:
+        if device != self.device:
+            with self.editing(find_device(device)):
+                pass
+        return self
+
+    @property
     def held(self) -> range:
         """The numbers of the transitions that are there."""
-        return range(*self.counts)
+        return range(*(self.counts if self.device is CPU else self.cursors.tolist()))
 
     def hold(self, numbers: range) -> None:
         """Take these as the transitions that are there, once their rows have been filled."""
-        self.cursors.assign([numbers.start, numbers.stop])
+        self.counts[OLDEST], self.counts[TOTAL] = numbers.start, numbers.stop
         rows = np.arange(numbers.start, numbers.stop) % self.capacity
         previous, following = self.arrays["previous"][rows], self.arrays["next"]
         linked = previous >= numbers.start
         following[rows] = -1
         following[previous[linked] % self.capacity] = rows[linked]
 
-    def clear(self) -> None:
-        self.counts[OLDEST] = self.counts[TOTAL]
+    def clear(self, condition: Tensor) -> None:
+        self.cursors.assign(where(condition, self.cursors[TOTAL], self.cursors))
+
+    def following(self, rows: Tensor) -> Tensor:
+        """The row that goes on with each one's window, or -1."""
+        columns = dict(self.columns)
+        following = take_rows(columns["next"], rows)
+        if self.form.cuts:
+            return where(take_rows(columns["explored"], following.clip(min=0)), -1, following)
+        return following
 
     def gather(self, rows: Tensor, discounts: Discounts, weight: Tensor | None = None) -> Batch:
         """A window of steps from each row. It ends early with its episode or the data."""
         columns = dict(self.columns)
         last, steps, reward = rows, rows * 0 + 1, take_rows(columns["reward"], rows)
         for k in range(1, len(discounts)):
-            following = take_rows(columns["next"], last)
+            following = self.following(last)
             goes_on = following >= 0
-            if self.form.cuts:
-                goes_on &= ~take_rows(columns["explored"], where(goes_on, following, last))
             last, steps = where(goes_on, following, last), steps + goes_on
             reward = reward + where(goes_on, discounts[k] * take_rows(columns["reward"], last), 0)
         masked = "mask" in columns

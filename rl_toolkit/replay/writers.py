@@ -7,7 +7,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from rl_toolkit.program.ir import Array
+from rl_toolkit.autodiff.functions import concatenate, maximum, stack
+from rl_toolkit.autodiff.indexing import put_rows
+from rl_toolkit.autodiff.stateful import Stateful
+from rl_toolkit.autodiff.tensor import Tensor, memory_of, where
+from rl_toolkit.autodiff.variable import Variable
+from rl_toolkit.program.ir import INT64, Array
 from rl_toolkit.replay.table import OLDEST, TOTAL, Table
 from rl_toolkit.replay.transition import Transition
 
@@ -68,7 +73,7 @@ class Writer:
             self._arrays["next_mask"][row] = step.next_mask
         for i, store in self._stores:
             store.write(row, earlier, step.obs[i], step.next_obs[i])
-        latest[0] = -1 if step.ended else total
+        latest[0] = -1 if step.terminated or step.truncated else total
         cursors[TOTAL] = total + 1
         if self._frame_stores:
             self._drop_rows_without_frames()
@@ -93,43 +98,47 @@ class Writer:
         self.latest[:] = -1
 
 
-class VectorWriter:
-    """Stores a step of several lanes, with one operation per column where it can."""
+class LaneWriter(Stateful):
+    """Stores a step of every lane, in tensor operations. A table with frames needs `one_by_one`."""
 
     def __init__(self, table: Table, rewards: RewardRule, lanes: int) -> None:
         self.table, self.rewards = table, rewards
-        self.latest = np.full(lanes, -1)
-        self._all = np.arange(lanes)
-        in_turn = table.frame_stores or lanes > table.capacity
-        self._each = [Writer(table, rewards, self.latest[i : i + 1]) for i in self._all if in_turn]
+        self.latest = Variable(np.full(lanes, -1), INT64)
 
-    def write(self, steps: Transition, explored: Array) -> None:
-        """`explored` has an entry for every lane, even one that made no step."""
-        lanes = self._all if steps.lanes is None else steps.lanes
-        if self._each:
-            for i, lane in enumerate(lanes.tolist()):
-                self._each[lane].write(steps.pick(i), bool(explored[lane]))
-            return
-        table, arrays, (scale, clip) = self.table, self.table.arrays, self.rewards
-        first, total = table.counts[TOTAL], table.counts[TOTAL] + len(lanes)
-        oldest = max(table.counts[OLDEST], total - table.capacity)
-        numbers, previous = np.arange(first, total), self.latest[lanes]
-        rows, linked = numbers % table.capacity, previous >= oldest
-        reward = steps.reward if scale == 1 else steps.reward * scale
-        arrays["action"][rows] = steps.action
-        arrays["reward"][rows] = reward.clip(-clip, clip) if clip < math.inf else reward
-        arrays["terminated"][rows] = steps.terminated
-        arrays["previous"][rows] = previous
-        arrays["next"][rows] = -1
-        arrays["next"][previous[linked] % table.capacity] = rows[linked]
-        if table.form.cuts:
-            arrays["explored"][rows] = explored[lanes]
-        if steps.next_mask is not None:
-            arrays["mask"][rows], arrays["next_mask"][rows] = steps.mask, steps.next_mask
-        for store, obs, next_obs in zip(table.stores, steps.obs, steps.next_obs, strict=True):
-            store.write(rows, -1, obs, next_obs)
-        self.latest[lanes] = np.where(steps.ended, -1, numbers)
-        table.counts[OLDEST], table.counts[TOTAL] = oldest, total
+    def write(self, steps: Transition, real: Tensor, explored: Tensor) -> None:
+        """Lanes that are not `real` made no step."""
+        table, capacity, (scale, clip) = self.table, self.table.capacity, self.rewards
+        columns, previous = dict(table.columns), self.latest.detach()
+        numbers = table.cursors[TOTAL] + real.cumsum(0) - 1
+        total = numbers[-1] + 1
+        oldest = maximum(table.cursors[OLDEST], total - capacity)
+        # What is not to be stored goes into the spare row after the last.
+        rows = where(real & (numbers >= oldest), numbers % capacity, capacity)
+        earlier = where(real & (previous >= oldest), previous % capacity, capacity)
+        values = {
+            "action": steps.action,
+            "reward": (steps.reward * scale).clip(-clip, clip),
+            "terminated": steps.terminated,
+            "previous": previous,
+            "explored": explored,
+            "mask": steps.mask,
+            "next_mask": steps.next_mask,
+        }
+        for i, (obs, next_obs) in enumerate(zip(steps.obs, steps.next_obs, strict=True)):
+            values |= {f"obs{i}": obs, f"next{i}": next_obs}
+        for name, column in table.columns:
+            if name in values:
+                column.assign(put_rows(column, rows, values[name].astype(column.dtype)))
+        links = concatenate([rows, earlier]), concatenate([rows * 0 - 1, rows])
+        columns["next"].assign(put_rows(columns["next"], *links))
+        ended = steps.terminated | steps.truncated
+        self.latest.assign(where(real, where(ended, -1, numbers), previous))
+        table.cursors.assign(stack([oldest, total]))
+
+    def one_by_one(self) -> list[Writer]:
+        """A writer for each lane, which shares this one's state."""
+        latest = memory_of(self.latest)
+        return [Writer(self.table, self.rewards, latest[i : i + 1]) for i in range(len(latest))]
 
     def cut(self) -> None:
-        self.latest[:] = -1
+        self.latest.assign(np.full(len(self.latest), -1))

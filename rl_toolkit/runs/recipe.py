@@ -11,8 +11,9 @@ from typing import Any, TypeVar
 import tomli_w
 
 from rl_toolkit.agents.config import DQNConfig
+from rl_toolkit.envs.actions import spaces_of
 from rl_toolkit.envs.kinds import EnvLike
-from rl_toolkit.envs.making import factory_of, opened, spaces_of
+from rl_toolkit.envs.making import factory_of, opened
 from rl_toolkit.envs.spaces import Spaces
 from rl_toolkit.errors import InputError, brief
 from rl_toolkit.runs import books, documents, zoo

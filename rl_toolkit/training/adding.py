@@ -74,9 +74,11 @@ class TrainerReplay(ReplayBuffer):
                 raise InputError("`next_mask` allows no action, but the episode has not ended")
         except (EnvError, InputError) as error:
             raise InputError(f"This transition was not added: {error}.") from None
-        super().add(
-            before, action, reward, after, terminated, truncated, mask=mask, next_mask=next_mask
-        )
+        assert self._writer
+        with self._writer.table.editing():
+            super().add(
+                before, action, reward, after, terminated, truncated, mask=mask, next_mask=next_mask
+            )
 
     def _mask(self, given: Raw, obs: Raw) -> Array | None:
         if given is None and self._spaces.observations.mask_space:

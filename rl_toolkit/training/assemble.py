@@ -12,37 +12,35 @@ from rl_toolkit.agents import building
 from rl_toolkit.agents.agent import DQNAgent
 from rl_toolkit.agents.encoding import require_clear_layouts
 from rl_toolkit.autodiff.random import RandomStream
+from rl_toolkit.envs.actions import spaces_of
 from rl_toolkit.envs.inspection import note_left_out, stack_size
-from rl_toolkit.envs.kinds import SomeEnv
-from rl_toolkit.envs.making import spaces_of
-from rl_toolkit.envs.stepping import Stepper
+from rl_toolkit.envs.kinds import SomeEnv, lanes_of
+from rl_toolkit.envs.lanes import InTurn
+from rl_toolkit.envs.tensors.adapters import tensor_rules
 from rl_toolkit.optim.description import constant_rate, schedule_of, update_count
 from rl_toolkit.replay.priorities import Priorities
 from rl_toolkit.replay.samplers import Sampler, open_table
 from rl_toolkit.replay.table import RowFormat
-from rl_toolkit.replay.writers import RewardRule, VectorWriter, Writer
+from rl_toolkit.replay.writers import LaneWriter, RewardRule, Writer
 from rl_toolkit.runs.config import TrainConfig, asked_keys
 from rl_toolkit.storage.archive import Document
 from rl_toolkit.training import decay
+from rl_toolkit.training.draws import Draws
 from rl_toolkit.training.environments import Environments
-from rl_toolkit.training.exploration import (
-    BranchedExplorer,
-    Explorer,
-    Rule,
-    SingleExplorer,
-    Strategy,
-    VectorExplorer,
-)
+from rl_toolkit.training.epsilon import Epsilon
+from rl_toolkit.training.exploration import Explorer, Rule
 from rl_toolkit.training.footprint import footprint
 from rl_toolkit.training.learners.base import Learner
 from rl_toolkit.training.learners.replay import ReplayLearner
 from rl_toolkit.training.learners.rollouts import RolloutLearner
 from rl_toolkit.training.monitor import Monitor
 from rl_toolkit.training.plan import Horizon, Plan
+from rl_toolkit.training.present import Present
 from rl_toolkit.training.seeds import TRAINING, derive_seeds
 from rl_toolkit.training.selection import Selector
 from rl_toolkit.training.sources.base import Source
-from rl_toolkit.training.sources.single import SingleSource
+from rl_toolkit.training.sources.in_turn import InTurnSource
+from rl_toolkit.training.sources.tensors import TensorSource
 from rl_toolkit.training.sources.vector import VectorSource
 from rl_toolkit.training.vitals import Vitals
 
@@ -57,7 +55,7 @@ class Parts:
     horizon: Horizon
     explorer: Explorer
     source: Source
-    writer: Writer | VectorWriter
+    writer: LaneWriter
     users_writer: Writer
     """The lane of the steps that are added by hand."""
     sampler: Sampler
@@ -68,7 +66,19 @@ class Parts:
 
     @property
     def step(self) -> int:
-        return self.source.now.count
+        return self.source.now.step
+
+    @property
+    def epsilon(self) -> float:
+        return float(self.explorer.epsilon.at(self.source.now.count))
+
+    def follow_agent(self) -> None:
+        """It may have been moved to another device. A compiled source goes along, with replay."""
+        self.learner.follow_agent()
+        if self.source.is_compiled:
+            for part in self.sampler.table, self.writer, self.explorer, self.learner:
+                part.to(self.agent.device)
+            self.source.follow(self.agent.device)
 
     @property
     def finished(self) -> bool:
@@ -92,28 +102,22 @@ def assemble(
     masked = agent.spec.masked or now.mask is not None
     agent.spec = replace(agent.spec, masked=masked, origin=origin)
 
-    sampler = _sampler(now, config, config.stacked_frames or stack_size(env), replay_seed)
+    stack = None if source.is_compiled else config.stacked_frames or stack_size(env)
+    sampler = _sampler(now, config, stack, replay_seed)
     used = min(1, plan.steps / sampler.table.capacity)  # Rows take memory once they are written.
     footprint(agent, config, used * sampler.table.nbytes).require(config)
-    learner: Learner
-    if config.q_lambda is None:
-        learner, warm_up = ReplayLearner(agent, sampler, config, horizon), config.learning_starts
-    else:
-        learner, warm_up = RolloutLearner(agent, sampler, config), 0
+    learner = _learner(agent, source, sampler, config, horizon)
     decay.start(agent.optimizer, config.final_learning_rate, learner.updates_in(plan.steps))
 
     table, rewards = sampler.table, RewardRule(config.reward_scale, config.reward_clip or math.inf)
-    strategy = Strategy(config, horizon, warm_up, exploration)
-    explorer: Explorer
-    writer: Writer | VectorWriter
-    if isinstance(env, VectorEnv):
-        explorer = VectorExplorer(agent, now, strategy, explorer_seed)
-        writer = VectorWriter(table, rewards, now.lanes)
-    else:
-        kind = BranchedExplorer if now.actions.shape else SingleExplorer
-        explorer = kind(agent, now, strategy, explorer_seed)
-        writer = Writer(table, rewards)
-
+    explorer = Explorer(
+        agent,
+        now,
+        Epsilon(config, horizon),
+        Draws(now.numbers.shape, config.exploration_hold, explorer_seed),
+        warm_up=config.learning_starts if config.q_lambda is None else 0,
+        rule=exploration,
+    )
     return Parts(
         agent=agent,
         plan=plan,
@@ -122,7 +126,7 @@ def assemble(
         horizon=horizon,
         explorer=explorer,
         source=source,
-        writer=writer,
+        writer=LaneWriter(table, rewards, now.lanes),
         users_writer=Writer(table, rewards),
         sampler=sampler,
         learner=learner,
@@ -148,14 +152,30 @@ def undone_on_failure(agent: DQNAgent) -> Iterator[None]:
 
 def _source(env: SomeEnv, agent: DQNAgent, seed: int, recorded: bool) -> Source:
     branching = agent.config.branching
-    if isinstance(env, VectorEnv):
+    if rules := tensor_rules(env):
+        return TensorSource(agent, rules, lanes_of(env), seed)
+    if isinstance(env, VectorEnv) and not isinstance(env, InTurn):
         return VectorSource(env, seed, branching)
+    members = env.members if isinstance(env, InTurn) else [env]
     # Weight noise is drawn anew for each choice, so a step cannot be chosen twice alike.
     can_retry = not building.has_noise(agent.model)
-    return SingleSource(env, seed, recorded=recorded, can_retry=can_retry, branching=branching)
+    return InTurnSource(
+        env, members, seed, recorded=recorded, can_retry=can_retry, branching=branching
+    )
 
 
-def _sampler(now: Stepper, config: TrainConfig, stack: int, seed: int) -> Sampler:
+def _learner(
+    agent: DQNAgent, source: Source, sampler: Sampler, config: TrainConfig, horizon: Horizon
+) -> Learner:
+    now = source.now
+    if config.q_lambda is None:
+        return ReplayLearner(agent, sampler, config, now.count, horizon)
+    return RolloutLearner(
+        agent, sampler, config, now.count, lanes=now.lanes, stays_compiled=source.is_compiled
+    )
+
+
+def _sampler(now: Present, config: TrainConfig, stack: int | None, seed: int) -> Sampler:
     mask = None if now.mask is None else np.ones(now.actions.n, bool)
     action = np.zeros(now.actions.space.shape, int)
     form = RowFormat.like(now.space.outline, now.space.zeros(), action, mask)

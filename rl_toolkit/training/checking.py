@@ -11,6 +11,7 @@ from gymnasium.vector import AutoresetMode, SyncVectorEnv, VectorEnv
 
 from rl_toolkit.agents.config import DQNConfig
 from rl_toolkit.agents.encoding import require_clear_layouts
+from rl_toolkit.autodiff.prepared import Prepared
 from rl_toolkit.envs import infos
 from rl_toolkit.envs.inspection import note_left_out, time_limit
 from rl_toolkit.envs.kinds import EnvLike, Lanes, SomeEnv
@@ -22,8 +23,10 @@ from rl_toolkit.errors import InputError, counted, plain
 from rl_toolkit.progress import Status, shown
 from rl_toolkit.settings import as_seed, number
 from rl_toolkit.storage import archive
+from rl_toolkit.training.present import Present
 from rl_toolkit.training.sources.base import Episode, Source
-from rl_toolkit.training.sources.single import SingleSource
+from rl_toolkit.training.sources.gymnasium import GymnasiumSource
+from rl_toolkit.training.sources.in_turn import InTurnSource
 from rl_toolkit.training.sources.vector import VectorSource
 
 PATIENCE = 10.0
@@ -102,14 +105,14 @@ def check(
     with opened(env) as made, shown(lambda: _status(first, again, as_lane), progress):
         note_left_out(made)
         with statistics_kept(made):
-            now = first.play(source := _source(made, seed), seed, PATIENCE).now
+            now = first.play(_source(made, seed), seed, PATIENCE).now
         affordable = math.ceil(PATIENCE / 4 * first.taken / first.seconds)
         again.steps = as_lane.steps = min(first.taken, affordable, _COMPARED_STEPS)
         with statistics_kept(made):
             again.play(_source(made, seed), seed)
         with statistics_kept(made):
-            source = as_lane.play(VectorSource(_as_lanes(made), seed), seed)
-            resumes_exactly = _is_restored(source)
+            lane = as_lane.play(VectorSource(_as_lanes(made), seed), seed)
+            resumes_exactly = _is_restored(lane)
     returns = [episode.total_reward for episode in first.episodes]
     keys = (key for episode in first.episodes for key in infos.numeric_keys(episode.info))
     return Report(
@@ -143,19 +146,22 @@ class _Walk:
         self.values: list[float] = []
         self.rewards: list[float] = []
 
-    def play(self, source: Source, seed: int, patience: float = math.inf) -> Source:
-        now, generator = source.now, np.random.default_rng(seed)
+    def play(self, source: GymnasiumSource, seed: int, patience: float = math.inf) -> Source:
+        now, step, generator = source.now, source.now.in_memory(), np.random.default_rng(seed)
         boxes = [x.kind == "box" and MASK_KEY not in path for path, x in now.space.leaves()]
-        deadline = time.monotonic() + patience
+        deadline, move_on = time.monotonic() + patience, Prepared(Present.move_on, now)
         while self.taken < self.steps and not (self.episodes and time.monotonic() > deadline):
-            numbers = now.actions.at(
-                generator.random((now.lanes, *now.actions.shape)), now.choices()
-            )
+            choices = now.choices()
+            mask = None if choices is None else choices.numpy()
+            now.numbers.assign(now.actions.at(generator.random(now.numbers.shape), mask))
             start = time.perf_counter()
-            step = source.step(numbers[0] if isinstance(source, SingleSource) else numbers)
+            source.take_step()
             self.seconds += time.perf_counter() - start
-            self.taken, rewards = now.count, np.ravel(step.reward).tolist()
-            self.episodes += source.advance()
+            move_on.run()
+            source.advance()
+            real = now.real.numpy()
+            self.taken, rewards = now.step, step.reward[real].tolist()
+            self.episodes += [episode for _, episode in source.take_episodes()]
             if len(self.log) < _COMPARED_STEPS:
                 self.log.append((rewards, [hash(part.tobytes()) for part in step.next_obs]))
             seen = [x for x, is_box in zip(step.next_obs, boxes, strict=True) if is_box and x.size]
@@ -174,10 +180,10 @@ def _status(*walks: _Walk) -> Status:
     return Status(min(walk.taken / walk.steps, 1), text)
 
 
-def _source(env: SomeEnv, seed: int) -> Source:
+def _source(env: SomeEnv, seed: int) -> GymnasiumSource:
     if isinstance(env, VectorEnv):
         return VectorSource(env, seed)
-    return SingleSource(env, seed, recorded=False, can_retry=False)
+    return InTurnSource(env, [env], seed, recorded=False, can_retry=False)
 
 
 def _as_lanes(env: SomeEnv) -> Lanes:

@@ -4,16 +4,17 @@ import logging
 from contextlib import ExitStack, suppress
 from typing import cast
 
-from gymnasium.vector import VectorEnv
-
 from rl_toolkit.envs import naming
 from rl_toolkit.envs.blueprints import Blueprint
-from rl_toolkit.envs.kinds import EnvLike, SomeEnv
+from rl_toolkit.envs.kinds import EnvLike, SomeEnv, lanes_of
 from rl_toolkit.envs.lanes import vectorize
 from rl_toolkit.envs.making import factory_of
+from rl_toolkit.envs.tensors.adapters import tensor_rules
 from rl_toolkit.errors import InputError
 from rl_toolkit.runs.config import TrainConfig
+from rl_toolkit.runs.folder import RunFolder
 from rl_toolkit.storage.archive import Document
+from rl_toolkit.storage.atomic import PathLike
 
 UNCONFIRMED = "unconfirmed"
 """Marks an origin that tells how an environment was made, but not all that was then done to it."""
@@ -22,7 +23,13 @@ UNCONFIRMED = "unconfirmed"
 class Environments:
     """It makes a second one only from an id or a factory, since an object may have been changed."""
 
-    def __init__(self, env: EnvLike, eval_env: EnvLike | None, config: TrainConfig) -> None:
+    def __init__(
+        self,
+        env: EnvLike,
+        eval_env: EnvLike | None,
+        config: TrainConfig,
+        resumed: PathLike | None = None,
+    ) -> None:
         self.eval_env_given = eval_env is not None
         self._factory, self._eval_env, self._config = factory_of(env), eval_env, config
         self._owned = ExitStack()
@@ -35,7 +42,9 @@ class Environments:
         self.named = bool(self._factory and isinstance(self._factory.env, str))
         self.vectorized = bool(self._factory) and config.n_envs > 1
         if self._factory and self.vectorized:
-            self.training = self._own(vectorize(self._factory, config.n_envs, config.vectorization))
+            native = resumed is not None and _began_native(RunFolder(resumed))
+            lanes = vectorize(self._factory, config.n_envs, config.vectorization, native)
+            self.training = self._own(lanes)
         else:
             self.training = self._own(self._factory()) if self._factory else cast(SomeEnv, env)
         if config.n_envs not in (1, lanes_of(self.training)):
@@ -93,6 +102,8 @@ class Environments:
         return named or described | {UNCONFIRMED: True}
 
     def _is_made_by(self, blueprint: Blueprint, seed: int) -> bool:
+        if tensor_rules(self.training):  # A trainer follows its rules, but never steps it.
+            self.training.reset(seed=seed)
         if not (self._factory and self.vectorized and self._config.vectorization == "async"):
             return naming.makes(blueprint, self.training, seed)
         sample = self._own(vectorize(self._factory, 1, "sync"))
@@ -105,5 +116,6 @@ class Environments:
             self._owned.close()
 
 
-def lanes_of(env: object) -> int:
-    return env.num_envs if isinstance(env, VectorEnv) else 1
+def _began_native(folder: RunFolder) -> bool:
+    snapshot = (folder.peek() or {}).get("collector", {}).get("env")
+    return isinstance(snapshot, dict) and not snapshot.get("members")

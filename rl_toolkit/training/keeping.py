@@ -70,11 +70,11 @@ class Keeper:
             "agent": _Weights(parts.agent),
             "optimizer": _OptimizerSettings(parts.agent),
             "trainable": _Trainable(parts.agent),
-            "code": OwnCode(parts.agent, parts.explorer.strategy.rule),
+            "code": OwnCode(parts.agent, parts.explorer.rule),
             "learner": parts.learner,
             "monitor": parts.monitor,
             "selector": parts.selector,
-            "lull": parts.explorer.strategy.lull,
+            "lull": parts.explorer.epsilon.lull,
             "vitals": parts.vitals,
             "replay": StoredReplay(folder.replay, parts.sampler, parts.writer, parts.users_writer),
         }

@@ -1,47 +1,38 @@
-"""The training loop."""
+"""The training loop. Its steps are compiled, but for those that are the user's own Python."""
 
-from collections.abc import Sequence
-from typing import Protocol
+from typing import NamedTuple
 
-from rl_toolkit.replay.writers import VectorWriter, Writer
-from rl_toolkit.training.exploration import Explorer
-from rl_toolkit.training.learners.base import Learner, OnUpdate
-from rl_toolkit.training.sources.base import Episode, Source
-from rl_toolkit.training.steps import Step, steps_of
+from rl_toolkit.autodiff.prepared import Prepared
+from rl_toolkit.autodiff.routines import Routine, Steps
+from rl_toolkit.devices.flow import If, While
+from rl_toolkit.training.assemble import Parts
+from rl_toolkit.training.learners.base import OnUpdate
+from rl_toolkit.training.present import Present
+from rl_toolkit.training.storing import storing
 
 
-class Watcher(Protocol):
-    """Hears what happens in the loop, and may pause it."""
+class Listeners(NamedTuple):
+    """The Python that has to hear of things at once. All else waits for a pause."""
 
-    pausing: bool
-    wants_steps: bool
+    before_storing: Steps
+    after_episodes: Steps
+    after_step: Steps
     on_update: OnUpdate
 
-    def hear(self, steps: Sequence[Step], episodes: Sequence[Episode]) -> None: ...
 
-
-def train_until(
-    stop: int,
-    explorer: Explorer,
-    source: Source,
-    writer: Writer | VectorWriter,
-    learner: Learner,
-    watcher: Watcher,
-) -> None:
+def training_loop(parts: Parts, listeners: Listeners) -> Routine:
     """Act, step and store; then sync and learn, when those are due."""
-    now = source.now
-    while now.count < stop and not watcher.pausing:
-        if source.disturbed:
-            source.restart()
-            writer.cut()
-
-        action = explorer.act(now)
-        transition = source.step(action)
-        writer.write(transition, explorer.explored)
-        steps = steps_of(transition, now) if watcher.wants_steps else ()
-        if (episodes := source.advance()) or steps:
-            watcher.hear(steps, episodes)
-
-        if now.count >= learner.due:
-            learner.sync(now.count)  # First, so that updates at this step see the new target.
-            learner.learn(now.count, watcher.on_update)
+    explorer, source, learner, now = parts.explorer, parts.source, parts.learner, parts.source.now
+    # The sync comes first, so that updates at this step see the new target.
+    learn = [*learner.syncing(), *learner.learning(listeners.on_update)]
+    between_episodes = [*explorer.hearing(), *source.advancing(), *listeners.after_episodes]
+    one_step = [
+        *explorer.acting(),
+        *source.stepping(),
+        *listeners.before_storing,
+        If(storing(now, parts.writer), between_episodes),
+        *listeners.after_step,
+        *learn,
+    ]
+    # What an error or an interrupt left undone comes first.
+    return Routine([*learn, While(Prepared(Present.is_running, now), one_step)])

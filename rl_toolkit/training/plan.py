@@ -2,6 +2,9 @@
 
 from dataclasses import dataclass
 
+from rl_toolkit.autodiff.stateful import Stateful
+from rl_toolkit.autodiff.variable import Variable
+from rl_toolkit.program.ir import FLOAT64
 from rl_toolkit.runs.config import TrainConfig
 
 
@@ -12,14 +15,14 @@ class Plan:
     config: TrainConfig
 
 
-@dataclass
-class Horizon:
+class Horizon(Stateful):
     """The steps that schedules span. It stays as the run began, however that is extended."""
 
-    steps: int
+    def __init__(self, steps: int) -> None:
+        self.steps = Variable(steps, FLOAT64)
 
     def state(self) -> int:
-        return self.steps
+        return int(self.steps)
 
     def load(self, state: int) -> None:
-        self.steps = state
+        self.steps.assign(state)

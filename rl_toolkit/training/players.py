@@ -2,14 +2,17 @@
 
 import copy
 from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
 
 from rl_toolkit.agents.acting import greedy_call
 from rl_toolkit.agents.agent import DQNAgent
 from rl_toolkit.agents.building import fit
+from rl_toolkit.agents.parts import AgentParts
 from rl_toolkit.autodiff.prepared import Prepared
-from rl_toolkit.envs.kinds import Raw
+from rl_toolkit.envs.kinds import Info, Raw
+from rl_toolkit.envs.spaces import Spaces
 from rl_toolkit.envs.stepping import Single, Stepper
 from rl_toolkit.errors import InputError
 from rl_toolkit.program.ir import Array
@@ -17,14 +20,37 @@ from rl_toolkit.program.ir import Array
 Policy = DQNAgent | Callable[[Raw, Array | None], Raw]
 
 
+class Played(NamedTuple):
+    total_reward: float
+    length: int
+    capped: bool
+    info: Info
+
+
+def fitted(agent: DQNAgent, spaces: Spaces) -> DQNAgent:
+    """An agent without spaces would take on the environment's, so a shallow copy does that."""
+    agent = agent if agent.spec.spaces else copy.copy(agent)
+    fit(agent, spaces)
+    return agent
+
+
+def require_masks(agent: AgentParts, given: bool) -> None:
+    if agent.spec.masked and not given:
+        raise InputError(
+            "This agent was trained with action masks, but the environment gives none."
+        )
+
+
+def generator_for(seed: int) -> np.random.Generator:
+    """An episode's random actions follow from its seed, in whichever lane it is played."""
+    return np.random.default_rng([seed, 1])
+
+
 class Player:
     """Gives the action, or one per lane, for the stepper's present state."""
 
     def __init__(self, policy: Policy | None, stepper: Stepper, epsilon: float) -> None:
-        if isinstance(policy, DQNAgent):
-            # An agent without spaces would take on the environment's, so a shallow copy does that.
-            policy = policy if policy.spec.spaces else copy.copy(policy)
-            fit(policy, stepper.spaces)
+        policy = fitted(policy, stepper.spaces) if isinstance(policy, DQNAgent) else policy
         self._policy, self._now = policy, stepper
         self._epsilon = 1.0 if policy is None else epsilon
         self._single = isinstance(stepper, Single)
@@ -32,10 +58,9 @@ class Player:
         self._generators: list[np.random.Generator] = []
 
     def begin(self, seeds: list[int]) -> None:
-        """An episode's random actions follow from its seed, in whichever lane it is played."""
         if self._epsilon:
             padded = seeds + [0] * (self._now.lanes - len(seeds))
-            self._generators = [np.random.default_rng([seed, 1]) for seed in padded]
+            self._generators = list(map(generator_for, padded))
 
     def act(self) -> Raw:
         if not self._epsilon:
@@ -71,10 +96,7 @@ class Player:
 
     def _prepare(self, agent: DQNAgent) -> Prepared:
         masked = self._now.mask is not None
-        if agent.spec.masked and not masked:
-            raise InputError(
-                "This agent was trained with action masks, but the environment gives none."
-            )
+        require_masks(agent, masked)
         self._greedy = greedy_call(agent, self._now.lanes, masked)
         return self._greedy
 

@@ -2,32 +2,30 @@
 
 import math
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import numpy as np
 from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv, VectorEnv
 
 from rl_toolkit.agents.agent import DQNAgent
+from rl_toolkit.envs.actions import spaces_of
 from rl_toolkit.envs.arcade import StallDetector, is_atari
 from rl_toolkit.envs.inspection import time_limit
-from rl_toolkit.envs.kinds import Info, SomeEnv
+from rl_toolkit.envs.kinds import SomeEnv, lanes_of
 from rl_toolkit.envs.normalizers import statistics_kept
 from rl_toolkit.envs.stepping import Single
+from rl_toolkit.envs.tensors.adapters import Rules, TensorVector, tensor_rules
 from rl_toolkit.envs.vectors import Vector
 from rl_toolkit.progress import Status
 from rl_toolkit.replay.transition import Transition
 from rl_toolkit.runs.config import MAX_EPISODE_STEPS
-from rl_toolkit.training.players import Player, Policy
-from rl_toolkit.training.steps import Step, steps_of
+from rl_toolkit.training.compiled_play import LANES, CompiledPlay
+from rl_toolkit.training.players import Played, Player, Policy, fitted
+from rl_toolkit.training.steps import Step, step_of
 
-
-class Played(NamedTuple):
-    total_reward: float
-    length: int
-    capped: bool
-    info: Info
+_Batch = Callable[[list[int]], Iterable[Played]]
+"""Plays an episode for each seed."""
 
 
 @dataclass(kw_only=True)
@@ -54,24 +52,45 @@ class Match:
 
     def play(self, policy: Policy | None, env: SomeEnv) -> list[Played]:
         """None plays at random."""
-        branching = policy.config.branching if isinstance(policy, DQNAgent) else None
-        stepper = Vector(env, branching) if isinstance(env, VectorEnv) else Single(env, branching)
-        player = Player(policy, stepper, self.epsilon)
-        cap = self.max_steps or time_limit(env) or MAX_EPISODE_STEPS
-        may_stall = is_atari(env) and policy is not None and not self.epsilon
+        cap, rules = self.max_steps or time_limit(env) or MAX_EPISODE_STEPS, tensor_rules(env)
+        if rules and isinstance(policy, DQNAgent) and not self.on_step:
+            lanes, play = LANES, self._compiled(fitted(policy, spaces_of(env)), rules, cap)
+        else:
+            lanes, play = lanes_of(env), self._in_python(policy, env, cap)
         deadline, played = time.monotonic() + self.seconds, list[Played]()
         every = [*self.seeds, *self.spare_seeds]
         with statistics_kept(env):
             while self._is_unfinished() and not (played and time.monotonic() > deadline):
-                seeds = every[len(played) : len(played) + stepper.lanes]
-                stalls = [StallDetector() for _ in seeds] if may_stall else []
-                player.begin(seeds)
-                if isinstance(stepper, Single):
-                    played.append(self._alone(player, stepper, seeds[0], cap, stalls))
-                else:
-                    played += self._together(player, stepper, seeds, cap, stalls)
+                played += play(every[len(played) : len(played) + lanes])
                 self.episodes = len(played)
         return played
+
+    def _compiled(self, agent: DQNAgent, rules: Rules, cap: int) -> _Batch:
+        lanes = CompiledPlay(agent, rules, cap, self.epsilon)
+
+        def play(seeds: list[int]) -> Iterator[Played]:
+            """Only those that one lane would have got to."""
+            for episode in lanes.play(seeds, self.before_step):
+                if self._is_unfinished():
+                    self.episodes, self.steps = self.episodes + 1, self.steps + episode.length
+                    yield episode
+
+        return play
+
+    def _in_python(self, policy: Policy | None, env: SomeEnv, cap: int) -> _Batch:
+        branching = policy.config.branching if isinstance(policy, DQNAgent) else None
+        stepper = Vector(env, branching) if isinstance(env, VectorEnv) else Single(env, branching)
+        player = Player(policy, stepper, self.epsilon)
+        may_stall = is_atari(env) and policy is not None and not self.epsilon
+
+        def play(seeds: list[int]) -> Iterable[Played]:
+            stalls = [StallDetector() for _ in seeds] if may_stall else []
+            player.begin(seeds)
+            if isinstance(stepper, Single):
+                return [self._alone(player, stepper, seeds[0], cap, stalls)]
+            return self._together(player, stepper, seeds, cap, stalls)
+
+        return play
 
     def _is_unfinished(self) -> bool:
         return self.episodes < len(self.seeds) or self.steps < self.min_steps
@@ -90,8 +109,8 @@ class Match:
             self.steps += 1
             if self.on_step:
                 taken = np.asarray(action)[()]
-                step = Transition(obs, taken, reward, now.obs, terminated, ended, None, None)
-                self.on_step(*steps_of(step, now))
+                step = Transition(obs, taken, reward, now.obs, terminated, truncated)
+                self.on_step(step_of(step, now.space, now.info()))
             if stalls and stalls[0].sees(now.obs[0], reward):
                 break
         return Played(total, length, not ended, now.info())
@@ -100,7 +119,7 @@ class Match:
         self, player: Player, now: Vector, seeds: list[int], cap: int, stalls: list[StallDetector]
     ) -> Iterator[Played]:
         """One episode per lane: taking the first to end would favour short ones."""
-        listed = isinstance(now.env.unwrapped, SyncVectorEnv | AsyncVectorEnv)
+        listed = isinstance(now.env.unwrapped, SyncVectorEnv | AsyncVectorEnv | TensorVector)
         now.reset(seeds + [0] * (now.lanes - len(seeds)) if listed else seeds[0])
         playing, totals, length = np.arange(now.lanes) < len(seeds), np.zeros(now.lanes), 0
         over: dict[int, Played] = {}
@@ -108,13 +127,13 @@ class Match:
             if self.before_step:
                 self.before_step()
             obs, actions = now.obs, player.act()
-            next_obs, _, reward, terminated, ended, _ = now.step(actions)
+            next_obs, _, reward, terminated, truncated, ended, _ = now.step(actions)
             totals, length, lanes = totals + reward, length + 1, playing.nonzero()[0]
             self.steps += len(lanes)
             if self.on_step:
-                steps = Transition(obs, actions, reward, next_obs, terminated, ended, None, None)
-                for step in steps_of(steps.pick(lanes), now):
-                    self.on_step(step)
+                steps = Transition(obs, actions, reward, next_obs, terminated, truncated)
+                for lane in lanes.tolist():
+                    self.on_step(step_of(steps.pick(lane), now.space, now.info(lane), lane))
             done = ended | (length >= cap)
             for lane in lanes.tolist() if stalls else ():
                 done[lane] |= stalls[lane].sees(next_obs[0][lane], reward[lane])

@@ -91,7 +91,7 @@ class Provenance:
             own["the learning rate's schedule"] = ("learning_rate", "final_learning_rate")
         if agent.loss_fn:
             own["the loss"] = ()
-        if self._parts.explorer.strategy.rule:
+        if self._parts.explorer.rule:
             own["the rule of exploration"] = _EPSILON
         return own
 

@@ -19,9 +19,10 @@ from rl_toolkit.agents.networks import Features
 from rl_toolkit.agents.parts import LossFunction
 from rl_toolkit.agents.spec import Spec
 from rl_toolkit.envs import infos
+from rl_toolkit.envs.actions import spaces_of
 from rl_toolkit.envs.inspection import note_left_out, stack_size
 from rl_toolkit.envs.kinds import EnvLike, SomeEnv
-from rl_toolkit.envs.making import opened, spaces_of
+from rl_toolkit.envs.making import opened
 from rl_toolkit.envs.normalizers import statistics_of
 from rl_toolkit.errors import InputError, counted
 from rl_toolkit.progress import shown
@@ -131,7 +132,8 @@ def perform(request: Request, options: Options) -> RunResult:
         architecture = {name: getattr(saved.config, name) for name in _ARCHITECTURE}
         recipe = under_choices(request.recipe, architecture)
         request = replace(request, recipe=recipe, continues=True)
-    with closing(Environments(request.env, options.eval_env, request.recipe.train_config)) as envs:
+    config, resumed = request.recipe.train_config, options.out if options.resume else None
+    with closing(Environments(request.env, options.eval_env, config, resumed)) as envs:
         recipe = fitted(request.recipe, spaces_of(envs.training))
         agent = _make_agent(replace(request, recipe=recipe), envs.training)
         if saved:

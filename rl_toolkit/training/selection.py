@@ -6,9 +6,10 @@ from collections.abc import Callable
 from rl_toolkit.agents.agent import DQNAgent
 from rl_toolkit.agents.building import fit
 from rl_toolkit.envs import infos
+from rl_toolkit.envs.actions import spaces_of
 from rl_toolkit.envs.kinds import SomeEnv
-from rl_toolkit.envs.making import spaces_of
 from rl_toolkit.envs.normalizers import statistics_of
+from rl_toolkit.envs.tensors.adapters import tensor_rules
 from rl_toolkit.errors import InputError
 from rl_toolkit.runs.config import TrainConfig, criterion_of
 from rl_toolkit.storage.archive import Document
@@ -30,7 +31,8 @@ class Selector:
         """It evaluates on `env`, and without one never."""
         self._agent, self._training_env, self._config, self._seed = agent, training, config, seed
         self.env = env
-        self.takes_turns = env is not None and env.unwrapped is training.unwrapped
+        shared = env is not None and env.unwrapped is training.unwrapped
+        self.takes_turns = shared and not tensor_rules(training)  # Those hold no episode.
         self.best: DQNAgent | None = None
         self._merit: tuple[float, float] = -math.inf, -math.inf
         """The best agent's: by `select_by`, then by return."""
@@ -50,7 +52,7 @@ class Selector:
 
     def is_ready(self, source: Source) -> bool:
         """Taking turns, it waits until the episodes that were running when it fell due are over."""
-        waited = source.now.count - self.due
+        waited = source.now.step - self.due
         if waited < 0 or not self.takes_turns:
             return waited >= 0
         lanes = source.now.lanes

@@ -1,11 +1,13 @@
 """`Step`: one transition, as a user's `on_step` gets it."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from rl_toolkit.envs.kinds import Info, Raw
-from rl_toolkit.envs.stepping import Single, Stepper
+from rl_toolkit.envs.spaces import Space
 from rl_toolkit.program.ir import Array
 from rl_toolkit.replay.transition import Transition
+from rl_toolkit.training.sources.base import Source
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -25,17 +27,11 @@ class Step:
     """Which of several environments took it."""
 
 
-def steps_of(transition: Transition, now: Stepper) -> list[Step]:
-    """One for each lane of the transition, which is the last that the stepper made."""
-    if isinstance(now, Single):
-        return [_step(transition, now, now.truncated, 0)]
-    lanes = range(now.lanes) if transition.lanes is None else transition.lanes.tolist()
-    return [_step(transition.pick(i), now, now.truncated[x], x) for i, x in enumerate(lanes)]
+def step_of(one: Transition, space: Space, info: Info, lane: int = 0) -> Step:
+    """From one lane's transition."""
 
-
-def _step(one: Transition, now: Stepper, truncated: bool, lane: int) -> Step:
-    def joined(parts: list[Array]) -> Raw:
-        return now.space.join(part.copy()[()] for part in parts)
+    def joined(parts: Sequence[Array]) -> Raw:
+        return space.join(part.copy()[()] for part in parts)
 
     return Step(
         obs=joined(one.obs),
@@ -43,7 +39,16 @@ def _step(one: Transition, now: Stepper, truncated: bool, lane: int) -> Step:
         reward=float(one.reward),
         next_obs=joined(one.next_obs),
         terminated=bool(one.terminated),
-        truncated=bool(truncated),
-        info=now.info(lane),
+        truncated=bool(one.truncated),
+        info=info,
         lane=lane,
     )
+
+
+def present_steps(source: Source) -> list[Step]:
+    """One for each lane that has taken the step in progress."""
+    now, infos = source.now, source.infos()
+    steps = now.in_memory()
+    steps.action = now.actions[steps.action]
+    lanes = now.real.numpy().nonzero()[0].tolist()
+    return [step_of(steps.pick(lane), now.space, infos[lane], lane) for lane in lanes]

@@ -72,7 +72,10 @@ class Trainer:
             folder.claim(resume)
 
         # `run` has opened them already, to see their spaces.
-        envs = env if isinstance(env, Environments) else Environments(env, eval_env, config)
+        resumed = out if resume else None
+        envs = (
+            env if isinstance(env, Environments) else Environments(env, eval_env, config, resumed)
+        )
         with ExitStack() as on_failure, undone_on_failure(agent):
             on_failure.callback(envs.close)
             self._parts = parts = assemble(agent, plan, envs, exploration, recorded=bool(folder))
@@ -82,7 +85,7 @@ class Trainer:
             on_failure.pop_all()
         self._replay: ReplayBuffer | None = None
         if parts.learner.target:
-            spaces, writer = parts.source.now.spaces, parts.users_writer
+            spaces, writer = parts.source.spaces, parts.users_writer
             self._replay = TrainerReplay(agent, spaces, parts.sampler, writer, config)
         self._progress, self._closed = progress, False
         self._stretch: Stretch | None = None
@@ -144,7 +147,7 @@ class Trainer:
 
     @property
     def epsilon(self) -> float:
-        return float(self._parts.explorer.strategy.epsilon(self.step))
+        return self._parts.epsilon
 
     @property
     def target(self) -> DQNAgent | None:

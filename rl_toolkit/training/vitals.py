@@ -6,6 +6,7 @@ import numpy as np
 
 from rl_toolkit.agents.agent import DQNAgent
 from rl_toolkit.agents.learning import lambda_returns
+from rl_toolkit.autodiff.tensor import tensor
 from rl_toolkit.program.ir import Array
 from rl_toolkit.replay.table import Table
 from rl_toolkit.storage.archive import Document
@@ -27,8 +28,8 @@ class Vitals:
         self._midway = [0.0, 0.0]  # The same, among steps that did not terminate.
         self._looked = 0  # The number of the first transition that those do not count yet.
 
-    def add_episode(self, episode: Episode, updates: int) -> None:
-        if updates:
+    def add_episode(self, episode: Episode, learned: bool) -> None:
+        if learned:
             self._latest.append(episode.total_reward)
         elif len(self._first) < 5 * _EPISODES:
             self._first.append(episode.total_reward)
@@ -36,6 +37,7 @@ class Vitals:
 
     def look(self) -> None:
         """Take in the rewards that were stored since the last look."""
+        self._table.fetch("reward", "terminated")
         arrays, rows = self._table.arrays, self._rows_from(self._looked)
         rewards, self._looked = arrays["reward"][rows], self._table.held.stop
         self._rewards = _widened(self._rewards, rewards)
@@ -48,6 +50,7 @@ class Vitals:
 
     def state(self) -> Document:
         self.look()
+        self._table.fetch()
         rows = self._rows_from(self._table.held.stop - _ROWS)
         rewards = self._table.arrays["reward"][rows].astype(float)
         paid = np.abs(rewards[rewards != 0])
@@ -95,12 +98,13 @@ class Vitals:
         ending = max(1 - gamma * (1 - terminated.mean()), 1 / len(rows))
         mean_reward = float(reward.mean(dtype=float))
         returns = lambda_returns(
-            reward=reward.astype(float),
-            discount=gamma * ~terminated,
-            value_next=np.full(len(rows), mean_reward / ending),
-            following=np.where(following < 0, -1, (following - rows[0]) % table.capacity),
+            reward=tensor(reward, float),
+            discount=tensor(gamma * ~terminated),
+            value_next=tensor(mean_reward / ending, float),
+            following=tensor(np.where(following < 0, -1, (following - rows[0]) % table.capacity)),
             q_lambda=1.0,
-        )
+            longest=len(rows),
+        ).numpy()
         return {
             "returns": np.percentile(returns, [5, 95]).tolist(),
             "mean_reward": mean_reward,

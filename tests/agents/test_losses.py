@@ -119,10 +119,11 @@ def test_categorical_and_quantile_losses():
 def test_lambda_returns():
     # Rows 0, 2 and 3 are one episode that terminates. Row 1 is another, which is cut off.
     found = lambda_returns(
-        reward=np.array([1.0, 1, 2, 4]),
-        discount=np.array([0.5, 0.5, 0.5, 0]),
-        value_next=np.array([8.0, 6, 2, 9]),
-        following=np.array([2, -1, 3, -1]),
+        reward=rl.tensor([1.0, 1, 2, 4]),
+        discount=rl.tensor([0.5, 0.5, 0.5, 0]),
+        value_next=rl.tensor([8.0, 6, 2, 9]),
+        following=rl.tensor([2, -1, 3, -1]),
         q_lambda=0.5,
+        longest=3,
     )
     assert found.tolist() == [1 + 0.5 * (4 + 1.75), 4, 3.5, 4]

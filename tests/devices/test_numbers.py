@@ -126,3 +126,12 @@ def test_long_products():
     kernel = nn.Parameter(np.ones((2, 1, 3, 3), "float32"))
     slope = rl.jit(lambda x: rl.grad(conv2d(x, kernel, (1, 1), (0, 0)).sum(), kernel))(image)
     np.testing.assert_allclose(slope, 4 * 118**2, rtol=1e-5)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64", "bool", "uint8", "int64"])
+@pytest.mark.parametrize("length", [0, 1, 2, 37, 64])
+def test_sorting_is_stable_and_puts_nan_last(device, dtype, length):
+    values = [0, 1, 200, -0.0, np.nan, np.inf, -3] if dtype[0] == "f" else [0, 1, 200, 7]
+    x = np.random.default_rng(0).choice(values, (3, length)).astype(dtype)
+    found = rl.jit(lambda x: x.argsort())(rl.tensor(x, device=device))
+    np.testing.assert_array_equal(found.numpy(), x.argsort(kind="stable"), strict=True)

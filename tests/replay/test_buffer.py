@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 
 import rl_toolkit as rl
 from rl_toolkit.replay import chunks, observations
+from rl_toolkit.replay.writers import LaneWriter, RewardRule
 
 
 def filled(capacity, count, **options):
@@ -122,7 +123,8 @@ def test_a_save_writes_only_what_is_new(tmp_path):
     def opened(transition, **options):
         replay = rl.ReplayBuffer(30, stacked_frames=4, n_steps=3, prioritized=True, **options)
         replay.add(*transition)
-        return replay, chunks.StoredReplay(tmp_path, replay._sampler, *[replay._writer] * 2)
+        lanes = LaneWriter(replay._sampler.table, RewardRule(), 1)
+        return replay, chunks.StoredReplay(tmp_path, replay._sampler, lanes, replay._writer)
 
     first, *others = stacked_episodes([7] * 10)
     (replay, stored), saved = opened(first, seed=0), {"chunks": []}

@@ -86,6 +86,14 @@ class AlongAxes:
             reductions.cumsum, (self._widened(),), (normalize_axis_index(axis, self.ndim),)
         )
 
+    def argsort(self: Tensor, axis: int | None = -1) -> Tensor:
+        """The positions that put it in order. Equal elements keep theirs, and NaN comes last."""
+        if axis is None:
+            return self.flatten().argsort()
+        axis, order = normalize_axis_index(axis, self.ndim), list(range(self.ndim))
+        order[axis], order[-1] = order[-1], order[axis]
+        return self._bind(reductions.argsort, (self.detach().transpose(order),)).transpose(order)
+
     def _from_peak(self: Tensor, axis: Axes) -> tuple[Tensor, Tensor]:
         """Floats that are safe to raise e to, and what was taken off them."""
         if self.dtype.kind != "f":  # Integers would wrap, and float32 would merge large ones.

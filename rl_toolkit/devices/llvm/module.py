@@ -8,7 +8,15 @@ import numpy as np
 
 from rl_toolkit.devices.llvm import contractions, loops, moves, team
 from rl_toolkit.devices.llvm.emit import UINT8, Counter, Cursor, Function, Literal, Pointer, Reg
-from rl_toolkit.devices.native.kernels import Assertion, Contraction, Kernel, Loop, MoveRows, Scan
+from rl_toolkit.devices.native.kernels import (
+    Assertion,
+    Contraction,
+    Kernel,
+    Loop,
+    MoveRows,
+    Scan,
+    Sort,
+)
 from rl_toolkit.devices.native.schedule import Launch, Schedule
 from rl_toolkit.devices.native.views import Buffer, View
 from rl_toolkit.program.ir import INT64
@@ -20,6 +28,7 @@ _EMITTERS: dict[type[Kernel], Callable[..., None]] = {
     Scan: loops.emit_scan,
     Contraction: contractions.emit_contraction,
     MoveRows: moves.emit_rows,
+    Sort: moves.emit_sort,
 }
 
 

@@ -1,7 +1,8 @@
 """Emits the kernels that move elements about."""
 
-from rl_toolkit.devices.llvm.emit import Cursor, Function, Pointer
-from rl_toolkit.devices.native.kernels import Axis, MoveRows
+from rl_toolkit.devices.llvm.emit import Cursor, Function, Pointer, Reg
+from rl_toolkit.devices.native.kernels import Axis, MoveRows, Sort
+from rl_toolkit.program.ir import INT64
 
 
 def emit_rows(f: Function, kernel: MoveRows, cursors: list[Cursor]) -> None:
@@ -19,3 +20,37 @@ def emit_rows(f: Function, kernel: MoveRows, cursors: list[Cursor]) -> None:
                 there.store(here.load(lanes))
             else:
                 there.store(there.load(lanes) + here.load(lanes))
+
+
+def emit_sort(f: Function, sort: Sort, cursors: list[Cursor]) -> None:
+    n, zero = sort.length, f.literal(0, INT64)
+    with f.nest([Axis(sort.rows, (n, 2 * n))], cursors) as (keys, positions):
+        with f.loop(n, []) as k:
+            (positions + k).store(zero + k)
+        width = [zero + 1]
+        with f.loop(sort.passes, width) as done:
+            odd = (zero + done) & 1
+            _merge(f, keys, positions + odd * n, positions + (odd ^ 1) * n, width[0], n)
+            width[0] = width[0] * 2
+
+
+def _merge(
+    f: Function, keys: Pointer, source: Pointer, target: Pointer, width: Reg, n: int
+) -> None:
+    """Each pair of sorted runs of `width` becomes one. No branch depends on the keys."""
+
+    def at_most(x: Reg, limit: int) -> Reg:
+        return (x < limit).select(x, limit)
+
+    heads = [width.like(0)] * 2
+    with f.loop(n, heads) as step:
+        k = width.like(step)
+        first = k & -(width * 2)
+        middle, end = at_most(first + width, n), at_most(first + width * 2, n)
+        i, j = k.equals(first).select(first, heads[0]), k.equals(first).select(middle, heads[1])
+        left, right = ((source + at_most(x, n - 1)).load() for x in (i, j))
+        a, b = (keys + left).load(), (keys + right).load()
+        overtakes = (b < a) | (b.equals(b) & (a.equals(a) ^ True))
+        from_right = (middle <= i) | ((j < end) & overtakes)
+        (target + k).store(from_right.select(right, left))
+        heads[:] = from_right.select(i, i + 1), from_right.select(j + 1, j)

@@ -123,6 +123,18 @@ class Scan(Kernel):
 
 
 @dataclass(frozen=True)
+class Sort(Kernel):
+    """Merge-sorts the positions of each row of keys, to and fro between two rows of its own."""
+
+    rows: int
+    length: int
+
+    @property
+    def passes(self) -> int:
+        return max(1, (self.length - 1).bit_length())
+
+
+@dataclass(frozen=True)
 class Assertion(Kernel):
     """Ends the program with `status` unless its operand is true. The entry function inlines it."""
 

@@ -8,7 +8,7 @@ from typing import Any
 from rl_toolkit.devices.base import Task
 from rl_toolkit.devices.native import products
 from rl_toolkit.devices.native.fusion import COMBINE, fuse
-from rl_toolkit.devices.native.kernels import Assertion, Axis, Machine, MoveRows, Scan, Step
+from rl_toolkit.devices.native.kernels import Assertion, Axis, Machine, MoveRows, Scan, Sort, Step
 from rl_toolkit.devices.native.memory import deliver
 from rl_toolkit.devices.native.schedule import Reduction, Schedule
 from rl_toolkit.devices.native.views import IOTA, View, axes_of
@@ -128,6 +128,14 @@ class _Lowering:
         along = Axis(out.shape[axis], (x.strides[axis], result.strides[axis]))
         self.schedule.launch(Scan(tuple(axes_of([x, result], others)), along), [x, result])
         return result
+
+    def argsort(self, out: Type, x: View) -> View:
+        *others, length = out.shape
+        kernel = Sort(math.prod(others), length)
+        both = View.fresh(Type((*others, 2 * length), out.dtype))
+        self.schedule.launch(kernel, [self.schedule.dense(x), both])
+        first = kernel.passes % 2 * length
+        return both.window([*map(range, others), range(first, first + length)])
 
     def take(self, out: Type, table: View, rows: View) -> View:
         result = View.fresh(out)

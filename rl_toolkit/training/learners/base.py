@@ -2,21 +2,28 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from typing import Self, cast
 
 import numpy as np
 
 from rl_toolkit.agents import learning
 from rl_toolkit.agents.agent import DQNAgent
+from rl_toolkit.agents.learning import Summary
 from rl_toolkit.autodiff.functions import stack
+from rl_toolkit.autodiff.prepared import Execution, Prepared, beside, call
+from rl_toolkit.autodiff.routines import Steps
 from rl_toolkit.autodiff.stateful import Stateful
+from rl_toolkit.autodiff.tensor import Tensor
+from rl_toolkit.autodiff.trees import T, map_leaves
 from rl_toolkit.autodiff.variable import Variable
-from rl_toolkit.program.ir import FLOAT64
+from rl_toolkit.program.ir import FLOAT64, INT64
 from rl_toolkit.replay.batch import Batch
+from rl_toolkit.replay.samplers import Sampler
 from rl_toolkit.runs.config import TrainConfig
 from rl_toolkit.storage.archive import Document
 
 OnUpdate = Callable[[learning.UpdateResult], None] | None
-_COUNTERS = ("updates", "next_round", "next_sync", "due")
+_COUNTERS = ("updates", "next_round", "next_sync", "owed")
 
 
 class UpdateLog(Stateful):
@@ -36,9 +43,7 @@ class UpdateLog(Stateful):
         return {name: total / count for name, total in zip(self.names, sums, strict=True) if count}
 
 
-def logged_update(
-    agent: DQNAgent, batch: Batch, target: DQNAgent, log: UpdateLog
-) -> learning.Summary:
+def logged_update(agent: DQNAgent, batch: Batch, target: DQNAgent, log: UpdateLog) -> Summary:
     loss, norm, grads = learning.update(agent, batch, target)
     figures = [loss.value.reshape(()), loss.q.mean(), norm]
     for parameter in agent.model.parameters()[: log.n_layers]:
@@ -47,30 +52,80 @@ def logged_update(
     return learning.summary(loss, norm)
 
 
-class Learner(ABC):
+class Counters(Stateful):
+    def __init__(self, step: Variable, first_round: int, first_sync: int) -> None:
+        self.step, self.updates = step, Variable(0, INT64)
+        self.next_round, self.next_sync = Variable(first_round, INT64), Variable(first_sync, INT64)
+        """The steps at which those are due."""
+        self.owed = Variable(0, INT64)
+        """The updates that are left of the round in progress."""
+
+    def __execution__(self) -> Execution:
+        return Execution(device=self.step.device)
+
+    def sync_is_due(self) -> Tensor:
+        return self.next_sync <= self.step
+
+    def round_is_due(self) -> Tensor:
+        return (self.next_round <= self.step) & (self.owed == 0)
+
+    def owes_update(self) -> Tensor:
+        return self.owed > 0
+
+    def next_multiple(self, interval: int) -> Tensor:
+        return (self.step // interval + 1) * interval
+
+    def count_update(self) -> None:
+        self.updates.assign(self.updates + 1)
+        self.owed.assign(self.owed - 1)
+
+
+class Learner(Stateful, ABC):
+    """Its counters are with replay, which may be on another device than the agent."""
+
     target: DQNAgent | None = None
 
     def __init__(
-        self, agent: DQNAgent, config: TrainConfig, first_round: int, first_sync: int
+        self,
+        agent: DQNAgent,
+        sampler: Sampler,
+        config: TrainConfig,
+        step: Variable,
+        *,
+        first_round: int,
+        first_sync: int,
     ) -> None:
-        self.agent, self.config = agent, config
+        self.agent, self.sampler, self.config, self.step = agent, sampler, config, step
         self.log = UpdateLog(agent, config.log_layer_norms)
-        self.updates = 0
-        self.next_round, self.next_sync = first_round, first_sync
-        self.due = min(first_round, first_sync)
-        """The next step at which `sync` or `learn` has work."""
+        self.first_round = first_round
+        self.counters = Counters(step, first_round, first_sync)
+
+    def __execution__(self) -> Execution:
+        return beside(self.agent, self.step.device)
+
+    def syncing(self) -> Steps:
+        """They bring any target up to date, if that is due."""
+        return []
 
     @abstractmethod
-    def sync(self, step: int) -> None:
-        """Bring the target up to date, if that is due."""
-
-    @abstractmethod
-    def learn(self, step: int, on_update: OnUpdate) -> None:
-        """Make the updates that are due, and move `due` on."""
+    def learning(self, on_update: OnUpdate) -> Steps:
+        """They make the updates that are due."""
 
     @abstractmethod
     def updates_in(self, steps: int) -> int:
         """How many updates a run of that length makes."""
+
+    def _updating(self, function: Callable[[Self], Summary], hook: OnUpdate) -> Steps:
+        update = Prepared(function, self)
+        return [update, lambda: hook(learning.as_result(update.results))] if hook else [update]
+
+    def _update(self, batch: Batch, target: DQNAgent) -> Summary:
+        summary = call(logged_update, self.agent, self._for_agent(batch), target, self.log)
+        self.counters.count_update()
+        return cast(Summary, summary)
+
+    def _for_agent(self, tensors: T) -> T:
+        return map_leaves(lambda x: x if x is None else x.to(self.agent.device), tensors)
 
     def follow_agent(self) -> None:
         """The agent may have been moved to another device."""
@@ -80,14 +135,14 @@ class Learner(ABC):
 
     def state(self) -> Document:
         return {
-            "counters": {name: getattr(self, name) for name in _COUNTERS},
+            "counters": {name: getattr(self.counters, name).item() for name in _COUNTERS},
             "totals": self.log.totals.numpy(),
             "target": self.target and self.target.state_dict(),
         }
 
     def load(self, state: Document) -> None:
         for name in _COUNTERS:
-            setattr(self, name, int(state["counters"][name]))
+            getattr(self.counters, name).assign(({"owed": 0} | state["counters"])[name])
         self.log.totals.assign(state["totals"])
         if self.target:
             self.target.load_state_dict(state["target"])

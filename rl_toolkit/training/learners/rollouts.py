@@ -1,29 +1,130 @@
 """Parallelised Q-learning: learns from each rollout in turn, with no replay and no target."""
 
-from typing import NamedTuple
-
 import numpy as np
 
 from rl_toolkit.agents import learning, policy
 from rl_toolkit.agents.agent import DQNAgent
 from rl_toolkit.agents.branches import branches_of
+from rl_toolkit.agents.learning import Summary
 from rl_toolkit.agents.losses import greedy_policy
 from rl_toolkit.agents.parts import actions_for
+from rl_toolkit.autodiff.functions import maximum
 from rl_toolkit.autodiff.indexing import take_rows
-from rl_toolkit.autodiff.prepared import Prepared, as_arrays, call
-from rl_toolkit.autodiff.tensor import Tensor, full
-from rl_toolkit.autodiff.trees import leaves_of, map_leaves
-from rl_toolkit.program.ir import FLOAT32, Array
+from rl_toolkit.autodiff.prepared import Prepared, call
+from rl_toolkit.autodiff.routines import Steps, Work
+from rl_toolkit.autodiff.tensor import Tensor, arange, full, where
+from rl_toolkit.autodiff.variable import Variable
+from rl_toolkit.devices.flow import If, While
+from rl_toolkit.program.ir import FLOAT32, FLOAT64, INT64
 from rl_toolkit.replay.batch import Batch, Column
 from rl_toolkit.replay.samplers import Sampler
+from rl_toolkit.replay.table import OLDEST, TOTAL
 from rl_toolkit.runs.config import TrainConfig, check_together
-from rl_toolkit.training.learners.base import Learner, OnUpdate, UpdateLog, logged_update
+from rl_toolkit.storage.archive import Document
+from rl_toolkit.training.learners.base import Counters, Learner, OnUpdate
 
 
-class _Rollout(NamedTuple):
-    obs: Column
-    action: Column
-    returns: Column
+class RolloutLearner(Learner):
+    """The table holds one rollout, and is emptied after each.
+
+    Resets make rollouts uneven, so what is worked out for one is padded to the table's size.
+    """
+
+    def __init__(
+        self,
+        agent: DQNAgent,
+        sampler: Sampler,
+        config: TrainConfig,
+        step: Variable,
+        *,
+        lanes: int,
+        stays_compiled: bool,
+    ) -> None:
+        """With `stays_compiled`, even the order of the minibatches is drawn without Python."""
+        size = config.train_freq
+        super().__init__(agent, sampler, config, step, first_round=size, first_sync=size)
+        self._table, self._stays_compiled = sampler.table, stays_compiled
+        self._longest = size // lanes + 2
+        self._epoch = size // config.batch_size, config.batch_size
+        self._returns = Variable(np.zeros(self._table.capacity), FLOAT32)
+        self._order = Variable(
+            np.zeros((config.n_epochs * self._epoch[0], config.batch_size)), INT64
+        )
+        """For each update of every epoch, positions in the rollout."""
+
+    def updates_in(self, steps: int) -> int:
+        return steps // self.config.train_freq * len(self._order)
+
+    def learning(self, on_update: OnUpdate) -> Steps:
+        shuffle: Work = self._shuffle_in_numpy
+        if self._stays_compiled:
+            shuffle = Prepared(RolloutLearner._shuffle, self)
+        due = Prepared(Counters.round_is_due, self.counters)
+        owes = Prepared(Counters.owes_update, self.counters)
+        return [
+            If(due, [shuffle, Prepared(RolloutLearner._begin_round, self)]),
+            While(owes, self._updating(RolloutLearner._fit, on_update)),
+        ]
+
+    def _count(self) -> Tensor:
+        return self._table.cursors[TOTAL] - self._table.cursors[OLDEST]
+
+    def _rows(self, positions: Tensor) -> Tensor:
+        return (self._table.cursors[OLDEST] + positions) % self._table.capacity
+
+    def _shuffle_in_numpy(self) -> None:
+        key, _ = self.sampler.stream.numpy()
+        generator, count = np.random.default_rng([key, int(self.step)]), len(self._table.held)
+        epochs = range(self.config.n_epochs)
+        orders = [np.resize(generator.permutation(count), self._epoch) for _ in epochs]
+        self._order.assign(np.concatenate(orders))
+
+    def _shuffle(self) -> None:
+        count, device, (updates, size) = self._count(), self.step.device, self._epoch
+        keys = self.sampler.stream.uniform((self.config.n_epochs, self._table.capacity))
+        order = where(arange(self._table.capacity, device) < count, keys, 1).argsort(1)
+        wrapped = arange(updates * size, device) % maximum(count, 1)
+        self._order.assign(take_rows(order.T, wrapped).T.reshape(self._order.shape))
+
+    def _begin_round(self) -> None:
+        config, counters, table, count = self.config, self.counters, self._table, self._count()
+        check_together(self.agent.config, config)  # The agent's may have been replaced.
+        positions = arange(table.capacity, self.step.device)
+        rows = self._rows(where(positions < count, positions, 0))  # Others may hold anything.
+        steps = call(_read, self.sampler, rows)
+        moved = self._for_agent((steps.next_obs, steps.next_mask))
+        following = table.following(rows)
+        returns = learning.lambda_returns(
+            reward=steps.reward.astype(FLOAT64),
+            discount=self.agent.config.gamma * (~steps.terminated).astype(FLOAT64),
+            value_next=call(_best_values, self.agent, *moved).to(self.step.device),
+            following=where(following < 0, -1, (following - rows[0]) % table.capacity),
+            q_lambda=config.q_lambda or 0.0,
+            longest=self._longest,
+        )
+        self._returns.assign(returns)
+        counters.next_round.assign(counters.next_multiple(config.train_freq))
+        counters.owed.assign(where(count > 0, len(self._order), 0))
+
+    def _fit(self) -> Summary:
+        positions = take_rows(self._order, len(self._order) - self.counters.owed)
+        steps = call(_read, self.sampler, self._rows(positions))
+        # With no `next_obs`, the returns are the whole target.
+        going_on = full(positions.shape, False, bool, positions.device)
+        batch = Batch(steps.obs, steps.action, take_rows(self._returns, positions), None, going_on)
+        summary = self._update(batch, self.agent)
+        self._table.clear(self.counters.owed == 0)
+        return summary
+
+    def state(self) -> Document:
+        rollout = [self._returns.numpy(), self._order.numpy()] if self.counters.owed else None
+        return super().state() | {"rollout": rollout}
+
+    def load(self, state: Document) -> None:
+        super().load(state)
+        if rollout := state.get("rollout"):
+            self._returns.assign(rollout[0])
+            self._order.assign(rollout[1])
 
 
 def _read(sampler: Sampler, rows: Tensor) -> Batch:
@@ -36,78 +137,3 @@ def _best_values(agent: DQNAgent, next_obs: Column, mask: Tensor | None) -> Tens
     branches = branches_of(actions_for(agent))
     weights = branches.together(greedy_policy(*branches.apart(q, mask)))
     return agent.units.to_bootstrap((weights * q).sum(1))
-
-
-def _fit(agent: DQNAgent, rows: Tensor, rollout: _Rollout, log: UpdateLog) -> learning.Summary:
-    obs, action, returns = map_leaves(lambda x: take_rows(x, rows), rollout)
-    # With no `next_obs`, the returns are the whole target.
-    batch = Batch(
-        obs, action, returns, next_obs=None, terminated=full(rows.shape, False, bool, rows.device)
-    )
-    return logged_update(agent, batch, agent, log)
-
-
-class RolloutLearner(Learner):
-    """The table holds one rollout, and is emptied after each."""
-
-    def __init__(self, agent: DQNAgent, sampler: Sampler, config: TrainConfig) -> None:
-        super().__init__(agent, config, config.train_freq, config.train_freq)
-        self._sampler, self._table = sampler, sampler.table
-        self._fit: Prepared | None = None
-
-    def updates_in(self, steps: int) -> int:
-        config = self.config
-        per_rollout = config.n_epochs * (config.train_freq // config.batch_size)
-        return steps // config.train_freq * per_rollout
-
-    def sync(self, step: int) -> None:
-        """There is no target."""
-
-    def learn(self, step: int, on_update: OnUpdate) -> None:
-        if step < self.next_round:
-            return
-        config = self.config
-        check_together(self.agent.config, config)  # The agent's may have been replaced.
-        self.next_round = self.due = (step // config.train_freq + 1) * config.train_freq
-        if not (count := len(self._table.held)):
-            return
-        rollout = self._rollout()
-        self._table.clear()
-        first, *later = self._minibatches(count, step)
-        if self._fit is None:
-            self._fit = Prepared(_fit, self.agent, first, rollout, self.log)
-        # The rollout is staged once, and stays for the later minibatches.
-        for values in [first, *leaves_of(rollout)], *([rows] for rows in later):
-            figures = self._fit.run(values)
-            self.updates += 1
-            if on_update:
-                on_update(learning.as_result(figures))
-
-    def _rollout(self) -> _Rollout:
-        """Padded to a fixed size, so that it compiles once although resets make rollouts uneven."""
-        table, held = self._table, self._table.held
-        count, rows = len(held), (held.start + np.arange(table.capacity)) % table.capacity
-        batch = as_arrays(call(_read, self._sampler, rows))
-        for part in leaves_of(batch.next_obs):
-            part[count:] = part[0]  # Unused rows may hold anything.
-        value_next = call(_best_values, self.agent, batch.next_obs, batch.next_mask).numpy()
-        following = table.arrays["next"][rows[:count]]
-        if "explored" in table.arrays:
-            following[table.arrays["explored"][following]] = -1
-        returns = np.zeros(table.capacity, FLOAT32)
-        returns[:count] = learning.lambda_returns(
-            reward=batch.reward[:count],
-            discount=self.agent.config.gamma * ~batch.terminated[:count],
-            value_next=value_next[:count],
-            following=np.where(following < 0, -1, (following - held.start) % table.capacity),
-            q_lambda=self.config.q_lambda or 0.0,
-        )
-        return _Rollout(batch.obs, batch.action, returns)
-
-    def _minibatches(self, count: int, step: int) -> Array:
-        """One row of positions in the rollout for each update of every epoch."""
-        config, (key, _) = self.config, self._sampler.stream.numpy()
-        generator = np.random.default_rng([key, step])
-        shape = config.train_freq // config.batch_size, config.batch_size
-        epochs = [np.resize(generator.permutation(count), shape) for _ in range(config.n_epochs)]
-        return np.concatenate(epochs)

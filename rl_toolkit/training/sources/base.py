@@ -1,13 +1,15 @@
 """What every source of experience provides."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
 from typing import NamedTuple, Self
 
+from rl_toolkit.autodiff.routines import Steps
+from rl_toolkit.devices import Device
 from rl_toolkit.envs.kinds import Info
-from rl_toolkit.envs.stepping import Stepper
-from rl_toolkit.replay.transition import PerLane, Transition
+from rl_toolkit.envs.spaces import Spaces
+from rl_toolkit.errors import InputError
 from rl_toolkit.storage.archive import Document
+from rl_toolkit.training.present import Present
 
 
 class _Totals(NamedTuple):
@@ -29,19 +31,29 @@ class Episode(_Totals):
 
 
 class Source(ABC):
-    def __init__(self, now: Stepper) -> None:
-        self.now = now
-        """The spaces, the count of steps, and what the next action is chosen from."""
+    is_compiled = False
+    """Whether its steps are tensor code, so that the whole loop can run on the agent's device."""
+
+    def __init__(self, spaces: Spaces, now: Present) -> None:
+        self.spaces, self.now = spaces, now
         self.disturbed = False
         """Whether the episodes in progress are lost, so that it must `restart`."""
 
     @abstractmethod
-    def step(self, numbers: PerLane) -> Transition:
-        """Take the actions with these numbers."""
+    def stepping(self) -> Steps:
+        """They take the actions that `now` has, and put there what those led to."""
 
     @abstractmethod
-    def advance(self) -> Sequence[Episode]:
-        """Move on from the last step, once that is stored. Gives the episodes that it ended."""
+    def advancing(self) -> Steps:
+        """They note the episodes that the step has ended, and begin new ones."""
+
+    @abstractmethod
+    def take_episodes(self) -> list[tuple[int, Episode]]:
+        """Those that have ended since it was last asked, each with the count of steps by then."""
+
+    @abstractmethod
+    def infos(self) -> list[Info]:
+        """A copy of each lane's, between `stepping` and `advancing`."""
 
     @abstractmethod
     def restart(self) -> None:
@@ -51,22 +63,43 @@ class Source(ABC):
         """Go on after an evaluation has had its turn on what this steps."""
         self.restart()
 
+    def follow(self, device: Device) -> None:  # noqa: B027
+        """Move to the agent's device, if it `is_compiled`."""
+
     @property
-    @abstractmethod
     def longest_episode(self) -> int:
         """Among those in progress."""
+        return int(self.now.lengths.numpy().max())
 
-    @abstractmethod
-    def state(self) -> Document: ...
+    def state(self) -> Document:
+        now = self.now
+        return {
+            "count": now.step,
+            "obs": [part.numpy() for part in now.obs],
+            "mask": None if now.mask is None else now.mask.numpy(),
+            "returns": now.returns.numpy(),
+            "lengths": now.lengths.numpy(),
+        }
 
-    @abstractmethod
     def load(self, state: Document) -> str | None:
         """Gives a notice, if the episodes in progress could not be restored."""
+        now = self.now
+        if (lanes := len(state["returns"])) != now.lanes:
+            raise InputError(f"The run had {lanes} environments, but now has {now.lanes}.")
+        if (state["mask"] is None) != (now.mask is None):
+            raise InputError("The run's environment has gained or lost its action masks.")
+        for name in "count", "returns", "lengths":
+            getattr(now, name).assign(state[name])
+        # One environment's have been saved without their first axis.
+        for variable, saved in zip(
+            [*now.obs, now.mask], [*state["obs"], state["mask"]], strict=True
+        ):
+            if variable is not None:
+                variable.assign(saved.reshape(variable.shape))
+        return None
 
-    @abstractmethod
-    def lend(self) -> None:
+    def lend(self) -> None:  # noqa: B027
         """Other code runs from now, and may use whatever this steps."""
 
-    @abstractmethod
-    def reclaim(self) -> None:
+    def reclaim(self) -> None:  # noqa: B027
         """Be `disturbed` if it did."""

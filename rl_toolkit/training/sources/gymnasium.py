@@ -1,31 +1,45 @@
-"""What the sources for one Gymnasium environment and for a vector of them have in common."""
+"""What the sources have in common that step Gymnasium's environments in Python."""
 
 from abc import abstractmethod
 
-from rl_toolkit.envs.kinds import SomeEnv
+from rl_toolkit.autodiff.routines import Steps
+from rl_toolkit.autodiff.tensor import memory_of
+from rl_toolkit.envs.kinds import Info, SomeEnv
 from rl_toolkit.envs.stepping import Stepper
 from rl_toolkit.envs.watching import UseDetector
-from rl_toolkit.errors import EnvError, InputError
-from rl_toolkit.program.ir import Array
+from rl_toolkit.errors import EnvError
 from rl_toolkit.storage.archive import Document
+from rl_toolkit.training.present import Present
 from rl_toolkit.training.seeds import derive_seeds
-from rl_toolkit.training.sources.base import Source
+from rl_toolkit.training.sources.base import Episode, Source
 
 Snapshot = list[Document] | Document
 
 
 class GymnasiumSource(Source):
     def __init__(self, env: SomeEnv, stepper: Stepper, seed: int) -> None:
-        super().__init__(stepper)
+        """The stepper, and any others like it, have been reset with the seed."""
+        masked = stepper.mask is not None
+        super().__init__(
+            stepper.spaces, Present(stepper.space, stepper.actions, stepper.lanes, masked)
+        )
         self._seed, self._detector = seed, UseDetector(env)
-        stepper.reset(seed)
+        self._arrays, self._episodes = self.now.in_memory(), list[tuple[int, Episode]]()
+        self._returns, self._lengths = memory_of(self.now.returns), memory_of(self.now.lengths)
 
     @abstractmethod
-    def _progress(self) -> tuple[Array, Array]:
-        """The return and the length so far of each lane's episode."""
+    def take_step(self) -> None:
+        """It leaves the source `disturbed` if it raises, or until `advance` if that is to come."""
 
     @abstractmethod
-    def _set_progress(self, returns: Array, lengths: Array) -> None: ...
+    def advance(self) -> None: ...
+
+    @abstractmethod
+    def _info(self, lane: int) -> Info: ...
+
+    @abstractmethod
+    def _reset(self, seed: int) -> None:
+        """All lanes, whose steppers take on the present count."""
 
     @abstractmethod
     def _snapshot(self) -> Snapshot | None:
@@ -35,16 +49,35 @@ class GymnasiumSource(Source):
     def _restore(self, snapshot: Snapshot) -> str | None:
         """Gives the reason, if that fails."""
 
-    def restart(self) -> None:
-        self.now.reset(derive_seeds(1, self._seed, self.now.count)[0])
-        returns, lengths = self._progress()
-        self._set_progress(0 * returns, 0 * lengths)
-        self.disturbed = False
+    def stepping(self) -> Steps:
+        return [self.take_step]
 
-    @property
-    def longest_episode(self) -> int:
-        _, lengths = self._progress()
-        return int(lengths.max())
+    def advancing(self) -> Steps:
+        return [self.advance]
+
+    def infos(self) -> list[Info]:
+        return list(map(self._info, range(self.now.lanes)))
+
+    def _close_episode(self, lane: int) -> None:
+        episode = Episode(self._returns.item(lane), self._lengths.item(lane), self._info(lane))
+        self._episodes.append((self.now.step, episode))
+        self._returns[lane] = self._lengths[lane] = 0
+
+    def take_episodes(self) -> list[tuple[int, Episode]]:
+        episodes, self._episodes = self._episodes, []
+        return episodes
+
+    def _show(self, stepper: Stepper, lanes: int | slice) -> None:
+        """The next actions of those lanes are chosen from what the stepper has now."""
+        for place, part in zip(self._arrays.obs, stepper.obs, strict=True):
+            place[lanes] = part
+        if stepper.mask is not None:
+            self._arrays.mask[lanes] = stepper.mask
+
+    def restart(self) -> None:
+        self._reset(derive_seeds(1, self._seed, self.now.step)[0])
+        self._returns[:] = self._lengths[:] = 0
+        self.disturbed = False
 
     def lend(self) -> None:
         self._detector.arm()
@@ -53,22 +86,10 @@ class GymnasiumSource(Source):
         self.disturbed |= self._detector.disarm()
 
     def state(self) -> Document:
-        now, (returns, lengths) = self.now, self._progress()
-        return {
-            "count": now.count,
-            "obs": now.obs,
-            "mask": now.mask,
-            "returns": returns,
-            "lengths": lengths,
-            "env": self._snapshot(),
-        }
+        return super().state() | {"env": self._snapshot()}
 
     def load(self, state: Document) -> str | None:
-        now = self.now
-        if (lanes := len(state["returns"])) != now.lanes:
-            raise InputError(f"The run had {lanes} environments, but now has {now.lanes}.")
-        now.count, now.obs, now.mask = state["count"], state["obs"], state["mask"]
-        self._set_progress(state["returns"], state["lengths"])
+        super().load(state)
         problem: str | None = "it had failed, or been used from outside"
         if state["env"] is not None:
             try:

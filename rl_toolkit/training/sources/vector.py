@@ -1,76 +1,73 @@
 """Experience from a Gymnasium vector environment."""
 
-from collections.abc import Sequence
-
-import numpy as np
 from gymnasium.vector import AsyncVectorEnv
 
+from rl_toolkit.autodiff.tensor import memory_of
 from rl_toolkit.envs.attributes import attributes, set_attributes
-from rl_toolkit.envs.kinds import Lanes, layers
+from rl_toolkit.envs.kinds import Info, Lanes, layers
 from rl_toolkit.envs.vectors import Vector
-from rl_toolkit.program.ir import Array
-from rl_toolkit.replay.transition import Transition
-from rl_toolkit.training.sources.base import Episode
 from rl_toolkit.training.sources.gymnasium import GymnasiumSource, Snapshot
 
 
 class VectorSource(GymnasiumSource):
-    now: Vector
-
     def __init__(self, env: Lanes, seed: int, branching: bool | None = None) -> None:
-        super().__init__(env, Vector(env, branching), seed)
-        self._returns, self._lengths = np.zeros(env.num_envs), np.zeros(env.num_envs, int)
-        self._ended = np.zeros(env.num_envs, bool)
+        self._stepper = stepper = Vector(env, branching)
+        stepper.reset(seed)
+        super().__init__(env, stepper, seed)
+        self._show(stepper, slice(None))
+        self._real, self._ended = memory_of(self.now.real), list[int]()
 
-    def step(self, numbers: Array) -> Transition:
-        """Lanes that spent the step on a reset are left out."""
-        now = self.now
-        obs, mask, actions = now.obs, now.mask, now.actions[numbers]
-        self.disturbed = True  # It stays so if anything raises before `advance` is done.
-        next_obs, next_mask, reward, terminated, self._ended, real = now.step(actions)
-        self._returns += reward * real
-        self._lengths += real
-        steps = Transition(obs, actions, reward, next_obs, terminated, self._ended, mask, next_mask)
-        lanes = real.nonzero()[0]
-        return steps if len(lanes) == now.lanes else steps.pick(lanes)
+    def take_step(self) -> None:
+        stepper, arrays = self._stepper, self._arrays
+        self.disturbed = True
+        outcome = stepper.step(stepper.actions[arrays.action])
+        for place, part in zip(arrays.next_obs, outcome.obs, strict=True):
+            place[...] = part
+        if outcome.mask is not None:
+            arrays.next_mask[...] = outcome.mask
+        arrays.reward[...], self._real[...] = outcome.reward, outcome.real
+        arrays.terminated[...], arrays.truncated[...] = outcome.terminated, outcome.truncated
+        self._ended = outcome.ended.nonzero()[0].tolist()
+        self.disturbed = bool(self._ended)
 
-    def advance(self) -> Sequence[Episode]:
+    def advance(self) -> None:
+        for lane in self._ended:
+            self._close_episode(lane)
+        self._show(self._stepper, slice(None))
         self.disturbed = False
-        if not len(done := self._ended.nonzero()[0]):
-            return ()
-        returns, lengths = self._returns[done].tolist(), self._lengths[done].tolist()
-        episodes = list(map(Episode, returns, lengths, map(self.now.info, done.tolist())))
-        self._returns[done] = self._lengths[done] = 0
-        return episodes
 
-    def _progress(self) -> tuple[Array, Array]:
-        return self._returns, self._lengths
+    def _info(self, lane: int) -> Info:
+        return self._stepper.info(lane)
 
-    def _set_progress(self, returns: Array, lengths: Array) -> None:
-        self._returns[:], self._lengths[:] = returns, lengths
+    def _reset(self, seed: int) -> None:
+        self._stepper.count = self.now.step
+        self._stepper.reset(seed)
+        self._show(self._stepper, slice(None))
 
     def _snapshot(self) -> Snapshot | None:
         if self.disturbed:
             return None
+        stepper = self._stepper
         try:
-            members = self.now.ask_recorders("snapshot") if self.now.recorded else None
+            members = stepper.ask_recorders("snapshot") if stepper.recorded else None
         except (EOFError, ConnectionError):
             return None  # A signal to the whole process group has ended the workers.
         return {
             "members": members,
-            "attributes": [attributes(layer) for layer in layers(self.now.env)],
-            "resetting": self.now.resetting,
+            "attributes": [attributes(layer) for layer in layers(stepper.env)],
+            "resetting": stepper.resetting,
         }
 
     def _restore(self, snapshot: Snapshot) -> str | None:
-        assert isinstance(snapshot, dict)
-        now, inner = self.now, self.now.env.unwrapped
-        now.resetting = snapshot["resetting"]
-        for layer, values in zip(layers(now.env), snapshot["attributes"], strict=False):
+        stepper, inner = self._stepper, self._stepper.env.unwrapped
+        if isinstance(snapshot, list):  # The same lanes were stepped in turn.
+            snapshot = {"members": snapshot, "attributes": [], "resetting": stepper.resetting}
+        stepper.count, stepper.resetting = self.now.step, snapshot["resetting"]
+        for layer, values in zip(layers(stepper.env), snapshot["attributes"], strict=False):
             set_attributes(layer, values)
-        if now.recorded and snapshot["members"]:
-            return next(filter(None, now.ask_recorders("restore", snapshot["members"])), None)
-        if now.recorded or isinstance(inner, AsyncVectorEnv):
+        if stepper.recorded and snapshot["members"]:
+            return next(filter(None, stepper.ask_recorders("restore", snapshot["members"])), None)
+        if stepper.recorded or isinstance(inner, AsyncVectorEnv):
             return "its workers keep no record of their episodes, as those made with `n_envs` do"
         # Gymnasium's native vector environments keep all their state in plain attributes.
         if type(inner).__module__.startswith("gymnasium."):

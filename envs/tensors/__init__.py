@@ -1,0 +1,1 @@
+"""Environments in tensor code, which compile into the training loop."""

@@ -1,0 +1,146 @@
+"""Checks what a tensor environment gives: shapes and dtypes once, and values in compiled code."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from rl_toolkit.autodiff import trees
+from rl_toolkit.autodiff.functions import concatenate, flatten
+from rl_toolkit.autodiff.indexing import ensure, take_rows
+from rl_toolkit.autodiff.tensor import Tensor, as_tensor, at_home, tensor
+from rl_toolkit.autodiff.trees import Outline, Tree
+from rl_toolkit.envs.actions import Actions, Branched, Joint
+from rl_toolkit.envs.spaces import Space
+from rl_toolkit.errors import EnvError, InputError, brief
+from rl_toolkit.program.ir import BOOL, FLOAT32, FLOAT64, INT64
+
+_NOT_STORED = "This was not stored or learned from."
+
+
+def _tensor(what: str, value: Tree) -> Tensor:
+    try:
+        return at_home(as_tensor(value))
+    except (TypeError, ValueError):
+        raise EnvError(f"{what} must be a tensor, not {brief(value)}.") from None
+
+
+def _require(holds: Tensor, counted: Tensor | bool, problem: str) -> None:
+    sound = flatten(holds).all(1)
+    ensure(sound if counted is True else sound | ~counted, EnvError, f"{problem}. {_NOT_STORED}")
+
+
+def leaves(method: str, tree: Tree, lanes: int) -> tuple[Outline, list[Tensor]]:
+    """Each has a row for each lane."""
+    found: list[Tree] = []
+    outline = trees.flatten(tree, found)
+    parts = [_tensor(f"Each part of what {method} gives", x) for x in found]
+    for x in parts:
+        if x.shape[:1] != (lanes,):
+            raise EnvError(
+                f"{method} gave a tensor of shape {x.shape}, but each needs a first axis of length "
+                f"n, here {lanes}, with a row for each lane."
+            )
+    return outline, parts
+
+
+def state(
+    method: str, outline: Outline, parts: list[Tensor], first: Outline, kept: Sequence[Tensor]
+) -> list[Tensor]:
+    """In the order and the dtypes of the state that is `kept`, whose outline is `first`."""
+    given = trees.unflatten(outline, iter(parts))
+    try:
+        ordered = parts if outline == first else trees.pick(first, given)
+    except (LookupError, TypeError):
+        ordered = []
+    if len(parts) != len(kept) or [getattr(x, "shape", 0) for x in ordered] != [
+        x.shape for x in kept
+    ]:
+        before, now = (_shapes(x) for x in (trees.unflatten(first, iter(kept)), given))
+        raise EnvError(f"{method} gave a state of the form {now}, but it began as {before}.")
+    for new, old in zip(ordered, kept, strict=True):
+        if old.dtype.kind != "f" and new.dtype.kind not in ("b" if old.dtype == BOOL else "biu"):
+            raise EnvError(
+                f"{method} gave {new.dtype} for a part of the state that began as {old.dtype}. "
+                "Make them agree with `astype`, or with `dtype=` in `start`."
+            )
+    return [new.astype(old.dtype) for new, old in zip(ordered, kept, strict=True)]
+
+
+def _shapes(tree: Tree) -> Tree:
+    return trees.map_leaves(lambda x: list(x.shape), tree)
+
+
+def _one_per_lane(what: str, value: Tree, lanes: int) -> Tensor:
+    x = _tensor(what, np.float64(value) if isinstance(value, float) else value)
+    if x.shape not in ((), (lanes,)):
+        raise EnvError(f"{what} has shape {x.shape}, but needs one value per lane: ({lanes},).")
+    return x.broadcast_to((lanes,))
+
+
+def reward(value: Tree, lanes: int, counted: Tensor | bool) -> Tensor:
+    x = _one_per_lane("The reward", value, lanes).astype(FLOAT64)
+    _require(x.astype(FLOAT32).isfinite(), counted, "The reward is not finite")
+    return x
+
+
+def flags(value: Tree, lanes: int) -> Tensor:
+    return _one_per_lane("`terminated`", value, lanes).astype(BOOL)
+
+
+def observation(space: Space, obs: Tree, lanes: int, counted: Tensor | bool) -> list[Tensor]:
+    """Its parts, in the dtypes that they are stored in."""
+    try:
+        given = space.split(obs)
+    except (InputError, ValueError):
+        raise EnvError(f"`observe` gave {brief(obs)}, which is not in {space}.") from None
+    parts = []
+    for value, (path, leaf) in zip(given, space.leaves(), strict=True):
+        name = "The observation" + "".join(f"[{key!r}]" for key in path)
+        x = _tensor(name, value)
+        if x.shape != (lanes, *leaf.shape):
+            raise EnvError(
+                f"{name} has shape {x.shape}, but {lanes} lanes of {leaf} need "
+                f"{(lanes, *leaf.shape)}. `rl.stack(parts, 1)` makes columns of values per lane."
+            )
+        parts.append(stored := x.astype(leaf.storage))
+        if leaf.storage.kind == "f":
+            _require(stored.isfinite(), counted, f"{name} is not finite")
+        elif x.dtype not in (BOOL, leaf.storage):
+            _require(stored == x, counted, f"{name} is not in {leaf}")
+        if leaf.kind == "discrete":
+            _require(
+                is_within(stored, leaf.starts, leaf.sizes), counted, f"{name} is outside {leaf}"
+            )
+    return parts
+
+
+def is_within(x: Tensor, starts: Sequence[int], sizes: Sequence[int]) -> Tensor:
+    """For each number of each row."""
+    digits = flatten(x) - tensor(starts, INT64, device=x.device)
+    return (digits >= 0) & (digits < tensor(sizes, INT64, device=x.device))
+
+
+def legal(mask: Tree, actions: Actions, goes_on: Tensor | bool) -> Tensor:
+    """One boolean for each column of Q, as `Actions.mask` gives for arrays."""
+    by_component = isinstance(mask, tuple | list)
+    given = concatenate(map(flatten, mask), 1) if by_component else flatten(mask)
+    if given.dtype != BOOL:
+        _require((given == 0) | (given == 1), True, "An action mask holds more than 0 and 1")
+    columns, width = given.astype(BOOL), given.shape[1]
+    if isinstance(actions, Joint) and len(actions.sizes) > 1 and width == sum(actions.sizes):
+        if width == actions.n and not by_component and mask.ndim == 2:
+            raise EnvError(
+                f"A flat mask for {actions.space} could be per action or per component. Give a "
+                "tuple with one mask per component."
+            )
+        if by_component or mask.ndim == 2:
+            columns = take_rows(columns.T, tensor(actions.components, device=given.device)).all(1).T
+    if columns.shape[1] != actions.n:
+        raise EnvError(
+            f"The action mask has {width} columns, but {actions.space} needs {actions.n}."
+        )
+    if isinstance(actions, Branched):
+        for first, size in zip(actions.offsets.tolist(), actions.sizes, strict=True):
+            columns = columns & columns[:, first : first + size].any(1, keepdims=True)
+    _require(columns.any(1), goes_on, "The action mask allows no action, but the episode goes on")
+    return columns

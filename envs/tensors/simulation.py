@@ -1,0 +1,115 @@
+"""Lanes of a tensor environment: their state, and checked tensor code that moves it on."""
+
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
+from typing import NamedTuple
+
+import numpy as np
+
+from rl_toolkit.autodiff import trees
+from rl_toolkit.autodiff.context import scope
+from rl_toolkit.autodiff.random import LaneStreams
+from rl_toolkit.autodiff.stateful import Stateful
+from rl_toolkit.autodiff.tensor import Tensor, where
+from rl_toolkit.autodiff.trees import Tree
+from rl_toolkit.autodiff.variable import Variable
+from rl_toolkit.envs.actions import spaces_of
+from rl_toolkit.envs.kinds import TensorRules
+from rl_toolkit.envs.spaces import MASK_KEY
+from rl_toolkit.envs.tensors import conforming
+from rl_toolkit.errors import EnvError, brief
+from rl_toolkit.program.ir import INT64
+
+State = Sequence[Tensor]
+"""The leaves of what the environment calls its state."""
+
+
+class Outcome(NamedTuple):
+    state: State
+    reward: Tensor
+    terminated: Tensor
+    truncated: Tensor
+
+
+def by_lane(chosen: Tensor, yes: Tensor, no: Tensor) -> Tensor:
+    return where(chosen.reshape(len(chosen), *[1] * (yes.ndim - 1)), yes, no)
+
+
+def key_from(generator: np.random.Generator) -> int:
+    """The key of one lane's random numbers."""
+    return int(generator.integers(2**63))
+
+
+class Simulation(Stateful):
+    def __init__(self, env: TensorRules, lanes: int, limit: int | None) -> None:
+        self.spaces, self.lanes, self.limit = spaces_of(env), lanes, limit
+        # As methods, so that a compiled call follows whatever attributes their code reads.
+        self._start, self._step, self._observe = env.start, env.step, env.observe
+        self._action_mask, self._info = env.action_mask, env.info
+        self.random, self.elapsed = LaneStreams(lanes), Variable(np.zeros(lanes), INT64)
+        self._outline, first = self._started()
+        self.state = tuple(map(Variable, first))
+
+    def _users_code(self) -> AbstractContextManager[None]:
+        return scope(home=self.random.device, grad_enabled=False)
+
+    def _whole(self, state: State) -> Tree:
+        return trees.unflatten(self._outline, (x.detach() for x in state))
+
+    def _started(self) -> tuple[trees.Outline, list[Tensor]]:
+        with self._users_code():
+            return conforming.leaves("`start`", self._start(self.lanes, self.random), self.lanes)
+
+    def seed(self, keys: Sequence[int]) -> None:
+        self.random.assign([*keys, 0])
+
+    def restart(self, lanes: Tensor | None = None) -> None:
+        """Begin new episodes in those lanes, or in all."""
+        state = conforming.state("`start`", *self._started(), self._outline, self.state)
+        self.enter(state, self.elapsed * 0, lanes)
+
+    def enter(self, state: State, elapsed: Tensor, lanes: Tensor | None = None) -> None:
+        for variable, new in zip([*self.state, self.elapsed], [*state, elapsed], strict=True):
+            variable.assign(new if lanes is None else by_lane(lanes, new, variable))
+
+    def outcome(self, action: Tensor, counted: Tensor | bool = True) -> Outcome:
+        """Of a step from the present state, which stays. Only `counted` lanes are checked."""
+        with self._users_code():
+            result = self._step(self._whole(self.state), action.astype(INT64), self.random)
+            if not (isinstance(result, tuple | list) and len(result) == 3):
+                raise EnvError(
+                    f"`step` must return (state, reward, terminated), but gave {brief(result)}. "
+                    "Time limits come from `max_episode_steps`."
+                )
+            found = conforming.leaves("`step`", result[0], self.lanes)
+            return Outcome(
+                state=conforming.state("`step`", *found, self._outline, self.state),
+                reward=conforming.reward(result[1], self.lanes, counted),
+                terminated=conforming.flags(result[2], self.lanes),
+                truncated=self.elapsed + 1 >= (self.limit or 2**62),
+            )
+
+    def look(self, state: State, counted: Tensor | bool = True) -> tuple[list[Tensor], Tree]:
+        """The parts of the observation, and any mask in the form that the environment gives it."""
+        space = self.spaces.observations
+        with self._users_code():
+            parts = conforming.observation(
+                space, self._observe(self._whole(state)), self.lanes, counted
+            )
+            if space.mask_space:
+                return parts, space.join(parts)[MASK_KEY]
+            return parts, self._placed("`action_mask`", self._action_mask(self._whole(state)))
+
+    def info(self, state: State) -> dict[str, Tree]:
+        with self._users_code():
+            if not isinstance(info := self._info(self._whole(state)), dict):
+                raise EnvError(f"`info` must give a dict of tensors, not {brief(info)}.")
+            if MASK_KEY in info:
+                raise EnvError(f"Give the mask from a method `{MASK_KEY}`, and not in `info`.")
+            return dict(self._placed("`info`", info))
+
+    def _placed(self, method: str, tree: Tree) -> Tree:
+        if tree is None:
+            return None
+        outline, leaves = conforming.leaves(method, tree, self.lanes)
+        return trees.unflatten(outline, iter(leaves))

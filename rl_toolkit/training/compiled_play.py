@@ -1,0 +1,108 @@
+"""Plays an agent's episodes on a tensor environment, a batch at a time, in one compiled loop."""
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from rl_toolkit.agents import policy
+from rl_toolkit.agents.actions import own_actions
+from rl_toolkit.agents.branches import branches_of
+from rl_toolkit.agents.parts import AgentParts, actions_for
+from rl_toolkit.autodiff import trees
+from rl_toolkit.autodiff.indexing import take_rows
+from rl_toolkit.autodiff.prepared import Execution, Prepared, call
+from rl_toolkit.autodiff.routines import Routine
+from rl_toolkit.autodiff.stateful import Stateful
+from rl_toolkit.autodiff.tensor import Tensor, where
+from rl_toolkit.autodiff.variable import Variable
+from rl_toolkit.devices.flow import While
+from rl_toolkit.envs.tensors import conforming
+from rl_toolkit.envs.tensors.adapters import Rules
+from rl_toolkit.envs.tensors.simulation import Simulation, by_lane, key_from
+from rl_toolkit.program.ir import BOOL, FLOAT64, INT64
+from rl_toolkit.training.players import Played, generator_for, require_masks
+from rl_toolkit.training.sources.tensors import rows_of
+
+LANES = 16
+_AHEAD = 64  # Steps for which random actions are drawn at once.
+
+
+class CompiledPlay(Stateful):
+    """An episode goes as it does in the ordinary Gymnasium environment, with the same seed."""
+
+    def __init__(self, agent: AgentParts, rules: Rules, cap: int, epsilon: float) -> None:
+        self._agent, self._cap, self._epsilon = agent, cap, epsilon
+        self._simulation = simulation = Simulation(rules.env, LANES, rules.limit)
+        self._actions = actions = actions_for(agent)
+        assert actions
+        require_masks(agent, simulation.look(simulation.state)[1] is not None)
+        self._time, self._stop = Variable(0, INT64), Variable(0, INT64)
+        self._playing, self._ended = (Variable(np.zeros(LANES), BOOL) for _ in range(2))
+        self._totals, self._lengths = (Variable(np.zeros(LANES), x) for x in (FLOAT64, INT64))
+        infos = simulation.info(simulation.state).items()
+        self._infos = tuple((key, trees.map_leaves(Variable, value)) for key, value in infos)
+        self._draws = Variable(np.zeros((_AHEAD, LANES, 1 + len(actions.branches))))
+        self.to(agent.device)
+
+    def __execution__(self) -> Execution:
+        return self._agent.__execution__()
+
+    def play(self, seeds: Sequence[int], between: Callable[[], None] | None) -> list[Played]:
+        """Up to `LANES` episodes. `between` is called several times a second, and may raise."""
+        padded = [*seeds, *[seeds[0]] * (LANES - len(seeds))]
+        self._simulation.seed([key_from(np.random.default_rng(seed)) for seed in padded])
+        generators = [generator_for(seed) for seed in padded if self._epsilon]
+        call(CompiledPlay._begin, self)
+        steps = [Prepared(CompiledPlay._step, self)]
+        routine = Routine([While(Prepared(CompiledPlay._goes_on, self), steps)])
+        while self._playing.numpy().any():
+            self._stop.assign(int(self._time) + (_AHEAD if generators else self._cap))
+            if generators:
+                self._draws.assign(
+                    np.stack([x.random(self._draws.shape[::2]) for x in generators], 1)
+                )
+            done = False
+            while not done:
+                if between:
+                    between()
+                done = routine.run()
+        columns = (x.tolist() for x in (self._totals, self._lengths, ~self._ended))
+        infos = rows_of(dict(self._infos), range(LANES))
+        return list(map(Played, *columns, infos))[: len(seeds)]
+
+    def _begin(self) -> None:
+        self._simulation.restart()
+        for variable in self._time, self._ended, self._totals, self._lengths:
+            variable.assign(np.zeros(variable.shape))
+        self._playing.assign(np.ones(LANES))
+
+    def _goes_on(self) -> Tensor:
+        return self._playing.any() & (self._time < self._stop)
+
+    def _numbers(self) -> Tensor:
+        actions, (parts, given) = self._actions, self._simulation.look(self._simulation.state)
+        assert actions
+        mask = None if given is None else conforming.legal(given, actions, True)
+        best = policy.choose(self._agent, parts, mask)
+        if not self._epsilon:
+            return best
+        draws = take_rows(self._draws, self._time % _AHEAD)
+        random = branches_of(actions).at(draws[:, 1:].reshape(best.shape), mask, actions.n)
+        return by_lane(draws[:, 0] < self._epsilon, random, best)
+
+    def _step(self) -> None:
+        """A lane that is done stays in the state before its last, from which any step is safe."""
+        simulation, playing = self._simulation, self._playing.detach()
+        assert self._actions
+        outcome = simulation.outcome(own_actions(self._numbers(), self._actions), playing)
+        ended = outcome.terminated | outcome.truncated
+        infos = simulation.info(outcome.state)
+        for key, kept in self._infos:
+            for variable, new in zip(*map(trees.leaves_of, (kept, infos[key])), strict=True):
+                variable.assign(by_lane(playing, new, variable))
+        self._totals.assign(self._totals + where(playing, outcome.reward, 0))
+        self._lengths.assign(self._lengths + playing)
+        self._ended.assign(self._ended | (playing & ended))
+        self._playing.assign(playing & ~ended & (self._lengths < self._cap))
+        self._time.assign(self._time + 1)
+        simulation.enter(outcome.state, simulation.elapsed + 1, self._playing)

@@ -1,0 +1,100 @@
+"""`Present`: the step in progress, which the loop's parts hand to each other."""
+
+import numpy as np
+
+from rl_toolkit.agents.actions import own_actions
+from rl_toolkit.autodiff.prepared import Execution
+from rl_toolkit.autodiff.stateful import Stateful
+from rl_toolkit.autodiff.tensor import Tensor, memory_of, where
+from rl_toolkit.autodiff.variable import Variable
+from rl_toolkit.devices import Device
+from rl_toolkit.envs.actions import Actions
+from rl_toolkit.envs.spaces import Space
+from rl_toolkit.program.ir import BOOL, FLOAT64, INT64
+from rl_toolkit.replay.transition import Transition
+
+
+class Present(Stateful):
+    """But for the counts, each Variable has a row for each lane. Observations are in parts."""
+
+    def __init__(self, space: Space, actions: Actions, lanes: int, masked: bool) -> None:
+        self.space, self.actions, self.lanes = space, actions, lanes
+        self.count, self._last = Variable(0, INT64), Variable(-1, INT64)
+        """Steps, summed over the lanes: those taken, and the most after which the loop goes on."""
+        self.returns, self.lengths = (Variable(np.zeros(lanes), x) for x in (FLOAT64, INT64))
+        """Of the episodes in progress."""
+
+        self.obs, self.next_obs = (tuple(map(Variable, space.zeros(lanes))) for _ in range(2))
+        self.mask, self.next_mask = (
+            Variable(np.ones((lanes, actions.n)), BOOL) if masked else None for _ in range(2)
+        )
+        self.numbers = Variable(np.zeros((lanes, *actions.shape)), INT64)
+        """Of the actions to take."""
+        self.explored = Variable(np.zeros(lanes), BOOL)
+        """Whether those are other than the greedy choice."""
+        self.reward = Variable(np.zeros(lanes), FLOAT64)
+        self.terminated, self.truncated = (Variable(np.zeros(lanes), BOOL) for _ in range(2))
+        self.real = Variable(np.ones(lanes), BOOL)
+        """False for a lane that spent the step on a reset."""
+
+    @property
+    def device(self) -> Device:
+        return self.count.device
+
+    def __execution__(self) -> Execution:
+        """None of this is the user's code, so it is compiled whatever `jit` says."""
+        return Execution(device=self.device)
+
+    @property
+    def step(self) -> int:
+        return int(memory_of(self.count))
+
+    def pause_at(self, step: int) -> None:
+        self._last.assign(step - 1)
+
+    def is_running(self) -> Tensor:
+        return self.count <= self._last
+
+    def choices(self) -> Tensor | None:
+        """The mask. A lane that waits for its reset may choose any action."""
+        return None if self.mask is None else self.mask | ~self.mask.any(1, keepdims=True)
+
+    def ended(self) -> Tensor:
+        return self.terminated | self.truncated
+
+    def transition(self) -> Transition:
+        return Transition(
+            obs=self.obs,
+            action=own_actions(self.numbers, self.actions),
+            reward=self.reward,
+            next_obs=self.next_obs,
+            terminated=self.terminated,
+            truncated=self.truncated,
+            mask=self.mask,
+            next_mask=self.next_mask,
+        )
+
+    def move_on(self) -> Tensor:
+        """Count the step, and stand where it led. Gives whether it ended any episode."""
+        self.count.assign(self.count + self.lanes)
+        self.returns.assign(self.returns + where(self.real, self.reward, 0))
+        self.lengths.assign(self.lengths + self.real)
+        for part, following in zip(self.obs, self.next_obs, strict=True):
+            part.assign(following)
+        if self.mask is not None and self.next_mask is not None:
+            self.mask.assign(self.next_mask)
+        return self.ended().any()
+
+    def in_memory(self) -> Transition:
+        """As arrays, which on the processor change with each step. Actions are still numbers."""
+        mask, next_mask = (x if x is None else memory_of(x) for x in (self.mask, self.next_mask))
+        return Transition(
+            obs=list(map(memory_of, self.obs)),
+            action=memory_of(self.numbers),
+            reward=memory_of(self.reward),
+            next_obs=list(map(memory_of, self.next_obs)),
+            terminated=memory_of(self.terminated),
+            truncated=memory_of(self.truncated),
+            mask=mask,
+            next_mask=next_mask,
+        )

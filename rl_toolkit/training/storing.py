@@ -1,0 +1,31 @@
+"""The loop's step that puts the present transition into replay."""
+
+from dataclasses import replace
+
+from rl_toolkit.autodiff.prepared import Prepared
+from rl_toolkit.autodiff.routines import Work
+from rl_toolkit.autodiff.tensor import Tensor, memory_of
+from rl_toolkit.replay.writers import LaneWriter
+from rl_toolkit.training.present import Present
+
+
+def storing(now: Present, writer: LaneWriter) -> Work:
+    """It then moves on, and gives whether any episode has ended."""
+    if not writer.table.frame_stores:
+        return Prepared(_store, now, writer)
+    writers, steps, move_on = writer.one_by_one(), now.in_memory(), Prepared(Present.move_on, now)
+    real, explored = memory_of(now.real), memory_of(now.explored)
+
+    def store_frames() -> bool:
+        """Frames are compared before they are shared, which takes Python."""
+        taken = replace(steps, action=now.actions[steps.action])
+        for lane in real.nonzero()[0].tolist():
+            writers[lane].write(taken.pick(lane), bool(explored[lane]))
+        return bool(move_on.run()[0])
+
+    return store_frames
+
+
+def _store(now: Present, writer: LaneWriter) -> Tensor:
+    writer.write(now.transition(), now.real, now.explored)
+    return now.move_on()
