@@ -3,14 +3,24 @@
 Needs: pip install stable-baselines3 sb3-contrib sbx-rl ".[atari,minatar]"
 """
 
-import functools
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
+from contenders import (
+    CARTPOLE,
+    COMMON,
+    WIDE,
+    advancing,
+    environment_alone,
+    ours,
+    peer,
+    sgemm,
+    trainer_for,
+    update_flops,
+)
 from timing import alternate, microseconds, repeated, report, run_named
 
 # isort: split
-import gymnasium as gym
 import numpy as np
 import sb3_contrib
 import stable_baselines3 as sb3
@@ -22,81 +32,14 @@ from rl_toolkit import nn
 from rl_toolkit.agents import DQNAgent
 from rl_toolkit.envs.blueprints import Blueprint
 
-torch.set_num_threads(1)
-CARTPOLE = Blueprint("CartPole-v1")
-# Under SB3's names, and given to every contender. Epsilon is constant, so the state is steady.
-COMMON = {
-    "learning_rate": 1e-3,
-    "buffer_size": 100_000,
-    "learning_starts": 200,
-    "target_update_interval": 1000,
-    "exploration_initial_eps": 0.05,
-    "exploration_final_eps": 0.05,
-    "batch_size": 32,
-    "train_freq": 4,
-    "gradient_steps": 1,
-}
-WIDE = {"batch_size": 64, "train_freq": 256, "gradient_steps": 128}
-
-
-def trainer_for(env, model=None, **settings):
-    recipe = rl.Recipe(**COMMON | {"double": False, "n_steps": 1, "eval_every": 0} | settings)
-    agent = DQNAgent.for_env(env, recipe.agent_config, model=model, seed=0)
-    return rl.Trainer(agent, env, 10**8, 0, recipe.train_config)
-
-
-def ours(env, steps, **settings):
-    return advancing(trainer_for(env, **settings), steps)
-
-
-def advancing(trainer, steps):
-    return lambda: trainer.run(steps) or steps
-
-
-def peer(kind, env, steps, policy="MlpPolicy", policy_kwargs=None, **settings):
-    model = kind(
-        policy, env, policy_kwargs=policy_kwargs, seed=0, device="cpu", **COMMON | settings
-    )
-    return lambda: model.learn(steps, reset_num_timesteps=False) and steps
-
-
-def environment_alone():
-    env, actions = gym.make("CartPole-v1"), iter(np.tile([0, 1], 10**6).tolist())
-    env.reset(seed=0)
-    return repeated(lambda: any(env.step(next(actions))[2:4]) and env.reset(), 10_000)
-
-
-def products(n):
-    """Multiplies matrices of its own, and gives the floating-point operations."""
-    x = np.ones((n, n), np.float32)
-    out, count = np.empty_like(x), (2048 // n) ** 3
-    return lambda: sum(np.matmul(x, x, out=out).size for _ in range(count)) * 2 * n
-
-
-@functools.cache
-def best_size():
-    times = alternate(**{str(n): products(n) for n in (256, 512, 1024, 2048)})
-    return int(min(times, key=times.get))
-
-
-def sgemm():
-    """Products of the size where this machine's BLAS is at its best."""
-    return products(best_size())
-
-
-def update_flops(widths, batch):
-    """Two forward passes, and both gradients of each layer but the first one's input."""
-    products = [2 * batch * a * b for a, b in zip([4, *widths], [*widths, 2], strict=True)]
-    return 4 * sum(products) - products[0]
-
 
 def workloads():
     import sbx
 
     for widths, settings, steps, over_sb3, over_sbx in [
-        ([64, 64], {}, 2048, 25, 15),
-        ([120, 84], {"batch_size": 128, "train_freq": 10}, 3000, 12, None),
-        ([256, 256], WIDE, 1024, 5, 2),
+        ([64, 64], {}, 2048, 27, 15),
+        ([120, 84], {"batch_size": 128, "train_freq": 10}, 3000, 13, None),
+        ([256, 256], WIDE, 1024, 5.5, 2),
     ]:
         contenders = {
             "ours": ours(CARTPOLE, steps * 10, net_arch=widths, **settings),
@@ -113,8 +56,10 @@ def workloads():
             * given["gradient_steps"]
             / given["train_freq"]
         )
-        times["limit"] = times["env"] + flops * times.pop("flop")
+        times.combine("limit", lambda x, flops=flops: x["env"] + flops * x["flop"])
+        del times["flop"]
         report(f"{widths} over SB3", times.ratio("SB3", "ours"), over_sb3, microseconds(times))
+        report(f"{widths} over the limit", times.ratio("ours", "limit"), 1.35, at_most=True)
         if over_sbx:
             report(f"{widths} over SBX", times.ratio("SBX", "ours"), over_sbx)
 
@@ -139,6 +84,18 @@ def arithmetic():
         microseconds(times),
         at_most=True,
     )
+
+
+def wide():
+    trainer = trainer_for(CARTPOLE, net_arch=[2048, 2048])
+    trainer.run(100)
+    batch = trainer.replay.sample(256)
+    times = alternate(
+        update=repeated(lambda: trainer.agent.update(batch, trainer.target), 2), flop=sgemm()
+    )
+    share = update_flops([2048, 2048], 256) * times.ratio("flop", "update")
+    detail = f"{times['update'] * 1e3:.0f} ms; sgemm {1e-9 / times['flop']:.0f} GFLOP/s"
+    report("2048-2048 agent.update, share of sgemm", share, 0.8, detail)
 
 
 def act():
@@ -289,6 +246,6 @@ def threads():
 
 if __name__ == "__main__":
     run_named(
-        [workloads, arithmetic, act, family, replay, own_model, auto, eager, pixels, threads],
+        [workloads, arithmetic, wide, act, family, replay, own_model, auto, eager, pixels, threads],
         sys.argv[1:],
     )

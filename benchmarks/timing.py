@@ -23,6 +23,14 @@ class Times(dict):
         super().__init__({name: statistics.median(seconds) for name, seconds in turns.items()})
         self._turns = turns
 
+    def combine(self, name, function):
+        """Add a contender, whose time is a function of a round's times by name."""
+        rounds = [
+            dict(zip(self._turns, x, strict=True)) for x in zip(*self._turns.values(), strict=True)
+        ]
+        self._turns[name] = list(map(function, rounds))
+        self[name] = statistics.median(self._turns[name])
+
     def ratio(self, a, b):
         """The median over rounds of a's time over b's, since a machine's speed drifts."""
         return statistics.median(map(operator.truediv, self._turns[a], self._turns[b]))
