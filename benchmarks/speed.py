@@ -3,6 +3,8 @@
 Needs: pip install stable-baselines3 sb3-contrib sbx-rl ".[atari,minatar]"
 """
 
+import functools
+import itertools
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
@@ -96,6 +98,40 @@ def wide():
     share = update_flops([2048, 2048], 256) * times.ratio("flop", "update")
     detail = f"{times['update'] * 1e3:.0f} ms; sgemm {1e-9 / times['flop']:.0f} GFLOP/s"
     report("2048-2048 agent.update, share of sgemm", share, 0.8, detail)
+
+
+def compiler():
+    def updating(**settings):
+        trainer = trainer_for(CARTPOLE, batch_size=128, train_freq=1, **settings)
+        trainer.run(300)
+        return advancing(trainer, 500)
+
+    times = alternate(25, plain=updating(), normalized=updating(layer_norm=True))
+    ratio = times.ratio("normalized", "plain")
+    report("a step with LayerNorm over one without", ratio, 1.25, microseconds(times), at_most=True)
+
+    ratios = []
+    for shape in (32, 32, 40, 40), (1, 16, 84, 84), (8, 3, 224, 224), (32, 64, 7, 7):
+        x = rl.tensor(np.random.default_rng(0).normal(size=shape), "float32")
+        for pool in nn.MaxPool2d(2), nn.AvgPool2d(2), nn.MaxPool2d(3, 2, 1), nn.AvgPool2d(7):
+            ways = {"eager": pool, "compiled": rl.jit(pool)}
+            times = alternate(**{k: repeated(functools.partial(f, x), 3) for k, f in ways.items()})
+            ratios.append(times.ratio("compiled", "eager"))
+    report("compiled pooling over eager, at worst", max(ratios), 1, at_most=True)
+
+    def compiling(steps):
+        sizes = itertools.count(50)
+
+        def chain(x):
+            for i in range(steps // 4):
+                x = (x * 1.01 + i).tanh() - x
+            return x
+
+        return lambda: rl.jit(chain)(np.ones(next(sizes), "float32")).size and 1
+
+    times = alternate(3, short=compiling(1000), long=compiling(4000))
+    detail = f"1,000 steps take {times['short']:.2f} s"
+    report("compiling 4 times the steps", times.ratio("long", "short"), 5, detail, at_most=True)
 
 
 def act():
@@ -246,6 +282,19 @@ def threads():
 
 if __name__ == "__main__":
     run_named(
-        [workloads, arithmetic, wide, act, family, replay, own_model, auto, eager, pixels, threads],
+        [
+            workloads,
+            arithmetic,
+            wide,
+            compiler,
+            act,
+            family,
+            replay,
+            own_model,
+            auto,
+            eager,
+            pixels,
+            threads,
+        ],
         sys.argv[1:],
     )

@@ -193,3 +193,62 @@ def test_random_programs(moves, shape):
     arrays = operands([shape, shape])
     assert_agree(with_gradient(program), arrays, "cpu", 1e-9)
     assert_matches_finite_differences(scalar(program), arrays)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize("sizes", [(70, 600, 531), (301, 515, 300), (64, 2100, 67)])
+def test_products_that_are_made_in_blocks(sizes, dtype):
+    rows, depth, columns = sizes
+    arrays = operands([(rows, depth), (depth, columns), (columns, depth)], dtype)
+
+    def both_ways(x, a, b):
+        return ((x @ a).sin() + x @ b.T) / 100
+
+    assert_agree(with_gradient(both_ways), arrays, "cpu", 2e-3 if dtype == "float32" else 1e-9)
+
+
+@pytest.mark.parametrize("shape", [(4, 32), (5, 37), (8, 16), (19, 23), (3, 9, 11), (2, 64, 4)])
+@pytest.mark.parametrize("dtype", ["float32", "int32"])
+def test_transposed_copies_and_operands(shape, dtype):
+    x = np.arange(np.prod(shape), dtype=dtype).reshape(shape)
+    order = (*range(x.ndim - 2), -1, -2)
+
+    def turned(x, y):
+        return x.transpose(order), x.transpose(order) * y, x[..., 1:].transpose(order), x[..., ::3]
+
+    assert_agree(turned, [x, x.transpose(order) + 1], "cpu", 0)
+
+
+@pytest.mark.parametrize(("rows", "columns"), [(2, 2), (7, 19), (40, 13), (33, 48)])
+def test_what_follows_a_product_is_applied_once_to_each_element(rows, columns):
+    def layers(x, w, by_column, by_row, whole):
+        shared = x @ (w + 1)
+        return (
+            (x @ w + by_column).relu(),
+            by_row - (x * 2) @ w,
+            rl.where(whole > 1, (x * 3) @ w, by_row) * 2,
+            ((x * 4) @ w).T + by_row.T,
+            ((x * 5) @ w)[:, 1:] + 1,
+            ((x * 6) @ w).broadcast_to((2, rows, columns)) + 1,
+            shared + 1,
+            shared * shared,
+        )
+
+    shapes = [(rows, 5), (5, columns), (columns,), (rows, 1), (rows, columns)]
+    assert_agree(layers, operands(shapes, "float32"), "cpu", 1e-4)
+
+
+def test_reductions_across_a_stack(device):
+    def reduced(a, b):
+        stacked, joined = rl.stack([a, b, a * b], 1), rl.concatenate([a, b])
+        return stacked.sum(1), stacked.min(1), (stacked > 1).any(1), stacked.max(), joined.sum(0)
+
+    assert_agree(reduced, operands([(3, 4), (3, 4)], "float32"), device, 1e-5)
+
+
+def test_large_arguments_in_any_layout_are_read_and_left_alone():
+    x = np.arange(300.0 * 400).reshape(300, 400)
+    scaled = rl.jit(lambda x, factor: x * factor)
+    for given in x, x.T.copy().T, x[::-1], np.broadcast_to(x[0], x.shape):
+        np.testing.assert_array_equal(scaled(given, 2.0).numpy(), given * 2)
+    assert x[-1, -1] == x.size - 1

@@ -3,7 +3,8 @@
 import math
 from collections.abc import Iterator, Sequence
 
-from rl_toolkit.devices.llvm.emit import Cursor, Function, Reg
+from rl_toolkit.devices.llvm.emit import Cursor, Function, Reg, moved
+from rl_toolkit.devices.llvm.loops import computed
 from rl_toolkit.devices.native.kernels import Axis, Contraction, count
 from rl_toolkit.program.ir import FLOAT64
 
@@ -12,7 +13,7 @@ _DEEP, _BLOCK = 4096, 512
 
 def emit_contraction(f: Function, kernel: Contraction, cursors: list[Cursor]) -> None:
     lanes = f.machine.lanes(cursors[2].dtype)
-    vectors = min(-(-kernel.columns.size // lanes), f.machine.registers // 8)
+    vectors = -(-min(kernel.columns.size, f.machine.panel(cursors[2].dtype)) // lanes)
     # Each row's address takes a general register, so more than 8 would spill.
     most = min((f.machine.registers - vectors - 1) // vectors, 8)
     height = math.ceil(kernel.rows.size / math.ceil(kernel.rows.size / most))
@@ -25,9 +26,7 @@ def emit_contraction(f: Function, kernel: Contraction, cursors: list[Cursor]) ->
 def _tiles(
     f: Function, kernel: Contraction, cursors: list[Cursor], height: int, width: int
 ) -> Iterator[tuple[list[Cursor], int, int]]:
-    depth = math.prod(axis.size for axis in kernel.depth)
-    if kernel.columns.size > 512 and depth * kernel.columns.size <= 1 << 17:
-        # All of b stays in cache, so c can be written in the order that it lies in memory.
+    if kernel.by_rows:
         for band, rows in f.chunks(kernel.rows, height, cursors):
             for at, columns in f.chunks(kernel.columns, width, band):
                 yield at, rows, columns
@@ -42,13 +41,21 @@ def _tile(
 ) -> None:
     dtype = cursors[2].dtype
     if dtype.kind == "f" and count(kernel.depth) > _DEEP:
-        sums = _sums_in_blocks(f, kernel, cursors, rows, widths)
+        sums = _sums_in_blocks(f, kernel, cursors[:3], rows, widths)
     else:
-        sums = _sums(f, kernel, cursors, rows, widths, kernel.depth)
+        sums = _sums(f, kernel, cursors[:3], rows, widths, kernel.depth)
     for k, total in enumerate(sums):
         row, column = divmod(k, len(widths))
-        c = cursors[2] + (row * kernel.rows.strides[2] + column * widths[0])
-        c.store(total + c.load(total.lanes) if kernel.accumulate else total)
+        _, _, c, *others = moved(
+            moved(cursors, kernel.rows, row), kernel.columns, column * widths[0]
+        )
+        if kernel.accumulate:
+            total += c.load(total.lanes)
+        if kernel.finish:
+            (body, place), strides = kernel.finish, kernel.columns.strides[3:]
+            loaded = [x.load(total.lanes, s) for x, s in zip(others, strides, strict=True)]
+            total = computed(body, [*loaded[:place], total, *loaded[place:]])[body.stores[0]]
+        c.store(total)
 
 
 def _sums(

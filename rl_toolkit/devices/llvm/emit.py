@@ -154,6 +154,11 @@ class Reg:
         text = f"shufflevector {self}, {self.like(fill)}, <{len(positions)} x i32> <{order}>"
         return self.f.value(text, self.dtype, len(positions))
 
+    def mix(self, other: Reg, positions: Sequence[int]) -> Reg:
+        """Lanes of the two, counted end to end."""
+        order = ", ".join(f"i32 {i}" for i in positions)
+        return self.derive(f"shufflevector {self}, {other}, <{self.lanes} x i32> <{order}>")
+
 
 class Pointer:
     """A place in memory."""
@@ -172,6 +177,8 @@ class Pointer:
     def load(self, lanes: int = 1, stride: int = 1) -> Reg:
         if stride == 0 and lanes > 1:
             return self.load().splat(lanes)
+        if lanes > 1 and 1 < stride <= 4:  # Reading the gaps too is quicker than a gather.
+            return self.load((lanes - 1) * stride + 1).pick(range(0, lanes * stride, stride))
         type_ = type_name(self._stored, lanes)
         if stride == 1 or lanes == 1:
             text = f"load {type_}, ptr {self.name}, align {self.dtype.itemsize}"

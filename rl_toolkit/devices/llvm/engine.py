@@ -10,7 +10,7 @@ from typing import NamedTuple
 import llvmlite.binding as llvm
 import numpy as np
 
-from rl_toolkit.devices.base import Cell, Runner, Task, aligned
+from rl_toolkit.devices.base import Buffer, Cell, Runner, Task, aligned
 from rl_toolkit.devices.flow import cost_of
 from rl_toolkit.devices.llvm.emit import UINT8
 from rl_toolkit.devices.llvm.module import ModuleText
@@ -110,9 +110,23 @@ class NativeRunner(Runner):
         self._arrays = [aligned((code.arena_size,), UINT8), *self.arguments, *held, *self.results]
         self._table = np.array([array.ctypes.data for array in self._arrays], np.uint64)
         self._code, self.addresses = code, (code.address, self._table.ctypes.data)
+        self._has_large = any(x.nbytes >= 1 << 18 for x in self.arguments)
         self._call = functools.partial(code.function, ctypes.c_void_p(self._table.ctypes.data))
 
     def run(self) -> None:
         if status := self._call():
             error, message = self._code.failures[status - 1]
             raise error(message)
+
+    def __call__(self, arrays: Sequence[Buffer]) -> list[Buffer]:
+        """Large arguments are read where they lie."""
+        if not self._has_large:
+            return super().__call__(arrays)
+        own = self._table.copy()
+        held = [np.require(x, to.dtype, "CA") for x, to in zip(arrays, self.arguments, strict=True)]
+        self._table[1 : 1 + len(held)] = [x.ctypes.data for x in held]
+        try:
+            self.run()
+        finally:
+            self._table[:] = own
+        return [result.copy() for result in self.results]

@@ -16,6 +16,7 @@ from rl_toolkit.devices.native.kernels import (
     MoveRows,
     Scan,
     Sort,
+    Transposition,
 )
 from rl_toolkit.devices.native.schedule import Launch, Schedule
 from rl_toolkit.devices.native.views import Buffer, View
@@ -29,6 +30,7 @@ _EMITTERS: dict[type[Kernel], Callable[..., None]] = {
     Contraction: contractions.emit_contraction,
     MoveRows: moves.emit_rows,
     Sort: moves.emit_sort,
+    Transposition: moves.emit_transposition,
 }
 
 

@@ -1,7 +1,9 @@
 """Emits the kernels that move elements about."""
 
-from rl_toolkit.devices.llvm.emit import Cursor, Function, Pointer, Reg
-from rl_toolkit.devices.native.kernels import Axis, MoveRows, Sort
+from collections.abc import Iterator
+
+from rl_toolkit.devices.llvm.emit import Cursor, Function, Pointer, Reg, moved
+from rl_toolkit.devices.native.kernels import Axis, MoveRows, Sort, Transposition
 from rl_toolkit.program.ir import INT64
 
 
@@ -54,3 +56,33 @@ def _merge(
         from_right = (middle <= i) | ((j < end) & overtakes)
         (target + k).store(from_right.select(right, left))
         heads[:] = from_right.select(i, i + 1), from_right.select(j + 1, j)
+
+
+def emit_transposition(f: Function, kernel: Transposition, cursors: list[Cursor]) -> None:
+    read, written = kernel.read, kernel.written
+    side = 8 if min(read.size, written.size, f.machine.vector_bytes // 4) >= 8 else 4
+    with f.nest(kernel.outer, cursors) as start:
+        for band in _squares(f, written, side, start):
+            for source, target in _squares(f, read, side, band):
+                rows = [(source + i * written.strides[0]).load(side) for i in range(side)]
+                for i, row in enumerate(_transposed(rows)):
+                    (target + i * read.strides[1]).store(row)
+
+
+def _squares(f: Function, axis: Axis, side: int, cursors: list[Cursor]) -> Iterator[list[Cursor]]:
+    """The last overlaps the one before, where the axis is no multiple of the side."""
+    with f.loop(-(-axis.size // side), []) as i:
+        first, last = f.literal(side, INT64) * i, axis.size - side
+        yield moved(
+            cursors, axis, (first < last).select(first, last) if axis.size % side else first
+        )
+
+
+def _transposed(rows: list[Reg]) -> list[Reg]:
+    """Each round swaps one bit of the row's number with the same bit of the column's."""
+    n = len(rows)
+    for bit in (1 << k for k in range(n.bit_length() - 1)):
+        low = [n + j - bit if j & bit else j for j in range(n)]
+        high = [n + j if j & bit else j + bit for j in range(n)]
+        rows = [rows[i & ~bit].mix(rows[i | bit], high if i & bit else low) for i in range(n)]
+    return rows

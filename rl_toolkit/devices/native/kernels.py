@@ -17,6 +17,10 @@ class Machine(NamedTuple):
     def lanes(self, dtype: DType) -> int:
         return self.vector_bytes // max(dtype.itemsize, 4)
 
+    def panel(self, dtype: DType) -> int:
+        """The width of a product's tile."""
+        return self.lanes(dtype) * (self.registers // 8)
+
 
 class Axis(NamedTuple):
     """A loop: its length, and how far each cursor moves per step, in elements."""
@@ -92,6 +96,10 @@ class Contraction(Kernel):
     columns: Axis
     depth: tuple[Axis, ...]
     accumulate: bool = False
+    by_rows: bool = False
+    """Whether tiles go along each band of rows, and not down each panel of columns."""
+    finish: tuple[Body, int] | None = None
+    """What gives `c`, and which of its loads the sums are. The others are further cursors."""
 
     def divisible(self) -> tuple[Axis, float] | None:
         axes = (*self.outer, self.rows, self.columns, *self.depth)
@@ -101,6 +109,15 @@ class Contraction(Kernel):
         if self.outer:
             return replace(self, outer=(self.outer[0]._replace(size=size), *self.outer[1:]))
         return replace(self, rows=self.rows._replace(size=size))
+
+
+@dataclass(frozen=True)
+class Transposition(Kernel):
+    """A copy that reads along one axis and writes along another, a square at a time."""
+
+    outer: tuple[Axis, ...]
+    read: Axis
+    written: Axis
 
 
 @dataclass(frozen=True)

@@ -7,9 +7,11 @@ from typing import Any
 
 from rl_toolkit.devices.base import Task
 from rl_toolkit.devices.native import products
+from rl_toolkit.devices.native.epilogues import fuse_epilogues
 from rl_toolkit.devices.native.fusion import COMBINE, fuse
 from rl_toolkit.devices.native.kernels import Assertion, Axis, Machine, MoveRows, Scan, Sort, Step
 from rl_toolkit.devices.native.memory import deliver
+from rl_toolkit.devices.native.rewriting import without_stacks
 from rl_toolkit.devices.native.schedule import Reduction, Schedule
 from rl_toolkit.devices.native.views import IOTA, View, axes_of
 from rl_toolkit.program.ir import DType, Instruction, Params, Shape, Type
@@ -29,7 +31,7 @@ class _Lowering:
     """Each method that is named after a primitive gives the view of that primitive's result."""
 
     def __init__(self, task: Task, machine: Machine) -> None:
-        program = task.program
+        program = without_stacks(task.program)
         self.schedule = Schedule(machine)
         self.failures: list[Params] = []
         self.views = {i: View.fresh(x, slot=i + 1) for i, x in enumerate(program.inputs)}
@@ -45,6 +47,7 @@ class _Lowering:
         for slot, value in enumerate(program.outputs[task.n_writes :], len(program.inputs) + 1):
             homes.append(View.fresh(self.types[value], slot=slot))
         pairs = [(self.views[v], home) for v, home in zip(program.outputs, homes, strict=True)]
+        fuse_epilogues(self.schedule, [value for value, _ in pairs])
         deliver(self.schedule, pairs, task.n_writes)
 
     def _lower(self, last: int, members: dict[int, Instruction]) -> None:
@@ -115,7 +118,9 @@ class _Lowering:
 
     def concatenate(self, out: Type, *arguments: Any) -> View:
         *parts, axis = arguments
-        result, spans = View.fresh(out), [range(n) for n in out.shape]
+        # Stacked along a new first axis, parts keep their layout, and so are copied in one sweep.
+        order = parts[0].order() if axis == 0 and parts[0].distinct == parts[0].type.size else None
+        result, spans = View.fresh(out, order), [range(n) for n in out.shape]
         spans[axis] = range(0)
         for part in parts:
             spans[axis] = range(spans[axis].stop, spans[axis].stop + part.shape[axis])

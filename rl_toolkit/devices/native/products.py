@@ -9,6 +9,8 @@ from rl_toolkit.devices.native.views import View, merged
 from rl_toolkit.program.ir import Shape, Type
 
 _CHANNELS_LAST = (0, 2, 3, 1)
+_BLOCK_BYTES, _BLOCK_DEPTH = 256 << 10, 256  # Half of a small second cache.
+_TURNING = 0.5  # Cycles to transpose one element.
 
 
 def _turned(view: View) -> View:
@@ -20,10 +22,20 @@ def _in_memory(schedule: Schedule, view: View) -> View:
     return view if view.in_memory else schedule.dense(view)
 
 
+def _is_wide(a: View, b: View) -> bool:
+    """Whether `b` is too large for the second cache, and read often enough for that to matter."""
+    (rows, depth), columns = a.shape[-2:], b.shape[-1]
+    large = depth * columns * b.dtype.itemsize >= 2 * _BLOCK_BYTES
+    return large and a.shape == (rows, depth) and min(rows, depth, columns) >= 64
+
+
 def _cycles(a: View, b: View, lanes: int) -> float:
     """A rough cost of a @ b with vectors along b's columns."""
     (rows, depth), columns = a.shape[-2:], b.shape[-1]
-    return rows * depth * math.ceil(columns / lanes) / 2 + depth * columns * (b.strides[-1] != 1)
+    moved = depth * columns * (b.strides[-1] != 1)
+    if _is_wide(a, b):
+        moved += depth * columns + 2 * rows * depth * (a.strides[-1] != 1)
+    return rows * depth * math.ceil(columns / lanes) / 2 + moved * _TURNING
 
 
 def matmul(schedule: Schedule, out: Type, a: View, b: View, flip_a: bool, flip_b: bool) -> View:
@@ -34,18 +46,52 @@ def matmul(schedule: Schedule, out: Type, a: View, b: View, flip_a: bool, flip_b
         return _dots(schedule, out, a, b)
     # Vectors may lie along either side of the result. Along the batch, a layer's weight is read
     # as it is stored. Either choice may cost a transposition later: a weight's gradient (flip_a)
-    # meets the weight, and an input's gradient (neither flip) meets activations that lie along
-    # the batch, unless they are as wide as a convolution's.
+    # meets the weight, and other results meet activations that lie along the batch, unless they
+    # are as wide as a convolution's.
     lanes, size = schedule.machine.lanes(out.dtype), math.prod(out.shape[-2:])
     if flip_a:
         later = size
-    elif flip_b or size > 1 << 14:
+    elif size > 1 << 14:
         later = 0
     else:
-        later = -size
-    if _cycles(_turned(b), _turned(a), lanes) + later < _cycles(a, b, lanes):
-        return _turned(_tiled(schedule, _turned(b), _turned(a)))
-    return _tiled(schedule, a, b)
+        later = -size // 4 if flip_b else -size
+    if _cycles(_turned(b), _turned(a), lanes) + later * _TURNING < _cycles(a, b, lanes):
+        return _turned(_product(schedule, _turned(b), _turned(a)))
+    return _product(schedule, a, b)
+
+
+def _product(schedule: Schedule, a: View, b: View) -> View:
+    return _in_blocks(schedule, a, b) if _is_wide(a, b) else _tiled(schedule, a, b)
+
+
+def _in_blocks(schedule: Schedule, a: View, b: View) -> View:
+    """Each block of `b` is packed in the order that tiles read it, and then serves all of `a`."""
+    (rows, depth), columns, panel = a.shape, b.shape[1], schedule.machine.panel(a.dtype)
+    a, c = schedule.dense(a), View.fresh(Type((rows, columns), a.dtype))
+    whole, deep = columns - columns % panel, math.ceil(depth / math.ceil(depth / _BLOCK_DEPTH))
+    wide = _BLOCK_BYTES // (_BLOCK_DEPTH * a.dtype.itemsize)
+    for across in [*_pieces(range(whole), wide), *_pieces(range(whole, columns), panel)]:
+        for down in _pieces(range(depth), deep):
+            width = min(panel, len(across))
+            panels = b.window([down, across]).reshape((len(down), len(across) // width, width))
+            assert panels
+            kernel = Contraction(
+                outer=(),
+                rows=Axis(rows, (depth, 0, columns)),
+                columns=Axis(len(across), (0, len(down), 1)),
+                depth=(Axis(len(down), (1, width, 0)),),
+                accumulate=down.start > 0,
+                by_rows=True,
+            )
+            packed = schedule.copy(panels, View.fresh(panels.type, (1, 0, 2)))
+            schedule.launch(
+                kernel, [a.window([range(rows), down]), packed, c.window([range(rows), across])]
+            )
+    return c
+
+
+def _pieces(span: range, size: int) -> list[range]:
+    return [span[i : i + size] for i in range(0, len(span), size)]
 
 
 def _dots(schedule: Schedule, out: Type, a: View, b: View) -> View:
@@ -77,6 +123,8 @@ def _tiled(schedule: Schedule, a: View, b: View) -> View:
         rows=Axis(a.shape[-2], (a.strides[-2], 0, c.strides[-2])),
         columns=Axis(b.shape[-1], (0, 1, 1)),
         depth=(Axis(a.shape[-1], (a.strides[-1], b.strides[-2], 0)),),
+        # Where all of b stays in cache, c is written in the order that it lies in memory.
+        by_rows=b.shape[-1] > 512 and math.prod(b.shape[-2:]) <= 1 << 17,
     )
     schedule.launch(kernel, [a, b, c])
     return c

@@ -8,7 +8,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from rl_toolkit.devices.native.kernels import Axis, Body, Kernel, Loop, Machine, Step
+from rl_toolkit.devices.native.fusion import length_of
+from rl_toolkit.devices.native.kernels import Axis, Body, Kernel, Loop, Machine, Step, Transposition
 from rl_toolkit.devices.native.views import View, axes_of
 from rl_toolkit.program.ir import Shape, Type
 
@@ -23,6 +24,22 @@ class Reduction(NamedTuple):
     value: int
     axes: Shape
     result: Type
+
+
+def _turns(source: View, target: View) -> tuple[int, int] | None:
+    """The axes along which each is contiguous, if those differ and are worth a `Transposition`."""
+    fits = source.in_memory and source.dtype.itemsize == 4 and source.distinct == target.type.size
+    if not (fits and target.type.size >= 128 and 1 in source.strides and 1 in target.strides):
+        return None
+    read, written = source.strides.index(1), target.strides.index(1)
+    long_enough = min(target.shape[read], target.shape[written]) >= 4
+    return (read, written) if read != written and long_enough else None
+
+
+def _vectors_at_once(available: int, steps: Sequence[Step], across: bool) -> int:
+    """Several hide an addition's latency and a loop's own cost, and fill whole cache lines."""
+    short = sum(length_of(step.name) for step in steps) <= 8
+    return 4 if short and available >= (16 if across else 4) else 1
 
 
 class Schedule:
@@ -71,13 +88,11 @@ class Schedule:
             vectors = math.prod(shape) / inner.size * math.ceil(inner.size / width)
             cost = vectors * (len(steps) + len(views) + strided * lanes)
             cost += 8 * math.prod(axis.size for axis in kept) * across
-            # Several sums in flight hide the latency of an addition.
-            long_sum = reduction and inner.size >= 16 * width and len(steps) < 4
             kernel = Loop(
                 tuple(kept),
                 tuple(reduced),
                 across,
-                width * 4 if long_sum else width,
+                width * _vectors_at_once(inner.size // width, steps, across),
                 Body(len(loads), tuple(steps), tuple(value for value, _ in stores)),
                 reduction and (reduction.combine, reduction.value),
             )
@@ -86,12 +101,23 @@ class Schedule:
         orders = [
             [*(i for i in guide if i != last), last] for last in guide[::-1] if shape[last] > 1
         ]
-        _, launch, written = min(map(plan, orders or [guide]), key=lambda option: option[0])
+        order = min(orders or [guide], key=lambda order: plan(order)[0])
+        if steps and shape:  # Turning a large operand first is quicker than gathering from it.
+            fresh = [View.fresh(view.type, order) for view in loads]
+            loads = [
+                self.copy(x, y) if _turns(x, y) else x for x, y in zip(loads, fresh, strict=True)
+            ]
+        _, launch, written = plan(order)
         self.launches.append(launch)
         return written
 
     def copy(self, source: View, target: View) -> View:
-        if target.type.size:
+        if axes := _turns(source.broadcast(target.shape), target):
+            views = [source, target]
+            outer = axes_of(views, [i for i in target.order() if i not in axes])
+            (read,), (written,) = (axes_of(views, [axis]) for axis in axes)
+            self.launch(Transposition(tuple(outer), read, written), views)
+        elif target.type.size:
             self.loop(target.shape, [source], [], [(0, target)])
         return target
 
