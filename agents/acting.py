@@ -29,6 +29,7 @@ class SingleActor:
         self.layout = layout_of(parts, mask)
         self._greedy = Prepared(policy.choose, agent, list(parts), mask)
         self._exploring = Prepared(policy.choose, agent, list(parts), mask, np.zeros(()))
+        self._epsilon = 0.0
         self._actions = actions = actions_for(agent)
         self._integers: Sequence[int] | None = range(sys.maxsize)  # If actions are plain integers.
         if actions:
@@ -40,7 +41,14 @@ class SingleActor:
 
     def act(self, arrays: Sequence[Array], epsilon: float) -> Raw:
         """`arrays` are the parts, then the mask if the layout has one."""
-        numbers = self._exploring.run([*arrays, epsilon]) if epsilon else self._greedy.run(arrays)
+        if not epsilon:
+            numbers = self._greedy.run(arrays)
+        elif epsilon == self._epsilon:  # It is still staged.
+            numbers = self._exploring.run(arrays)
+        else:
+            self._epsilon = 0.0
+            numbers = self._exploring.run([*arrays, epsilon])
+            self._epsilon = epsilon
         if self._integers is not None:
             return self._integers[numbers[0].item()]
         assert self._actions

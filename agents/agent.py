@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import sys
-import threading
 from collections.abc import Mapping
 from typing import Self
 
@@ -17,6 +16,7 @@ from rl_toolkit.agents.config import DQNConfig
 from rl_toolkit.agents.encoding import require_clear_layouts
 from rl_toolkit.agents.networks import Features
 from rl_toolkit.agents.parts import AgentParts, LossFunction, actions_for, mark_masked
+from rl_toolkit.agents.shortcuts import Shortcuts
 from rl_toolkit.agents.spec import Spec
 from rl_toolkit.autodiff.gradients import Gradients
 from rl_toolkit.autodiff.prepared import as_tensors, call
@@ -35,10 +35,6 @@ from rl_toolkit.settings import number
 from rl_toolkit.storage.atomic import PathLike
 
 
-class _PerThread(threading.local):
-    actor: SingleActor | None = None
-
-
 class DQNAgent(AgentParts):
     """A model, an optimizer and a device. A target network is a clone.
 
@@ -46,7 +42,7 @@ class DQNAgent(AgentParts):
     """
 
     _unlisted = frozenset({"_local"})
-    _local: _PerThread
+    _local: Shortcuts
 
     def __init__(
         self,
@@ -158,11 +154,7 @@ class DQNAgent(AgentParts):
 
     def update(self, batch: Batch, target: DQNAgent) -> learning.UpdateResult:
         """One compiled step of learning."""
-        batch = inputs.batch(self, batch)
-        figures = call(learning.update_in_brief, self, batch, _peer(target))
-        if batch.next_mask is not None:
-            mark_masked(self)
-        return learning.as_result(figures)
+        return learning.as_result(self._local.update(self, batch, _peer(target)))
 
     def loss(self, batch: Batch, target: DQNAgent) -> Tensor:
         """The loss that `update` minimises, on the tape.
@@ -180,7 +172,7 @@ class DQNAgent(AgentParts):
     def sync(self, source: DQNAgent, tau: float = 1.0) -> None:
         """Become `tau * source + (1 - tau) * self`, but for the optimizer and random state."""
         tau = number("tau", tau, float, 0, 1)
-        call(learning.blend, self, _peer(source), None if tau == 1 else tau)
+        self._local.sync(self, _peer(source), tau)
         if source.spec.masked:
             mark_masked(self)
 
@@ -199,14 +191,14 @@ class DQNAgent(AgentParts):
         if name == "config" and hasattr(self, "spec"):  # Once it is built.
             reconfiguring.make_ready(self, value)
         if name == "spec":
-            self._local = _PerThread()  # What `act` had prepared was for the old one.
+            self._local = Shortcuts()  # What `act` had prepared was for the old one.
         super().__setattr__(name, value)
 
     def __getstate__(self) -> dict[str, object]:
         return {name: value for name, value in vars(self).items() if name != "_local"}
 
     def __setstate__(self, state: Mapping[str, object]) -> None:
-        vars(self).update(state, _local=_PerThread())
+        vars(self).update(state, _local=Shortcuts())
 
     def __repr__(self) -> str:
         return f"DQNAgent({self.model!r}, {self.optimizer!r}, device='{self.device}')"

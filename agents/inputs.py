@@ -89,7 +89,7 @@ def batch(agent: AgentParts, given: object) -> Batch:
         raise InputError(
             f"Expected an rl.Batch, as `replay.sample` gives, not {type(given).__name__}."
         )
-    _require_discount(agent.config.gamma, given.gamma)
+    require_discount(agent.config.gamma, given.gamma)
 
     def field(name: str, value: Raw) -> Raw:
         return value if value is None or isinstance(value, Tensor) else _array(name, value)
@@ -115,7 +115,7 @@ def batch(agent: AgentParts, given: object) -> Batch:
     return Batch(**fields)
 
 
-def _require_discount(gamma: float, summed_with: Raw) -> None:
+def require_discount(gamma: float, summed_with: Raw) -> None:
     if summed_with is None or isinstance(summed_with, Tensor):
         return  # A traced value cannot be read.
     if others := [x for x in set(np.ravel(summed_with).tolist()) if abs(x - gamma) > 1e-6]:

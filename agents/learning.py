@@ -180,10 +180,8 @@ def summary(loss: Loss, norm: Tensor) -> Summary:
 
 
 def as_result(figures: Iterable[Tensor | Array]) -> UpdateResult:
-    loss, td_error, norm, priority = (
-        x.numpy() if isinstance(x, Tensor) else np.array(x) for x in figures
-    )
-    return UpdateResult(loss.item(), td_error, norm.item(), priority)
+    loss, td_error, norm, priority = figures
+    return UpdateResult(loss.item(), np.array(td_error), norm.item(), np.array(priority))
 
 
 def loss_without_marks(agent: AgentParts, batch: Batch, target: AgentParts) -> Tensor:

@@ -177,6 +177,28 @@ class Space:
 
         return read
 
+    def reader_into(self, places: list[Array]) -> Reader:
+        """As `reader`, but it fills these arrays, and gives them."""
+        read = self.reader()
+
+        def fill(obs: Raw) -> list[Array]:
+            for place, part in zip(places, read(obs), strict=True):
+                place[...] = part
+            return places
+
+        if self.children or not _is_short_vector(self.shape, self.storage):
+            return fill
+        memory = places[0].data
+
+        def fill_short_vector(obs: Raw) -> list[Array]:
+            try:
+                memory[:] = obs  # It takes only the same shape and dtype.
+            except (TypeError, ValueError):
+                return fill(obs)
+            return places if math.isfinite(sum(memory.tolist())) else fill(obs)
+
+        return fill_short_vector
+
 
 def is_old_gym(value: object) -> bool:
     return any(kind.__module__.startswith("gym.") for kind in type(value).__mro__)
@@ -214,12 +236,16 @@ class Spaces(NamedTuple):
         return f"observations {self.observations} and actions {self.actions}"
 
 
+def _is_short_vector(shape: Shape, dtype: DType) -> bool:
+    """Summing one in Python is several times quicker than any NumPy call."""
+    return len(shape) == 1 and shape[0] <= 64 and dtype.kind == "f"
+
+
 def _quick_reader(read: Callable[[Raw], Array], shape: Shape, dtype: DType) -> Reader:
-    if len(shape) != 1 or shape[0] > 64 or dtype.kind != "f":
+    if not _is_short_vector(shape, dtype):
         return lambda value: [read(value)]
 
     def read_short_vector(value: Raw) -> list[Array]:
-        # Summing in Python is several times quicker than any NumPy call on a short vector.
         usual = type(value) is np.ndarray and value.dtype is dtype and value.shape == shape
         return [value.copy() if usual and math.isfinite(sum(value.tolist())) else read(value)]
 

@@ -72,10 +72,14 @@ class Single(Stepper):
         """It may be one of several lanes, which all take a step in turn."""
         super().__init__(spaces_of(env), branching, lanes)
         self.env, self._of_lane = env, f" of environment {lane}" if lanes > 1 else ""
-        self._read = self.space.reader()
+        self._read = self._read_next = self.space.reader()
         self._method = mask_method(env)
         self._reset = with_full_reset(env).reset
         self.raw: Raw = None  # The observation as the environment gave it.
+
+    def step_into(self, places: list[Array]) -> None:
+        """From now on `step` fills these arrays, which are then `obs`, and makes no new ones."""
+        self._read_next = self.space.reader_into(places)
 
     def reset(self, seed: int | None = None) -> None:
         try:
@@ -90,7 +94,7 @@ class Single(Stepper):
             self.raw, reward, terminated, truncated, info = step_result(self.env.step(action))
             if not -MAX_REWARD <= reward <= MAX_REWARD:
                 raise EnvError(f"the reward{self._of_lane} is {reward}")
-            obs = self._read(self.raw)
+            obs = self._read_next(self.raw)
             if self._masked or MASK_KEY in info:
                 self.mask = self._read_mask(info, terminated or truncated)
         except Exception as error:

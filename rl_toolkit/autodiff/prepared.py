@@ -10,8 +10,9 @@ from numpy.typing import ArrayLike
 
 from rl_toolkit.autodiff.calls import Call
 from rl_toolkit.autodiff.jit import Jit
-from rl_toolkit.autodiff.tensor import Tensor, memory_of, tensor
-from rl_toolkit.autodiff.trees import T, Tree, leaves_of, map_leaves
+from rl_toolkit.autodiff.stateful import Stateful
+from rl_toolkit.autodiff.tensor import Tensor, tensor
+from rl_toolkit.autodiff.trees import Tree, leaves_of, map_leaves
 from rl_toolkit.autodiff.variable import Structure
 from rl_toolkit.devices import CPU, Device
 from rl_toolkit.program.ir import Array
@@ -45,11 +46,6 @@ def as_tensors(tree: Tree, device: Device) -> Tree:
     return map_leaves(lambda x: tensor(x, device=device) if isinstance(x, np.ndarray) else x, tree)
 
 
-def as_arrays(tree: T) -> T:
-    """The memory behind the tensors that a call on the processor has just given."""
-    return map_leaves(lambda x: memory_of(x) if isinstance(x, Tensor) else x, tree)
-
-
 def call(function: Callable[..., Tree], owner: Owner, *arguments: object) -> Tree:
     """`function(owner, *arguments)`, with tensors in place of arrays."""
     jit, threads, device = owner.__execution__()
@@ -61,14 +57,14 @@ def call(function: Callable[..., Tree], owner: Owner, *arguments: object) -> Tre
 class Prepared:
     """The same call, to be run many times by one thread with the least Python in between.
 
-    The arrays among `arguments` give the first values, and fix the shapes and dtypes. The owner is
-    held weakly, so that it can keep its own calls and still be freed at once.
+    The arrays among `arguments` give the first values, and fix the shapes and dtypes. The owner and
+    any other holders of state are held weakly, so they can keep calls and still be freed at once.
     """
 
     def __init__(self, function: Callable[..., Tree], owner: Owner, *arguments: object) -> None:
         self._function, self._owner = function, weakref.ref(owner)
-        self._arguments = map_leaves(_copied, arguments)
-        self._staged = _arrays(self._arguments)
+        self._kept = map_leaves(_kept, arguments)
+        self._staged = _arrays(self._kept)
         self._call: Call | None = None
         self._guarded: Call | None = None  # The call, if it rests on more than the epoch.
         self._epoch: object = None
@@ -113,10 +109,10 @@ class Prepared:
         owner, epoch = self._living_owner(), Structure.epoch
         jit, threads, _ = owner.__execution__()
         if jit:
-            self._call = _compiled(self._function, threads).call_for(owner, *self._arguments)
+            self._call = _compiled(self._function, threads).call_for(owner, *self._arguments())
             places = self._call.runner.arguments
         else:
-            self._call, places = None, _arrays(self._arguments)
+            self._call, places = None, _arrays(self._kept)
         for place, value in zip(places, self._staged, strict=True):
             place[...] = value
         self._staged, self._epoch = places, epoch
@@ -124,9 +120,12 @@ class Prepared:
         return self._call
 
     def _run_eagerly(self) -> list[Array]:
-        results = call(self._function, self._living_owner(), *self._arguments)
+        results = call(self._function, self._living_owner(), *self._arguments())
         self._eager_results = [x.numpy() for x in leaves_of(results) if isinstance(x, Tensor)]
         return self._eager_results
+
+    def _arguments(self) -> tuple[object, ...]:
+        return map_leaves(lambda x: x() if isinstance(x, weakref.ref) else x, self._kept)
 
     def _living_owner(self) -> Owner:
         owner = self._owner()
@@ -134,7 +133,9 @@ class Prepared:
         return owner
 
 
-def _copied(leaf: object) -> object:
+def _kept(leaf: object) -> object:
+    if isinstance(leaf, Stateful):
+        return weakref.ref(leaf)
     return leaf.copy() if isinstance(leaf, np.ndarray) else leaf
 
 

@@ -26,10 +26,11 @@ class Routine:
 
     def __init__(self, steps: Steps) -> None:
         self._loops: list[_DeviceLoop] = []
-        self._rows = flow.laid_out(self._with_device_loops(steps))
-        assert len(self._rows) < 64, "Each row's mark is one bit of a word."
-        visits = not all(isinstance(row.leaf, Prepared) for row in self._rows)
-        self._itinerary = Itinerary(self._rows, brief_visits=visits)
+        rows = flow.laid_out(self._with_device_loops(steps))
+        assert len(rows) < 64, "Each row's mark is one bit of a word."
+        self._rows = [(x.leaf, isinstance(x.leaf, Prepared), x.yes, x.no, x.loops) for x in rows]
+        visits = not all(isinstance(row.leaf, Prepared) for row in rows)
+        self._itinerary = Itinerary(rows, brief_visits=visits)
         self._calls: dict[int, Call] = {}
         self._guards: list[Guard] = []
         self._epoch: object = None
@@ -62,10 +63,10 @@ class Routine:
                 self._count_writes()
             if at == end:
                 return True
-            work, yes, no, loops = rows[at]
+            work, is_call, yes, no, loops = rows[at]
             if loops and head[FUEL_LEFT] < 0:
                 return False
-            answer = self._run_call(at, work) if isinstance(work, Prepared) else work()
+            answer = self._run_call(at, work) if is_call else work()
             at = yes if yes == no or answer else no
 
     def _run_call(self, at: int, work: Prepared) -> object:

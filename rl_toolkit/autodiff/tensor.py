@@ -147,6 +147,13 @@ def as_tensor(value: ArrayLike, device: Device = CPU) -> Tensor:
     return value if isinstance(value, Tensor) else tensor(value, device=device)
 
 
+def as_number(x: Tensor) -> Tensor:
+    """A scalar that takes the other operand's dtype, as a Python number does."""
+    number = x.detach()
+    number._weak = True
+    return number
+
+
 def arange(n: int, device: Device = CPU) -> Tensor:
     return bind(shaping.iota, (), (n,), device)
 

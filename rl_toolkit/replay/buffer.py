@@ -10,11 +10,12 @@ from rl_toolkit.errors import InputError
 from rl_toolkit.program.ir import INT64
 from rl_toolkit.replay import checking
 from rl_toolkit.replay.batch import Batch
+from rl_toolkit.replay.intake import Intake, VectorIntake
 from rl_toolkit.replay.priorities import Priorities
-from rl_toolkit.replay.samplers import Sampler, open_table, sample
+from rl_toolkit.replay.samplers import Sampler, open_table
 from rl_toolkit.replay.table import RowFormat
 from rl_toolkit.replay.transition import Transition
-from rl_toolkit.replay.writers import RewardRule, Writer
+from rl_toolkit.replay.writers import LaneWriter, RewardRule, Writer
 from rl_toolkit.settings import number
 
 
@@ -47,9 +48,11 @@ class ReplayBuffer:
             eps=number("priority_eps", priority_eps, float, 0),
         )
         self._priorities = priorities if prioritized else None
-        self._stream = RandomStream(seed)
-        self._sampler: Sampler | None = None  # These two wait for the first transition's shapes.
+        self._stream, self._may_sample = RandomStream(seed), False
+        self._sampler: Sampler | None = None  # These wait for the first transition's shapes.
         self._writer: Writer | None = None
+        self._intake: Intake | None = None
+        self._vectors: VectorIntake | None = None
 
     def __len__(self) -> int:
         return len(self._sampler.table.held) if self._sampler else 0
@@ -81,46 +84,62 @@ class ReplayBuffer:
         next_mask: ArrayLike | None = None,
     ) -> None:
         """Copy one transition in. It continues the last one if it starts where that ended."""
-        if next_mask is None and mask is not None:
-            raise InputError("`mask` needs `next_mask` too, which the bootstrap target uses.")
+        quick, over, cut = self._vectors, bool(terminated), bool(truncated)
+        unmasked = mask is None and next_mask is None
+        if quick and unmasked and quick.adds(obs, action, reward, next_obs, over, cut):
+            return
         legal = next_legal = None
         if next_mask is not None:
             next_legal = np.asarray(next_mask, bool)
             legal = np.ones_like(next_legal) if mask is None else np.asarray(mask, bool)
-        outline, before = checking.in_parts(obs)
-        next_outline, after = checking.in_parts(next_obs)
-        action, ends = np.asarray(action), (bool(terminated), bool(truncated))
-        checking.require_finite(
-            obs=before, next_obs=after, reward=[np.asarray(reward)], action=[action]
-        )
-        step = Transition(before, action, reward, after, *ends, legal, next_legal)
-        form = (
-            self._writer.table.form
-            if self._writer
-            else RowFormat.like(outline, before, action, legal)
-        )
-        checking.require_same("structure", (outline, next_outline), (form.outline, form.outline))
-        checking.conform(step, form)
-        writer = self._writer or self._open(form, step)
+        elif mask is not None:
+            raise InputError("`mask` needs `next_mask` too, which the bootstrap target uses.")
+        step = Transition(obs, action, reward, next_obs, over, cut, legal, next_legal)
+        writer = self._writer
+        if not (writer and self._intake and self._intake.takes_as_it_is(step)):
+            writer = self._checked(step)
         if not writer.ended_in(step.obs):
             writer.cut()
         writer.write(step)
 
+    def _checked(self, step: Transition) -> Writer:
+        """Make the step as the table stores it, or say what is wrong."""
+        outline, step.obs = checking.in_parts(step.obs)
+        next_outline, step.next_obs = checking.in_parts(step.next_obs)
+        step.action = np.asarray(step.action)
+        checking.require_finite(
+            obs=step.obs,
+            next_obs=step.next_obs,
+            reward=[np.asarray(step.reward)],
+            action=[step.action],
+        )
+        form = (
+            self._sampler.table.form
+            if self._sampler
+            else RowFormat.like(outline, step.obs, step.action, step.mask)
+        )
+        checking.require_same("structure", (outline, next_outline), (form.outline, form.outline))
+        checking.conform(step, form)
+        return self._writer or self._open(form, step)
+
     def _open(self, form: RowFormat, first: Transition) -> Writer:
         stack = self._stack or max(map(checking.evident_stack, first.obs, first.next_obs))
         self._sampler = open_table(form, self.capacity, stack, self._stream, self._priorities)
-        self._writer = Writer(self._sampler.table, RewardRule())
+        lane = LaneWriter(self._sampler.table, RewardRule(), 1)
+        self._writer, self._intake = Writer(lane, 0), Intake(form)
+        self._vectors = VectorIntake(lane) if VectorIntake.suits(form) else None
         return self._writer
 
     def sample(self, batch_size: int, *, beta: float = 1.0) -> Batch:
         """Draw with replacement. `beta` is the exponent of prioritized replay's weights."""
-        size, beta = (
-            number("batch_size", batch_size, int, 1, 2**24),
-            number("beta", beta, float, 0, 1),
-        )
-        if not (self._sampler and len(self)):
+        if not (type(batch_size) is int and 0 < batch_size <= 2**24):
+            batch_size = number("batch_size", batch_size, int, 1, 2**24)
+        if not (type(beta) is float and 0 <= beta <= 1):
+            beta = number("beta", beta, float, 0, 1)
+        self._may_sample = self._may_sample or len(self) > 0
+        if not (self._may_sample and self._sampler):
             raise InputError("The replay buffer is empty: `add` a transition before you sample.")
-        return sample(self._sampler, size, self.gamma, self._n_steps, beta)
+        return self._sampler.sample(batch_size, self.gamma, self._n_steps, beta)
 
     def update_priorities(self, index: ArrayLike, priorities: ArrayLike) -> None:
         """Set the priorities of sampled transitions, usually to `abs(result.td_error)`."""

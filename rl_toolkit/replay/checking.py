@@ -1,6 +1,7 @@
 """Checks a transition that a user adds, before any of it is stored."""
 
 import math
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -29,7 +30,7 @@ def _is_finite(x: Array) -> bool:
     )
 
 
-def require_finite(**fields: list[Array]) -> None:
+def require_finite(**fields: Sequence[Array]) -> None:
     for name, arrays in fields.items():
         for x in arrays:
             if not _is_finite(x):

@@ -1,17 +1,20 @@
 """Samplers choose the rows to learn from, in tensor operations that compile into the update."""
 
+import threading
 from abc import ABC, abstractmethod
-from dataclasses import replace
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from rl_toolkit.autodiff.functions import maximum, minimum, stack
 from rl_toolkit.autodiff.indexing import take_rows
-from rl_toolkit.autodiff.prepared import Execution, Prepared, as_arrays, call
+from rl_toolkit.autodiff.prepared import Execution, Prepared
 from rl_toolkit.autodiff.random import RandomStream
 from rl_toolkit.autodiff.routines import Routine, Steps
 from rl_toolkit.autodiff.stateful import Stateful, variables_in
 from rl_toolkit.autodiff.tensor import Tensor, arange, memory_of, where
+from rl_toolkit.autodiff.trees import Tree, unflatten
 from rl_toolkit.autodiff.variable import Variable
 from rl_toolkit.devices.flow import While
 from rl_toolkit.program.ir import FLOAT32, FLOAT64, INT64
@@ -20,10 +23,27 @@ from rl_toolkit.replay.priorities import FILL_WIDTH, Priorities, SumTree
 from rl_toolkit.replay.table import OLDEST, TOTAL, Discounts, RowFormat, Table, discounts_for
 from rl_toolkit.storage.archive import Document
 
+_NO_COLUMNS = dict.fromkeys(Batch.__annotations__)
+
+
+@dataclass(slots=True)
+class _Drawing:
+    key: object
+    names: tuple[str, ...]
+    """Of the results, up to any observations in parts."""
+    call: Prepared
+
 
 class Sampler(Stateful, ABC):
+    _unlisted = frozenset({"_drawing", "_routine"})
+
     def __init__(self, table: Table, stream: RandomStream) -> None:
         self.table, self.stream = table, stream
+        self._drawing: _Drawing | None = None
+        self._routine: Routine | None = None
+
+    def __getstate__(self) -> dict[str, object]:
+        return vars(self) | dict.fromkeys(self._unlisted)
 
     def __execution__(self) -> Execution:
         return Execution(device=self.table.device)
@@ -31,6 +51,31 @@ class Sampler(Stateful, ABC):
     @abstractmethod
     def draw(self, size: int, discounts: Discounts, beta: Tensor | None) -> Batch:
         """With replacement. `beta` is the exponent of any importance weights."""
+
+    def sample(self, size: int, gamma: float, n_steps: int, beta: float) -> Batch:
+        """A batch of arrays, outside any compiled update."""
+        self.catch_up()
+        key = size, gamma, n_steps, threading.get_ident()
+        if not (drawing := self._drawing) or drawing.key != key:
+            numbers = np.array([gamma, *discounts_for(gamma, n_steps)])
+            names = *self._columns(n_steps), "obs", "next_obs"
+            call = Prepared(_draw, self, np.ones(()), numbers, size, names)
+            plain = names[:-2] if self.table.form.outline else names
+            drawing = self._drawing = _Drawing(key, plain, call)
+        results = drawing.call.run((beta,))
+        arrays = map(np.ndarray.copy if type(results[0]) is np.ndarray else np.array, results)
+        batch = object.__new__(Batch)  # Its own constructor would take as long as the draw.
+        vars(batch).update(_NO_COLUMNS)
+        vars(batch).update(zip(drawing.names, arrays, strict=False))
+        if (outline := self.table.form.outline) is not None:
+            vars(batch).update(obs=unflatten(outline, arrays), next_obs=unflatten(outline, arrays))
+        return batch
+
+    def _columns(self, n_steps: int) -> tuple[str, ...]:
+        """Those of its batches, but for the observations."""
+        masks = ("mask", "next_mask") if self.table.form.mask else ()
+        windows = ("steps", "gamma") if n_steps > 1 else ()
+        return "action", "reward", "terminated", "index", *masks, *windows
 
     def catching_up(self) -> Steps:
         """They take note of the rows that have come and gone, and must come before `draw`."""
@@ -61,15 +106,12 @@ class Uniform(Sampler):
 class Prioritized(Sampler):
     """Schaul et al., "Prioritized experience replay", 2016."""
 
-    _unlisted = frozenset({"_routine"})
-
     def __init__(self, table: Table, stream: RandomStream, priorities: Priorities) -> None:
         super().__init__(table, stream)
         self.tree = SumTree(table.capacity, *priorities)
         self._known = Variable(
             [0, 0], INT64
         )  # The table's cursors, as the tree last heard of them.
-        self._routine: Routine | None = None
 
     def draw(self, size: int, discounts: Discounts, beta: Tensor | None) -> Batch:
         strata = arange(size, self.table.device)
@@ -81,6 +123,9 @@ class Prioritized(Sampler):
 
     def catching_up(self) -> Steps:
         return [While(Prepared(Prioritized._is_behind, self), [Prepared(Prioritized._fill, self)])]
+
+    def _columns(self, n_steps: int) -> tuple[str, ...]:
+        return *super()._columns(n_steps), "weight"
 
     def catch_up(self) -> None:
         self._routine = self._routine or Routine(self.catching_up())
@@ -116,23 +161,11 @@ class Prioritized(Sampler):
         self.tree.load_state_dict(state["tree"])
         self._known.assign(self.table.cursors)
 
-    def __getstate__(self) -> dict[str, object]:
-        return vars(self) | {"_routine": None}
 
-
-def sample(sampler: Sampler, size: int, gamma: float, n_steps: int, beta: float = 1.0) -> Batch:
-    """A batch of arrays, outside any compiled update."""
-    sampler.catch_up()
-    # One array, since every further argument costs the call a microsecond or two.
-    numbers = np.array([beta, gamma, *discounts_for(gamma, n_steps)])
-    batch: Batch = as_arrays(call(_draw, sampler, size, numbers))
-    return batch
-
-
-def _draw(sampler: Sampler, size: int, numbers: Tensor) -> Batch:
-    beta, gamma, discounts = numbers[0], numbers[1], numbers[2:].astype(FLOAT32)
-    batch = sampler.draw(size, discounts, beta)
-    return batch if batch.steps is None else replace(batch, gamma=gamma.broadcast_to((size,)))
+def _draw(sampler: Sampler, beta: Tensor, numbers: Tensor, size: int, names: Sequence[str]) -> Tree:
+    batch = sampler.draw(size, numbers[1:].astype(FLOAT32), beta)
+    batch = replace(batch, gamma=numbers[0].broadcast_to((size,)))
+    return [getattr(batch, name) for name in names]
 
 
 def open_table(

@@ -135,8 +135,9 @@ class Table(Stateful):
         """What is written to `arrays` inside then holds on the table's device, or on a new one."""
         self.fetch()
         yield
-        for variable, memory in self._memory.items():
-            lodge(variable, memory, device or variable.device)
+        if device or self.device is not CPU:
+            for variable, memory in self._memory.items():
+                lodge(variable, memory, device or variable.device)
 
     def to(self, device: str) -> Self:
         if device != self.device:

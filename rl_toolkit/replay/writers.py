@@ -30,13 +30,13 @@ class RewardRule(NamedTuple):
 
 
 class Writer:
-    """Stores the steps of one lane. Each continues the one before, until an episode ends."""
+    """Stores the steps of one lane in Python. Each continues the last, until an episode ends."""
 
-    def __init__(self, table: Table, rewards: RewardRule, latest: Array | None = None) -> None:
-        self.table, self.rewards = table, rewards
-        self.latest = np.full(1, -1) if latest is None else latest
-        """The number of the open episode's last transition, or -1."""
-        self._scale, self._clip = rewards
+    def __init__(self, lanes: "LaneWriter", lane: int) -> None:
+        self._lanes, self._lane = lanes, lane
+        self.table = table = lanes.table
+        self.latest = memory_of(lanes.latest)[lane : lane + 1]
+        self._scale, self._clip = lanes.rewards
         self._arrays = arrays = table.arrays
         self._cursors, self._capacity = table.counts, table.capacity
         self._stores, self._frame_stores = list(enumerate(table.stores)), table.frame_stores
@@ -47,7 +47,7 @@ class Writer:
         self._explored: Any = arrays["explored"].data if table.form.cuts else None
 
     def __reduce__(self) -> tuple[object, ...]:
-        return Writer, (self.table, self.rewards, self.latest)
+        return Writer, (self._lanes, self._lane)
 
     def write(self, step: Transition, explored: bool = False) -> None:
         latest, rewards, terminals, before, after = self._views
@@ -99,11 +99,12 @@ class Writer:
 
 
 class LaneWriter(Stateful):
-    """Stores a step of every lane, in tensor operations. A table with frames needs `one_by_one`."""
+    """Stores a step of every lane, in tensor operations. A table with frames needs `Writer`."""
 
     def __init__(self, table: Table, rewards: RewardRule, lanes: int) -> None:
         self.table, self.rewards = table, rewards
         self.latest = Variable(np.full(lanes, -1), INT64)
+        """The number of each open episode's last transition, or -1."""
 
     def write(self, steps: Transition, real: Tensor, explored: Tensor) -> None:
         """Lanes that are not `real` made no step."""
@@ -134,11 +135,6 @@ class LaneWriter(Stateful):
         ended = steps.terminated | steps.truncated
         self.latest.assign(where(real, where(ended, -1, numbers), previous))
         table.cursors.assign(stack([oldest, total]))
-
-    def one_by_one(self) -> list[Writer]:
-        """A writer for each lane, which shares this one's state."""
-        latest = memory_of(self.latest)
-        return [Writer(self.table, self.rewards, latest[i : i + 1]) for i in range(len(latest))]
 
     def cut(self) -> None:
         self.latest.assign(np.full(len(self.latest), -1))

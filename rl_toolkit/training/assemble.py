@@ -127,7 +127,7 @@ def assemble(
         explorer=explorer,
         source=source,
         writer=LaneWriter(table, rewards, now.lanes),
-        users_writer=Writer(table, rewards),
+        users_writer=Writer(LaneWriter(table, rewards, 1), 0),
         sampler=sampler,
         learner=learner,
         selector=selector,

@@ -5,7 +5,7 @@ from dataclasses import replace
 from rl_toolkit.autodiff.prepared import Prepared
 from rl_toolkit.autodiff.routines import Work
 from rl_toolkit.autodiff.tensor import Tensor, memory_of
-from rl_toolkit.replay.writers import LaneWriter
+from rl_toolkit.replay.writers import LaneWriter, Writer
 from rl_toolkit.training.present import Present
 
 
@@ -13,7 +13,8 @@ def storing(now: Present, writer: LaneWriter) -> Work:
     """It then moves on, and gives whether any episode has ended."""
     if not writer.table.frame_stores:
         return Prepared(_store, now, writer)
-    writers, steps, move_on = writer.one_by_one(), now.in_memory(), Prepared(Present.move_on, now)
+    writers = [Writer(writer, lane) for lane in range(now.lanes)]
+    steps, move_on = now.in_memory(), Prepared(Present.move_on, now)
     real, explored = memory_of(now.real), memory_of(now.explored)
 
     def store_frames() -> bool:

@@ -249,6 +249,6 @@ def test_reductions_across_a_stack(device):
 def test_large_arguments_in_any_layout_are_read_and_left_alone():
     x = np.arange(300.0 * 400).reshape(300, 400)
     scaled = rl.jit(lambda x, factor: x * factor)
-    for given in x, x.T.copy().T, x[::-1], np.broadcast_to(x[0], x.shape):
-        np.testing.assert_array_equal(scaled(given, 2.0).numpy(), given * 2)
+    for y in x, x.T.copy().T, x[::-1], np.broadcast_to(x[0], x.shape):
+        np.testing.assert_array_equal(scaled(y, 2.0).numpy(), y * 2)
     assert x[-1, -1] == x.size - 1

@@ -123,7 +123,10 @@ class NativeRunner(Runner):
         if not self._has_large:
             return super().__call__(arrays)
         own = self._table.copy()
-        held = [np.require(x, to.dtype, "CA") for x, to in zip(arrays, self.arguments, strict=True)]
+        held = [
+            np.require(x, to.dtype, ("C", "A"))
+            for x, to in zip(arrays, self.arguments, strict=True)
+        ]
         self._table[1 : 1 + len(held)] = [x.ctypes.data for x in held]
         try:
             self.run()

@@ -124,7 +124,7 @@ def _tiled(schedule: Schedule, a: View, b: View) -> View:
         columns=Axis(b.shape[-1], (0, 1, 1)),
         depth=(Axis(a.shape[-1], (a.strides[-1], b.strides[-2], 0)),),
         # Where all of b stays in cache, c is written in the order that it lies in memory.
-        by_rows=b.shape[-1] > 512 and math.prod(b.shape[-2:]) <= 1 << 17,
+        by_rows=math.prod(b.shape[-2:]) <= 1 << 17,
     )
     schedule.launch(kernel, [a, b, c])
     return c

@@ -36,8 +36,6 @@ class InTurnSource(GymnasiumSource):
         if len({x.mask is None for x in steppers}) > 1:
             raise EnvError("Only some of the environments give an action mask. Give one in all.")
         super().__init__(env, steppers[-1], seed)
-        for lane, stepper in enumerate(steppers):
-            self._show(stepper, lane)
         self._can_retry = can_retry and len(members) == 1
         self._failed_at: int | None = None  # The count at which the environment's `step` raised.
 
@@ -46,21 +44,19 @@ class InTurnSource(GymnasiumSource):
         numbers = arrays.action if actions.shape else arrays.action.data
         outcome = arrays.reward.data, arrays.terminated.data, arrays.truncated.data
         self._views = actions.own, numbers, *outcome
-        self._lanes = [
-            (lane, stepper, [(i, part[lane, ...]) for i, part in enumerate(arrays.next_obs)])
-            for lane, stepper in enumerate(steppers)
-        ]
+        self._lanes = list(enumerate(steppers))
+        for lane, stepper in self._lanes:
+            stepper.step_into([part[lane, ...] for part in arrays.next_obs])
+            self._show(stepper, lane)
 
     def take_step(self) -> None:
         actions, numbers, reward, terminated, truncated = self._views
         self.disturbed, ended = True, False
         try:
-            for lane, stepper, places in self._lanes:
+            for lane, stepper in self._lanes:
                 reward[lane], over, cut = stepper.step(actions[numbers[lane]])
                 terminated[lane], truncated[lane] = over, cut
                 ended = ended or over or cut
-                for i, place in places:
-                    place[...] = stepper.obs[i]
                 if stepper.mask is not None:
                     self._arrays.next_mask[lane] = stepper.mask
         except BaseException:
@@ -70,7 +66,7 @@ class InTurnSource(GymnasiumSource):
 
     def advance(self) -> None:
         *_, terminated, truncated = self._views
-        for lane, stepper in enumerate(self._steppers):
+        for lane, stepper in self._lanes:
             if terminated[lane] or truncated[lane]:
                 self._close_episode(lane)
                 stepper.reset()
@@ -81,7 +77,7 @@ class InTurnSource(GymnasiumSource):
         return self._steppers[lane].info()
 
     def _reset(self, seed: int) -> None:
-        for lane, stepper in enumerate(self._steppers):
+        for lane, stepper in self._lanes:
             stepper.count = self.now.step
             stepper.reset(seed + lane)
             self._show(stepper, lane)
