@@ -48,7 +48,9 @@ class Identity:
         return self._id
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Identity) and self._id == other._id and self.get() is other.get()
+        # Two objects may have had one id in turn, and keys must not become equal once both die.
+        held = self.get()
+        return self is other or (isinstance(other, Identity) and held is other.get() is not None)
 
 
 class Dependencies:

@@ -310,3 +310,11 @@ def test_operators_and_constructors_are_followed():
     assert compiled(X).tolist() == [2, 4]
     second = 3.0
     assert compiled(X).tolist() == [6, 12]
+
+
+def test_traces_for_objects_that_have_died_leave_the_cache_in_turn():
+    class Settings:
+        factor = 2
+
+    scaled = rl.jit(lambda x, settings: x * settings.factor)
+    assert {scaled(np.ones(()), Settings()).item() for _ in range(200)} == {2}
