@@ -50,6 +50,10 @@ def test_the_logger_gets_settings_and_every_row(capsys):
     assert (rows[-1]["step"], all(0 < row["pole_angle"] < 0.21 for row in rows)) == (5000, True)
 
 
+def test_the_inventory_task_is_learned(capsys):
+    assert example("inventory.py", capsys) >= 500
+
+
 def test_a_loop_of_ones_own(capsys):
     assert example("own_loop.py", capsys) >= 475
 

@@ -11,10 +11,11 @@ from rl_toolkit.autodiff.prepared import Execution, Prepared
 from rl_toolkit.autodiff.stateful import Stateful
 from rl_toolkit.autodiff.tensor import Tensor, where
 from rl_toolkit.autodiff.variable import Variable
-from rl_toolkit.envs.actions import sizes_of
+from rl_toolkit.envs.actions import actions_of, sizes_of
 from rl_toolkit.envs.kinds import Info, Raw, TensorRules
 from rl_toolkit.envs.spaces import MASK_KEY
-from rl_toolkit.envs.tensors.conforming import is_within
+from rl_toolkit.envs.tensors.conforming import harmless_actions, is_within
+from rl_toolkit.envs.tensors.purity import require_pure
 from rl_toolkit.envs.tensors.simulation import Simulation, State, by_lane
 from rl_toolkit.errors import InputError, TraceError, brief
 from rl_toolkit.program.ir import BOOL, INT64, Array
@@ -54,7 +55,8 @@ class _Lanes(Stateful):
         ensure(valid | ~real, InputError, f"An action is not in {space}.")
         if self.autoreset:
             simulation.restart(self.ended)
-            action = by_lane(valid, action, action * 0 + np.reshape(space.starts or 0, -1)[0])
+            _, mask = simulation.look(simulation.state)
+            action = by_lane(real, action, harmless_actions(mask, actions_of(space, None), ~real))
         state, reward, terminated, truncated = simulation.outcome(action, real)
         simulation.enter(state, simulation.elapsed + 1, real)
         terminated, truncated = terminated & real, truncated & real
@@ -70,6 +72,7 @@ class CompiledLanes:
         simulation = Simulation(env, lanes, limit)
         self._lanes = _Lanes(simulation, autoreset)
         self._outline = trees.flatten(self._lanes.sight(simulation.state), [])
+        require_pure(env)
         self._shape = (lanes, *simulation.spaces.actions.shape)
         self._prepare()
 

@@ -1,13 +1,14 @@
 """Checks what a tensor environment gives: shapes and dtypes once, and values in compiled code."""
 
+import itertools
 from collections.abc import Sequence
 
 import numpy as np
 
 from rl_toolkit.autodiff import trees
-from rl_toolkit.autodiff.functions import concatenate, flatten
+from rl_toolkit.autodiff.functions import concatenate, flatten, stack
 from rl_toolkit.autodiff.indexing import ensure, take_rows
-from rl_toolkit.autodiff.tensor import Tensor, as_tensor, at_home, tensor
+from rl_toolkit.autodiff.tensor import Tensor, as_tensor, at_home, full, tensor
 from rl_toolkit.autodiff.trees import Outline, Tree
 from rl_toolkit.envs.actions import Actions, Branched, Joint
 from rl_toolkit.envs.spaces import Space
@@ -144,3 +145,14 @@ def legal(mask: Tree, actions: Actions, goes_on: Tensor | bool) -> Tensor:
             columns = columns & columns[:, first : first + size].any(1, keepdims=True)
     _require(columns.any(1), goes_on, "The action mask allows no action, but the episode goes on")
     return columns
+
+
+def harmless_actions(mask: Tree, actions: Actions, counted: Tensor) -> Tensor:
+    """The first legal action of each lane."""
+    lanes = len(counted)
+    columns = (
+        full((lanes, actions.n), True, BOOL) if mask is None else legal(mask, actions, counted)
+    )
+    ends = np.cumsum(actions.branches).tolist()
+    firsts = [columns[:, a:b].argmax(1) + a for a, b in itertools.pairwise([0, *ends])]
+    return take_rows(tensor(actions.table), stack(firsts, 1)).reshape(lanes, *actions.space.shape)

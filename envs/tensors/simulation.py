@@ -13,6 +13,7 @@ from rl_toolkit.autodiff.stateful import Stateful
 from rl_toolkit.autodiff.tensor import Tensor, where
 from rl_toolkit.autodiff.trees import Tree
 from rl_toolkit.autodiff.variable import Variable
+from rl_toolkit.devices import CPU
 from rl_toolkit.envs.actions import spaces_of
 from rl_toolkit.envs.kinds import TensorRules
 from rl_toolkit.envs.spaces import MASK_KEY
@@ -46,7 +47,11 @@ class Simulation(Stateful):
         # As methods, so that a compiled call follows whatever attributes their code reads.
         self._start, self._step, self._observe = env.start, env.step, env.observe
         self._action_mask, self._info = env.action_mask, env.info
-        self.random, self.elapsed = LaneStreams(lanes), Variable(np.zeros(lanes), INT64)
+        self.settings = tuple(x for x in vars(env).values() if isinstance(x, Variable | Stateful))
+        """The environment's own state, which is moved and saved with its lanes."""
+        self.random, self._starts = LaneStreams(lanes), LaneStreams(lanes)
+        self.elapsed = Variable(np.zeros(lanes), INT64)
+        self.to(CPU)
         self._outline, first = self._started()
         self.state = tuple(map(Variable, first))
 
@@ -58,10 +63,12 @@ class Simulation(Stateful):
 
     def _started(self) -> tuple[trees.Outline, list[Tensor]]:
         with self._users_code():
-            return conforming.leaves("`start`", self._start(self.lanes, self.random), self.lanes)
+            return conforming.leaves("`start`", self._start(self.lanes, self._starts), self.lanes)
 
     def seed(self, keys: Sequence[int]) -> None:
+        """Starts draw apart from steps, so that other lanes' resets leave an episode alone."""
         self.random.assign([*keys, 0])
+        self._starts.assign([*keys, 2**62])
 
     def restart(self, lanes: Tensor | None = None) -> None:
         """Begin new episodes in those lanes, or in all."""

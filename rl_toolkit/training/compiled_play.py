@@ -10,7 +10,7 @@ from rl_toolkit.agents.branches import branches_of
 from rl_toolkit.agents.parts import AgentParts, actions_for
 from rl_toolkit.autodiff import trees
 from rl_toolkit.autodiff.indexing import take_rows
-from rl_toolkit.autodiff.prepared import Execution, Prepared, call
+from rl_toolkit.autodiff.prepared import Execution, Prepared
 from rl_toolkit.autodiff.routines import Routine
 from rl_toolkit.autodiff.stateful import Stateful
 from rl_toolkit.autodiff.tensor import Tensor, where
@@ -52,7 +52,7 @@ class CompiledPlay(Stateful):
         padded = [*seeds, *[seeds[0]] * (LANES - len(seeds))]
         self._simulation.seed([key_from(np.random.default_rng(seed)) for seed in padded])
         generators = [generator_for(seed) for seed in padded if self._epsilon]
-        call(CompiledPlay._begin, self)
+        self._begin()
         steps = [Prepared(CompiledPlay._step, self)]
         routine = Routine([While(Prepared(CompiledPlay._goes_on, self), steps)])
         while self._playing.numpy().any():

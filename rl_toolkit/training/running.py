@@ -42,7 +42,7 @@ from rl_toolkit.training.footprint import footprint
 from rl_toolkit.training.playing import Match
 from rl_toolkit.training.requests import Request, resolve
 from rl_toolkit.training.seeds import REPORT, derive_seeds
-from rl_toolkit.training.trainer import Trainer, evidence_of, log_findings, save_now
+from rl_toolkit.training.trainer import Trainer, log_findings, save_now, unscored_evidence
 
 PAUSED_SCORING_SECONDS = 5.0
 _RANDOM_EPISODES = 30
@@ -164,7 +164,7 @@ def perform(request: Request, options: Options) -> RunResult:
         score = {"mean_return": result.evaluation.mean, "episodes": episodes}
         more = {"info": infos.means(result.evaluation.infos, keys), "recipe": recipe.to_dict()}
         write_score(trainer.out, score | more | {"returns": returns, "random_returns": random})
-    evidence = replace(evidence_of(trainer), score=returns, random_score=random)
+    evidence = replace(unscored_evidence(trainer), score=returns, random_score=random)
     return replace(result, findings=findings_in(evidence))
 
 

@@ -115,6 +115,9 @@ class Stretch:
                 if self._signals:
                     return self._loop.run()
             return True
+        except Exception as error:
+            self._parts.source.recover(error)
+            raise
         finally:
             self._count_episodes()
 

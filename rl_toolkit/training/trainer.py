@@ -276,14 +276,18 @@ def save_now(trainer: Trainer) -> None:
             keeper.save()
 
 
-def evidence_of(trainer: Trainer) -> Evidence:
-    evidence = Evidence(
+def unscored_evidence(trainer: Trainer) -> Evidence:
+    return Evidence(
         agent=trainer.agent.config,
         training=trainer.config,
         built_in_network=trainer.agent.spec.network != "model",
         history=trainer.history,
         vitals=trainer._parts.vitals.state(),  # noqa: SLF001
     )
+
+
+def evidence_of(trainer: Trainer) -> Evidence:
+    evidence = unscored_evidence(trainer)
     return with_score(evidence, trainer.out) if trainer.out else evidence
 
 

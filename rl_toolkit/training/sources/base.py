@@ -63,6 +63,9 @@ class Source(ABC):
         """Go on after an evaluation has had its turn on what this steps."""
         self.restart()
 
+    def recover(self, error: BaseException) -> None:  # noqa: B027
+        """The loop has raised this. Be `disturbed` if need be, and say when it happened."""
+
     def follow(self, device: Device) -> None:  # noqa: B027
         """Move to the agent's device, if it `is_compiled`."""
 

@@ -18,8 +18,9 @@ from rl_toolkit.envs.attributes import attributes, set_attributes
 from rl_toolkit.envs.kinds import Info
 from rl_toolkit.envs.tensors import conforming
 from rl_toolkit.envs.tensors.adapters import Rules
+from rl_toolkit.envs.tensors.purity import require_pure
 from rl_toolkit.envs.tensors.simulation import Simulation, by_lane, key_from
-from rl_toolkit.errors import InputError
+from rl_toolkit.errors import EnvError, InputError
 from rl_toolkit.program.ir import INT64
 from rl_toolkit.storage.archive import Document
 from rl_toolkit.training.draws import reach_of
@@ -97,10 +98,8 @@ class _World(Stateful):
         for place, value in zip(places, [reward, terminated, truncated, *parts], strict=True):
             place.assign(value)
 
-    def note_episodes(self) -> None:
+    def advance(self) -> None:
         call(_EpisodeLog.add, self.log, self.now.ended(), self._record())
-
-    def restart_ended(self) -> None:
         self.restart(self.now.ended())
 
     def restart(self, lanes: Tensor) -> None:
@@ -127,6 +126,7 @@ class TensorSource(Source):
         self._env, self._world = rules.env, _World(agent, simulation, now)
         self._seed = seed
         self._begin(seed)
+        require_pure(rules.env)
 
     def _begin(self, seed: int) -> None:
         seeds = range(seed, seed + self.now.lanes)
@@ -138,7 +138,7 @@ class TensorSource(Source):
         return [Prepared(_World.step, self._world)]
 
     def advancing(self) -> Steps:
-        return [Prepared(x, self._world) for x in (_World.note_episodes, _World.restart_ended)]
+        return [Prepared(_World.advance, self._world)]
 
     def take_episodes(self) -> list[tuple[int, Episode]]:
         return self._world.log.take()
@@ -148,6 +148,12 @@ class TensorSource(Source):
 
     def restart(self) -> None:
         self._begin(derive_seeds(1, self._seed, self.now.step)[0])
+
+    def recover(self, error: BaseException) -> None:
+        now = self.now
+        self.disturbed |= bool((now.ended() & (now.lengths > 0)).any())  # A start has failed.
+        if isinstance(error, EnvError):
+            error.args = (f"At step {now.step + now.lanes}: {error}",)
 
     def follow(self, device: Device) -> None:
         self._world.to(device)
