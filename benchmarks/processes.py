@@ -3,7 +3,6 @@
 Needs Linux, and: pip install stable-baselines3 ".[atari]"
 """
 
-import json
 import statistics
 import subprocess
 import sys
@@ -19,6 +18,7 @@ import rl_toolkit as rl
 from rl_toolkit.runs.checkpoints import Checkpoints
 
 COMMAND = [sys.executable, "-m", "rl_toolkit"]
+TENSOR = "rl_toolkit/CartPole-v1"
 PRELUDE = """
 import gc, time, psutil, numpy as np, rl_toolkit as rl
 from rl_toolkit.agents import DQNAgent, DQNConfig
@@ -55,40 +55,42 @@ def measured(script):
 def start():
     seconds = alternate(help=lambda: bool(output(*COMMAND, "--help")))["help"]
     report("--help, seconds", seconds, 0.3, at_most=True)
-    first, megabytes = measured(
-        "t = trainer('CartPole-v1', learning_starts=0, "
-        "target_update_interval=8)\nprint(timed(lambda: t.run(1000))); t.run(100_000); "
-        "print(peak())"
-    )
-    report("first 1,000 steps with all compiling, seconds", first, 2, at_most=True)
-    report("peak memory on CartPole, MB", megabytes, 200, at_most=True)
+    for env in "CartPole-v1", TENSOR:
+        first, megabytes = measured(
+            f"t = trainer('{env}', learning_starts=0, target_update_interval=8)\n"
+            "print(timed(lambda: t.run(1000))); t.run(100_000); print(peak())"
+        )
+        report(f"first 1,000 steps of {env} with all compiling, seconds", first, 2, at_most=True)
+        report(f"peak memory on {env}, MB", megabytes, 135, at_most=True)
 
 
 def solved():
-    times, scores, peers = [], [], []
+    """Each of ours is scored on Gymnasium's CartPole, after its process has ended."""
+    times, scores, peers = {TENSOR: [], "CartPole-v1": []}, [], []
     for seed in range(10):
         if seed % 3 == 2:
             peers.append(output(sys.executable, "-c", ZOO)[1])
-        with tempfile.TemporaryDirectory() as out:
-            text, seconds = output(
-                *COMMAND, "train", "CartPole-v1", "--seed", str(seed), "--out", out, "--json"
-            )
-        times.append(seconds)
-        scores.append(json.loads(text)["mean_return"])
-    ours, peer = statistics.median(times), statistics.median(peers)
-    report("seeds that solve CartPole", sum(score >= 475 for score in scores), 9)
-    report("time to solved, SB3 over ours", peer / ours, 20, f"ours {ours:.1f} s, SB3 {peer:.0f} s")
+        for env, seconds in times.items():
+            with tempfile.TemporaryDirectory() as out:
+                seconds.append(output(*COMMAND, "train", env, "--seed", str(seed), "--out", out)[1])
+                scores.append(rl.evaluate(rl.load(out), "CartPole-v1", seed=1).mean)
+    report("runs of 20 that solve CartPole", sum(score >= 475 for score in scores), 18)
+    for (env, seconds), target in zip(times.items(), (60, 20), strict=True):
+        ours, peer = statistics.median(seconds), statistics.median(peers)
+        detail = f"ours {ours:.2f} s, SB3 {peer:.0f} s"
+        report(f"time to a solved {env}, SB3 over ours", peer / ours, target, detail)
 
 
 def scaling():
-    script = (
-        "t = trainer('CartPole-v1', buffer_size=10_000); t.run(20_000)\n"
-        "print(timed(lambda: t.run(50_000)), megabytes(), timed(lambda: t.run(500_000)), "
-        "megabytes())"
-    )
-    short, before, long, after = np.transpose([measured(script) for _ in range(5)])
-    report("time for ten times the steps", np.median(long / short), 11, at_most=True)
-    report("growth over 125,000 updates, MB", max(after - before), 2, at_most=True)
+    for env in "CartPole-v1", TENSOR:
+        script = (
+            f"t = trainer('{env}', buffer_size=10_000); t.run(20_000)\n"
+            "print(timed(lambda: t.run(50_000)), megabytes(), timed(lambda: t.run(500_000)), "
+            "megabytes())"
+        )
+        short, before, long, after = np.transpose([measured(script) for _ in range(5)])
+        report(f"time for ten times the steps of {env}", np.median(long / short), 11, at_most=True)
+        report("growth over 125,000 updates, MB", max(after - before), 2, at_most=True)
     # The first compilations fill the bounded caches.
     before, after = measured(
         "f = rl.jit(lambda x: (x * 2).tanh().sum())\n"
