@@ -60,18 +60,28 @@ def host() -> Host:
     return Host(triple, llvm.get_host_cpu_name(), features.flatten(), machine)
 
 
+def _processor(target: Host) -> llvm.TargetMachine:
+    return llvm.Target.from_triple(target.triple).create_target_machine(
+        cpu=target.cpu, features=target.features, opt=2, jit=True
+    )
+
+
+_generator = functools.cache(_processor)
+"""One serves all modules, since it builds a megabyte of tables on first use."""
+
+
 def load(text: str, target: Host | None = None) -> tuple[object, int]:
     """The engine, with which the code dies, and the address of the module's `run`."""
-    triple, cpu, features, _ = target or host()
+    target = target or host()
     with _compiling:
-        # A context of its own, since LLVM frees constants and types only with their context.
-        module = llvm.parse_assembly(text, llvm.create_context())
-        module.triple = triple
+        # Contexts of their own, since LLVM frees constants and types only with their context.
+        module, empty = (llvm.parse_assembly(x, llvm.create_context()) for x in (text, ""))
+        module.triple = empty.triple = target.triple
+        module.data_layout = str(_generator(target).target_data)
         module.verify()
-        processor = llvm.Target.from_triple(triple).create_target_machine(
-            cpu=cpu, features=features, opt=2, jit=True
-        )
-        engine = llvm.create_mcjit_compiler(module, processor)
+        code = llvm.ObjectFileRef.from_data(_generator(target).emit_object(module))
+        engine = llvm.create_mcjit_compiler(empty, _processor(target))
+        engine.add_object_file(code)
         engine.finalize_object()
         return engine, engine.get_function_address("run")
 
