@@ -10,11 +10,10 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from rl_toolkit.devices.llvm.emit import Reg
+from rl_toolkit.devices.llvm.emit import INT32, Reg
 from rl_toolkit.program.elementwise import MIX_ROUNDS, MIX_STEP
 from rl_toolkit.program.ir import BOOL, FLOAT32, FLOAT64, INT64, DType
 
-_INT32: DType = np.dtype(np.int32)
 _UINT64: DType = np.dtype(np.uint64)
 _LN2_HIGH = 0.693359375  # Has few bits, so its product with an exponent is exact.
 _LN2_LOW = math.log(2) - _LN2_HIGH
@@ -40,14 +39,14 @@ def _exp(x: Reg) -> Reg:
     rest = x - twos * _LN2_HIGH - twos * _LN2_LOW
     near_one = _series(rest, [1 / math.factorial(n) for n in range(8)])
     # Two factors, because the whole exponent may lie just outside float32's range.
-    exponent = twos.cast(_INT32)
+    exponent = twos.cast(INT32)
     return near_one * _power_of_two(exponent >> 1) * _power_of_two(exponent - (exponent >> 1))
 
 
 def _log(x: Reg) -> Reg:
     if x.dtype != FLOAT32:
         return x.call("log")
-    bits = x.convert("bitcast", _INT32)
+    bits = x.convert("bitcast", INT32)
     exponent = (bits - int(np.float32(math.sqrt(0.5)).view(np.int32))) >> 23
     near_one = (bits - (exponent << 23)).convert("bitcast", FLOAT32)
     ratio = (near_one - 1) / (near_one + 1)
@@ -110,7 +109,7 @@ def _uniform(key: Reg, counter: Reg, dtype: DType) -> Reg:
     for shift, factor in MIX_ROUNDS:
         bits = (bits ^ (bits >> shift)) * factor
     digits = np.finfo(dtype).nmant + 1
-    whole = (bits >> (64 - digits)).cast(_INT32 if dtype == FLOAT32 else INT64)
+    whole = (bits >> (64 - digits)).cast(INT32 if dtype == FLOAT32 else INT64)
     return whole.cast(dtype) * 2.0**-digits
 
 

@@ -18,6 +18,7 @@ from rl_toolkit.devices.native.kernels import Axis, Machine
 from rl_toolkit.program.ir import BOOL, INT64, DType
 
 UINT8: DType = np.dtype(np.uint8)
+INT32: DType = np.dtype(np.int32)
 
 
 def type_name(dtype: DType, lanes: int = 1) -> str:
@@ -244,6 +245,9 @@ class Function:
         self._block = "entry"
         self._numbers = itertools.count()
 
+    def __len__(self) -> int:
+        return len(self._lines)
+
     def text(self, signature: str) -> str:
         return "\n".join([f"define {signature} #0 {{", *self._lines, "}"])
 
@@ -287,6 +291,19 @@ class Function:
         if not line.startswith("ret"):
             self.line(f"br label %{after}")
         self._start(after)
+
+    def first_status(self, calls: Sequence[str]) -> Reg:
+        """Make the calls until one gives other than 0, and give that."""
+        done, arrivals = self._label(), []
+        for text in calls:
+            status, following = self.value(text, INT32), self._label()
+            self.line(f"br {status.equals(0)}, label %{following}, label %{done}")
+            arrivals.append(f"[{status.name}, %{self._block}]")
+            self._start(following)
+        self.line(f"br label %{done}")
+        arrivals.append(f"[0, %{self._block}]")
+        self._start(done)
+        return self.value(f"phi i32 {', '.join(arrivals)}", INT32)
 
     @contextmanager
     def loop(self, count: int, carried: list[Reg]) -> Iterator[Reg | int]:

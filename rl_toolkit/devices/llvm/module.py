@@ -1,5 +1,6 @@
 """Writes a schedule as one LLVM module, whose entry is `i32 run(ptr table)`."""
 
+import collections
 import os
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
@@ -7,7 +8,16 @@ from contextlib import nullcontext
 import numpy as np
 
 from rl_toolkit.devices.llvm import contractions, loops, moves, team
-from rl_toolkit.devices.llvm.emit import UINT8, Counter, Cursor, Function, Literal, Pointer, Reg
+from rl_toolkit.devices.llvm.emit import (
+    INT32,
+    UINT8,
+    Counter,
+    Cursor,
+    Function,
+    Literal,
+    Pointer,
+    Reg,
+)
 from rl_toolkit.devices.native.kernels import (
     Assertion,
     Contraction,
@@ -22,7 +32,7 @@ from rl_toolkit.devices.native.schedule import Launch, Schedule
 from rl_toolkit.devices.native.views import Buffer, View
 from rl_toolkit.program.ir import INT64
 
-_INT32 = np.dtype(np.int32)
+_LINES = 400  # LLVM's time grows faster than a function's length.
 _FLUSH_DENORMALS = 0x8040  # The FTZ and DAZ bits of x86's MXCSR register.
 _EMITTERS: dict[type[Kernel], Callable[..., None]] = {
     Loop: loops.emit_loop,
@@ -42,46 +52,55 @@ class ModuleText:
         self._parts = [f'attributes #0 = {{ nounwind "min-legal-vector-width"="{bits}" }}']
         threads = threads if os.name == "posix" else 1
         divided = [team.divide(launch, threads) for launch in schedule.launches]
-        self._launches(divided)
-        self._undo(schedule.undoing)
-        self._entry(max(map(len, divided), default=1) - 1, x86)
+        undoing = [launch for _, launch in schedule.undoing]
+        self._uses = collections.Counter(_key(x) for shares in (*divided, undoing) for x in shares)
+        stages = self._launches(divided)
+        if undoing:
+            self._undo(schedule.undoing)
+        self._entry(stages, max(map(len, divided), default=1) - 1, x86, bool(undoing))
 
     def __str__(self) -> str:
         return "\n\n".join(self._parts)
 
-    def _entry(self, helpers: int, x86: bool) -> None:
+    def _entry(self, stages: Sequence[str], helpers: int, x86: bool, undoes: bool) -> None:
         """Denormals, as in Adam's moments, are slow on x86: flush them for this call only."""
         f = Function(self._machine)
-        found, flushing = f.scratch(1, _INT32), f.scratch(1, _INT32)
+        found, flushing = f.scratch(1, INT32), f.scratch(1, INT32)
         if x86:  # Threads that start afterwards inherit the mode.
             f.line(f"call void @llvm.x86.sse.stmxcsr(ptr {found.name})")
             flushing.store(found.load() | _FLUSH_DENORMALS)
             f.line(f"call void @llvm.x86.sse.ldmxcsr(ptr {flushing.name})")
         with team.assembled(f, helpers) if helpers else nullcontext("null") as address:
-            status = f.value(f"call i32 @launches(ptr %table, ptr {address})", _INT32)
-        f.when(status > 0, f"call void @undo(ptr %table, {status})")
+            status = f.first_status([f"call i32 {x}(ptr %table, ptr {address})" for x in stages])
+        if undoes:
+            f.when(status > 0, f"call void @undo(ptr %table, {status})")
         if x86:
             f.line(f"call void @llvm.x86.sse.ldmxcsr(ptr {found.name})")
         f.line(f"ret {status}")
         self._parts.append(f.text("i32 @run(ptr %table)"))
 
-    def _launches(self, divided: Sequence[Sequence[Launch]]) -> None:
-        f, names = Function(self._machine), list[str]()
-        for shares in divided:
+    def _launches(self, divided: Sequence[Sequence[Launch]]) -> list[str]:
+        """The names of functions to call in turn, until one gives a status other than 0."""
+        f, names, stages = Function(self._machine), list[str](), list[str]()
+        for i, shares in enumerate(divided, 1):
             if len(shares) == 1:
                 self._call(f, shares[0])
             else:
                 names += map(self._share, shares)
                 f.line(f"call void @finish_shares(ptr %team, i64 {len(names)})")
-        f.line("ret i32 0")
-        self._parts.append(f.text("internal i32 @launches(ptr %table, ptr %team)"))
+            if len(f) > _LINES or i == len(divided):
+                f.line("ret i32 0")
+                stages.append(f"@stage{len(stages)}")
+                self._parts.append(f.text(f"internal i32 {stages[-1]}(ptr %table, ptr %team)"))
+                f = Function(self._machine)
         if names:
             self._parts.append(team.runtime(names))
+        return stages
 
     def _undo(self, launches: Sequence[tuple[int, Launch]]) -> None:
         f = Function(self._machine)
         for passed, launch in sorted(launches, key=lambda pair: pair[0]):
-            f.when(Reg(f, "%status", _INT32) <= passed, "ret void")
+            f.when(Reg(f, "%status", INT32) <= passed, "ret void")
             self._call(f, launch)
         f.line("ret void")
         self._parts.append(f.text("internal void @undo(ptr %table, i32 %status)"))
@@ -99,12 +118,15 @@ class ModuleText:
         if isinstance(launch.kernel, Assertion):
             (ok,) = _cursors(f, launch.views, addresses)
             f.when(ok.load().equals(False), f"ret i32 {launch.kernel.status}")
+        elif self._uses[_key(launch)] == 1 and not isinstance(launch.kernel, Contraction):
+            # Each function costs LLVM a millisecond, but a product needs all registers to itself.
+            _EMITTERS[type(launch.kernel)](f, launch.kernel, _cursors(f, launch.views, addresses))
         else:
             arguments = ", ".join(f"ptr {address}" for address in addresses)
             f.line(f"call void {self._define(launch.kernel, launch.views)}({arguments})")
 
     def _define(self, kernel: Kernel, views: Sequence[View]) -> str:
-        key = kernel, tuple((v.dtype, v.in_memory or (v.source, v.offset)) for v in views)
+        key = _key(Launch(kernel, views))
         if key not in self._names:
             name = self._names[key] = f"@{type(kernel).__name__}{len(self._names)}"
             f = Function(self._machine)
@@ -114,6 +136,13 @@ class ModuleText:
             listed = ", ".join(f"ptr {parameter}" for parameter in parameters)
             self._parts.append(f.text(f"internal void {name}({listed})"))
         return self._names[key]
+
+
+def _key(launch: Launch) -> object:
+    """Launches with equal keys can share their code."""
+    return launch.kernel, tuple(
+        (v.dtype, v.in_memory or (v.source, v.offset)) for v in launch.views
+    )
 
 
 def _address(f: Function, view: View) -> str:

@@ -10,9 +10,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 
-import numpy as np
-
-from rl_toolkit.devices.llvm.emit import Function
+from rl_toolkit.devices.llvm.emit import INT32, Function
 from rl_toolkit.devices.native.schedule import Launch
 from rl_toolkit.program.ir import INT64
 
@@ -95,7 +93,7 @@ def assembled(f: Function, helpers: int) -> Iterator[str]:
     for _ in range(helpers):
         thread = f.scratch(1, INT64)
         start = f"call i32 @pthread_create(ptr {thread.name}, ptr null, ptr @help, ptr {team.name})"
-        started.append((f.value(start, np.dtype(np.int32)).equals(0), thread))
+        started.append((f.value(start, INT32).equals(0), thread))
     yield team.name
     f.line(f"store atomic i64 -1, ptr {team.name} monotonic, align 8")
     for running, thread in started:
