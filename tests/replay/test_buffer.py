@@ -119,6 +119,9 @@ def test_the_size_of_atari_replay_is_known_first(monkeypatch):
     assert peak < 10**6
 
 
+ZEROS = np.zeros(2, "float32")
+
+
 def test_a_save_writes_only_what_is_new(tmp_path):
     def opened(transition, **options):
         replay = rl.ReplayBuffer(30, stacked_frames=4, n_steps=3, prioritized=True, **options)
@@ -188,3 +191,45 @@ def test_a_new_entry_gets_the_largest_priority():
     replay.add([2], 0, 0, [3], False)
     replay.sample(1)
     assert replay._sampler.tree.levels[0][:4].tolist() == [2, 1, 2, 0]
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64", "int64", "uint8", "bool"])
+def test_steps_are_stored_alike_in_whatever_form_they_come(dtype):
+    forms = [lambda x: x, np.ndarray.tolist, lambda x: np.repeat(x, 2)[::2]]
+    replays = [rl.ReplayBuffer(7, seed=0, n_steps=3) for _ in range(3)]
+    generator = np.random.default_rng(0)
+    obs = np.zeros(2, dtype)
+    for step in range(40):
+        next_obs, ends = generator.integers(2, size=2).astype(dtype), generator.random(2) < 0.1
+        for replay, form in zip(
+            replays, [forms[0], forms[min(step, 1)], forms[step % 3]], strict=True
+        ):
+            replay.add(form(obs), step % 3, step / 2, form(next_obs), *ends)
+        obs = next_obs if step % 5 else next_obs[::-1].copy()
+    first, *others = (vars(replay.sample(64)) for replay in replays)
+    for other in others:
+        np.testing.assert_equal(other, first)
+
+
+@pytest.mark.parametrize("nest", [lambda x: x, lambda x: {"a": x}, lambda x: (x, 3)])
+@pytest.mark.parametrize(
+    "fault",
+    [
+        {"obs": np.array([0, np.nan], "float32")},
+        {"next_obs": np.array([np.inf, 0], "float32")},
+        {"next_obs": np.zeros(1, "float32")},
+        {"reward": np.nan},
+        {"reward": np.ones(1)},
+        {"action": [0, 1]},
+    ],
+)
+def test_a_fault_after_many_usual_steps_is_refused(nest, fault):
+    def add(obs=ZEROS, action=1, reward=0.5, next_obs=ZEROS):
+        replay.add(nest(obs), action, reward, nest(next_obs), False)
+
+    replay = rl.ReplayBuffer(9)
+    for _ in range(3):
+        add()
+    with pytest.raises(rl.InputError):
+        add(**fault)
+    assert len(replay) == 3
