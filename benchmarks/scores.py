@@ -23,6 +23,18 @@ def recipe_for(env, algo):
     return rl.Recipe.find(env, algo)
 
 
+def scores_of(recipe, seeds, episodes):
+    """The agents of our tensor environments are scored on Gymnasium's originals."""
+    if (original := recipe.env.removeprefix("rl_toolkit/")) != recipe.env:
+        agents = (rl.run(recipe, seed=seed, episodes=1).agent for seed in range(seeds))
+        return [rl.evaluate(agent, original, episodes).mean for agent in agents]
+    with tempfile.TemporaryDirectory() as out:
+        result = rl.sweep(recipe, seeds=seeds, out=out, episodes=episodes, keep=recipe.keep)
+    if result.failures:
+        sys.exit(str(result))
+    return list(result.scores[recipe.algo].values())
+
+
 # environment, preset, seeds, episodes, statistic, target
 ROWS = [
     ("CartPole-v1", "dqn", 10, 100, second_worst, 475),
@@ -43,6 +55,9 @@ ROWS = [
     ("MinAtar/SpaceInvaders-v0", "dqn", 2, 100, MEAN, 50),
     ("MinAtar/Asterix-v0", "dqn", 2, 100, MEAN, 11),
     ("MinAtar/Freeway-v0", "dqn", 2, 100, MEAN, 48),
+    ("rl_toolkit/CartPole-v1", "dqn", 10, 100, second_worst, 475),
+    ("rl_toolkit/Acrobot-v1", "dqn", 3, 100, MEAN, -80),
+    ("rl_toolkit/MountainCar-v0", "dqn", 3, 100, MEAN, -105),
     ("CartPole-v1", "auto", 3, 100, MEAN, 495),
     ("Acrobot-v1", "auto", 3, 100, MEAN, -78),
     ("LunarLander-v3", "auto", 3, 100, MEAN, 250),
@@ -55,11 +70,7 @@ if __name__ == "__main__":
         if sys.argv[1:] and not {env, f"{env}:{algo}"} & set(sys.argv):
             continue
         recipe, start = recipe_for(env, algo), time.perf_counter()
-        with tempfile.TemporaryDirectory() as out:
-            result = rl.sweep(recipe, seeds=seeds, out=out, episodes=episodes, keep=recipe.keep)
-        if result.failures:
-            sys.exit(str(result))
-        scores = list(result.scores[recipe.algo].values())
+        scores = scores_of(recipe, seeds, episodes)
         kind = {MEAN: "", MEDIAN: " (median)", second_worst: " (second worst)"}[statistic]
         verdict = "" if statistic(scores) >= target else ", **missed**"
         cells = [

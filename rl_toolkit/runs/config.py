@@ -59,7 +59,8 @@ class TrainConfig(Settings):
     )
     n_envs: int = setting(1, "Environments to step together", 1, 4096)
     vectorization: Literal["auto", "sync", "async"] = setting(
-        "auto", "How to step several; auto prefers Gymnasium's native form, async uses processes"
+        "auto",
+        "How to step several; auto takes a native form where it is quicker, async uses processes",
     )
     eval_every: int = setting(5000, "Steps between evaluations; 0 means never", 0)
     eval_episodes: int = setting(10, "Episodes per evaluation", 1, 10**6)
