@@ -1,8 +1,8 @@
 """What bit-for-bit results depend on, as a part of a checkpoint."""
 
 import platform
-from importlib import metadata
 
+import gymnasium
 import numpy as np
 
 from rl_toolkit.agents.parts import AgentParts
@@ -11,9 +11,11 @@ from rl_toolkit.version import __version__
 
 def _processor() -> str:
     try:
+        import llvmlite
+
         from rl_toolkit.devices.llvm.engine import host
 
-        return f"{host().cpu}, llvmlite {metadata.version('llvmlite')}"
+        return f"{host().cpu}, llvmlite {llvmlite.__version__}"
     except (ImportError, OSError, RuntimeError):
         return f"{platform.machine()}, without LLVM"
 
@@ -24,7 +26,7 @@ class Machine:
         self._fixed = {
             "rl-toolkit": __version__,
             "numpy": np.__version__,
-            "gymnasium": metadata.version("gymnasium"),
+            "gymnasium": gymnasium.__version__,
             "processor": _processor(),
         }
 

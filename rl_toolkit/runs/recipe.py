@@ -20,6 +20,7 @@ from rl_toolkit.runs import books, documents, zoo
 from rl_toolkit.runs.auto import auto_settings, suggest_branching
 from rl_toolkit.runs.config import TrainConfig, check_together
 from rl_toolkit.runs.fields import FIELDS, MAY_CHANGE, NESTED, RunConfig
+from rl_toolkit.runs.plain_data import check_plain
 from rl_toolkit.settings import Settings, fields_of, normal_name, parse, refuse_unknown
 from rl_toolkit.storage.archive import Document
 from rl_toolkit.storage.atomic import PathLike, write_text
@@ -43,7 +44,7 @@ def clean(given: Mapping[Any, object]) -> Document:
 def _nested(name: str, value: object) -> object:
     try:
         value = documents.parse(value[: documents.MAX_BYTES]) if isinstance(value, str) else value
-        documents.check_plain(value)
+        check_plain(value)
     except ValueError as error:
         raise InputError(f"Cannot read `{name}`: {str(error).rstrip('.')}.") from error
     value = json.loads(json.dumps(value))
@@ -156,7 +157,7 @@ class Recipe:
             return Recipe(**self._given | changes)
         chosen = basis.chosen | changes
         changed = {name for name, value in changes.items() if value != self._all[name]}
-        if basis.book is not None and changed & {"env", "algo", "head", "model"}:
+        if basis.book is not None and changed & {"env", "algo", "head", "model", "recurrent"}:
             return Recipe.find(**chosen)
         if basis.book is None and changed & {"env", *NESTED}:
             name = chosen.pop("env")
