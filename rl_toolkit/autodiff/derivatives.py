@@ -9,29 +9,15 @@ from numpy.typing import ArrayLike
 from rl_toolkit.autodiff import tape
 from rl_toolkit.autodiff.context import context, scope
 from rl_toolkit.autodiff.gradients import Gradients
+from rl_toolkit.autodiff.scanning import replay
 from rl_toolkit.autodiff.stateful import Stateful
-from rl_toolkit.autodiff.tensor import Tensor, as_tensor, bind, full, record, tensor
+from rl_toolkit.autodiff.tensor import Tensor, as_tensor, full, record, saved_tensors, tensor
 from rl_toolkit.autodiff.tracing import Trace
-from rl_toolkit.devices import Device
 from rl_toolkit.errors import AutodiffError
 
 
 def _origin(x: Tensor) -> tape.Node | Tensor:
     return x._node or x
-
-
-def _saved_tensors(nodes: Sequence[tape.Node], device: Device) -> list[Tensor]:
-    """Saved values, each joined again to the node that made it, so derivatives of them follow."""
-    tensors = []
-    for node in nodes:
-        assert node.pullback
-        origins, (program, saves) = [*node.parents, node], node.pullback
-        for position, data, type_ in zip(saves, node.saved, program.inputs[1:], strict=True):
-            origin = origins[position]
-            tensors.append(
-                origin if isinstance(origin, Tensor) else Tensor(data, type_, device, origin)
-            )
-    return tensors
 
 
 def _pull(
@@ -44,8 +30,7 @@ def _pull(
     roots, types = [_origin(y) for y in outputs], [y._type for y in outputs]
     program = tape.transpose(nodes, roots, types, [_origin(x) for x in targets])
     device = outputs[0].device
-    inputs = [*seeds, *_saved_tensors(nodes, device)]
-    return program.evaluate(inputs, functools.partial(bind, device=device))
+    return replay(program, [*seeds, *saved_tensors(nodes, device)], device)
 
 
 def _unit(y: Tensor, caller: str) -> Tensor:

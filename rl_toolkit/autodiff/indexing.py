@@ -10,6 +10,7 @@ from numpy.lib.array_utils import normalize_axis_index
 from numpy.typing import ArrayLike
 
 from rl_toolkit.autodiff.context import no_grad
+from rl_toolkit.autodiff.habits import with_numpys_keywords
 from rl_toolkit.autodiff.tensor import Tensor, arange, as_tensor, bind, where
 from rl_toolkit.errors import InputError
 from rl_toolkit.program import ir, shaping
@@ -49,6 +50,7 @@ def _gather(x: Tensor, indices: Sequence[Tensor]) -> Tensor:
     return take_rows(x if len(indices) == 1 else x.reshape(math.prod(leading), *rest), flat)
 
 
+@with_numpys_keywords
 def take_along_axis(x: ArrayLike, indices: ArrayLike, axis: int = -1) -> Tensor:
     """For each position of the other axes, the elements of `x` at `indices` along `axis`."""
     x = as_tensor(x)

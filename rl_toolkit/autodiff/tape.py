@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Container, Iterable, Sequence
 from typing import Any, NamedTuple
 
 from rl_toolkit.errors import AutodiffError
@@ -76,6 +76,30 @@ class Finished(Node):
         """All that its results may have come from."""
 
 
+class Fork(Node):
+    """A traced operation with several results, each of which is a `Branch` of it."""
+
+    __slots__ = ("derivative", "kept")
+
+    def __init__(
+        self,
+        derivative: Callable[[tuple[int, ...]], Program],
+        parents: Sequence[Any],
+        versions: Sequence[tuple[Any, int]],
+    ) -> None:
+        """`derivative` gives the pullback's program for the slots that have cotangents."""
+        super().__init__(None, parents, (), versions)
+        self.derivative, self.kept = derivative, list[Any]()  # The tensors that it saves.
+
+
+class Branch(Node):
+    __slots__ = ("slot",)
+
+    def __init__(self, fork: Fork, slot: int) -> None:
+        super().__init__(None, [fork], (), ())
+        self.slot = slot
+
+
 def next_serial() -> int:
     return next(_serials)
 
@@ -93,14 +117,16 @@ def clear_cache() -> None:
     _derivatives.clear()
 
 
-def _walk(roots: Sequence[Any]) -> tuple[list[Node], list[Any]]:
+def _walk(
+    roots: Sequence[Any], within: Container[Node] | None = None
+) -> tuple[list[Node], list[Any]]:
     nodes, leaves, seen, pending = [], [], set(), list(roots)
     while pending:
         item = pending.pop()
         if item is None or id(item) in seen:
             continue
         seen.add(id(item))
-        if isinstance(item, Node):
+        if isinstance(item, Node) and (within is None or item in within):
             nodes.append(item)
             pending += item.parents
         else:
@@ -140,6 +166,12 @@ def history(roots: Sequence[Any]) -> tuple[list[Node], list[Any]]:
     return nodes, leaves
 
 
+def history_within(roots: Sequence[Any], inner: Container[Node]) -> tuple[list[Node], list[Any]]:
+    """As `history`, but a node that is not among `inner` counts as a leaf."""
+    nodes, edge = _walk(roots, inner)
+    return sorted(nodes, key=lambda node: -node.serial), edge
+
+
 def run_effects(nodes: Sequence[Node]) -> None:
     for node in reversed(nodes):
         if effect := node.effect:
@@ -157,13 +189,15 @@ def transpose(
     number = {id(item): i for i, item in enumerate(itertools.chain(nodes, targets))}
     steps = []
     for node in nodes:
-        step: list[object] = [number[id(node)], node.pullback]
+        step: list[object] = [number[id(node)], node.pullback or node]
         for parent in node.parents:
             if parent is not None:
                 step.append(number.get(id(parent)))
         steps.append(tuple(step))
     seeds = tuple(zip([number.get(id(root)) for root in roots], types, strict=True))
     key = tuple(steps), seeds, tuple([number[id(target)] for target in targets])
+    if Fork in map(type, nodes):  # No other tape has the same one.
+        return _accumulate(*key)
     return _derivatives.get(key, lambda: _accumulate(*key))
 
 
@@ -171,6 +205,7 @@ def _accumulate(steps: Sequence[Any], seeds: Sequence[Any], targets: Sequence[in
     """The backward pass: hand each node's cotangent to its parents, summing where paths meet."""
     builder = Builder()
     cotangents: dict[int | None, Symbol] = {}
+    by_slot: dict[int, dict[int, Symbol]] = {}  # A fork's cotangents.
 
     def contribute(to: int | None, part: Symbol) -> None:
         if to is not None:
@@ -180,9 +215,16 @@ def _accumulate(steps: Sequence[Any], seeds: Sequence[Any], targets: Sequence[in
     for (root, _), seed in zip(seeds, inputs, strict=True):
         contribute(root, seed)
     for node, pullback, *parents in steps:
-        saved = [builder.input(type_) for type_ in pullback.program.inputs[1:]]
+        if isinstance(pullback, Branch):
+            by_slot.setdefault(parents[0], {})[pullback.slot] = cotangents[node]
+            continue
+        if isinstance(pullback, Fork):
+            program, given = pullback.derivative(tuple(by_slot[node])), [*by_slot[node].values()]
+        else:
+            program, given = pullback.program, [cotangents[node]]
+        saved = [builder.input(type_) for type_ in program.inputs[len(given) :]]
         inputs += saved
-        parts = pullback.program.evaluate([cotangents[node], *saved], builder.record)
+        parts = program.evaluate([*given, *saved], builder.record)
         for parent, part in zip(parents, parts, strict=True):
             contribute(parent, part)
     return builder.finish([cotangents[target] for target in targets], inputs)[0]

@@ -4,18 +4,19 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from rl_toolkit.autodiff.context import context
 from rl_toolkit.autodiff.dtypes import as_array, promote
+from rl_toolkit.autodiff.habits import missing
 from rl_toolkit.autodiff.methods.axes import AlongAxes
 from rl_toolkit.autodiff.methods.elementwise import Elementwise
 from rl_toolkit.autodiff.methods.operators import Operators
 from rl_toolkit.autodiff.methods.shapes import Shapes
-from rl_toolkit.autodiff.tape import Node, Pullback, type_and_pullback
+from rl_toolkit.autodiff.tape import Fork, Node, Pullback, type_and_pullback
 from rl_toolkit.devices import CPU, Device, find_device
 from rl_toolkit.errors import AutodiffError, DeviceError, traced_value_error
 from rl_toolkit.program import elementwise as ew
@@ -87,6 +88,24 @@ def record(result: Tensor, pullback: Pullback, operands: Sequence[Tensor]) -> No
         saved.append(x._data if x._tracked else x._snapshot())
     result._node = Node(pullback, parents, saved, versions)
     result._tracked = True
+    if trace := context.trace:
+        trace.note(result)
+
+
+def saved_tensors(nodes: Sequence[Node], device: Device) -> list[Tensor]:
+    """Saved values, each joined again to the node that made it, so derivatives of them follow."""
+    tensors = []
+    for node in nodes:
+        if isinstance(node, Fork):
+            tensors += node.kept
+        elif node.pullback:
+            origins, (program, saves) = [*node.parents, node], node.pullback
+            for position, data, type_ in zip(saves, node.saved, program.inputs[1:], strict=True):
+                origin = origins[position]
+                tensors.append(
+                    origin if isinstance(origin, Tensor) else Tensor(data, type_, device, origin)
+                )
+    return tensors
 
 
 def _on_one_device(operands: Sequence[Tensor]) -> list[Tensor]:
@@ -295,6 +314,11 @@ class Tensor(Operators, Elementwise, AlongAxes, Shapes):
 
     def _label(self) -> str:
         return f"the {self._type} tensor"
+
+    if not TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> NoReturn:
+            raise missing(self, name)
 
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> Array:
         return np.asarray(self.numpy(), dtype)

@@ -60,9 +60,21 @@ class Trace:
             self.held[x] = self.builder.input(x._type)
         return self.written.get(x) or self.held[x]
 
+    def owns(self, x: Tensor) -> bool:
+        return isinstance(x._data, Symbol) and x._data.builder is self.builder
+
+    def snapshot(self, variable: Variable) -> Symbol:
+        return self.read(variable)
+
+    def note(self, result: Tensor) -> None:
+        """It has just been put on the tape."""
+
     def write(self, variable: Variable, value: Tensor) -> None:
         if self._parent is not None:
             raise TraceError("A derivative of your own cannot change state.")
+        self._write(variable, value)
+
+    def _write(self, variable: Variable, value: Tensor) -> None:
         self.read(variable)
         self.versions.setdefault(variable, variable._version)
         self.written[variable] = self.read(value)
@@ -78,7 +90,7 @@ class Trace:
         """Record a primitive, or compute it now if its operands are known for good."""
         known = all(not x._mutable and not isinstance(x._data, Symbol) for x in operands)
         if known and operands and op is not shaping.broadcast:
-            return CPU.apply(op, [np.asarray(x._data) for x in operands], params)
+            return np.asarray(CPU.apply(op, [np.asarray(x._data) for x in operands], params))
         return self.builder.record(op, [self.read(x) for x in operands], params)
 
     def finish(self, results: Sequence[Tensor]) -> tuple[Task, list[Tensor]]:

@@ -82,7 +82,7 @@ class Variable(Tensor):
 
     def _snapshot(self) -> object:
         if trace := context.trace:
-            return trace.read(self)
+            return trace.snapshot(self)
         return self._data.copy() if self._device is CPU else self._data
 
     def _label(self) -> str:

@@ -5,9 +5,10 @@ import logging
 from collections.abc import Callable
 
 from rl_toolkit.devices.base import Device, Executable, Task
-from rl_toolkit.devices.reference import NumPyRunner, apply
+from rl_toolkit.devices.reference import NumPyRunner
 from rl_toolkit.program.cache import Cache
 from rl_toolkit.program.ir import Array
+from rl_toolkit.program.loops import on_arrays
 
 executables: Cache[Executable] = Cache(128)
 
@@ -31,7 +32,7 @@ class Processor(Device):
     def put(self, array: Array) -> Array:
         return array
 
-    apply = staticmethod(apply)
+    apply = staticmethod(on_arrays)
 
     def compile(self, task: Task, threads: int = 1) -> Executable:
         return executables.get((task, threads), lambda: _compiler()(task, threads))

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
 
 from rl_toolkit.program.ir import Instruction, Program
+from rl_toolkit.program.loops import repeat
 
 Leaf = Any
 """A task, in the form that a layer has it."""
@@ -79,6 +80,8 @@ def cost_of(program: Program) -> int:
 
     def cost(x: Instruction) -> int:
         sizes = [types[i].size for i in x.operands]
+        if x.op is repeat:
+            return int(x.params[0].length * cost_of(x.params[0].body))
         if x.op.name == "matmul":
             return math.isqrt(x.type.size * math.prod(sizes)) // 32
         if x.op.name.startswith("conv"):

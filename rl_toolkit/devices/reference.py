@@ -6,12 +6,9 @@ from collections.abc import Sequence
 import numpy as np
 
 from rl_toolkit.devices.base import Cell, Runner, Task
-from rl_toolkit.program.ir import Array, Instruction, Params, Primitive, Program
+from rl_toolkit.program.ir import Instruction, Program
+from rl_toolkit.program.loops import on_arrays
 from rl_toolkit.program.shaping import put, reshape
-
-
-def apply(op: Primitive, operands: Sequence[Array], params: Params) -> Array:
-    return np.asarray(op.kernel(*operands, *params))
 
 
 def _rows_put_in_place(task: Task) -> tuple[Program, list[int]]:
@@ -44,7 +41,7 @@ class NumPyRunner(Runner):
         inputs = [*self.arguments, *(cell._data for cell in self._cells)]
         with np.errstate(all="ignore"):
             # An output may be a view of a cell that is about to be overwritten.
-            outputs = [x.copy() for x in self._program.evaluate(inputs, apply)]
+            outputs = [x.copy() for x in self._program.evaluate(inputs, on_arrays)]
         n_writes, n_outputs = self._task.n_writes, len(self._task.program.outputs)
         rows = dict(zip(self._put, outputs[n_outputs:], strict=True))
         for i, cell in enumerate(self._cells[:n_writes]):

@@ -16,7 +16,8 @@ from rl_toolkit.devices.xla_loops import Placed, run_loop
 from rl_toolkit.errors import DeviceError, install_line
 from rl_toolkit.program.cache import Cache
 from rl_toolkit.program.elementwise import uniform_bits
-from rl_toolkit.program.ir import Array, Params, Primitive, Shape, assertion, constant
+from rl_toolkit.program.ir import Array, Params, Primitive, Program, Shape, assertion, constant
+from rl_toolkit.program.loops import Loop, checks_in, part, repeat
 from rl_toolkit.program.shaping import as_slices
 
 # Without this, a GPU multiplies float32 with 10 bits of mantissa.
@@ -71,6 +72,8 @@ _RULES: dict[str, Callable[..., Buffer]] = {
     "concatenate": lambda *arguments: jnp.concatenate(arguments[:-1], arguments[-1]),
     "take": lambda x, rows: jnp.take(x, rows, 0, mode="clip"),
     "put": _put,
+    "repeat": lambda *arguments: _scanned(arguments[-1], arguments[:-1])[0],
+    "part": part.kernel,
     "matmul": lambda a, b, flip_a, flip_b: jnp.matmul(
         a.mT if flip_a else a, b.mT if flip_b else b, precision=_EXACT
     ),
@@ -138,15 +141,35 @@ class XLADevice(Device):
 
 def _lowered(task: Task, *inputs: Buffer) -> tuple[list[Buffer], Buffer]:
     """The outputs, and whether each check passed."""
+    outputs, passed = _evaluated(task.program, inputs)
+    return outputs, jnp.array(passed, bool)
+
+
+def _evaluated(program: Program, inputs: Sequence[Buffer]) -> tuple[list[Buffer], list[Buffer]]:
     passed = []
 
     def apply(op: Primitive, operands: list[Buffer], params: Params) -> Buffer:
         if op is assertion:
             passed.append(operands[0])
             return operands[0]
+        if op is repeat:
+            results, each_pass = _scanned(params[0], operands)
+            passed.extend(x.all() for x in each_pass)
+            return results
         return _RULES[op.name](*operands, *params)
 
-    return task.program.evaluate(inputs, apply), jnp.array(passed, bool)
+    return program.evaluate(inputs, apply), passed
+
+
+def _scanned(loop: Loop, operands: Sequence[Buffer]) -> tuple[list[Buffer], list[Buffer]]:
+    carries, sequences, fixed = loop.split(operands)
+
+    def step(carried: list[Buffer], rows: list[Buffer]) -> tuple[list[Buffer], object]:
+        outputs, passed = _evaluated(loop.body, [*carried, *rows, *fixed])
+        return outputs[: loop.n_carries], (outputs[loop.n_carries :], passed)
+
+    last, (stacks, passed) = lax.scan(step, list(carries), sequences, loop.length, loop.reverse)
+    return [*last, *stacks], passed
 
 
 class XLARunner(Runner):
@@ -156,7 +179,7 @@ class XLARunner(Runner):
         super().__init__(task)
         self._device, self._function, self._cells = device, function, cells
         self._task, self._n_writes = task, task.n_writes
-        self._checks = [i.params for i in task.program.instructions if i.op is assertion]
+        self._checks = list(checks_in(task.program))
 
     def run(self) -> None:
         self.results = self(self.arguments)

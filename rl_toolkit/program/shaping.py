@@ -24,7 +24,8 @@ def _reshaped(x: Type, shape: Shape) -> Type:
 
 def _transposed(x: Type, order: Shape) -> Type:
     if sorted(order) != list(range(len(x.shape))):
-        raise ValueError(f"{order} is not an order of the axes of shape {x.shape}.")
+        hint = " To exchange two, use `swapaxes`." if len(order) == 2 else ""
+        raise ValueError(f"{order} is not an order of all the axes of shape {x.shape}.{hint}")
     return Type(tuple(x.shape[axis] for axis in order), x.dtype)
 
 

@@ -1,6 +1,7 @@
 """Writes a schedule as one LLVM module, whose entry is `i32 run(ptr table)`."""
 
 import collections
+import itertools
 import os
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
@@ -28,7 +29,7 @@ from rl_toolkit.devices.native.kernels import (
     Sort,
     Transposition,
 )
-from rl_toolkit.devices.native.schedule import Launch, Schedule
+from rl_toolkit.devices.native.schedule import Launch, Repetition, Schedule
 from rl_toolkit.devices.native.views import Buffer, View
 from rl_toolkit.program.ir import INT64
 
@@ -54,6 +55,7 @@ class ModuleText:
         divided = [team.divide(launch, threads) for launch in schedule.launches]
         undoing = [launch for _, launch in schedule.undoing]
         self._uses = collections.Counter(_key(x) for shares in (*divided, undoing) for x in shares)
+        self._n_stages = itertools.count()
         stages = self._launches(divided)
         if undoing:
             self._undo(schedule.undoing)
@@ -90,7 +92,7 @@ class ModuleText:
                 f.line(f"call void @finish_shares(ptr %team, i64 {len(names)})")
             if len(f) > _LINES or i == len(divided):
                 f.line("ret i32 0")
-                stages.append(f"@stage{len(stages)}")
+                stages.append(f"@stage{next(self._n_stages)}")
                 self._parts.append(f.text(f"internal i32 {stages[-1]}(ptr %table, ptr %team)"))
                 f = Function(self._machine)
         if names:
@@ -118,12 +120,24 @@ class ModuleText:
         if isinstance(launch.kernel, Assertion):
             (ok,) = _cursors(f, launch.views, addresses)
             f.when(ok.load().equals(False), f"ret i32 {launch.kernel.status}")
-        elif self._uses[_key(launch)] == 1 and not isinstance(launch.kernel, Contraction):
+        elif isinstance(launch.kernel, Repetition):
+            self._repeat(f, launch.kernel, _cursors(f, launch.views, addresses))
+        elif self._uses[_key(launch)] <= 1 and not isinstance(launch.kernel, Contraction):
             # Each function costs LLVM a millisecond, but a product needs all registers to itself.
             _EMITTERS[type(launch.kernel)](f, launch.kernel, _cursors(f, launch.views, addresses))
         else:
             arguments = ", ".join(f"ptr {address}" for address in addresses)
             f.line(f"call void {self._define(launch.kernel, launch.views)}({arguments})")
+
+    def _repeat(self, f: Function, kernel: Repetition, cursors: list[Cursor]) -> None:
+        stages = self._launches([[launch] for launch in kernel.body.launches])
+        table = f.scratch(len(cursors), INT64)
+        with f.nest([kernel.along], cursors) as at:
+            for slot, cursor in enumerate(at):
+                if isinstance(cursor, Pointer):
+                    f.line(f"store ptr {cursor.name}, ptr {(table + slot).name}")
+            status = f.first_status([f"call i32 {x}(ptr {table.name}, ptr null)" for x in stages])
+            f.when(status > 0, f"ret {status}")
 
     def _define(self, kernel: Kernel, views: Sequence[View]) -> str:
         key = _key(Launch(kernel, views))

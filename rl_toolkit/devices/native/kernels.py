@@ -50,6 +50,11 @@ class Body(NamedTuple):
 
 
 class Kernel:
+    @property
+    def last_status(self) -> int:
+        """The highest that it may end the program with. 0 if it has no checks."""
+        return 0
+
     def divisible(self) -> tuple[Axis, float] | None:
         """An axis whose steps write apart from each other, and the kernel's rough cycle count."""
         return None
@@ -156,3 +161,7 @@ class Assertion(Kernel):
     """Ends the program with `status` unless its operand is true. The entry function inlines it."""
 
     status: int
+
+    @property
+    def last_status(self) -> int:
+        return self.status

@@ -3,18 +3,22 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from typing import Any
+
+import numpy as np
 
 from rl_toolkit.devices.base import Task
 from rl_toolkit.devices.native import products
 from rl_toolkit.devices.native.epilogues import fuse_epilogues
 from rl_toolkit.devices.native.fusion import COMBINE, fuse
 from rl_toolkit.devices.native.kernels import Assertion, Axis, Machine, MoveRows, Scan, Sort, Step
-from rl_toolkit.devices.native.memory import deliver
+from rl_toolkit.devices.native.memory import deliver, plan_arena
 from rl_toolkit.devices.native.rewriting import without_stacks
-from rl_toolkit.devices.native.schedule import Reduction, Schedule
+from rl_toolkit.devices.native.schedule import Reduction, Repetition, Schedule
 from rl_toolkit.devices.native.views import IOTA, View, axes_of
-from rl_toolkit.program.ir import DType, Instruction, Params, Shape, Type
+from rl_toolkit.program.ir import DType, Instruction, Params, Program, Shape, Type
+from rl_toolkit.program.loops import Loop, part, repeat
 from rl_toolkit.program.shaping import Spans
 
 
@@ -23,36 +27,49 @@ def lower(task: Task, machine: Machine) -> tuple[Schedule, list[Params]]:
 
     The pointer table holds the arena, the program's inputs, then its results.
     """
-    lowering = _Lowering(task, machine)
-    return lowering.schedule, lowering.failures
+    program, failures = without_stacks(task.program), list[Params]()
+    inputs = [View.fresh(x, slot=i) for i, x in enumerate(program.inputs, 1)]
+    lowering = _Lowering(program, inputs, machine, failures, row_major=True)
+    results = enumerate(lowering.results[task.n_writes :], len(inputs) + 1)
+    homes = inputs[task.n_arguments :][: task.n_writes]
+    lowering.finish([*homes, *(View.fresh(x.type, slot=i) for i, x in results)], task.n_writes)
+    return lowering.schedule, failures
 
 
 class _Lowering:
     """Each method that is named after a primitive gives the view of that primitive's result."""
 
-    def __init__(self, task: Task, machine: Machine) -> None:
-        program = without_stacks(task.program)
-        self.schedule = Schedule(machine)
-        self.failures: list[Params] = []
-        self.views = {i: View.fresh(x, slot=i + 1) for i, x in enumerate(program.inputs)}
-        self.types = program.types
-        self.outputs = set(program.outputs)
+    def __init__(
+        self,
+        program: Program,
+        inputs: Sequence[View],
+        machine: Machine,
+        failures: list[Params],
+        *,
+        row_major: bool,
+    ) -> None:
+        """`row_major` says that the results will have to be laid out so."""
+        self.schedule, self.failures = Schedule(machine), failures
+        self.views, self.types = dict(enumerate(inputs)), program.types
+        self.outputs = set(program.outputs if row_major else ())
+        self._bundles: dict[int, list[View]] = {}
         instructions = dict(enumerate(program.instructions, len(program.inputs)))
         groups, self.readers = fuse(program)
-        self.groups = {last: {x: instructions[x] for x in group} for last, group in groups.items()}
-        for last, members in self.groups.items():
-            self._lower(last, members)
+        for last, group in groups.items():
+            self._lower(last, {x: instructions[x] for x in group})
+        self.results = [self.views[value] for value in program.outputs]
 
-        homes = [self.views[task.n_arguments + i] for i in range(task.n_writes)]
-        for slot, value in enumerate(program.outputs[task.n_writes :], len(program.inputs) + 1):
-            homes.append(View.fresh(self.types[value], slot=slot))
-        pairs = [(self.views[v], home) for v, home in zip(program.outputs, homes, strict=True)]
-        fuse_epilogues(self.schedule, [value for value, _ in pairs])
-        deliver(self.schedule, pairs, task.n_writes)
+    def finish(self, homes: Sequence[View], n_writes: int) -> None:
+        fuse_epilogues(self.schedule, self.results)
+        deliver(self.schedule, list(zip(self.results, homes, strict=True)), n_writes)
 
     def _lower(self, last: int, members: dict[int, Instruction]) -> None:
         op, operands, params, type_ = members[last]
-        if not type_.size or (op.name == "sum" and not self.types[operands[0]].size):
+        if op is repeat:
+            self._bundles[last] = self._repeat(params[0], [self.views[i] for i in operands])
+        elif op is part:
+            self.views[last] = self._bundles[operands[0]][params[0]]
+        elif not type_.size or (op.name == "sum" and not self.types[operands[0]].size):
             self.views |= {value: self.schedule.zeros(x.type) for value, x in members.items()}
         elif op.elementwise or op.name in COMBINE:
             self._loop(last, members)
@@ -88,6 +105,44 @@ class _Lowering:
         )
         self.views.update(zip(stored, written, strict=True))
 
+    def _repeat(self, loop: Loop, operands: Sequence[View]) -> list[View]:
+        """The body's table holds its arena, its inputs, then a row of each stack."""
+        schedule, program, n = self.schedule, without_stacks(loop.body), loop.n_carries
+        first, sequences, fixed = loop.split(operands)
+        sequences = [x if x.in_memory else schedule.dense(x) for x in sequences]
+
+        def body_for(carries: Sequence[View], failures: list[Params]) -> _Lowering:
+            given = [*carries, *(x.row() for x in sequences), *fixed]
+            inputs = [x.in_slot(i) if x.in_memory else x for i, x in enumerate(given, 1)]
+            return _Lowering(program, inputs, schedule.machine, failures, row_major=False)
+
+        # Each carry and each stack lies as the body leaves it, so that no pass transposes it.
+        trial = body_for([View.fresh(x.type) for x in first], [])
+        carries = [
+            schedule.copy(x, View.fresh(x.type, new.order()))
+            for x, new in zip(first, trial.results, strict=False)
+        ]
+        body = body_for(carries, self.failures)
+        stacks = [
+            View.fresh(type_, [0, *(axis + 1 for axis in row.order())])
+            for type_, row in zip(loop.results[n:], body.results[n:], strict=True)
+        ]
+        rows = [x.row().in_slot(i) for i, x in enumerate(stacks, len(operands) + 1)]
+        body.finish([*(body.views[i] for i in range(n)), *rows], n_writes=0)
+
+        arena = View.fresh(Type((plan_arena(body.schedule),), np.dtype(np.uint8)))
+        moving = [x.backwards() if loop.reverse else x for x in (*sequences, *stacks)]
+        views = [arena, *carries, *moving[: len(sequences)], *fixed, *moving[len(sequences) :]]
+        steps = [x.strides[0] for x in moving]
+        strides = (
+            *[0] * (n + 1),
+            *steps[: len(sequences)],
+            *[0] * len(fixed),
+            *steps[len(sequences) :],
+        )
+        schedule.launch(Repetition(body.schedule, Axis(loop.length, strides)), views)
+        return [*carries, *stacks]
+
     def constant(self, out: Type, raw: bytes, dtype: DType) -> View:
         return View(raw, dtype, (), ())
 
@@ -122,9 +177,9 @@ class _Lowering:
         order = parts[0].order() if axis == 0 and parts[0].distinct == parts[0].type.size else None
         result, spans = View.fresh(out, order), [range(n) for n in out.shape]
         spans[axis] = range(0)
-        for part in parts:
-            spans[axis] = range(spans[axis].stop, spans[axis].stop + part.shape[axis])
-            self.schedule.copy(part, result.window(spans))
+        for piece in parts:
+            spans[axis] = range(spans[axis].stop, spans[axis].stop + piece.shape[axis])
+            self.schedule.copy(piece, result.window(spans))
         return result
 
     def cumsum(self, out: Type, x: View, axis: int) -> View:

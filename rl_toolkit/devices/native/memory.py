@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from rl_toolkit.devices.native.kernels import Assertion, Axis, Loop
+from rl_toolkit.devices.native.kernels import Axis, Loop
 from rl_toolkit.devices.native.schedule import Launch, Schedule
 from rl_toolkit.devices.native.views import Buffer, View
 
@@ -19,7 +19,7 @@ def deliver(schedule: Schedule, outputs: Sequence[tuple[View, View]], n_writes: 
     for i, launch in enumerate(launches):
         for view in launch.views:
             uses.setdefault(view.source, []).append(i)
-    checks = [i for i, launch in enumerate(launches) if isinstance(launch.kernel, Assertion)]
+    checks = {i: x.kernel.last_status for i, x in enumerate(launches) if x.kernel.last_status}
     sources = {value.source for value, _ in outputs}
     targets = {target.source for _, target in outputs}
     copies, idle = [], set()
@@ -31,13 +31,14 @@ def deliver(schedule: Schedule, outputs: Sequence[tuple[View, View]], n_writes: 
         if isinstance(buffer, Buffer) and not buffer.slot and home not in sources:
             first, last_read = uses[buffer][0], max(uses.get(home, [-1]))
             whole = (buffer.nbytes, value.strides) == (home.nbytes, target.strides)
-            early = number < n_writes and first < max(checks, default=-1)
+            early = number < n_writes and first <= max(checks, default=-1)
             in_step = last_read == first and _in_step(launches[first], home, buffer)
             only_copies = in_step and _only_copies(launches[first])
             if whole and ((in_step and not only_copies) if early else in_step or last_read < first):
                 buffer.slot = home.slot
                 if early:
-                    _keep_old(schedule, first, target, passed=sum(i < first for i in checks))
+                    passed = max((status for i, status in checks.items() if i < first), default=0)
+                    _keep_old(schedule, first, target, passed)
                 elif only_copies:
                     idle.add(first)
                 continue
@@ -117,5 +118,5 @@ def _first_gap(alive: Sequence[Buffer], nbytes: int) -> int:
     for other in alive:
         if offset + nbytes <= other.offset:
             break
-        offset = -(-(other.offset + other.nbytes) // 64) * 64
+        offset = max(offset, -(-(other.offset + other.nbytes) // 64) * 64)
     return offset

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
@@ -131,3 +132,15 @@ class Schedule:
         return (
             view if view.in_memory and view.strides == target.strides else self.copy(view, target)
         )
+
+
+@dataclass(frozen=True, eq=False)
+class Repetition(Kernel):
+    """Runs a schedule of its own, whose pointer table holds the cursors as they stand each time."""
+
+    body: Schedule
+    along: Axis
+
+    @property
+    def last_status(self) -> int:
+        return max((launch.kernel.last_status for launch in self.body.launches), default=0)

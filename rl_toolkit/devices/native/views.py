@@ -74,6 +74,17 @@ class View:
             offset=self.offset + sum(span.start * stride for span, stride in pairs),
         )
 
+    def row(self) -> View:
+        """The first."""
+        return replace(self, shape=self.shape[1:], strides=self.strides[1:])
+
+    def backwards(self) -> View:
+        return self.window([range(self.shape[0])[::-1], *map(range, self.shape[1:])])
+
+    def in_slot(self, slot: int) -> View:
+        """As code sees it that has the address of its first element in that slot."""
+        return replace(self, source=Buffer(self.type.size * self.dtype.itemsize, slot), offset=0)
+
     def reshape(self, shape: Shape) -> View | None:
         """None where the elements would have to move."""
         runs = merged(Axis(n, (s,)) for n, s in zip(self.shape, self.strides, strict=True))
