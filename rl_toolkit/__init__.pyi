@@ -18,9 +18,11 @@ from .autodiff.derivatives import grad as grad
 from .autodiff.derivatives import jvp as jvp
 from .autodiff.derivatives import value_and_grad as value_and_grad
 from .autodiff.derivatives import vjp as vjp
+from .autodiff.einsum import einsum as einsum
 from .autodiff.functions import concatenate as concatenate
 from .autodiff.functions import maximum as maximum
 from .autodiff.functions import minimum as minimum
+from .autodiff.functions import split as split
 from .autodiff.functions import stack as stack
 from .autodiff.gradients import Gradients as Gradients
 from .autodiff.indexing import take_along_axis as take_along_axis

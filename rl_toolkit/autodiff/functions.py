@@ -1,12 +1,15 @@
 """Functions of several tensors."""
 
+import itertools
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
+import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 from numpy.typing import ArrayLike
 
-from rl_toolkit.autodiff.tensor import Tensor, arange, bind, settled, unify
+from rl_toolkit.autodiff.habits import with_numpys_keywords
+from rl_toolkit.autodiff.tensor import Tensor, arange, as_tensor, bind, settled, unify
 from rl_toolkit.program import elementwise, products, shaping
 from rl_toolkit.program.ir import Shape
 
@@ -21,12 +24,14 @@ def minimum(x: ArrayLike, y: ArrayLike) -> Tensor:
     return bind(elementwise.minimum, settled(x, y))
 
 
+@with_numpys_keywords
 def concatenate(tensors: Iterable[ArrayLike], axis: int = 0) -> Tensor:
     """Join along an existing axis."""
     parts = _operands(tensors)
     return bind(shaping.concatenate, parts, (normalize_axis_index(axis, parts[0].ndim),))
 
 
+@with_numpys_keywords
 def stack(tensors: Iterable[ArrayLike], axis: int = 0) -> Tensor:
     """Join along a new axis."""
     parts = _operands(tensors)
@@ -38,6 +43,23 @@ def _operands(tensors: Iterable[ArrayLike]) -> list[Tensor]:
     if not (parts := list(tensors)):
         raise ValueError("There must be at least one tensor to join.")
     return list(settled(*parts))
+
+
+@with_numpys_keywords
+def split(x: ArrayLike, sections: int | Sequence[int], axis: int = 0) -> list[Tensor]:
+    """That many equal parts, or the parts between those positions."""
+    x = as_tensor(x)
+    axis = normalize_axis_index(axis, x.ndim)
+    length = x.shape[axis]
+    if isinstance(sections, int | np.integer):
+        if sections < 1 or length % sections:
+            raise ValueError(
+                f"An axis of length {length} has no {sections} equal parts. As in NumPy, a number "
+                "counts the parts, and a list gives the positions to split at."
+            )
+        sections = [i * length // int(sections) for i in range(1, sections)]
+    ends = itertools.pairwise([0, *sections, length])
+    return [x[(*[slice(None)] * axis, slice(start, stop))] for start, stop in ends]
 
 
 def one_hot(index: Tensor, n: int) -> Tensor:

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Iterable, Iterator, Mapping
-from typing import ClassVar, Self
+from typing import TYPE_CHECKING, ClassVar, Self
 
 import numpy as np
 from numpy.typing import ArrayLike
 
+from rl_toolkit.autodiff.habits import missing
 from rl_toolkit.autodiff.random import RandomStream
 from rl_toolkit.autodiff.variable import Structure, Variable
 from rl_toolkit.devices import find_device
@@ -28,6 +29,13 @@ class Stateful:
         super().__setattr__(name, value)
         if not unchanged and name not in self._unlisted:
             Structure.changed()
+
+    if not TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> object:
+            if hasattr(type(self), name):  # A property has failed, and its own error says why.
+                return object.__getattribute__(self, name)
+            raise missing(self, name)
 
     def __delattr__(self, name: str) -> None:
         super().__delattr__(name)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
@@ -24,6 +25,20 @@ Rate = float | Callable[[Tensor], Tensor | float]
 Slots = dict[str, Variable]
 
 
+def _refusing_parameters(construct: Callable[..., None]) -> Callable[..., None]:
+    @functools.wraps(construct)
+    def checked(self: Optimizer, *args: object, **kwargs: object) -> None:
+        given = args[0] if args else kwargs.get("params")
+        if isinstance(given, list) and given and isinstance(given[0], Parameter):
+            raise InputError(
+                f"An optimizer holds no parameters. Write `{type(self).__name__}(lr=...)`, and "
+                "then `optimizer.step(model, loss.backward())`."
+            )
+        construct(self, *args, **kwargs)
+
+    return checked
+
+
 class Optimizer(Stateful, ABC):
     """Holds no parameters, so one optimizer fits a model and any clone of it.
 
@@ -37,6 +52,10 @@ class Optimizer(Stateful, ABC):
         self._count = Variable(0, INT64)
         self._state: dict[str, Slots] = {}
         self.lr = lr
+
+    def __init_subclass__(cls) -> None:
+        if construct := vars(cls).get("__init__"):
+            cls.__init__ = _refusing_parameters(construct)  # type: ignore[method-assign]
 
     @property
     def slots(self) -> tuple[str, ...]:

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 from numpy.lib.array_utils import normalize_axis_index
 
 from rl_toolkit.autodiff.dtypes import Axes, as_axes
+from rl_toolkit.autodiff.habits import with_numpys_keywords
 from rl_toolkit.program import reductions, shaping
 from rl_toolkit.program.ir import BOOL, FLOAT32, FLOAT64, INT64, Primitive
 
@@ -29,16 +30,20 @@ class AlongAxes:
     def _widened(self: Tensor) -> Tensor:
         return self if self.dtype.kind == "f" else self.astype(INT64)
 
+    @with_numpys_keywords
     def sum(self: Tensor, axis: Axes = None, keepdims: bool = False) -> Tensor:
         return self._widened()._reduce(reductions.reduce_sum, axis, keepdims)
 
+    @with_numpys_keywords
     def mean(self: Tensor, axis: Axes = None, keepdims: bool = False) -> Tensor:
         return self.sum(axis, keepdims) / self._count(axis)
 
+    @with_numpys_keywords
     def var(self: Tensor, axis: Axes = None, keepdims: bool = False, ddof: int = 0) -> Tensor:
         centred = self - self.mean(axis, keepdims=True)
         return (centred * centred).sum(axis, keepdims) / max(self._count(axis) - ddof, 0)
 
+    @with_numpys_keywords
     def std(self: Tensor, axis: Axes = None, keepdims: bool = False, ddof: int = 0) -> Tensor:
         return self.var(axis, keepdims, ddof).sqrt()
 
@@ -47,23 +52,29 @@ class AlongAxes:
             return self.size
         return math.prod(self.shape[i] for i in as_axes(axis, self.ndim))
 
+    @with_numpys_keywords
     def max(self: Tensor, axis: Axes = None, keepdims: bool = False) -> Tensor:
         return self._reduce(reductions.reduce_max, axis, keepdims)
 
+    @with_numpys_keywords
     def min(self: Tensor, axis: Axes = None, keepdims: bool = False) -> Tensor:
         return self._reduce(reductions.reduce_min, axis, keepdims)
 
+    @with_numpys_keywords
     def any(self: Tensor, axis: Axes = None, keepdims: bool = False) -> Tensor:
         truths = self.astype(BOOL)
         return truths.max(axis, keepdims) if self.size else truths.sum(axis, keepdims) > 0
 
+    @with_numpys_keywords
     def all(self: Tensor, axis: Axes = None, keepdims: bool = False) -> Tensor:
         return ~(~self.astype(BOOL)).any(axis, keepdims)
 
+    @with_numpys_keywords
     def argmax(self: Tensor, axis: int | None = None, keepdims: bool = False) -> Tensor:
         """The first position of the largest element. As in NumPy, NaN counts as the largest."""
         return self._position(reductions.reduce_max, axis, keepdims)
 
+    @with_numpys_keywords
     def argmin(self: Tensor, axis: int | None = None, keepdims: bool = False) -> Tensor:
         """The first position of the smallest element, or of NaN."""
         return self._position(reductions.reduce_min, axis, keepdims)
@@ -79,6 +90,7 @@ class AlongAxes:
         hits = (x == x._reduce(extreme, axis, True)) | (x != x)
         return self._where(hits, positions, n).min(axis, keepdims)
 
+    @with_numpys_keywords
     def cumsum(self: Tensor, axis: int | None = None) -> Tensor:
         if axis is None:
             return self.flatten().cumsum(0)
@@ -86,13 +98,22 @@ class AlongAxes:
             reductions.cumsum, (self._widened(),), (normalize_axis_index(axis, self.ndim),)
         )
 
+    @with_numpys_keywords
     def argsort(self: Tensor, axis: int | None = -1) -> Tensor:
         """The positions that put it in order. Equal elements keep theirs, and NaN comes last."""
         if axis is None:
             return self.flatten().argsort()
-        axis, order = normalize_axis_index(axis, self.ndim), list(range(self.ndim))
-        order[axis], order[-1] = order[-1], order[axis]
-        return self._bind(reductions.argsort, (self.detach().transpose(order),)).transpose(order)
+        rows = self.detach().swapaxes(axis, -1)
+        return self._bind(reductions.argsort, (rows,)).swapaxes(axis, -1)
+
+    @with_numpys_keywords
+    def sort(self: Tensor, axis: int | None = -1) -> Tensor:
+        """The values in rising order, as `np.sort` gives them."""
+        from rl_toolkit.autodiff.indexing import take_along_axis
+
+        if axis is None:
+            return self.flatten().sort()
+        return take_along_axis(self, self.argsort(axis), axis)
 
     def _from_peak(self: Tensor, axis: Axes) -> tuple[Tensor, Tensor]:
         """Floats that are safe to raise e to, and what was taken off them."""
@@ -103,15 +124,18 @@ class AlongAxes:
         peak = self._where(peak.isfinite(), peak, 0)
         return self - peak, peak
 
+    @with_numpys_keywords
     def logsumexp(self: Tensor, axis: Axes = None, keepdims: bool = False) -> Tensor:
         shifted, peak = self._from_peak(axis)
         logged = shifted.exp().sum(axis, keepdims).log()
         return logged + peak.reshape(logged.shape)
 
+    @with_numpys_keywords
     def softmax(self: Tensor, axis: int = -1) -> Tensor:
         weights = self._from_peak(axis)[0].exp()
         return weights / weights.sum(axis, keepdims=True)
 
+    @with_numpys_keywords
     def log_softmax(self: Tensor, axis: int = -1) -> Tensor:
         shifted, _ = self._from_peak(axis)
         return shifted - shifted.exp().sum(axis, keepdims=True).log()

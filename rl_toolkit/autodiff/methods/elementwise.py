@@ -44,6 +44,12 @@ class Elementwise:
 
     __abs__ = abs
 
+    def sign(self: Tensor) -> Tensor:
+        """-1, 0 or 1, and NaN for NaN. Its derivative is 0."""
+        (x,) = numeric((self,))
+        rest = x._where(x == 0, x * 0, x.detach())
+        return x._where(x > 0, 1, rest if x.dtype.kind == "u" else x._where(x < 0, -1, rest))
+
     def relu(self: Tensor) -> Tensor:
         return self._bind(ew.relu, numeric((self,)))
 

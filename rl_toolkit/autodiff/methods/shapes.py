@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, SupportsIndex
 from numpy.lib.array_utils import normalize_axis_index
 
 from rl_toolkit.autodiff.dtypes import Axes, as_axes
+from rl_toolkit.autodiff.habits import with_numpys_keywords
 from rl_toolkit.program import shaping
 from rl_toolkit.program.ir import Shape
 
@@ -35,10 +36,18 @@ class Shapes:
         normal = tuple(normalize_axis_index(axis, self.ndim) for axis in order)
         return self._bind(shaping.transpose, (self,), (normal,))
 
+    def swapaxes(self: Tensor, axis1: int, axis2: int) -> Tensor:
+        """With two axes exchanged, as PyTorch's `transpose` does."""
+        order = list(range(self.ndim))
+        first, second = (normalize_axis_index(axis, self.ndim) for axis in (axis1, axis2))
+        order[first], order[second] = second, first
+        return self.transpose(order)
+
     @property
     def T(self: Tensor) -> Tensor:  # noqa: N802
         return self.transpose()
 
+    @with_numpys_keywords
     def squeeze(self: Tensor, axis: Axes = None) -> Tensor:
         ones = tuple(i for i, n in enumerate(self.shape) if n == 1)
         gone = ones if axis is None else as_axes(axis, self.ndim)
