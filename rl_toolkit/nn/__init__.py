@@ -13,7 +13,8 @@ from rl_toolkit.nn.activations import (
     Softplus,
     Tanh,
 )
-from rl_toolkit.nn.convolution import AvgPool2d, Conv2d, MaxPool2d
+from rl_toolkit.nn.attention import MultiheadAttention
+from rl_toolkit.nn.convolution import AvgPool2d, Conv1d, Conv2d, MaxPool2d
 from rl_toolkit.nn.layers import (
     Dropout,
     Embedding,
@@ -26,6 +27,7 @@ from rl_toolkit.nn.layers import (
 from rl_toolkit.nn.losses import cross_entropy, huber_loss, l1_loss, mse_loss
 from rl_toolkit.nn.module import Module, Parameter
 from rl_toolkit.nn.normalization import BatchNorm1d, BatchNorm2d, LayerNorm
+from rl_toolkit.nn.recurrent import GRUCell, LSTMCell
 
 __all__ = [
     "ELU",
@@ -33,16 +35,20 @@ __all__ = [
     "AvgPool2d",
     "BatchNorm1d",
     "BatchNorm2d",
+    "Conv1d",
     "Conv2d",
     "Dropout",
     "Embedding",
     "Flatten",
+    "GRUCell",
     "Identity",
+    "LSTMCell",
     "LayerNorm",
     "LeakyReLU",
     "Linear",
     "MaxPool2d",
     "Module",
+    "MultiheadAttention",
     "NoisyLinear",
     "Parameter",
     "RandomStream",

@@ -1,4 +1,4 @@
-"""Layers for images of shape (batch, channels, height, width)."""
+"""Convolutions and pooling. Images have shape (batch, channels, height, width)."""
 
 import math
 
@@ -45,6 +45,41 @@ class Conv2d(Module):
     def forward(self, x: Tensor) -> Tensor:
         y = conv2d(x, self.weight, self.stride, self.padding)
         return y if self.bias is None else y + self.bias.reshape(-1, 1, 1)
+
+
+class Conv1d(Module):
+    """For (batch, channels, length)."""
+
+    def __init__(
+        self,
+        in_channels: int,
+        out_channels: int,
+        kernel_size: int,
+        stride: int = 1,
+        padding: int = 0,
+        *,
+        bias: bool = True,
+    ) -> None:
+        self.in_channels = positive_size("in_channels", in_channels)
+        self.out_channels = positive_size("out_channels", out_channels)
+        self.kernel_size = positive_size("kernel_size", kernel_size)
+        self.stride, self.padding = positive_size("stride", stride), _pair("padding", padding, 0)[0]
+        bound = 1 / math.sqrt(in_channels * kernel_size)
+        self.weight = Parameter(
+            init.uniform((out_channels, in_channels, kernel_size), -bound, bound)
+        )
+        self.bias = Parameter(init.uniform((out_channels,), -bound, bound)) if bias else None
+
+    def forward(self, x: Tensor) -> Tensor:
+        shortest = self.kernel_size - 2 * self.padding
+        if x.ndim != 3 or x.shape[1] != self.in_channels or x.shape[2] < shortest:
+            raise ValueError(
+                f"This convolution takes (batch, {self.in_channels}, length), with a length from "
+                f"{max(shortest, 1)}, but got {x.shape}."
+            )
+        weight = self.weight[:, :, None]
+        y = conv2d(x[:, :, None], weight, (1, self.stride), (0, self.padding))[:, :, 0]
+        return y if self.bias is None else y + self.bias[:, None]
 
 
 class _Pool2d(Module):

@@ -86,9 +86,13 @@ class Module(Stateful):
     def parameters(self) -> list[Parameter]:
         return [parameter for _, parameter in self.named_parameters()]
 
+    def modules(self) -> list[Module]:
+        """Itself, and every module inside it, once each."""
+        return [x for _, x in self._walk() if isinstance(x, Module)]
+
     def train(self, mode: bool = True) -> Self:
-        for _, module in self._walk():
-            if isinstance(module, Module) and module._training != mode:
+        for module in Module.modules(self):  # A subclass may have an attribute of that name.
+            if module._training != mode:
                 module._training = bool(mode)
         return self
 

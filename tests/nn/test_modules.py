@@ -10,6 +10,8 @@ LAYERS = [
     ("LayerNorm", ((4, 5),), (2, 4, 5)),
     ("BatchNorm1d", (4,), (3, 4)),
     ("BatchNorm2d", (2,), (3, 2, 4, 5)),
+    ("Conv1d", (2, 3, 3, 2, 1), (2, 2, 7)),
+    ("GRUCell", (5, 3), (2, 5)),
     ("Conv2d", (2, 3, 3, 2, 1), (2, 2, 6, 5)),
     ("MaxPool2d", (3, 2, 1), (2, 2, 6, 5)),
     ("AvgPool2d", (3, 2, 1), (2, 2, 6, 5)),
@@ -108,3 +110,9 @@ def test_cross_entropy():
     logits = rl.tensor(np.log([[0.25, 0.75]]))
     assert nn.cross_entropy(logits, [0]).item() == pytest.approx(np.log(4))
     assert nn.cross_entropy(logits, [[1.0, 0.0]]).item() == pytest.approx(np.log(4))
+
+
+def test_modules_lists_each_once():
+    shared = nn.Linear(2, 2)
+    model = nn.Sequential(shared, inner := nn.Sequential(shared))
+    assert model.modules() == [model, shared, inner]
