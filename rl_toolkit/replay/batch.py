@@ -1,10 +1,30 @@
 """`Batch`."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 Column = Any
 """An array or a tensor, or for observations also a dict or tuple of those."""
+
+
+class Steps(NamedTuple):
+    """Consecutive steps. Each field begins with the axes (time, sequence)."""
+
+    obs: Column
+    action: Column
+    real: Column
+    """False where a step only fills up a sequence."""
+
+
+class History(NamedTuple):
+    steps: Steps
+    before: Steps | None
+    """The burn-in, whose real steps are its last."""
+    memory: Column
+    """What the agent remembered at each sequence's first real step. None for a blank memory."""
+    place: Column
+    """Each transition's among `steps`, counted time by time."""
+    next_place: Column
 
 
 @dataclass(frozen=True, eq=False)
@@ -30,3 +50,5 @@ class Batch:
     """The legal actions in `obs`."""
     gamma: Column = None
     """The discount that summed each n-step `reward`. It must be the agent's."""
+    history: History | None = None
+    """From a buffer with `sequence_length`: the sequences that the transitions lie in."""

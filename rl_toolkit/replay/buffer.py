@@ -13,6 +13,7 @@ from rl_toolkit.replay.batch import Batch
 from rl_toolkit.replay.intake import Intake, VectorIntake
 from rl_toolkit.replay.priorities import Priorities
 from rl_toolkit.replay.samplers import Sampler, open_table
+from rl_toolkit.replay.sequences import Sequencing
 from rl_toolkit.replay.table import RowFormat
 from rl_toolkit.replay.transition import Transition
 from rl_toolkit.replay.writers import LaneWriter, RewardRule, Writer
@@ -25,6 +26,7 @@ class ReplayBuffer:
     With `n_steps`, a sample spans up to that many consecutive steps, discounted by `gamma`. With
     `stacked_frames`, observations whose first axis has that length are stored a frame at a time.
     Left out, that is done for uint8 screens if the first transition shifts them by one frame.
+    With `sequence_length`, a sample of n has n sequences, for an agent with a memory.
     """
 
     def __init__(
@@ -38,6 +40,8 @@ class ReplayBuffer:
         prioritized: bool = False,
         priority_alpha: float = 0.5,
         priority_eps: float = 1e-6,
+        sequence_length: int | None = None,
+        burn_in: int = 0,
     ) -> None:
         self.capacity: int = number("capacity", capacity, int, 1)
         self._n_steps = number("n_steps", n_steps, int, 1, 64)
@@ -48,6 +52,12 @@ class ReplayBuffer:
             eps=number("priority_eps", priority_eps, float, 0),
         )
         self._priorities = priorities if prioritized else None
+        self._sequencing = None
+        if sequence_length is not None:
+            length = number("sequence_length", sequence_length, int, 1, 4096)
+            self._sequencing = Sequencing(length, number("burn_in", burn_in, int, 0, 4096))
+        elif burn_in:
+            raise InputError("`burn_in` comes before a sequence, so it needs `sequence_length`.")
         self._stream, self._may_sample = RandomStream(seed), False
         self._sampler: Sampler | None = None  # These wait for the first transition's shapes.
         self._writer: Writer | None = None
@@ -124,7 +134,9 @@ class ReplayBuffer:
 
     def _open(self, form: RowFormat, first: Transition) -> Writer:
         stack = self._stack or max(map(checking.evident_stack, first.obs, first.next_obs))
-        self._sampler = open_table(form, self.capacity, stack, self._stream, self._priorities)
+        self._sampler = open_table(
+            form, self.capacity, stack, self._stream, self._priorities, self._sequencing
+        )
         lane = LaneWriter(self._sampler.table, RewardRule(), 1)
         self._writer, self._intake = Writer(lane, 0), Intake(form)
         self._vectors = VectorIntake(lane) if VectorIntake.suits(form) else None

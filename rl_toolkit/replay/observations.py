@@ -101,7 +101,9 @@ def store_for(name: str, type_: Type, capacity: int, stack: int | None) -> Whole
     return WholeStore(name, type_, capacity)
 
 
-def read(columns: dict[str, Variable], side: str, name: str, type_: Type, rows: Tensor) -> Tensor:
+def read_observations(
+    columns: dict[str, Variable], side: str, name: str, type_: Type, rows: Tensor
+) -> Tensor:
     """The "obs" or "next" observations of some rows."""
     found = take_rows(columns[side + name], rows)
     if (frames := columns.get(f"frames{name}")) is None:

@@ -4,22 +4,24 @@ import threading
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import cast
 
 import numpy as np
 
 from rl_toolkit.autodiff.functions import maximum, minimum, stack
 from rl_toolkit.autodiff.indexing import take_rows
-from rl_toolkit.autodiff.prepared import Execution, Prepared
+from rl_toolkit.autodiff.prepared import Execution, Prepared, call
 from rl_toolkit.autodiff.random import RandomStream
 from rl_toolkit.autodiff.routines import Routine, Steps
 from rl_toolkit.autodiff.stateful import Stateful, variables_in
 from rl_toolkit.autodiff.tensor import Tensor, arange, memory_of, where
-from rl_toolkit.autodiff.trees import Tree, unflatten
+from rl_toolkit.autodiff.trees import Tree, map_leaves, unflatten
 from rl_toolkit.autodiff.variable import Variable
 from rl_toolkit.devices.flow import While
-from rl_toolkit.program.ir import FLOAT32, FLOAT64, INT64
+from rl_toolkit.program.ir import FLOAT32, FLOAT64, INT64, Array
 from rl_toolkit.replay.batch import Batch
 from rl_toolkit.replay.priorities import FILL_WIDTH, Priorities, SumTree
+from rl_toolkit.replay.sequences import Sequencing
 from rl_toolkit.replay.table import OLDEST, TOTAL, Discounts, RowFormat, Table, discounts_for
 from rl_toolkit.storage.archive import Document
 
@@ -37,8 +39,8 @@ class _Drawing:
 class Sampler(Stateful, ABC):
     _unlisted = frozenset({"_drawing", "_routine"})
 
-    def __init__(self, table: Table, stream: RandomStream) -> None:
-        self.table, self.stream = table, stream
+    def __init__(self, table: Table, stream: RandomStream, sequencing: Sequencing | None) -> None:
+        self.table, self.stream, self.sequencing = table, stream, sequencing
         self._drawing: _Drawing | None = None
         self._routine: Routine | None = None
 
@@ -49,19 +51,32 @@ class Sampler(Stateful, ABC):
         return Execution(device=self.table.device)
 
     @abstractmethod
+    def _pick(self, size: int, beta: Tensor | None) -> tuple[Tensor, Tensor | None]:
+        """Rows, and any importance weights."""
+
     def draw(self, size: int, discounts: Discounts, beta: Tensor | None) -> Batch:
         """With replacement. `beta` is the exponent of any importance weights."""
+        rows, weight = self._pick(size, beta)
+        return self.read(rows, discounts, weight)
+
+    def read(self, rows: Tensor, discounts: Discounts, weight: Tensor | None = None) -> Batch:
+        """Those transitions, or a sequence around each."""
+        if self.sequencing:
+            return self.sequencing.around(self.table, rows, discounts, weight, self.stream)
+        return self.table.gather(rows, discounts, weight)
 
     def sample(self, size: int, gamma: float, n_steps: int, beta: float) -> Batch:
         """A batch of arrays, outside any compiled update."""
         self.catch_up()
+        if self.sequencing:
+            whole = call(_draw_whole, self, np.array(beta), _numbers(gamma, n_steps), size)
+            return cast(Batch, map_leaves(lambda x: x if x is None else x.numpy(), whole))
         key = size, gamma, n_steps, threading.get_ident()
         if not (drawing := self._drawing) or drawing.key != key:
-            numbers = np.array([gamma, *discounts_for(gamma, n_steps)])
             names = *self._columns(n_steps), "obs", "next_obs"
-            call = Prepared(_draw, self, np.ones(()), numbers, size, names)
+            prepared = Prepared(_draw, self, np.ones(()), _numbers(gamma, n_steps), size, names)
             plain = names[:-2] if self.table.form.outline else names
-            drawing = self._drawing = _Drawing(key, plain, call)
+            drawing = self._drawing = _Drawing(key, plain, prepared)
         results = drawing.call.run((beta,))
         arrays = map(np.ndarray.copy if type(results[0]) is np.ndarray else np.array, results)
         batch = object.__new__(Batch)  # Its own constructor would take as long as the draw.
@@ -96,30 +111,36 @@ class Sampler(Stateful, ABC):
 
 
 class Uniform(Sampler):
-    def draw(self, size: int, discounts: Discounts, beta: Tensor | None) -> Batch:
+    def _pick(self, size: int, beta: Tensor | None) -> tuple[Tensor, None]:
         table, fractions = self.table, self.stream.uniform((size,), FLOAT64)
         oldest, total = table.cursors[OLDEST], table.cursors[TOTAL]
         rows = oldest % table.capacity + (fractions * (total - oldest)).astype(INT64)
-        return table.gather(where(rows < table.capacity, rows, rows - table.capacity), discounts)
+        return where(rows < table.capacity, rows, rows - table.capacity), None
 
 
 class Prioritized(Sampler):
     """Schaul et al., "Prioritized experience replay", 2016."""
 
-    def __init__(self, table: Table, stream: RandomStream, priorities: Priorities) -> None:
-        super().__init__(table, stream)
+    def __init__(
+        self,
+        table: Table,
+        stream: RandomStream,
+        sequencing: Sequencing | None,
+        priorities: Priorities,
+    ) -> None:
+        super().__init__(table, stream, sequencing)
         self.tree = SumTree(table.capacity, *priorities)
         self._known = Variable(
             [0, 0], INT64
         )  # The table's cursors, as the tree last heard of them.
 
-    def draw(self, size: int, discounts: Discounts, beta: Tensor | None) -> Batch:
+    def _pick(self, size: int, beta: Tensor | None) -> tuple[Tensor, Tensor]:
         strata = arange(size, self.table.device)
         rows = self.tree.find((strata + self.stream.uniform((size,), FLOAT64)) / size)
         mass = take_rows(self.tree.levels[0], rows)
         share = (mass.min() / mass).astype(FLOAT32).clip(min=1e-30)
         weight = share if beta is None else (share.log() * beta.astype(FLOAT32)).exp()
-        return self.table.gather(rows, discounts, weight)
+        return rows, weight
 
     def catching_up(self) -> Steps:
         return [While(Prepared(Prioritized._is_behind, self), [Prepared(Prioritized._fill, self)])]
@@ -162,9 +183,19 @@ class Prioritized(Sampler):
         self._known.assign(self.table.cursors)
 
 
-def _draw(sampler: Sampler, beta: Tensor, numbers: Tensor, size: int, names: Sequence[str]) -> Tree:
+def _numbers(gamma: float, n_steps: int) -> Array:
+    return np.array([gamma, *discounts_for(gamma, n_steps)])
+
+
+def _draw_whole(sampler: Sampler, beta: Tensor, numbers: Tensor, size: int) -> Batch:
     batch = sampler.draw(size, numbers[1:].astype(FLOAT32), beta)
-    batch = replace(batch, gamma=numbers[0].broadcast_to((size,)))
+    if batch.steps is None:
+        return batch
+    return replace(batch, gamma=numbers[0].broadcast_to(batch.steps.shape))
+
+
+def _draw(sampler: Sampler, beta: Tensor, numbers: Tensor, size: int, names: Sequence[str]) -> Tree:
+    batch = _draw_whole(sampler, beta, numbers, size)
     return [getattr(batch, name) for name in names]
 
 
@@ -174,9 +205,10 @@ def open_table(
     frames: int | None,
     stream: RandomStream,
     priorities: Priorities | None,
+    sequencing: Sequencing | None,
 ) -> Sampler:
     """A new table, under the sampler that reads it."""
     if priorities is None:
-        return Uniform(Table(form, capacity, frames), stream)
+        return Uniform(Table(form, capacity, frames), stream, sequencing)
     table = Table(form, capacity, frames, extra_bytes=SumTree.BYTES_PER_ROW * capacity)
-    return Prioritized(table, stream, priorities)
+    return Prioritized(table, stream, sequencing, priorities)

@@ -18,9 +18,8 @@ from rl_toolkit.autodiff.tensor import Tensor, memory_of, where
 from rl_toolkit.autodiff.variable import Variable, lodge, unwritten_zeros
 from rl_toolkit.devices import CPU, Device, find_device
 from rl_toolkit.program.ir import BOOL, DTYPES, FLOAT32, INT64, Array, Shape, Type
-from rl_toolkit.replay import observations
 from rl_toolkit.replay.batch import Batch
-from rl_toolkit.replay.observations import FrameStore, store_for
+from rl_toolkit.replay.observations import FrameStore, Layout, read_observations, store_for
 
 OLDEST, TOTAL = 0, 1
 """The places in `Table.cursors`."""
@@ -38,6 +37,8 @@ class RowFormat:
     mask: Shape | None
     cuts: bool = False
     """Whether rows note an exploring action, before which a window then ends."""
+    memory: int = 0
+    """The width of a recurrent agent's memory, which each row then keeps."""
 
     @staticmethod
     def like(
@@ -86,7 +87,7 @@ class Table(Stateful):
         """The number of the oldest transition that is still held, and of the next to come."""
         self._attach()
 
-    def _layout(self) -> observations.Layout:
+    def _layout(self) -> Layout:
         n, action, mask = self.capacity, self.form.action, self.form.mask
         layout = {
             "action": Type((n, *action.shape), action.dtype),
@@ -99,6 +100,8 @@ class Table(Stateful):
             layout |= dict.fromkeys(("mask", "next_mask"), Type((n, *mask), BOOL))
         if self.form.cuts:
             layout["explored"] = Type((n,), BOOL)
+        if self.form.memory:
+            layout["memory"] = Type((n, self.form.memory), FLOAT32)
         for store in self.stores:
             layout |= store.layout
         return layout
@@ -162,41 +165,47 @@ class Table(Stateful):
     def clear(self, condition: Tensor) -> None:
         self.cursors.assign(where(condition, self.cursors[TOTAL], self.cursors))
 
+    def read(self, name: str, rows: Tensor) -> Tensor:
+        return take_rows(dict(self.columns)[name], rows)
+
+    def preceding(self, rows: Tensor) -> Tensor:
+        """The row that each continues, or -1 if that is none or has left."""
+        previous = self.read("previous", rows)
+        return where(previous >= self.cursors[OLDEST], previous % self.capacity, -1)
+
     def following(self, rows: Tensor) -> Tensor:
         """The row that goes on with each one's window, or -1."""
-        columns = dict(self.columns)
-        following = take_rows(columns["next"], rows)
+        following = self.read("next", rows)
         if self.form.cuts:
-            return where(take_rows(columns["explored"], following.clip(min=0)), -1, following)
+            return where(self.read("explored", following.clip(min=0)), -1, following)
         return following
 
     def gather(self, rows: Tensor, discounts: Discounts, weight: Tensor | None = None) -> Batch:
         """A window of steps from each row. It ends early with its episode or the data."""
-        columns = dict(self.columns)
-        last, steps, reward = rows, rows * 0 + 1, take_rows(columns["reward"], rows)
+        last, steps, reward = rows, rows * 0 + 1, self.read("reward", rows)
         for k in range(1, len(discounts)):
             following = self.following(last)
             goes_on = following >= 0
             last, steps = where(goes_on, following, last), steps + goes_on
-            reward = reward + where(goes_on, discounts[k] * take_rows(columns["reward"], last), 0)
-        masked = "mask" in columns
+            reward = reward + where(goes_on, discounts[k] * self.read("reward", last), 0)
+        masked = self.form.mask is not None
         return Batch(
-            obs=self._observations("obs", rows),
-            action=take_rows(columns["action"], rows),
+            obs=self.observations("obs", rows),
+            action=self.read("action", rows),
             reward=reward,
-            next_obs=self._observations("next", last),
-            terminated=take_rows(columns["terminated"], last),
-            next_mask=take_rows(columns["next_mask"], last) if masked else None,
+            next_obs=self.observations("next", last),
+            terminated=self.read("terminated", last),
+            next_mask=self.read("next_mask", last) if masked else None,
             steps=steps if len(discounts) > 1 else None,
             weight=weight,
             index=rows,
-            mask=take_rows(columns["mask"], rows) if masked else None,
+            mask=self.read("mask", rows) if masked else None,
         )
 
-    def _observations(self, side: str, rows: Tensor) -> trees.Tree:
+    def observations(self, side: str, rows: Tensor) -> trees.Tree:
         columns = dict(self.columns)
         leaves = (
-            observations.read(columns, side, str(i), x, rows)
+            read_observations(columns, side, str(i), x, rows)
             for i, x in enumerate(self.form.leaves)
         )
         return trees.unflatten(self.form.outline, leaves)

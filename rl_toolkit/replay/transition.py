@@ -20,6 +20,8 @@ class Transition:
     truncated: PerLane
     mask: PerLane = None
     next_mask: PerLane = None
+    memory: PerLane = None
+    """What a recurrent agent remembered before it saw `obs`."""
 
     def pick(self, lane: int) -> "Transition":
         return Transition(
@@ -31,4 +33,5 @@ class Transition:
             truncated=self.truncated[lane],
             mask=None if self.mask is None else self.mask[lane],
             next_mask=None if self.next_mask is None else self.next_mask[lane],
+            memory=None if self.memory is None else self.memory[lane],
         )

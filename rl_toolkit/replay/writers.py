@@ -45,6 +45,7 @@ class Writer:
         self._action: Any = arrays["action"] if table.form.action.shape else arrays["action"].data
         self._views: list[memoryview[Any]] = [x.data for x in (self.latest, *scalars)]
         self._explored: Any = arrays["explored"].data if table.form.cuts else None
+        self._memory = arrays.get("memory")
 
     def __reduce__(self) -> tuple[object, ...]:
         return Writer, (self._lanes, self._lane)
@@ -71,6 +72,8 @@ class Writer:
         if step.next_mask is not None:
             self._arrays["mask"][row] = step.mask
             self._arrays["next_mask"][row] = step.next_mask
+        if self._memory is not None:
+            self._memory[row] = 0 if step.memory is None else step.memory
         for i, store in self._stores:
             store.write(row, earlier, step.obs[i], step.next_obs[i])
         latest[0] = -1 if step.terminated or step.truncated else total
@@ -124,6 +127,7 @@ class LaneWriter(Stateful):
             "explored": explored,
             "mask": steps.mask,
             "next_mask": steps.next_mask,
+            "memory": steps.memory,
         }
         for i, (obs, next_obs) in enumerate(zip(steps.obs, steps.next_obs, strict=True)):
             values |= {f"obs{i}": obs, f"next{i}": next_obs}
