@@ -6,19 +6,24 @@ from collections.abc import Sequence
 import numpy as np
 
 from rl_toolkit.agents import policy
+from rl_toolkit.agents.memory import blank_memory
 from rl_toolkit.agents.parts import AgentParts, actions_for
 from rl_toolkit.autodiff.prepared import Prepared
 from rl_toolkit.envs.kinds import Raw
-from rl_toolkit.nn.modes import Mode
 from rl_toolkit.program.ir import Array, Shape
 
 
-def greedy_call(agent: AgentParts, lanes: int, masked: bool, mode: Mode = Mode.EVAL) -> Prepared:
-    """It takes the parts of checked observations, then any mask, and gives action numbers."""
+def greedy_call(agent: AgentParts, lanes: int, masked: bool) -> Prepared:
+    """It takes the parts of checked observations, then any mask, and gives action numbers.
+
+    With a memory, it then takes that and the numbers that are forced, and gives the new one too.
+    """
     observations, actions = agent.spec.observations, actions_for(agent)
     assert observations and actions
     mask = np.ones((lanes, actions.n), bool) if masked else None
-    return Prepared(policy.choose, agent, observations.zeros(lanes), mask, None, mode)
+    memory = blank_memory(agent.model, lanes)
+    forced = None if memory is None else np.full((lanes, *actions.shape), -1)
+    return Prepared(policy.act, agent, observations.zeros(lanes), mask, memory, forced)
 
 
 class SingleActor:

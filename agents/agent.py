@@ -12,6 +12,7 @@ from rl_toolkit import nn, optim
 from rl_toolkit.agents import building, files, inputs, learning, policy, reconfiguring
 from rl_toolkit.agents.acting import SingleActor, layout_of
 from rl_toolkit.agents.actions import taken_action
+from rl_toolkit.agents.actor import Actor
 from rl_toolkit.agents.config import DQNConfig
 from rl_toolkit.agents.encoding import require_clear_layouts
 from rl_toolkit.agents.networks import Features
@@ -120,6 +121,13 @@ class DQNAgent(AgentParts):
         chance = np.array(epsilon) if epsilon else None
         numbers = call(policy.choose, self, parts, legal, chance).numpy()
         return actions[numbers] if (actions := actions_for(self)) else numbers
+
+    def actor(self, n: int | None = None) -> Actor:
+        """What acts for it through an episode, or through one in each of `n` lanes.
+
+        The actor carries any memory, so that the agent itself has no episode in progress.
+        """
+        return Actor(self, n)
 
     def q_values(self, obs: Raw) -> Array:
         """The expected return of every action, legal or not, for one observation or a batch.

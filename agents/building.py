@@ -1,6 +1,7 @@
 """The one builder of agents, and fitting an agent to an environment's spaces."""
 
 import copy
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Literal, TypeVar
@@ -8,8 +9,10 @@ from typing import Literal, TypeVar
 from rl_toolkit import nn, optim
 from rl_toolkit.agents import policy
 from rl_toolkit.agents.config import NETWORK_SETTINGS, DQNConfig
+from rl_toolkit.agents.cores import Core
 from rl_toolkit.agents.encoding import Encoder, InputShapes
-from rl_toolkit.agents.networks import MAX_PARAMETERS, Features, QNetwork
+from rl_toolkit.agents.memory import blank_memory, is_recurrent
+from rl_toolkit.agents.networks import MAX_PARAMETERS, Features, QNetwork, RecurrentQNetwork
 from rl_toolkit.agents.parts import AgentParts, LossFunction
 from rl_toolkit.agents.spec import Spec
 from rl_toolkit.autodiff.prepared import as_tensors
@@ -75,10 +78,13 @@ def build_network(
     if spaces is None:
         raise InputError("The agent has no spaces to give a factory. Use rl.load with `model=`.")
     shapes: InputShapes = Encoder(spaces.observations, config).shapes
-    n_actions = actions_of(spaces.actions, config.branching).n
+    actions = actions_of(spaces.actions, config.branching)
+    if own.model_factory is None and config.recurrent == "none":
+        return QNetwork(shapes, actions.n, config, own.features, max_parameters)
     if own.model_factory is None:
-        return QNetwork(shapes, n_actions, config, own.features, max_parameters)
-    model: nn.Module | None = import_object(own.model_factory)(shapes, n_actions)
+        core = functools.partial(Core, config.recurrent, actions)
+        return RecurrentQNetwork(shapes, actions.n, config, own.features, max_parameters, core)
+    model: nn.Module | None = import_object(own.model_factory)(shapes, actions.n)
     if model is None:
         raise InputError(f"The model factory {brief(own.model_factory)} returned None.")
     return model
@@ -106,7 +112,10 @@ def try_model(agent: AgentParts, spaces: Spaces) -> None:
     """Raise unless the model turns an observation into one Q-value per action."""
     observations, actions = spaces
     try:
-        shape = policy.q_values(agent, as_tensors(observations.zeros(2), agent.device)).shape
+        parts, memory = as_tensors(
+            (observations.zeros(2), blank_memory(agent.model, 2)), agent.device
+        )
+        shape = policy.q_values(agent, parts, memory=memory).shape
     except (ValueError, TypeError) as error:
         raise InputError(
             f"The model cannot take {observations}, encoded as {agent.encoder.shapes}: {error}"
@@ -123,6 +132,11 @@ def has_noise(model: nn.Module) -> bool:
 
 
 def refuse_network_settings(model: nn.Module, config: DQNConfig) -> None:
+    if config.recurrent != "none" and not is_recurrent(model):
+        raise InputError(
+            "`recurrent` cannot apply to your own model, which is the whole network. Give it "
+            "`initial_state(n)` and `forward(x, state)`, or pass your layers as `features=`."
+        )
     given = [name for name in NETWORK_SETTINGS if getattr(config, name) != getattr(DQNConfig, name)]
     if has_noise(model):
         given = [name for name in given if name != "noisy"]

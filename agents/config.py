@@ -8,7 +8,7 @@ from rl_toolkit.settings import Settings, setting
 
 NETWORK_SETTINGS = ("net_arch", "activation", "layer_norm", "conv_norm", "dueling", "noisy")
 HEAD_SETTINGS = ("head", "n_atoms", "n_quantiles", "n_cosines")
-ENCODER_SETTINGS = ("normalize_obs", "standardizer", "image_layout")
+ENCODER_SETTINGS = ("normalize_obs", "standardizer", "image_layout", "join_obs")
 
 
 class _Unset(float):
@@ -31,6 +31,9 @@ class DQNConfig(Settings):
     layer_norm: bool = setting(False, "LayerNorm in each hidden layer")
     conv_norm: bool = setting(False, "LayerNorm over the channels after each convolution")
     dueling: bool = setting(False, "Separate value and advantage outputs")
+    recurrent: Literal["none", "gru", "lstm"] = setting(
+        "none", "A memory after the first hidden layer, and as wide as that"
+    )
     branching: bool = setting(False, "Values for each component of an action, not each combination")
     noisy: bool = setting(False, "Noisy layers, which explore by themselves")
     noisy_sigma: float = setting(0.5, "Initial noise scale of noisy layers", 0)
@@ -70,6 +73,7 @@ class DQNConfig(Settings):
     image_layout: Literal["auto", "channels_first", "channels_last", "flat"] = setting(
         "auto", "Where a 3-D observation has its channels; flat makes it a vector"
     )
+    join_obs: bool = setting(True, "Join a Dict's vectors; if not, your own model gets them by key")
     jit: bool = setting(True, "Compile; turn off to debug your own model or loss")
     threads: int = setting(1, "Threads for the update of a large network", 1, 256)
 

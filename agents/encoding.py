@@ -94,10 +94,9 @@ class _Treatment(NamedTuple):
         layout = _image_layout(space, config.image_layout)
         if path[:1] == (MASK_KEY,) and not alone:
             return _Treatment(None, space, layout, None)
-        name = VECTOR
-        if layout:
-            key = ".".join(map(str, path))
-            name = f"{key}_image" if key == VECTOR else key
+        name = ".".join(map(str, path))
+        if config.join_obs and (name == VECTOR or not layout):
+            name = f"{name}_image" if layout else VECTOR
         scaled = config.normalize_obs and space.kind == "box"
         if layout and config.standardizer == "classic":
             scaled = scaled and not space.pixels
@@ -120,7 +119,8 @@ class _Treatment(NamedTuple):
 class Encoder(Module):
     """Gives float32: images as (batch, channels, height, width), and all else as one vector.
 
-    With more than one of those, it gives a dict of the images by key, and "vector".
+    With more than one of those, it gives a dict of the images by key, and "vector". Without
+    `join_obs`, each vector has its own key too.
     """
 
     def __init__(self, space: Space | None, config: DQNConfig) -> None:
@@ -129,6 +129,7 @@ class Encoder(Module):
         if sum(_width(leaf) for _, leaf in leaves) > MAX_INPUTS:
             raise InputError(f"Observations may have at most {MAX_INPUTS:,} inputs once encoded.")
         self.plan = tuple(_Treatment.of(*leaf, config, alone=len(leaves) == 1) for leaf in leaves)
+        self.by_key = not config.join_obs and bool(space and space.children)
         self.statistics = tuple(x.statistics() for x in self.plan)
 
     @property
@@ -141,7 +142,7 @@ class Encoder(Module):
             elif name is not None:
                 (width,) = shapes.get(name, (0,))
                 shapes[name] = (width + _width(leaf),)
-        return next(iter(shapes.values())) if len(shapes) == 1 else shapes
+        return shapes if self.by_key or len(shapes) != 1 else next(iter(shapes.values()))
 
     def forward(self, obs: Raw) -> Encoded:
         if self.space is None:
@@ -166,7 +167,7 @@ class Encoder(Module):
         joined = {
             name: xs[0] if len(xs) == 1 else concatenate(xs, 1) for name, xs in inputs.items()
         }
-        return next(iter(joined.values())) if len(joined) == 1 else joined
+        return joined if self.by_key or len(joined) != 1 else next(iter(joined.values()))
 
 
 def _width(space: Space) -> int:

@@ -1,17 +1,20 @@
 """What a network's outputs say about the return, and how they are fitted to a target."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from typing import NamedTuple
 
 from rl_toolkit.agents import losses
 from rl_toolkit.agents.config import DQNConfig
 from rl_toolkit.agents.encoding import Encoded
+from rl_toolkit.autodiff.context import scope
 from rl_toolkit.autodiff.random import RandomStream
 from rl_toolkit.autodiff.tensor import Tensor, arange
 from rl_toolkit.errors import InputError
-from rl_toolkit.nn import Module
 from rl_toolkit.nn.losses import huber
 
+Network = Callable[..., object]
+"""A model, or what stands for one along sequences."""
 _REACH = 6.0  # Of the atoms, in units that follow the returns: one more than any recent target.
 
 
@@ -41,7 +44,7 @@ class Head(ABC):
         """The network's outputs per action."""
 
     @abstractmethod
-    def predict(self, model: Module, x: Encoded, stream: RandomStream | None = None) -> Prediction:
+    def predict(self, model: Network, x: Encoded, stream: RandomStream | None = None) -> Prediction:
         """`stream` is given while learning, for a head that samples."""
 
     @abstractmethod
@@ -58,7 +61,13 @@ class Head(ABC):
         """The distribution of the return under a policy."""
         return self.distribution(weigh(policy, outputs))
 
-    def _checked(self, outputs: object) -> Tensor:
+    def even_fractions(self, n: int, x: Encoded) -> tuple[Tensor, ...]:
+        """What a model takes besides its input, when it acts."""
+        return ()
+
+    def _outputs(self, model: Network, x: Encoded, *fractions: Tensor) -> Tensor:
+        with scope(home=_first(x).device):
+            outputs = model(x, *fractions)
         if not isinstance(outputs, Tensor) or outputs.ndim < 2 or outputs.shape[2:] != self.shape:
             expected = ", ".join(["batch", "actions", *map(str, self.shape)])
             raise InputError(
@@ -71,8 +80,8 @@ class Head(ABC):
 class ScalarHead(Head):
     shape = ()
 
-    def predict(self, model: Module, x: Encoded, stream: RandomStream | None = None) -> Prediction:
-        q = self._checked(model(x))
+    def predict(self, model: Network, x: Encoded, stream: RandomStream | None = None) -> Prediction:
+        q = self._outputs(model, x)
         return Prediction(q[:, :, None], q)
 
     def loss(
@@ -92,8 +101,8 @@ class CategoricalHead(Head):
     def shape(self) -> tuple[int, ...]:
         return (self.config.n_atoms,)
 
-    def predict(self, model: Module, x: Encoded, stream: RandomStream | None = None) -> Prediction:
-        logits = self._checked(model(x))
+    def predict(self, model: Network, x: Encoded, stream: RandomStream | None = None) -> Prediction:
+        logits = self._outputs(model, x)
         atoms, probabilities = self.distribution(logits)
         return Prediction(logits, (atoms * probabilities).sum(2))
 
@@ -130,13 +139,13 @@ class QuantileHead(Head):
     def shape(self) -> tuple[int, ...]:
         return (self.config.n_quantiles,)
 
-    def predict(self, model: Module, x: Encoded, stream: RandomStream | None = None) -> Prediction:
-        quantiles = self._checked(model(x))
-        return Prediction(quantiles, quantiles.mean(2), self._midpoints(quantiles))
+    def predict(self, model: Network, x: Encoded, stream: RandomStream | None = None) -> Prediction:
+        quantiles = self._outputs(model, x)
+        return Prediction(quantiles, quantiles.mean(2), self._midpoints(len(quantiles), quantiles))
 
-    def _midpoints(self, like: Tensor) -> Tensor:
+    def _midpoints(self, rows: int, like: Tensor) -> Tensor:
         n = self.config.n_quantiles
-        return ((arange(n, like.device).astype(like.dtype) + 0.5) / n).broadcast_to((len(like), n))
+        return ((arange(n, like.device).astype(like.dtype) + 0.5) / n).broadcast_to((rows, n))
 
     def loss(
         self, prediction: Prediction, taken: Tensor, returns: Tensor, probabilities: Tensor
@@ -152,12 +161,19 @@ class QuantileHead(Head):
 class ImplicitHead(QuantileHead):
     """Dabney et al., "Implicit quantile networks", 2018. Acting uses evenly spaced fractions."""
 
-    def predict(self, model: Module, x: Encoded, stream: RandomStream | None = None) -> Prediction:
-        first = next(iter(x.values())) if isinstance(x, dict) else x
+    def predict(self, model: Network, x: Encoded, stream: RandomStream | None = None) -> Prediction:
+        first = _first(x)
         size = len(first), self.config.n_quantiles
-        fractions = self._midpoints(first) if stream is None else stream.uniform(size)
-        quantiles = self._checked(model(x, fractions))
+        fractions = self._midpoints(len(first), first) if stream is None else stream.uniform(size)
+        quantiles = self._outputs(model, x, fractions)
         return Prediction(quantiles, quantiles.mean(2), fractions)
+
+    def even_fractions(self, n: int, x: Encoded) -> tuple[Tensor, ...]:
+        return (self._midpoints(n, _first(x)),)
+
+
+def _first(x: Encoded) -> Tensor:
+    return next(iter(x.values())) if isinstance(x, dict) else x
 
 
 def head_of(config: DQNConfig) -> Head:

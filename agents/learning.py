@@ -8,7 +8,7 @@ import numpy as np
 from rl_toolkit.agents import losses
 from rl_toolkit.agents.actions import expect_shape, taken_action
 from rl_toolkit.agents.branches import branches_of
-from rl_toolkit.agents.encoding import Encoded
+from rl_toolkit.agents.foresight import Foresight, foresight_of
 from rl_toolkit.agents.heads import head_of
 from rl_toolkit.agents.parts import AgentParts, actions_for, mark_masked
 from rl_toolkit.agents.soundness import all_or_nothing
@@ -62,8 +62,8 @@ class Summary(NamedTuple):
 
 def td_loss(agent: AgentParts, batch: Batch, target: AgentParts) -> Loss:
     """The built-in loss. A `loss_fn` has the same arguments, and may build on this one."""
-    head, units, x = head_of(agent.config), agent.units, agent.encoder(batch.obs)
-    prediction = head.predict(agent.model, x, agent.stream)
+    head, units, sight = head_of(agent.config), agent.units, foresight_of(agent, batch)
+    prediction = sight.now(agent.model, agent.stream)
     q = prediction.q
     expect_shape(
         q.shape[:1],
@@ -76,7 +76,7 @@ def td_loss(agent: AgentParts, batch: Batch, target: AgentParts) -> Loss:
     taken = branches_of(actions).weights(action, q)
 
     with inference():
-        returns, probabilities = _targets(agent, batch, target, x, action)
+        returns, probabilities = _targets(agent, batch, target, sight, action)
 
     expected = (returns * probabilities).sum(1)
     units.follow(expected)
@@ -91,7 +91,7 @@ def td_loss(agent: AgentParts, batch: Batch, target: AgentParts) -> Loss:
 
 
 def _targets(
-    agent: AgentParts, batch: Batch, target: AgentParts, x: Encoded, action: Tensor
+    agent: AgentParts, batch: Batch, target: AgentParts, sight: Foresight, action: Tensor
 ) -> tuple[Tensor, Tensor]:
     """The distribution to learn: its returns and their probabilities, each (batch, width)."""
     config, head = agent.config, head_of(agent.config)
@@ -99,10 +99,9 @@ def _targets(
     if batch.next_obs is None:
         return reward[:, None], full((len(reward), 1), 1, reward.dtype, reward.device)
 
-    x_next = agent.encoder(batch.next_obs)
-    following = head.predict(target.model, x_next, agent.stream)
+    following = sight.next(target.model, agent.stream)
     # Van Hasselt, Guez and Silver, "Deep reinforcement learning with double Q-learning", 2016.
-    q_next = head.predict(agent.model, x_next, agent.stream).q if config.double else following.q
+    q_next = sight.next(agent.model, agent.stream).q if config.double else following.q
     goes_on = ~batch.terminated.astype(bool)
     if batch.next_mask is not None:
         goes_on &= batch.next_mask.any(-1)
@@ -117,7 +116,7 @@ def _targets(
         temperature = config.munchausen_temperature
         policy, scaled_log = losses.soft_policy(*rows_next, temperature=temperature)
         entropy = -branches.mean((policy * scaled_log).sum(1))
-        q_t, mask_t = branches.apart(head.predict(target.model, x).q, batch.mask)
+        q_t, mask_t = branches.apart(sight.now(target.model).q, batch.mask)
         bonus = losses.munchausen_bonus(
             q_t,
             branches.places(action),

@@ -9,6 +9,7 @@ import numpy as np
 
 from rl_toolkit import nn, resources
 from rl_toolkit.agents.config import DQNConfig
+from rl_toolkit.agents.cores import Core, State
 from rl_toolkit.agents.encoding import Encoded, InputShapes, is_large
 from rl_toolkit.agents.heads import head_of
 from rl_toolkit.autodiff.functions import concatenate
@@ -30,6 +31,7 @@ ACTIVATIONS: dict[str, Callable[[], nn.Module]] = {
 Features = Callable[[Any], nn.Module]
 """From the encoded input's shape, or a dict of them, to a module that gives (batch, width)."""
 MAX_PARAMETERS = 500_000_000
+_NARROWEST = 64  # A memory's width, where there is no hidden layer to go by.
 
 
 class ChannelNorm(nn.Module):
@@ -106,7 +108,7 @@ class _LinearLayers:
     def __init__(self, config: DQNConfig, max_parameters: int) -> None:
         self._config, self._limit, self._weights = config, max_parameters, 0
 
-    def make(self, inputs: int, outputs: int, noisy: bool) -> nn.Module:
+    def reserve(self, inputs: int, outputs: int) -> None:
         self._weights += inputs * outputs
         if self._weights > self._limit:
             raise InputError(
@@ -116,6 +118,9 @@ class _LinearLayers:
         # Four bytes for each weight, and for each of the default optimizer's two moments.
         what = f"A network with a layer of {inputs:,} by {outputs:,}"
         resources.require_memory(12 * self._weights, what, "Lower `net_arch`.")
+
+    def make(self, inputs: int, outputs: int, noisy: bool) -> nn.Module:
+        self.reserve(inputs, outputs)
         if noisy:
             return nn.NoisyLinear(inputs, outputs, self._config.noisy_sigma)
         return nn.Linear(inputs, outputs)
@@ -140,7 +145,9 @@ class QNetwork(nn.Module):
         config: DQNConfig,
         features: Features | None = None,
         max_parameters: int = MAX_PARAMETERS,
+        core: Callable[[int, int], Core] | None = None,
     ) -> None:
+        """`core` makes a memory from its input's width and its own."""
         linear = _LinearLayers(config, max_parameters)
         each = shapes.values() if isinstance(shapes, dict) else [shapes]
         images = [shape for shape in each if len(shape) == 3]
@@ -154,8 +161,13 @@ class QNetwork(nn.Module):
         widths = [width, *(usual if config.net_arch is None else config.net_arch)]
         # On plain vectors, the first layer stands in for features: it has no noise, and it comes
         # before the implicit head's fractions.
-        n_early = int(not images and not features and len(widths) > 1)
+        n_early = int(bool(core or not (images or features)) and len(widths) > 1)
         self.encode = linear.stack(widths[: n_early + 1], noisy=False)
+        if core:
+            size = widths[1] if n_early else _NARROWEST
+            linear.reserve(widths[n_early] + n_actions + size, 3 * size)
+            self.core = core(widths[n_early], size)
+            widths[n_early] = self.core.width
         self.implicit = config.head == "implicit"
         if self.implicit:
             self.cosines = linear.make(config.n_cosines, widths[n_early], noisy=False)
@@ -168,7 +180,9 @@ class QNetwork(nn.Module):
         self.value = linear.make(widths[-1], size, config.noisy) if config.dueling else None
 
     def forward(self, x: Encoded, fractions: Tensor | None = None) -> Tensor:
-        h = self.encode(self.features(x))
+        return self._values(self.encode(self.features(x)), fractions)
+
+    def _values(self, h: Tensor, fractions: Tensor | None) -> Tensor:
         if fractions is not None:
             multiples = arange(self.n_cosines, h.device).astype(fractions.dtype)
             h = (
@@ -184,3 +198,26 @@ class QNetwork(nn.Module):
 
     def _by_action(self, y: Tensor, n: int) -> Tensor:
         return y.transpose(0, 2, 1) if self.implicit else y.reshape(len(y), n, *self.per_action)
+
+
+class RecurrentQNetwork(QNetwork):
+    """The same with a core, so it is called as a recurrent model of one's own is."""
+
+    def initial_state(self, n: int) -> State:
+        return self.core.initial_state(n)
+
+    def forward(  # type: ignore[override]
+        self, x: Encoded, state: State, fractions: Tensor | None = None
+    ) -> tuple[Tensor, State]:
+        h, state = self.core(self.encode(self.features(x)), state)
+        return self._values(h, fractions), state
+
+    def unroll(
+        self, x: Encoded, state: State, numbers: Tensor, fractions: Tensor | None = None
+    ) -> Tensor:
+        """The outputs of `forward` along sequences. All but the core takes them as one batch."""
+        h = self.core.unroll(self.encode(self.features(x)), state, numbers)
+        return self._values(h, fractions)
+
+    def warm(self, x: Encoded, state: State, numbers: Tensor, real: Tensor) -> State:
+        return self.core.warm(self.encode(self.features(x)), state, numbers, real)

@@ -49,7 +49,7 @@ def _can_follow(agent: AgentParts, config: DQNConfig, name: str) -> bool:
         return hasattr(agent.optimizer, "eps")
     if name == "noisy_sigma":
         return not config.noisy
-    if name == "normalize_returns":
+    if name in ("normalize_returns", "recurrent"):
         return False
     if name in ("v_min", "v_max"):
         return type(units_for(config)) is type(agent.units)

@@ -18,7 +18,16 @@ from rl_toolkit.program.ir import Array
 from rl_toolkit.replay.batch import Batch
 
 _learned_from: Callable[[Batch], tuple[object, ...]] = operator.attrgetter(
-    "obs", "action", "reward", "next_obs", "terminated", "next_mask", "steps", "weight", "mask"
+    "obs",
+    "action",
+    "reward",
+    "next_obs",
+    "terminated",
+    "next_mask",
+    "steps",
+    "weight",
+    "mask",
+    "history",
 )
 
 

@@ -158,6 +158,20 @@ class Fixed(nn.Module):
         return self.outputs.broadcast_to((len(x), *self.outputs.shape))
 
 
+class Recalling(nn.Module):
+    """A recurrent model of one's own, whose first state is not zeros."""
+
+    def __init__(self, inputs, n_actions):
+        self.cell, self.out = nn.LSTMCell(inputs, 4), nn.Linear(4, n_actions)
+
+    def initial_state(self, n):
+        return {"cells": (rl.ones((n, 4)), rl.zeros((n, 4))), "time": rl.zeros(n, int)}
+
+    def forward(self, x, state):
+        cells, time = self.cell(x, state["cells"]), state["time"] + 1
+        return self.out(cells[0]) / time[:, None], {"time": time, "cells": cells}
+
+
 def quick_trainer(env, steps=200, agent=None, seed=0, options=None, **settings):
     agent = agent or DQNAgent.for_env(env, DQNConfig(net_arch=(8,)), seed=0)
     return rl.Trainer(agent, env, steps, seed, rl.TrainConfig(**QUICK | settings), **options or {})

@@ -97,6 +97,9 @@ class Graph:
         match name:
             case "constant" if params == other.params:
                 return self.array(constant.kernel(*params))
+            case "constant" if mine.type.dtype == INT64:  # A stride or a bound of an index.
+                values = ([constant.kernel(*x.params).item()] for x in (mine, other))
+                return self.node("Squeeze", self._sizes(*values))
             case "assertion":
                 return xs[0]
             case "cast":

@@ -42,6 +42,14 @@ _WITH_REPLAY = {
         "target_update_interval": 1000,
     },
 }
+_WITH_MEMORY = {
+    "sequence_length": 32,
+    "burn_in": 4,
+    "batch_size": 16,
+    "train_freq": 16,
+    "target_update_interval": 400,
+    "n_steps": 5,
+}
 _WITH_ROLLOUTS = {"learning_rate": 2e-3}
 _OVER_PRESETS: dict[str, Document] = {
     # Weight noise alone does not find a distant goal.
@@ -61,6 +69,8 @@ def auto_settings(spaces: Spaces | None, chosen: Document) -> Document:
     if given.get("q_lambda") is None:
         settings |= _WITH_REPLAY[kind]
         settings["buffer_size"] = _capacity(spaces, steps)
+        if given.get("recurrent", "none") != "none":
+            settings |= _WITH_MEMORY
     else:
         settings |= _WITH_ROLLOUTS
     if spaces and needs_branching(spaces.actions):

@@ -7,7 +7,7 @@ from importlib import resources
 from rl_toolkit.agents.config import NETWORK_SETTINGS
 from rl_toolkit.envs.blueprints import arcade_of
 from rl_toolkit.errors import brief
-from rl_toolkit.runs.fields import FIELDS, NESTED
+from rl_toolkit.runs.fields import FIELDS, NESTED, RunConfig
 from rl_toolkit.storage.archive import Document
 
 
@@ -30,7 +30,10 @@ def look_up(chosen: Document) -> tuple[Document, bool]:
     env, algo = chosen["env"] or "", chosen["algo"]
     book = book_of(env)
     shared = {name: value for name, value in book.items() if name in FIELDS or name in NESTED}
-    settings = shared | (book[algo] if algo in book else _borrowed(book, env, algo))
+    table = book[algo] if algo in book else _borrowed(book, env, algo)
+    if book and chosen.get("recurrent", "none") != "none":
+        table = _with_memory(book, table, algo)
+    settings = shared | table
     on_auto = settings.pop("auto", False)
     # What was tuned for the built-in network and head yields to other choices of those.
     moot = set(NETWORK_SETTINGS if chosen.get("model") else ())
@@ -39,6 +42,13 @@ def look_up(chosen: Document) -> tuple[Document, bool]:
     if chosen.get("q_lambda") is not None:
         moot.add("n_steps")
     return {name: value for name, value in settings.items() if name not in moot}, on_auto
+
+
+def _with_memory(book: Document, table: Document, algo: str) -> Document:
+    """What was tuned without one yields to the book's table for a memory, or else to auto."""
+    if "memory" in book:
+        return table if algo == "pqn" else table | book["memory"]
+    return {"auto": True, "steps": max(table.get("steps", 0), RunConfig.steps)}
 
 
 def _borrowed(book: Document, env: str, algo: str) -> Document:

@@ -14,7 +14,9 @@ MAX_EPISODE_STEPS = 10_000
 class TrainConfig(Settings):
     """How experience is gathered and learned from. Step counts are summed over environments."""
 
-    batch_size: int = setting(64, "Transitions per update", 1, 2**20)
+    batch_size: int = setting(
+        64, "Transitions per update; sequences, if a memory learns from replay", 1, 2**20
+    )
     buffer_size: int = setting(100_000, "Transitions that replay holds", 1)
     stacked_frames: int | None = setting(
         None,
@@ -44,6 +46,8 @@ class TrainConfig(Settings):
     )
     n_steps: int = setting(3, "Steps in a return before it bootstraps", 1, 64)
     cut_traces: bool = setting(False, "End a return before the next exploring action")
+    sequence_length: int = setting(16, "Steps of each sequence that a memory learns from", 1, 4096)
+    burn_in: int = setting(0, "Steps before those, which only warm the state", 0, 4096)
     prioritized: bool = setting(False, "Prioritized replay")
     priority_alpha: float = setting(0.5, "Exponent of priorities", 0, 1)
     priority_beta: float = setting(

@@ -11,6 +11,7 @@ from gymnasium.vector import VectorEnv
 from rl_toolkit.agents import building
 from rl_toolkit.agents.agent import DQNAgent
 from rl_toolkit.agents.encoding import require_clear_layouts
+from rl_toolkit.agents.memory import blank_memory
 from rl_toolkit.autodiff.random import RandomStream
 from rl_toolkit.envs.actions import spaces_of
 from rl_toolkit.envs.inspection import note_left_out, stack_size
@@ -20,6 +21,7 @@ from rl_toolkit.envs.tensors.adapters import tensor_rules
 from rl_toolkit.optim.description import constant_rate, schedule_of, update_count
 from rl_toolkit.replay.priorities import Priorities
 from rl_toolkit.replay.samplers import Sampler, open_table
+from rl_toolkit.replay.sequences import Sequencing
 from rl_toolkit.replay.table import RowFormat
 from rl_toolkit.replay.writers import LaneWriter, RewardRule, Writer
 from rl_toolkit.runs.config import TrainConfig, asked_keys
@@ -38,7 +40,7 @@ from rl_toolkit.training.plan import Horizon, Plan
 from rl_toolkit.training.present import Present
 from rl_toolkit.training.seeds import TRAINING, derive_seeds
 from rl_toolkit.training.selection import Selector
-from rl_toolkit.training.sources.base import Source
+from rl_toolkit.training.sources.base import Needs, Source
 from rl_toolkit.training.sources.in_turn import InTurnSource
 from rl_toolkit.training.sources.tensors import TensorSource
 from rl_toolkit.training.sources.vector import VectorSource
@@ -151,17 +153,16 @@ def undone_on_failure(agent: DQNAgent) -> Iterator[None]:
 
 
 def _source(env: SomeEnv, agent: DQNAgent, seed: int, recorded: bool) -> Source:
-    branching = agent.config.branching
+    memory = blank_memory(agent.model, 1)
+    needs = Needs(agent.config.branching, 0 if memory is None else memory.size)
     if rules := tensor_rules(env):
-        return TensorSource(agent, rules, lanes_of(env), seed)
+        return TensorSource(agent, rules, lanes_of(env), seed, needs)
     if isinstance(env, VectorEnv) and not isinstance(env, InTurn):
-        return VectorSource(env, seed, branching)
+        return VectorSource(env, seed, needs)
     members = env.members if isinstance(env, InTurn) else [env]
     # Weight noise is drawn anew for each choice, so a step cannot be chosen twice alike.
     can_retry = not building.has_noise(agent.model)
-    return InTurnSource(
-        env, members, seed, recorded=recorded, can_retry=can_retry, branching=branching
-    )
+    return InTurnSource(env, members, seed, recorded=recorded, can_retry=can_retry, needs=needs)
 
 
 def _learner(
@@ -179,10 +180,12 @@ def _sampler(now: Present, config: TrainConfig, stack: int | None, seed: int) ->
     mask = None if now.mask is None else np.ones(now.actions.n, bool)
     action = np.zeros(now.actions.space.shape, int)
     form = RowFormat.like(now.space.outline, now.space.zeros(), action, mask)
-    form = replace(form, cuts=config.cut_traces)
+    width = 0 if now.memory is None else now.memory.shape[1]
+    form = replace(form, cuts=config.cut_traces, memory=width)
+    sequencing = Sequencing(config.sequence_length, config.burn_in) if width else None
     capacity = config.buffer_size if config.q_lambda is None else config.train_freq + now.lanes
     priorities = Priorities(config.priority_alpha) if config.prioritized else None
-    return open_table(form, capacity, stack, RandomStream(seed), priorities)
+    return open_table(form, capacity, stack, RandomStream(seed), priorities, sequencing)
 
 
 def _origin(agent: DQNAgent, config: TrainConfig) -> Document:

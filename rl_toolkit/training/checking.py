@@ -24,7 +24,7 @@ from rl_toolkit.progress import Status, shown
 from rl_toolkit.settings import as_seed, number
 from rl_toolkit.storage import archive
 from rl_toolkit.training.present import Present
-from rl_toolkit.training.sources.base import Episode, Source
+from rl_toolkit.training.sources.base import Episode, Needs, Source
 from rl_toolkit.training.sources.gymnasium import GymnasiumSource
 from rl_toolkit.training.sources.in_turn import InTurnSource
 from rl_toolkit.training.sources.vector import VectorSource
@@ -111,7 +111,7 @@ def check(
         with statistics_kept(made):
             again.play(_source(made, seed), seed)
         with statistics_kept(made):
-            lane = as_lane.play(VectorSource(_as_lanes(made), seed), seed)
+            lane = as_lane.play(VectorSource(_as_lanes(made), seed, Needs()), seed)
             resumes_exactly = _is_restored(lane)
     returns = [episode.total_reward for episode in first.episodes]
     keys = (key for episode in first.episodes for key in infos.numeric_keys(episode.info))
@@ -182,8 +182,8 @@ def _status(*walks: _Walk) -> Status:
 
 def _source(env: SomeEnv, seed: int) -> GymnasiumSource:
     if isinstance(env, VectorEnv):
-        return VectorSource(env, seed)
-    return InTurnSource(env, [env], seed, recorded=False, can_retry=False)
+        return VectorSource(env, seed, Needs())
+    return InTurnSource(env, [env], seed, recorded=False, can_retry=False, needs=Needs())
 
 
 def _as_lanes(env: SomeEnv) -> Lanes:

@@ -7,6 +7,7 @@ import numpy as np
 from rl_toolkit.agents import policy
 from rl_toolkit.agents.actions import own_actions
 from rl_toolkit.agents.branches import branches_of
+from rl_toolkit.agents.memory import blank_memory
 from rl_toolkit.agents.parts import AgentParts, actions_for
 from rl_toolkit.autodiff import trees
 from rl_toolkit.autodiff.indexing import take_rows
@@ -42,6 +43,8 @@ class CompiledPlay(Stateful):
         infos = simulation.info(simulation.state).items()
         self._infos = tuple((key, trees.map_leaves(Variable, value)) for key, value in infos)
         self._draws = Variable(np.zeros((_AHEAD, LANES, 1 + len(actions.branches))))
+        memory = blank_memory(agent.model, LANES)
+        self._memory = None if memory is None else Variable(memory)
         self.to(agent.device)
 
     def __execution__(self) -> Execution:
@@ -72,8 +75,9 @@ class CompiledPlay(Stateful):
 
     def _begin(self) -> None:
         self._simulation.restart()
-        for variable in self._time, self._ended, self._totals, self._lengths:
-            variable.assign(np.zeros(variable.shape))
+        for variable in self._time, self._ended, self._totals, self._lengths, self._memory:
+            if variable is not None:
+                variable.assign(np.zeros(variable.shape))
         self._playing.assign(np.ones(LANES))
 
     def _goes_on(self) -> Tensor:
@@ -83,12 +87,16 @@ class CompiledPlay(Stateful):
         actions, (parts, given) = self._actions, self._simulation.look(self._simulation.state)
         assert actions
         mask = None if given is None else conforming.legal(given, actions, True)
-        best = policy.choose(self._agent, parts, mask)
-        if not self._epsilon:
-            return best
-        draws = take_rows(self._draws, self._time % _AHEAD)
-        random = branches_of(actions).at(draws[:, 1:].reshape(best.shape), mask, actions.n)
-        return by_lane(draws[:, 0] < self._epsilon, random, best)
+        forced = None
+        if self._epsilon:
+            draws = take_rows(self._draws, self._time % _AHEAD)
+            places = draws[:, 1:].reshape(LANES, *actions.shape)
+            random = branches_of(actions).at(places, mask, actions.n)
+            forced = by_lane(draws[:, 0] < self._epsilon, random, random * 0 - 1)
+        numbers, memory = policy.act(self._agent, parts, mask, self._memory, forced)
+        if self._memory is not None and memory is not None:
+            self._memory.assign(memory)
+        return numbers
 
     def _step(self) -> None:
         """A lane that is done stays in the state before its last, from which any step is safe."""

@@ -13,6 +13,7 @@ from rl_toolkit.autodiff.prepared import Execution, Prepared, beside, call
 from rl_toolkit.autodiff.routines import Steps
 from rl_toolkit.autodiff.stateful import Stateful
 from rl_toolkit.autodiff.tensor import Tensor, where
+from rl_toolkit.autodiff.trees import Tree, map_leaves
 from rl_toolkit.autodiff.variable import Variable
 from rl_toolkit.devices.flow import If
 from rl_toolkit.errors import InputError, brief
@@ -43,8 +44,8 @@ class Explorer(Stateful):
     ) -> None:
         self.epsilon, self.draws, self.rule = epsilon, draws, rule
         self._agent, self._now, self._warm_up = agent, now, warm_up
-        self._random = Variable(np.zeros(now.numbers.shape), BOOL)
-        """Which of the present numbers were drawn."""
+        self._settled = Variable(np.zeros(now.numbers.shape), BOOL)
+        """Which of the present numbers the agent has no say in."""
 
     def __execution__(self) -> Execution:
         return beside(self._agent, self._now.device)
@@ -52,28 +53,36 @@ class Explorer(Stateful):
     def acting(self) -> Steps:
         """They put the numbers of the actions to take into the present."""
         chance = None if self.rule else self.epsilon
-        drawing = Prepared(_draw, self._now, self.draws, self._warm_up, chance, self._random)
-        return [If(drawing, [self._follow_rule if self.rule else Prepared(Explorer._choose, self)])]
+        drawing = Prepared(_draw, self._now, self.draws, self._warm_up, chance, self._settled)
+        choosing, remembers = Prepared(Explorer._choose, self), self._now.memory is not None
+        if self.rule:
+            return [If(drawing, [self._follow_rule]), *([choosing] if remembers else [])]
+        # A memory must also see the steps on which it has no say.
+        return [drawing, choosing] if remembers else [If(drawing, [choosing])]
 
     def hearing(self) -> Steps:
         """For when some episodes have just ended."""
         lull = self.epsilon.lull
         return [Prepared(_hear, self._now, self.epsilon)] if lull.matters else []
 
-    def _inputs(self) -> tuple[list[Tensor], Tensor | None]:
-        device, mask = self._agent.device, self._now.choices()
-        return [x.detach().to(device) for x in self._now.obs], mask if mask is None else mask.to(
-            device
-        )
+    def _for_agent(self, *more: Tensor) -> tuple[Tree, ...]:
+        """The observations' parts, the mask and the memory, and any more."""
+        now, device = self._now, self._agent.device
+        given = now.obs, now.choices(), now.memory, *more
+        return map_leaves(lambda x: x if x is None else x.detach().to(device), given)
 
     def _choose(self) -> None:
-        now, best = self._now, call(policy.choose, self._agent, *self._inputs(), None, Mode.NOISY)
-        now.numbers.assign(where(self._random, now.numbers, best.to(now.device)))
+        now = self._now
+        inputs = self._for_agent(where(self._settled, now.numbers, -1))
+        numbers, memory = call(policy.act, self._agent, *inputs, Mode.NOISY)
+        now.numbers.assign(numbers.to(now.device))
+        if now.next_memory is not None:
+            now.next_memory.assign(memory.to(now.device))
 
     def _follow_rule(self) -> None:
         assert self.rule
-        now, (parts, mask) = self._now, self._inputs()
-        q, best = (x.numpy() for x in call(_values, self._agent, parts, mask))
+        now, (parts, mask, memory) = self._now, self._for_agent()
+        q, best = (x.numpy() for x in call(_values, self._agent, parts, mask, memory))
         legal = np.ones(q.shape, bool) if mask is None else mask.numpy()
         generator = np.random.default_rng([self.draws.seed, now.step, 1])
         chosen = np.asarray(self.rule(q, legal.copy(), now.step, generator))
@@ -90,11 +99,12 @@ class Explorer(Stateful):
                 f"but at step {now.step} it gave {brief(chosen)}."
             )
         now.numbers.assign(chosen)
+        self._settled.assign(np.ones(chosen.shape))
         now.explored.assign((chosen != best).reshape(len(q), -1).any(1))
 
 
 def _draw(
-    now: Present, draws: Draws, warm_up: int, epsilon: Epsilon | None, random: Variable
+    now: Present, draws: Draws, warm_up: int, epsilon: Epsilon | None, settled: Variable
 ) -> Tensor:
     """Choose random actions, and where to take them. Gives whether the agent has a say."""
     chance, place = draws.at(now.count)
@@ -102,7 +112,7 @@ def _draw(
     explores = warming | (chance < (epsilon.at(now.count) if epsilon else 0))
     now.numbers.assign(branches_of(now.actions).at(place, now.choices(), now.actions.n))
     now.explored.assign(flatten(explores).any(1))
-    random.assign(explores)
+    settled.assign(explores)
     return ~explores[0] if explores.shape == (1,) else ~warming
 
 
@@ -110,6 +120,8 @@ def _hear(now: Present, epsilon: Epsilon) -> None:
     epsilon.lull.hear(now.returns, now.ended(), now.count)
 
 
-def _values(agent: AgentParts, parts: list[Tensor], mask: Tensor | None) -> tuple[Tensor, Tensor]:
-    q = policy.q_values(agent, parts, Mode.NOISY)
+def _values(
+    agent: AgentParts, parts: list[Tensor], mask: Tensor | None, memory: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    q = policy.q_values(agent, parts, Mode.NOISY, memory)
     return q, branches_of(actions_for(agent)).best(q, mask)

@@ -9,6 +9,7 @@ import numpy as np
 from rl_toolkit.agents.acting import greedy_call
 from rl_toolkit.agents.agent import DQNAgent
 from rl_toolkit.agents.building import fit
+from rl_toolkit.agents.memory import blank_memory
 from rl_toolkit.agents.parts import AgentParts
 from rl_toolkit.autodiff.prepared import Prepared
 from rl_toolkit.envs.kinds import Info, Raw
@@ -55,50 +56,63 @@ class Player:
         self._epsilon = 1.0 if policy is None else epsilon
         self._single = isinstance(stepper, Single)
         self._greedy: Prepared | None = None  # Only a reset shows whether there are masks.
+        self._memory = (
+            blank_memory(policy.model, stepper.lanes) if isinstance(policy, DQNAgent) else None
+        )
         self._generators: list[np.random.Generator] = []
 
     def begin(self, seeds: list[int]) -> None:
         if self._epsilon:
             padded = seeds + [0] * (self._now.lanes - len(seeds))
             self._generators = list(map(generator_for, padded))
+        if self._memory is not None:
+            self._memory = np.zeros_like(self._memory)
 
     def act(self) -> Raw:
-        if not self._epsilon:
-            return self._chosen()
-        now = self._now
-        if self._single and not now.actions.shape:
-            chance, place = self._generators[0].random(2)
-            if chance >= self._epsilon:
-                return self._chosen()
-            legal = range(now.actions.n) if now.mask is None else np.flatnonzero(now.mask)
-            return now.actions.own[int(legal[int(place * len(legal))])]
-        draws = np.array([x.random(1 + len(now.actions.branches)) for x in self._generators])
-        greedy, places = draws[:, 0] >= self._epsilon, draws[:, 1:].reshape(-1, *now.actions.shape)
-        actions = now.actions[now.actions.at(places, now.choices())]
-        if self._single:
-            return self._chosen() if greedy[0] else actions[0]
-        if greedy.any():
-            actions[greedy] = self._chosen()[greedy]
-        return actions
-
-    def _chosen(self) -> Raw:
-        policy, now = self._policy, self._now
-        assert policy is not None
+        now, policy = self._now, self._policy
+        forced = self._drawn() if self._epsilon else None
         if isinstance(policy, DQNAgent):
-            greedy = self._greedy or self._prepare(policy)
-            numbers = greedy.run(now.obs if now.mask is None else [*now.obs, now.mask])[0]
-            if self._single and not now.actions.shape:
-                return now.actions.own[numbers.item()]
-            return now.actions[np.asarray(numbers)[0] if self._single else np.asarray(numbers)]
+            numbers = self._by_agent(policy, forced)
+        elif forced is None or forced.min() < 0:
+            return self._by_function(forced)
+        else:
+            numbers = forced
+        if self._single and not now.actions.shape:
+            return now.actions.own[numbers.item()]
+        return now.actions[np.asarray(numbers)[0] if self._single else np.asarray(numbers)]
+
+    def _drawn(self) -> Array:
+        """The numbers of each lane's random action, or -1 where it is to take none."""
+        now = self._now
+        draws = np.array([x.random(1 + len(now.actions.branches)) for x in self._generators])
+        numbers = now.actions.at(draws[:, 1:].reshape(-1, *now.actions.shape), now.choices())
+        numbers[draws[:, 0] >= self._epsilon] = -1
+        return numbers
+
+    def _by_agent(self, agent: DQNAgent, forced: Array | None) -> Array:
+        now = self._now
+        if self._greedy is None:
+            require_masks(agent, now.mask is not None)
+            self._greedy = greedy_call(agent, now.lanes, now.mask is not None)
+        seen = now.obs if now.mask is None else [*now.obs, now.mask]
+        if self._memory is not None:
+            numbers, self._memory = self._greedy.run(
+                [*seen, self._memory, -1 if forced is None else forced]
+            )
+            return numbers
+        best = self._greedy.run(seen)[0]
+        return best if forced is None else np.where(forced < 0, best, forced)
+
+    def _by_function(self, forced: Array | None) -> Raw:
+        policy, now = self._policy, self._now
+        assert callable(policy)
         if isinstance(now, Single):
             return policy(now.raw, now.mask)
-        return np.array([policy(*self._lane(i)) for i in range(now.lanes)])
-
-    def _prepare(self, agent: DQNAgent) -> Prepared:
-        masked = self._now.mask is not None
-        require_masks(agent, masked)
-        self._greedy = greedy_call(agent, self._now.lanes, masked)
-        return self._greedy
+        actions = np.array([policy(*self._lane(i)) for i in range(now.lanes)])
+        if forced is not None:
+            random = forced.reshape(now.lanes, -1)[:, 0] >= 0
+            actions[random] = now.actions[forced[random]]
+        return actions
 
     def _lane(self, i: int) -> tuple[Raw, Array | None]:
         now = self._now

@@ -10,14 +10,16 @@ from rl_toolkit.autodiff.variable import Variable
 from rl_toolkit.devices import Device
 from rl_toolkit.envs.actions import Actions
 from rl_toolkit.envs.spaces import Space
-from rl_toolkit.program.ir import BOOL, FLOAT64, INT64
+from rl_toolkit.program.ir import BOOL, FLOAT32, FLOAT64, INT64
 from rl_toolkit.replay.transition import Transition
 
 
 class Present(Stateful):
     """But for the counts, each Variable has a row for each lane. Observations are in parts."""
 
-    def __init__(self, space: Space, actions: Actions, lanes: int, masked: bool) -> None:
+    def __init__(
+        self, space: Space, actions: Actions, lanes: int, masked: bool, memory_width: int
+    ) -> None:
         self.space, self.actions, self.lanes = space, actions, lanes
         self.count, self._last = Variable(0, INT64), Variable(-1, INT64)
         """Steps, summed over the lanes: those taken, and the most after which the loop goes on."""
@@ -28,6 +30,11 @@ class Present(Stateful):
         self.mask, self.next_mask = (
             Variable(np.ones((lanes, actions.n)), BOOL) if masked else None for _ in range(2)
         )
+        self.memory, self.next_memory = (
+            Variable(np.zeros((lanes, memory_width)), FLOAT32) if memory_width else None
+            for _ in range(2)
+        )
+        """Before the agent has seen `obs`, and after it has acted."""
         self.numbers = Variable(np.zeros((lanes, *actions.shape)), INT64)
         """Of the actions to take."""
         self.explored = Variable(np.zeros(lanes), BOOL)
@@ -72,6 +79,7 @@ class Present(Stateful):
             truncated=self.truncated,
             mask=self.mask,
             next_mask=self.next_mask,
+            memory=self.memory,
         )
 
     def move_on(self) -> Tensor:
@@ -83,11 +91,20 @@ class Present(Stateful):
             part.assign(following)
         if self.mask is not None and self.next_mask is not None:
             self.mask.assign(self.next_mask)
+        if self.memory is not None and self.next_memory is not None:
+            self.memory.assign(where((self.real & ~self.ended())[:, None], self.next_memory, 0))
         return self.ended().any()
+
+    def forget(self) -> None:
+        """All lanes begin new episodes."""
+        for variable in self.returns, self.lengths, self.memory:
+            if variable is not None:
+                variable.assign(np.zeros(variable.shape))
 
     def in_memory(self) -> Transition:
         """As arrays, which on the processor change with each step. Actions are still numbers."""
-        mask, next_mask = (x if x is None else memory_of(x) for x in (self.mask, self.next_mask))
+        optional = self.mask, self.next_mask, self.memory
+        mask, next_mask, memory = (x if x is None else memory_of(x) for x in optional)
         return Transition(
             obs=list(map(memory_of, self.obs)),
             action=memory_of(self.numbers),
@@ -97,4 +114,5 @@ class Present(Stateful):
             truncated=memory_of(self.truncated),
             mask=mask,
             next_mask=next_mask,
+            memory=memory,
         )

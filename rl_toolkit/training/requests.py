@@ -7,6 +7,7 @@ from rl_toolkit import nn, optim
 from rl_toolkit.agents.building import OwnParts
 from rl_toolkit.agents.config import NETWORK_SETTINGS
 from rl_toolkit.agents.loading import SavedAgent
+from rl_toolkit.agents.memory import is_recurrent
 from rl_toolkit.envs.blueprints import Blueprint, arcade_of
 from rl_toolkit.envs.kinds import EnvLike
 from rl_toolkit.errors import InputError
@@ -70,6 +71,8 @@ def resolve(
     if own.model is not None:
         preset = Recipe(algo=recipe.algo)
         recipe = under_choices(recipe, {x: getattr(preset, x) for x in NETWORK_SETTINGS})
+    if own.model is not None and is_recurrent(own.model) and is_supplied(recipe):
+        recipe = under_choices(recipe, {"recurrent": "gru"})  # For the settings that go with it.
     if own.optimizer is not None and is_on_auto(recipe):
         recipe = under_choices(recipe, {"final_learning_rate": None})
     if own.loss_fn and is_on_auto(recipe):  # It may make targets in the environment's units.

@@ -15,6 +15,7 @@ from rl_toolkit.agents.building import OwnParts, build, fit
 from rl_toolkit.agents.config import ENCODER_SETTINGS, HEAD_SETTINGS, NETWORK_SETTINGS
 from rl_toolkit.agents.encoding import require_clear_layouts
 from rl_toolkit.agents.loading import SavedAgent
+from rl_toolkit.agents.memory import blank_memory
 from rl_toolkit.agents.networks import Features
 from rl_toolkit.agents.parts import LossFunction
 from rl_toolkit.agents.spec import Spec
@@ -54,6 +55,7 @@ _ARCHITECTURE = (
     "v_max",
     "normalize_returns",
     "branching",
+    "recurrent",
 )
 
 
@@ -178,6 +180,8 @@ def rehearse(recipe: Recipe) -> float:
         rows = min(
             recipe.steps, config.buffer_size if config.q_lambda is None else config.train_freq
         )
+        memory = blank_memory(agent.model, 1)
+        form = replace(form, memory=0 if memory is None else memory.size)
         replay = Table(form, rows, config.stacked_frames or stack_size(env)).nbytes
     (needs := footprint(agent, config, replay)).require(config)
     return sum(needs)

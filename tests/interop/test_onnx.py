@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 from gymnasium import spaces
-from helpers import Masked, Sampled, trained
+from helpers import Masked, Recalling, Sampled, Walk, trained
 
 import rl_toolkit as rl
 from rl_toolkit import nn
@@ -55,3 +55,32 @@ def test_a_model_of_ones_own():
     np.testing.assert_allclose(
         exported(agent).run(None, {"obs": obs})[0], agent.q_values(obs), atol=1e-5
     )
+
+
+@pytest.mark.parametrize("kind", ["gru", "lstm", "own"])
+def test_a_memory_is_taken_and_returned(kind):
+    own = {"model": Recalling(3, 2)} if kind == "own" else {"config": DQNConfig(recurrent=kind)}
+    agent = DQNAgent.for_env(Walk, **own, seed=0)
+    session, actor = exported(agent), agent.actor(5)
+    state = np.zeros((5, session.get_inputs()[-1].shape[1]), "float32")
+    for obs in np.random.default_rng(0).normal(size=(4, 5, 3)).astype("float32"):
+        q, action, state = session.run(None, {"obs": obs, "state": state})
+        np.testing.assert_allclose(q, actor.q_values(obs), atol=1e-5)
+        np.testing.assert_array_equal(action, actor.act(obs))
+
+
+def test_a_model_that_scans_from_zeros_of_the_batchs_size():
+    class Reader(nn.Module):
+        def __init__(self):
+            self.cell, self.mix = nn.GRUCell(1, 2), nn.MultiheadAttention(2, 1)
+
+        def forward(self, x):
+            def step(h, one):
+                return (self.cell(one[:, None], h),) * 2
+
+            _, each = rl.scan(step, rl.zeros((len(x), 2)), x.T)
+            return self.mix(each, each, each)[0].sort(0)[-1] + rl.zeros((x.shape[0], 2))
+
+    agent, obs = DQNAgent.for_env(Walk, model=Reader()), np.eye(7, 3, dtype="float32")
+    q = exported(agent).run(None, {"obs": obs})[0]
+    np.testing.assert_allclose(q, agent.q_values(obs), atol=1e-5)

@@ -21,6 +21,7 @@ BASE = {
     "n_cosines": 2,
     "batch_size": 4,
     "buffer_size": 30,
+    "sequence_length": 3,
     "learning_starts": 7,
     "train_freq": 8,
     "target_update_interval": 12,
@@ -31,6 +32,7 @@ BASE = {
 SWITCHING = {
     "n_envs": [1, 2],
     "n_steps": [1, 2],
+    "burn_in": [0, 2],
     "tau": [1.0, 0.5],
     "q_lambda": [None, 0.5],
     "gradient_steps": [1, 2],

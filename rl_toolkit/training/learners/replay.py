@@ -59,7 +59,9 @@ class ReplayLearner(Learner):
         batch = call(kind.draw, sampler, config.batch_size, discounts, self._beta())
         summary = self._update(batch, self.target)
         if config.prioritized:
-            call(kind.reprioritize, sampler, batch.index, summary.priority.to(self.step.device))
+            each = summary.priority.to(self.step.device)
+            each = sampler.sequencing.priorities(each) if sampler.sequencing else each
+            call(kind.reprioritize, sampler, batch.index, each)
         return summary
 
     def _beta(self) -> Tensor | None:

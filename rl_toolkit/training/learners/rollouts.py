@@ -1,8 +1,12 @@
 """Parallelised Q-learning: learns from each rollout in turn, with no replay and no target."""
 
+import math
+from dataclasses import replace
+
 import numpy as np
 
 from rl_toolkit.agents import learning, policy
+from rl_toolkit.agents.actions import taken_action
 from rl_toolkit.agents.agent import DQNAgent
 from rl_toolkit.agents.branches import branches_of
 from rl_toolkit.agents.learning import Summary
@@ -12,11 +16,11 @@ from rl_toolkit.autodiff.functions import maximum
 from rl_toolkit.autodiff.indexing import take_rows
 from rl_toolkit.autodiff.prepared import Prepared, call
 from rl_toolkit.autodiff.routines import Steps, Work
-from rl_toolkit.autodiff.tensor import Tensor, arange, full, where
+from rl_toolkit.autodiff.tensor import Tensor, arange, where
 from rl_toolkit.autodiff.variable import Variable
 from rl_toolkit.devices.flow import If, While
 from rl_toolkit.program.ir import FLOAT32, FLOAT64, INT64
-from rl_toolkit.replay.batch import Batch, Column
+from rl_toolkit.replay.batch import Batch
 from rl_toolkit.replay.samplers import Sampler
 from rl_toolkit.replay.table import OLDEST, TOTAL
 from rl_toolkit.runs.config import TrainConfig, check_together
@@ -91,8 +95,8 @@ class RolloutLearner(Learner):
         check_together(self.agent.config, config)  # The agent's may have been replaced.
         positions = arange(table.capacity, self.step.device)
         rows = self._rows(where(positions < count, positions, 0))  # Others may hold anything.
-        steps = call(_read, self.sampler, rows)
-        moved = self._for_agent((steps.next_obs, steps.next_mask))
+        steps, memory = call(_read, self.sampler, rows)
+        moved = self._for_agent((steps, memory))
         following = table.following(rows)
         returns = learning.lambda_returns(
             reward=steps.reward.astype(FLOAT64),
@@ -108,10 +112,12 @@ class RolloutLearner(Learner):
 
     def _fit(self) -> Summary:
         positions = take_rows(self._order, len(self._order) - self.counters.owed)
-        steps = call(_read, self.sampler, self._rows(positions))
+        if sequencing := self.sampler.sequencing:
+            positions = positions[: math.ceil(len(positions) / sequencing.length)]
+        steps = call(type(self.sampler).read, self.sampler, self._rows(positions), [1.0])
+        positions = (steps.index - self._table.cursors[OLDEST]) % self._table.capacity
         # With no `next_obs`, the returns are the whole target.
-        going_on = full(positions.shape, False, bool, positions.device)
-        batch = Batch(steps.obs, steps.action, take_rows(self._returns, positions), None, going_on)
+        batch = replace(steps, reward=take_rows(self._returns, positions), next_obs=None)
         summary = self._update(batch, self.agent)
         self._table.clear(self.counters.owed == 0)
         return summary
@@ -127,13 +133,19 @@ class RolloutLearner(Learner):
             self._order.assign(rollout[1])
 
 
-def _read(sampler: Sampler, rows: Tensor) -> Batch:
-    return sampler.table.gather(rows, discounts=[1.0])
+def _read(sampler: Sampler, rows: Tensor) -> tuple[Batch, Tensor | None]:
+    table = sampler.table
+    return table.gather(rows, [1.0]), table.read("memory", rows) if table.form.memory else None
 
 
-def _best_values(agent: DQNAgent, next_obs: Column, mask: Tensor | None) -> Tensor:
-    assert agent.spec.observations
-    q = policy.predict(agent, agent.spec.observations.split(next_obs)).q
+def _best_values(agent: DQNAgent, steps: Batch, memory: Tensor | None) -> Tensor:
+    """Of where the steps led. The weights are still those that made the memories."""
+    space, mask = agent.spec.observations, steps.next_mask
+    assert space
+    if memory is not None:
+        taken = taken_action(steps.action, actions_for(agent), (len(memory), 0))
+        _, memory = policy.act(agent, space.split(steps.obs), None, memory, taken)
+    q = policy.think(agent, space.split(steps.next_obs), memory)[0].q
     branches = branches_of(actions_for(agent))
     weights = branches.together(greedy_policy(*branches.apart(q, mask)))
     return agent.units.to_bootstrap((weights * q).sum(1))

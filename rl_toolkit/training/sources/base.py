@@ -5,6 +5,7 @@ from typing import NamedTuple, Self
 
 from rl_toolkit.autodiff.routines import Steps
 from rl_toolkit.devices import Device
+from rl_toolkit.envs.actions import actions_of
 from rl_toolkit.envs.kinds import Info
 from rl_toolkit.envs.spaces import Spaces
 from rl_toolkit.errors import InputError
@@ -28,6 +29,17 @@ class Episode(_Totals):
         episode = super().__new__(cls, total_reward, length)
         episode.info = info or {}
         return episode
+
+
+class Needs(NamedTuple):
+    """What a source must know of whoever acts."""
+
+    branching: bool | None = None
+    memory_width: int = 0
+
+    def present(self, spaces: Spaces, lanes: int, masked: bool) -> Present:
+        actions = actions_of(spaces.actions, self.branching)
+        return Present(spaces.observations, actions, lanes, masked, self.memory_width)
 
 
 class Source(ABC):
@@ -82,6 +94,7 @@ class Source(ABC):
             "mask": None if now.mask is None else now.mask.numpy(),
             "returns": now.returns.numpy(),
             "lengths": now.lengths.numpy(),
+            "memory": None if now.memory is None else now.memory.numpy(),
         }
 
     def load(self, state: Document) -> str | None:
@@ -93,6 +106,8 @@ class Source(ABC):
             raise InputError("The run's environment has gained or lost its action masks.")
         for name in "count", "returns", "lengths":
             getattr(now, name).assign(state[name])
+        if now.memory is not None:
+            now.memory.assign(state["memory"])
         # One environment's have been saved without their first axis.
         for variable, saved in zip(
             [*now.obs, now.mask], [*state["obs"], state["mask"]], strict=True

@@ -9,20 +9,17 @@ from rl_toolkit.envs.stepping import Stepper
 from rl_toolkit.envs.watching import UseDetector
 from rl_toolkit.errors import EnvError
 from rl_toolkit.storage.archive import Document
-from rl_toolkit.training.present import Present
 from rl_toolkit.training.seeds import derive_seeds
-from rl_toolkit.training.sources.base import Episode, Source
+from rl_toolkit.training.sources.base import Episode, Needs, Source
 
 Snapshot = list[Document] | Document
 
 
 class GymnasiumSource(Source):
-    def __init__(self, env: SomeEnv, stepper: Stepper, seed: int) -> None:
+    def __init__(self, env: SomeEnv, stepper: Stepper, seed: int, needs: Needs) -> None:
         """The stepper, and any others like it, have been reset with the seed."""
-        masked = stepper.mask is not None
-        super().__init__(
-            stepper.spaces, Present(stepper.space, stepper.actions, stepper.lanes, masked)
-        )
+        now = needs.present(stepper.spaces, stepper.lanes, stepper.mask is not None)
+        super().__init__(stepper.spaces, now)
         self._seed, self._detector = seed, UseDetector(env)
         self._arrays, self._episodes = self.now.in_memory(), list[tuple[int, Episode]]()
         self._returns, self._lengths = memory_of(self.now.returns), memory_of(self.now.lengths)
@@ -76,7 +73,7 @@ class GymnasiumSource(Source):
 
     def restart(self) -> None:
         self._reset(derive_seeds(1, self._seed, self.now.step)[0])
-        self._returns[:] = self._lengths[:] = 0
+        self.now.forget()
         self.disturbed = False
 
     def lend(self) -> None:

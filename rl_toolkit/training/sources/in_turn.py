@@ -8,6 +8,7 @@ from rl_toolkit.envs.kinds import Env, Info, SomeEnv
 from rl_toolkit.envs.recording import DIFFERS, Recorder
 from rl_toolkit.envs.stepping import Single
 from rl_toolkit.errors import EnvError
+from rl_toolkit.training.sources.base import Needs
 from rl_toolkit.training.sources.gymnasium import GymnasiumSource, Snapshot
 
 
@@ -20,7 +21,7 @@ class InTurnSource(GymnasiumSource):
         *,
         recorded: bool,
         can_retry: bool,
-        branching: bool | None = None,
+        needs: Needs,
     ) -> None:
         """`env` is the one member, or the vector of them. Only a `recorded` source has a `state`.
 
@@ -28,14 +29,14 @@ class InTurnSource(GymnasiumSource):
         """
         self._recorders = [Recorder(x, i) for i, x in enumerate(members) if recorded]
         self._steppers = steppers = [
-            Single(x, branching, lane, len(members))
+            Single(x, needs.branching, lane, len(members))
             for lane, x in enumerate(self._recorders or members)
         ]
         for lane, stepper in enumerate(steppers):
             stepper.reset(seed + lane)
         if len({x.mask is None for x in steppers}) > 1:
             raise EnvError("Only some of the environments give an action mask. Give one in all.")
-        super().__init__(env, steppers[-1], seed)
+        super().__init__(env, steppers[-1], seed, needs)
         self._can_retry = can_retry and len(members) == 1
         self._failed_at: int | None = None  # The count at which the environment's `step` raised.
 

@@ -13,7 +13,6 @@ from rl_toolkit.autodiff.tensor import Tensor, memory_of, where
 from rl_toolkit.autodiff.trees import Tree
 from rl_toolkit.autodiff.variable import Variable, unwritten_zeros
 from rl_toolkit.devices import Device
-from rl_toolkit.envs.actions import actions_of
 from rl_toolkit.envs.attributes import attributes, set_attributes
 from rl_toolkit.envs.kinds import Info
 from rl_toolkit.envs.tensors import conforming
@@ -26,7 +25,7 @@ from rl_toolkit.storage.archive import Document
 from rl_toolkit.training.draws import reach_of
 from rl_toolkit.training.present import Present
 from rl_toolkit.training.seeds import derive_seeds
-from rl_toolkit.training.sources.base import Episode, Source
+from rl_toolkit.training.sources.base import Episode, Needs, Source
 
 
 def rows_of(tree: Tree, rows: range) -> list[Tree]:
@@ -117,11 +116,12 @@ class _World(Stateful):
 class TensorSource(Source):
     is_compiled = True
 
-    def __init__(self, agent: AgentParts, rules: Rules, lanes: int, seed: int) -> None:
+    def __init__(
+        self, agent: AgentParts, rules: Rules, lanes: int, seed: int, needs: Needs
+    ) -> None:
         simulation = Simulation(rules.env, lanes, rules.limit)
-        space, actions = simulation.spaces
         _, mask = simulation.look(simulation.state)
-        now = Present(space, actions_of(actions, agent.config.branching), lanes, mask is not None)
+        now = needs.present(simulation.spaces, lanes, mask is not None)
         super().__init__(simulation.spaces, now)
         self._env, self._world = rules.env, _World(agent, simulation, now)
         self._seed = seed
@@ -132,6 +132,7 @@ class TensorSource(Source):
         seeds = range(seed, seed + self.now.lanes)
         self._world.simulation.seed([key_from(np.random.default_rng(x)) for x in seeds])
         self._world.restart(self.now.real.detach())
+        self.now.forget()
         self.disturbed = False
 
     def stepping(self) -> Steps:

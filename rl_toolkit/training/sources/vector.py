@@ -6,14 +6,15 @@ from rl_toolkit.autodiff.tensor import memory_of
 from rl_toolkit.envs.attributes import attributes, set_attributes
 from rl_toolkit.envs.kinds import Info, Lanes, layers
 from rl_toolkit.envs.vectors import Vector
+from rl_toolkit.training.sources.base import Needs
 from rl_toolkit.training.sources.gymnasium import GymnasiumSource, Snapshot
 
 
 class VectorSource(GymnasiumSource):
-    def __init__(self, env: Lanes, seed: int, branching: bool | None = None) -> None:
-        self._stepper = stepper = Vector(env, branching)
+    def __init__(self, env: Lanes, seed: int, needs: Needs) -> None:
+        self._stepper = stepper = Vector(env, needs.branching)
         stepper.reset(seed)
-        super().__init__(env, stepper, seed)
+        super().__init__(env, stepper, seed, needs)
         self._show(stepper, slice(None))
         self._real, self._ended = memory_of(self.now.real), list[int]()
 
