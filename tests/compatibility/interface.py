@@ -101,6 +101,7 @@ def _instances():
     return {
         "Episode": episodes[0],
         "DQNAgent": result.agent,
+        "Actor": result.agent.actor(),
         "Trainer": result.trainer,
         "ReplayBuffer": rl.ReplayBuffer(1),
         "RunResult": result,

@@ -6,8 +6,8 @@ import warnings
 import gymnasium as gym
 import numpy as np
 import pytest
-from envs.tensor_envs import Market, Steps
 from gymnasium.utils.env_checker import check_env
+from tensor_envs import Market, Steps
 
 import rl_toolkit as rl
 from rl_toolkit.nn import RandomStream

@@ -39,7 +39,9 @@ def test_each_branchs_previous_action_is_seen():
 def test_recipes_have_settings_for_it():
     auto = rl.Recipe.auto("CartPole-v1", recurrent="gru")
     assert (auto.sequence_length, auto.burn_in) == (32, 4)
-    assert rl.Recipe.find("CartPole-v1").replace(recurrent="gru") == auto
+    assert rl.Recipe.find("CartPole-v1").replace(recurrent="gru") == auto.replace(
+        v_min=0, v_max=100
+    )
     assert rl.Recipe.find("ALE/Pong-v5", recurrent="gru").train_freq == 32
     own = rl.run("CartPole-v1", model=Recalling(4, 2), steps=10, episodes=1)
     assert own.trainer.config.sequence_length == 32

@@ -8,9 +8,9 @@ import threading
 import gymnasium as gym
 import numpy as np
 import pytest
-from envs.tensor_envs import Market, Steps
 from gymnasium import spaces
 from helpers import PRESETS, assert_same_state, quick_trainer, small_recipe, trained
+from tensor_envs import Market, Steps
 
 import rl_toolkit as rl
 from rl_toolkit.agents import DQNAgent, DQNConfig
@@ -289,7 +289,7 @@ def test_after_a_failed_start_the_run_goes_on_from_new_episodes():
 def test_it_is_named_so_that_a_new_process_finds_it():
     for env in "Market-v0", Market, gym.make("Market-v0"), gym.make_vec("Market-v0", 2):
         named = trained(env, 2).agent.spec.origin
-        assert named["env"].removesuffix("-v0") == "envs.tensor_envs:Market"
+        assert named["env"].removesuffix("-v0") == "tensor_envs:Market"
     changed = gym.make(POLE)
     changed.unwrapped.gravity = 1
     for env in gym.make(POLE), gym.make_vec(POLE, 2), changed:
