@@ -89,6 +89,13 @@ class Actions(ABC):
     def mask(self, mask: Raw, *batch: int) -> Array:
         """One boolean per column. All are false if no action is legal."""
 
+    @abstractmethod
+    def numbers_of(self, actions: Array) -> Array:
+        """Those of a batch of the environment's own actions."""
+
+    def _digits(self, actions: Array) -> Array:
+        return np.asarray(actions.reshape(len(actions), -1).astype(int) - self.starts)
+
     def holds(self, action: Raw) -> bool:
         """Whether this is one of the environment's own actions."""
         array = np.asarray(action)
@@ -122,6 +129,9 @@ class Joint(Actions):
         if mask is None:
             return (fractions * self.n).astype(int)
         return _legal_at(fractions, mask)
+
+    def numbers_of(self, actions: Array) -> Array:
+        return np.asarray(self._digits(actions) @ (self.n // np.cumprod(self.sizes)))
 
     def mask(self, mask: Raw, *batch: int) -> Array:
         """From one boolean per combination, or from one mask per component."""
@@ -166,6 +176,9 @@ class Branched(Actions):
             parts = np.split(mask, self.offsets[1:], 1)
             places = np.stack(list(map(_legal_at, fractions.T, parts)), 1)
         return np.asarray(self.offsets + places)
+
+    def numbers_of(self, actions: Array) -> Array:
+        return np.asarray(self._digits(actions) + self.offsets)
 
     def mask(self, mask: Raw, *batch: int) -> Array:
         array = _booleans(np.concatenate(mask, -1) if self._is_by_component(mask) else mask)

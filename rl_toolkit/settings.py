@@ -25,8 +25,8 @@ _KINDS = (
     ("rl_toolkit.runs.config", "TrainConfig"),
     ("rl_toolkit.runs.fields", "RunConfig"),
 )
-_TRUTHS = {"true": True, "yes": True, "on": True, "1": True}
-_TRUTHS |= {"false": False, "no": False, "off": False, "0": False}
+TRUTHS = {"true": True, "yes": True, "on": True, "1": True}
+TRUTHS |= {"false": False, "no": False, "off": False, "0": False}
 
 
 class Dotted(float):
@@ -159,7 +159,7 @@ def _is_name(value: object) -> bool:
 
 
 def truth(name: str, value: object) -> bool:
-    if (found := _TRUTHS.get(str(value).strip().lower())) is None:
+    if (found := TRUTHS.get(str(value).strip().lower())) is None:
         raise InputError(f"`{name}` must be true or false, not {brief(value)}.")
     return found
 

@@ -1,5 +1,7 @@
 """Two ways to store one array of an observation: whole, or as frames that are kept once."""
 
+from collections.abc import Sequence
+
 from rl_toolkit.autodiff.indexing import take_rows
 from rl_toolkit.autodiff.tensor import Tensor
 from rl_toolkit.autodiff.variable import Variable
@@ -10,7 +12,23 @@ _SPARE_BYTES = 32 << 20
 _FRAME_BYTES = 256  # Images of at least this size are stored as frames.
 
 
-class WholeStore:
+class Store:
+    layout: Layout
+    """The columns that it needs."""
+
+    def attach(self, arrays: dict[str, Array]) -> None:
+        """Take hold of those columns' memory."""
+
+    def write(self, row: int, previous: int, obs: Array, next_obs: Array) -> None:
+        """`previous` is the row that this one continues, or -1."""
+        raise NotImplementedError
+
+    def ends_in(self, row: int, obs: Array) -> bool:
+        """Whether this row's step led to that observation."""
+        raise NotImplementedError
+
+
+class WholeStore(Store):
     """Each row has its own copy of both observations, which is quickest for small ones."""
 
     def __init__(self, name: str, type_: Type, capacity: int) -> None:
@@ -32,7 +50,7 @@ class WholeStore:
         return bool(self._next[row].tobytes() == obs.tobytes())
 
 
-class FrameStore:
+class FrameStore(Store):
     """Rows hold frame numbers. Frames are compared before they are shared, so none is ever wrong.
 
     A transition adds one frame, and an episode one more. Frames live in a ring with some room to
@@ -94,11 +112,14 @@ class FrameStore:
         return self.first_frame(row) < self.count - self.room
 
 
-def store_for(name: str, type_: Type, capacity: int, stack: int | None) -> WholeStore | FrameStore:
+def stores_for(leaves: Sequence[Type], capacity: int, stack: int | None) -> list[Store]:
     """With no `stack`, even images are stored whole."""
-    if stack and len(type_.shape) > 1 and type_.size * type_.dtype.itemsize >= _FRAME_BYTES:
-        return FrameStore(name, type_, capacity, stack)
-    return WholeStore(name, type_, capacity)
+    return [
+        FrameStore(str(i), x, capacity, stack)
+        if stack and len(x.shape) > 1 and x.size * x.dtype.itemsize >= _FRAME_BYTES
+        else WholeStore(str(i), x, capacity)
+        for i, x in enumerate(leaves)
+    ]
 
 
 def read_observations(

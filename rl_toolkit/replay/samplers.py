@@ -20,6 +20,7 @@ from rl_toolkit.autodiff.variable import Variable
 from rl_toolkit.devices.flow import While
 from rl_toolkit.program.ir import FLOAT32, FLOAT64, INT64, Array
 from rl_toolkit.replay.batch import Batch
+from rl_toolkit.replay.observations import stores_for
 from rl_toolkit.replay.priorities import FILL_WIDTH, Priorities, SumTree
 from rl_toolkit.replay.sequences import Sequencing
 from rl_toolkit.replay.table import OLDEST, TOTAL, Discounts, RowFormat, Table, discounts_for
@@ -111,7 +112,7 @@ class Sampler(Stateful, ABC):
 
 
 class Uniform(Sampler):
-    def _pick(self, size: int, beta: Tensor | None) -> tuple[Tensor, None]:
+    def _pick(self, size: int, beta: Tensor | None) -> tuple[Tensor, Tensor | None]:
         table, fractions = self.table, self.stream.uniform((size,), FLOAT64)
         oldest, total = table.cursors[OLDEST], table.cursors[TOTAL]
         rows = oldest % table.capacity + (fractions * (total - oldest)).astype(INT64)
@@ -208,7 +209,14 @@ def open_table(
     sequencing: Sequencing | None,
 ) -> Sampler:
     """A new table, under the sampler that reads it."""
+    extra = 0 if priorities is None else SumTree.BYTES_PER_ROW * capacity
+    table = Table(form, capacity, stores_for(form.leaves, capacity, frames), extra)
+    return sampler_for(table, stream, priorities, sequencing)
+
+
+def sampler_for(
+    table: Table, stream: RandomStream, priorities: Priorities | None, sequencing: Sequencing | None
+) -> Sampler:
     if priorities is None:
-        return Uniform(Table(form, capacity, frames), stream, sequencing)
-    table = Table(form, capacity, frames, extra_bytes=SumTree.BYTES_PER_ROW * capacity)
+        return Uniform(table, stream, sequencing)
     return Prioritized(table, stream, sequencing, priorities)

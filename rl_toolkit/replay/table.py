@@ -19,7 +19,7 @@ from rl_toolkit.autodiff.variable import Variable, lodge, unwritten_zeros
 from rl_toolkit.devices import CPU, Device, find_device
 from rl_toolkit.program.ir import BOOL, DTYPES, FLOAT32, INT64, Array, Shape, Type
 from rl_toolkit.replay.batch import Batch
-from rl_toolkit.replay.observations import FrameStore, Layout, read_observations, store_for
+from rl_toolkit.replay.observations import FrameStore, Layout, Store, read_observations
 
 OLDEST, TOTAL = 0, 1
 """The places in `Table.cursors`."""
@@ -67,11 +67,11 @@ class Table(Stateful):
     _unlisted = frozenset({"arrays", "counts", "_memory", "stores", "frame_stores"})
 
     def __init__(
-        self, form: RowFormat, capacity: int, stack: int | None = 1, extra_bytes: int = 0
+        self, form: RowFormat, capacity: int, stores: Sequence[Store], extra_bytes: int = 0
     ) -> None:
         """Reserves the memory, unless that and `extra_bytes` are more than the machine has."""
         self.form, self.capacity = form, capacity
-        self.stores = [store_for(str(i), x, capacity, stack) for i, x in enumerate(form.leaves)]
+        self.stores = stores
         self.frame_stores = [x for x in self.stores if isinstance(x, FrameStore)]
         layout = self._layout()
         self.nbytes = extra_bytes + sum(x.size * x.dtype.itemsize for x in layout.values())

@@ -51,6 +51,12 @@ def _insert(value: object, arrays: Document) -> Any:
     return [_insert(item, arrays) for item in value] if isinstance(value, list) else value
 
 
+def digest(document: Document) -> str:
+    """It differs for any two documents that do."""
+    arrays: Document = {}
+    return _checksum({"document": _extract(document, "", arrays)}, arrays)
+
+
 def write(path: PathLike, kind: str, document: Document) -> None:
     arrays: Document = {}
     header = {"kind": kind, "version": VERSION, "document": _extract(document, "", arrays)}

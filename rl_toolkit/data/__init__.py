@@ -1,0 +1,1 @@
+"""Logged steps: reading them from arrays, tables and files, and keeping them."""

@@ -1,0 +1,194 @@
+"""`Dataset`."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+
+from rl_toolkit.data.arrays import Arrays
+from rl_toolkit.data.episodes import from_minari
+from rl_toolkit.data.log import Log
+from rl_toolkit.data.tables import Names, Roles
+from rl_toolkit.envs.kinds import Raw
+from rl_toolkit.envs.registry import is_versioned
+from rl_toolkit.errors import FileError, InputError, brief, counted
+from rl_toolkit.program.ir import Array
+from rl_toolkit.storage import archive
+from rl_toolkit.storage.atomic import PathLike
+
+_TABLES = (".csv", ".tsv", ".parquet", ".xlsx", ".json", ".jsonl", ".feather")
+
+
+class Dataset:
+    """Logged steps, in episodes. It never changes, and its columns come out as copies.
+
+    Each array has a row for each step. `obs` and `next_obs` may be dicts or tuples of arrays. A
+    step ends its episode if it is `terminated` or `truncated`, or the next row starts elsewhere.
+    Spaces that are left out are worked out from the values.
+    """
+
+    def __init__(
+        self,
+        *,
+        obs: Raw,
+        action: Raw,
+        reward: Raw,
+        next_obs: Raw,
+        terminated: Raw,
+        truncated: Raw = None,
+        mask: Raw = None,
+        next_mask: Raw = None,
+        observation_space: gym.Space[Any] | None = None,
+        action_space: gym.Space[Any] | None = None,
+    ) -> None:
+        self._log = Arrays(
+            obs=obs,
+            action=action,
+            reward=reward,
+            next_obs=next_obs,
+            terminated=terminated,
+            truncated=truncated,
+            mask=mask,
+            next_mask=next_mask,
+        ).read(observation_space, action_space)
+
+    @staticmethod
+    def from_table(
+        table: Raw,
+        *,
+        obs: Names,
+        action: Names,
+        reward: str,
+        episode: Names = None,
+        terminated: Names = None,
+        truncated: Names = None,
+        mask: Names = None,
+    ) -> Dataset:
+        """From anything that gives a column for `table[name]`. The arguments name columns.
+
+        A row has what was seen, what was then done, and what that earned. An episode's rows are in
+        time order. Its last is no step unless it terminated; `terminated=True` says that all did.
+        """
+        roles = Roles(
+            obs=obs,
+            action=action,
+            reward=reward,
+            episode=episode,
+            terminated=terminated,
+            truncated=truncated,
+            mask=mask,
+        )
+        return dataset_of(roles.read(table))
+
+    @staticmethod
+    def load(source: PathLike | object) -> Dataset:
+        """A file that `save` wrote, or a Minari dataset: the object, its folder or its local id."""
+        if hasattr(source, "iterate_episodes"):
+            return dataset_of(from_minari(source))
+        if not isinstance(source, str | os.PathLike):
+            raise InputError(f"Expected a file or a Minari dataset, not {brief(source)}.")
+        path = Path(source)
+        if path.suffix.lower() in _TABLES:
+            raise FileError(
+                f"'{path}' is a table. Read it with pandas or Polars, pass that to "
+                "`rl.Dataset.from_table`, and `save` the result."
+            )
+        if is_versioned(path.name) and not path.exists():
+            return dataset_of(replace(from_minari(source), file=str(source)))
+        log = from_minari(path) if path.is_dir() else _read(path)
+        return dataset_of(replace(log, file=str(path.absolute())))
+
+    def save(self, path: PathLike) -> None:
+        """Write it to one checksummed safetensors file."""
+        if Path(path).is_dir() or Path(path).suffix.lower() in _TABLES:
+            raise InputError(f"'{path}' is no name for a dataset. Use one such as log.safetensors.")
+        archive.write(path, "dataset", self._log.to_document())
+
+    def __len__(self) -> int:
+        """The number of steps."""
+        return len(self._log)
+
+    @property
+    def returns(self) -> Array:
+        """Each episode's total reward."""
+        log = self._log
+        return np.asarray(np.add.reduceat(log.reward, log.firsts) + log.unfollowed)
+
+    @property
+    def observation_space(self) -> gym.Space[Any]:
+        """That of `obs`, without bounds."""
+        return self._log.spaces.observations.unbounded()
+
+    @property
+    def action_space(self) -> gym.Space[Any]:
+        """That of `action`."""
+        return self._log.spaces.actions.unbounded()
+
+    @property
+    def obs(self) -> Raw:
+        """What each step was taken from. Steps come episode by episode."""
+        return self._log.spaces.observations.join(self._log.parts(self._log.before))
+
+    @property
+    def next_obs(self) -> Raw:
+        """Where each step led."""
+        return self._log.spaces.observations.join(self._log.parts(self._log.before + 1))
+
+    @property
+    def action(self) -> Array:
+        """Each step's. A label is given as its place among the sorted labels."""
+        return self._log.action.copy()
+
+    @property
+    def reward(self) -> Array:
+        """Each step's."""
+        return self._log.reward.copy()
+
+    @property
+    def terminated(self) -> Array:
+        """Whether each step ended its episode for good."""
+        return self._log.at_ends(self._log.terminated)
+
+    @property
+    def truncated(self) -> Array:
+        """Whether each step is the last of an episode that could have gone on."""
+        return self._log.at_ends(~self._log.terminated)
+
+    @property
+    def mask(self) -> Array | None:
+        """The legal actions in `obs`."""
+        return None if self._log.masks is None else self._log.masks[self._log.before]
+
+    @property
+    def next_mask(self) -> Array | None:
+        """The legal actions in `next_obs`."""
+        return None if self._log.masks is None else self._log.masks[self._log.before + 1]
+
+    def __repr__(self) -> str:
+        steps, episodes = counted(len(self), "step"), counted(len(self._log.lengths), "episode")
+        return f"<Dataset of {steps} in {episodes}>"
+
+
+def _read(path: Path) -> Log:
+    document = archive.read(path, "dataset")
+    try:
+        return Log.from_document(document)
+    except (LookupError, TypeError, ValueError, AttributeError) as error:
+        raise FileError(f"The contents of '{path}' make no dataset ({error}).") from error
+
+
+def dataset_of(log: Log) -> Dataset:
+    dataset = object.__new__(Dataset)
+    vars(dataset)["_log"] = log
+    return dataset
+
+
+def log_of(given: Dataset | PathLike) -> Log:
+    """Of a dataset, or of what `Dataset.load` takes."""
+    log: Log = vars(given if isinstance(given, Dataset) else Dataset.load(given))["_log"]
+    return log

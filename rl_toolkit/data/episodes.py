@@ -1,0 +1,100 @@
+"""A log from whole episodes, as Minari keeps them and as `record` plays them."""
+
+import os
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from rl_toolkit.data import masks
+from rl_toolkit.data.columns import Column, parts_of
+from rl_toolkit.data.log import Log, frames_of
+from rl_toolkit.envs.actions import spaces_of
+from rl_toolkit.envs.kinds import Raw
+from rl_toolkit.envs.spaces import MASK_KEY, Spaces
+from rl_toolkit.errors import FileError, InputError, brief, require
+from rl_toolkit.program.ir import Array
+
+
+class Played(NamedTuple):
+    obs: Raw
+    """This and `mask` have one row more than the rest."""
+    mask: Raw
+    action: Raw
+    reward: Raw
+    terminated: bool
+
+
+def joined(episodes: Iterable[Played], spaces: Spaces) -> Log:
+    read = []
+    for number, episode in enumerate(episodes):
+        try:
+            read += [_checked(episode, spaces)] if len(episode.reward) else []
+        except InputError as error:
+            raise InputError(f"In episode {number}: {error}") from None
+    if not read:
+        raise InputError("The data has no steps.")
+    obs, legal, action, reward, terminated = zip(*read, strict=True)
+    if len({x is None for x in legal}) > 1:
+        raise InputError("Some episodes have action masks, and others have none.")
+    lengths = np.array(list(map(len, reward)))
+    return Log(
+        spaces=spaces,
+        frames=frames_of(list(map(np.concatenate, zip(*obs, strict=True))), lengths),
+        masks=None if legal[0] is None else np.concatenate(legal),
+        action=np.concatenate(action),
+        reward=np.concatenate(reward),
+        lengths=lengths,
+        terminated=np.array(terminated, bool),
+        unfollowed=np.zeros(len(lengths)),
+    )
+
+
+def _checked(episode: Played, spaces: Spaces) -> Played:
+    space, steps = spaces.observations, len(episode.reward)
+    columns, action = parts_of("obs", episode.obs, space), Column("action", episode.action)
+    given = episode.obs[MASK_KEY] if episode.mask is None and space.mask_space else episode.mask
+    legal = [] if given is None else masks.columns_in("mask", given)
+    _require_rows([*columns, *legal], steps + 1)
+    _require_rows([action], steps)
+    parts = [x.within(leaf) for x, (_, leaf) in zip(columns, space.leaves(), strict=True)]
+    taken = action.within(spaces.actions)
+    mask: Array | None = masks.read(legal, spaces.actions) if legal else None
+    if mask is not None:
+        masks.require_legal(action, taken, mask[:-1], spaces.actions)
+    reward = Column("reward", episode.reward).single().numbers().astype(float)
+    return Played(parts, mask, taken, reward, episode.terminated)
+
+
+def _require_rows(columns: Sequence[Column], count: int) -> None:
+    for column in columns:
+        if len(column) != count:
+            raise InputError(f"Column {column.name!r} has {len(column)} rows, but needs {count}.")
+
+
+def from_minari(dataset: Any) -> Log:
+    """A Minari dataset, its folder, or the id of one on this machine."""
+    if isinstance(dataset, str | os.PathLike):
+        dataset = _open_minari(dataset)
+    episodes = (
+        Played(
+            x.observations,
+            (x.infos or {}).get(MASK_KEY),
+            x.actions,
+            x.rewards,
+            bool(x.terminations[-1:].any()),
+        )
+        for x in dataset.iterate_episodes()
+    )
+    return joined(episodes, spaces_of(dataset))
+
+
+def _open_minari(name: str | os.PathLike[str]) -> Any:
+    minari, path = require("minari", "minari", f"Reading {brief(name)} as Minari's"), Path(name)
+    try:
+        if path.is_dir():
+            return minari.MinariDataset(path / "data" if (path / "data").is_dir() else path)
+        return minari.load_dataset(str(name))
+    except (OSError, ValueError) as error:
+        raise FileError(f"Cannot open {brief(name)} as a Minari dataset: {error}") from error
