@@ -36,9 +36,11 @@ class SingleActor:
         self._exploring = Prepared(policy.choose, agent, list(parts), mask, np.zeros(()))
         self._epsilon = 0.0
         self._actions = actions = actions_for(agent)
-        self._integers: Sequence[int] | None = range(sys.maxsize)  # If actions are plain integers.
+        self._plain: Sequence[Raw] | None = range(sys.maxsize)  # If actions are no arrays.
         if actions:
-            self._integers = None if actions.space.shape else actions.table.tolist()
+            self._plain = (
+                None if actions.space.shape else agent.spec.labels or actions.table.tolist()
+            )
         space = agent.spec.observations
         floats = space is None or (not space.children and space.storage.kind == "f")
         self.plain_shape: Shape | None = parts[0].shape[1:] if floats and mask is None else None
@@ -54,8 +56,8 @@ class SingleActor:
             self._epsilon = 0.0
             numbers = self._exploring.run([*arrays, epsilon])
             self._epsilon = epsilon
-        if self._integers is not None:
-            return self._integers[numbers[0].item()]
+        if self._plain is not None:
+            return self._plain[numbers[0].item()]
         assert self._actions
         return self._actions[np.asarray(numbers[0])[0]]
 

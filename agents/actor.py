@@ -5,7 +5,7 @@ from numpy.typing import ArrayLike
 
 from rl_toolkit.agents import inputs, memory, policy
 from rl_toolkit.agents.acting import layout_of
-from rl_toolkit.agents.parts import AgentParts, actions_for
+from rl_toolkit.agents.parts import AgentParts, answers
 from rl_toolkit.autodiff.prepared import Prepared, call
 from rl_toolkit.autodiff.tensor import Tensor
 from rl_toolkit.envs.kinds import Raw
@@ -41,7 +41,7 @@ class Actor:
         given = [*parts, *(x for x in arguments[1:] if x is not None)]
         numbers, *remembered = map(np.array, self._calls[key].run(given))
         self._memory = remembered[0] if remembered else self._memory
-        chosen = actions[numbers] if (actions := actions_for(agent)) else numbers
+        chosen = answers(agent, numbers)
         if not alone:
             return chosen
         return chosen[0] if chosen.ndim > 1 else chosen.item()

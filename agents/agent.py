@@ -16,13 +16,14 @@ from rl_toolkit.agents.actor import Actor
 from rl_toolkit.agents.config import DQNConfig
 from rl_toolkit.agents.encoding import require_clear_layouts
 from rl_toolkit.agents.networks import Features
-from rl_toolkit.agents.parts import AgentParts, LossFunction, actions_for, mark_masked
+from rl_toolkit.agents.parts import AgentParts, LossFunction, actions_for, answers, mark_masked
 from rl_toolkit.agents.shortcuts import Shortcuts
 from rl_toolkit.agents.spec import Spec
 from rl_toolkit.autodiff.gradients import Gradients
 from rl_toolkit.autodiff.prepared import as_tensors, call
 from rl_toolkit.autodiff.stateful import reseed
 from rl_toolkit.autodiff.tensor import Tensor
+from rl_toolkit.data.dataset import Dataset, log_of
 from rl_toolkit.devices import find_device
 from rl_toolkit.envs.actions import spaces_of
 from rl_toolkit.envs.inspection import note_left_out
@@ -71,7 +72,7 @@ class DQNAgent(AgentParts):
     @classmethod
     def for_env(
         cls,
-        env: EnvLike,
+        env: EnvLike | Dataset,
         config: DQNConfig | None = None,
         *,
         model: nn.Module | None = None,
@@ -81,14 +82,17 @@ class DQNAgent(AgentParts):
         seed: int | None = None,
         loss_fn: LossFunction | None = None,
     ) -> Self:
-        """An agent for the spaces of an environment, an id or a factory.
+        """An agent for the spaces of an environment, an id, a factory or a dataset.
 
         `model` is the whole network. `features` is given the encoded input's shape, or a dict of
         them, and returns the module that goes under the built-in head.
         """
-        with opened(env) as made:
-            spaces = spaces_of(made)
-            note_left_out(made)
+        if isinstance(env, Dataset):
+            spaces, legend = log_of(env).spaces, log_of(env).legend
+        else:
+            with opened(env) as made:
+                spaces, legend = spaces_of(made), None
+                note_left_out(made)
         if model is not None and features is not None:
             raise InputError("Give `model`, which is the whole network, or `features`, not both.")
         config = DQNConfig() if config is None else config
@@ -97,9 +101,8 @@ class DQNAgent(AgentParts):
         own = building.OwnParts(
             model=model, features=features, optimizer=optimizer, loss_fn=loss_fn
         )
-        return building.build(
-            cls, Spec(spaces, network=own.network), config, own, device=device, seed=seed
-        )
+        spec = Spec(spaces, network=own.network, legend=legend)
+        return building.build(cls, spec, config, own, device=device, seed=seed)
 
     def act(self, obs: Raw, epsilon: float = 0.0, mask: Raw = None) -> Raw:
         """The best legal action for one observation, or an array of them for a batch.
@@ -120,7 +123,7 @@ class DQNAgent(AgentParts):
             return actor.act(parts if legal is None else [*parts, legal], epsilon)
         chance = np.array(epsilon) if epsilon else None
         numbers = call(policy.choose, self, parts, legal, chance).numpy()
-        return actions[numbers] if (actions := actions_for(self)) else numbers
+        return answers(self, numbers)
 
     def actor(self, n: int | None = None) -> Actor:
         """What acts for it through an episode, or through one in each of `n` lanes.
@@ -143,7 +146,7 @@ class DQNAgent(AgentParts):
 
         A tensor gives a tensor, and anything else an array.
         """
-        given = inputs.action(action)
+        given = inputs.action(self.spec, action)
         if not given.ndim:
             raise InputError("`action` must be a batch of actions, along its first axis.")
         index = taken_action(given, actions_for(self), (len(given), sys.maxsize))

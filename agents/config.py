@@ -63,6 +63,7 @@ class DQNConfig(Settings):
     munchausen_alpha: float = setting(0.9, "Scale of the Munchausen bonus", 0, 1)
     munchausen_temperature: float = setting(0.03, "Temperature of the Munchausen policy", above=0)
     munchausen_clip: float = setting(-1.0, "Floor of the scaled log-policy", high=0)
+    conservative: float = setting(0.0, "Weight of CQL's penalty on actions that were not taken", 0)
     normalize_obs: bool = setting(
         False, "Standardise Box vectors by their running mean and variance"
     )

@@ -5,6 +5,8 @@ import numpy as np
 from rl_toolkit.agents.parts import AgentParts, actions_for
 from rl_toolkit.agents.spec import Spec
 from rl_toolkit.autodiff.tensor import Tensor, tensor
+from rl_toolkit.data.columns import Column
+from rl_toolkit.data.legend import numbered
 from rl_toolkit.envs.kinds import Raw
 from rl_toolkit.envs.spaces import MASK_KEY
 from rl_toolkit.errors import InputError, brief
@@ -29,6 +31,7 @@ def observations(spec: Spec, obs: Raw) -> tuple[list[Array], bool]:
     if space is None:
         array = _array("obs", obs).astype(np.float32)
         return [np.atleast_2d(array)], array.ndim <= 1
+    obs = spec.legend.observation(obs) if spec.legend else obs
     leaves = [leaf for _, leaf in space.leaves()]
     parts = [_array("obs", part) for part in space.split(obs)]
     single = parts[0].shape == leaves[0].shape
@@ -80,8 +83,13 @@ def mask(agent: AgentParts, obs: Raw, given: Raw, size: int, single: bool) -> Ar
     return legal
 
 
-def action(given: Raw) -> Tensor:
-    return given if isinstance(given, Tensor) else tensor(_array("action", given))
+def action(spec: Spec, given: Raw) -> Tensor:
+    """Numbers stay as they are, since a batch has them in place of labels."""
+    if isinstance(given, Tensor):
+        return given
+    if spec.labels and np.asarray(given).dtype.kind not in "iu":
+        given = numbered(Column("action", given), spec.labels)
+    return tensor(_array("action", given))
 
 
 def batch(agent: AgentParts, given: object) -> Batch:
@@ -102,7 +110,7 @@ def batch(agent: AgentParts, given: object) -> Batch:
 
     fields = {
         name: field(name, getattr(given, name))
-        for name in ("action", "reward", "terminated", "steps", "weight")
+        for name in ("action", "reward", "terminated", "steps", "weight", "caution")
     }
     if not fields["reward"].shape or not len(fields["reward"]):
         raise InputError(

@@ -71,6 +71,7 @@ def td_loss(agent: AgentParts, batch: Batch, target: AgentParts) -> Loss:
         terminated=batch.terminated,
         steps=batch.steps,
         weight=batch.weight,
+        caution=batch.caution,
     )
     action = taken_action(batch.action, actions := actions_for(agent), q.shape)
     taken = branches_of(actions).weights(action, q)
@@ -86,8 +87,17 @@ def td_loss(agent: AgentParts, batch: Batch, target: AgentParts) -> Loss:
     q_taken = units.to_environment(learned)
     miss = abs(units.to_learned(expected) - learned)
     priority = miss if agent.config.head == "scalar" else each.detach().relu()
+    if agent.config.conservative:
+        each = each + agent.config.conservative * _penalty(agent, batch, q, action)
     weighted = each if batch.weight is None else each * batch.weight.astype(each.dtype)
     return Loss(weighted.mean(), expected - q_taken, priority, q_taken)
+
+
+def _penalty(agent: AgentParts, batch: Batch, q: Tensor, action: Tensor) -> Tensor:
+    branches = branches_of(actions_for(agent))
+    q_t, mask_t = branches.apart(q, batch.mask)
+    each = branches.mean(losses.conservative_penalty(q_t, branches.places(action), mask_t))
+    return each if batch.caution is None else each * batch.caution.astype(each.dtype)
 
 
 def _targets(

@@ -11,6 +11,7 @@ from rl_toolkit.nn.losses import huber
 __all__ = [
     "bootstrap",
     "categorical_loss",
+    "conservative_penalty",
     "greedy_policy",
     "munchausen_bonus",
     "project",
@@ -37,9 +38,8 @@ def soft_policy(
         return log_policy.exp(), temperature * log_policy
     legal = mask.astype(bool)
     # A row with no legal action would give NaN, so its softmax is taken over all, and dropped.
-    log_policy = (legal_values(q, legal | ~legal.any(1, keepdims=True)) / temperature).log_softmax(
-        1
-    )
+    some = legal | ~legal.any(1, keepdims=True)
+    log_policy = (legal_values(q, some) / temperature).log_softmax(1)
     return where(legal, log_policy.exp(), 0), where(legal, temperature * log_policy, 0)
 
 
@@ -59,6 +59,16 @@ def munchausen_bonus(
     expect_shape(q_t.shape[:1], action_t=action_t)
     scaled = soft_policy(q_t, mask_t, temperature=temperature)[1]
     return alpha * where(one_hot(action_t, q_t.shape[1]), scaled, 0).sum(1).clip(floor, 0)
+
+
+def conservative_penalty(q_t: Tensor, action_t: Tensor, mask_t: Tensor | None = None) -> Tensor:
+    """log sum exp Q over the legal actions, less the Q of the one taken. Gives (batch,).
+
+    Kumar et al., "Conservative Q-learning for offline reinforcement learning", 2020.
+    """
+    expect_shape(q_t.shape[:1], action_t=action_t)
+    log_policy = soft_policy(q_t, mask_t, temperature=1)[1]
+    return -where(one_hot(action_t, q_t.shape[1]), log_policy, 0).sum(1)
 
 
 def bootstrap(*, reward_t: Tensor, discount: Tensor, returns_next: Tensor) -> Tensor:

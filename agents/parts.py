@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from dataclasses import replace
 
+import numpy as np
+
 from rl_toolkit import nn, optim
 from rl_toolkit.agents.config import DQNConfig
 from rl_toolkit.agents.encoding import Encoder
@@ -12,6 +14,7 @@ from rl_toolkit.autodiff.prepared import Execution
 from rl_toolkit.autodiff.stateful import Stateful
 from rl_toolkit.devices import Device
 from rl_toolkit.envs.actions import Actions, actions_of
+from rl_toolkit.program.ir import Array
 
 LossFunction = Callable[..., object]
 """(agent, batch, target) to a `Loss` or a scalar tensor."""
@@ -51,6 +54,13 @@ def actions_for(agent: AgentParts) -> Actions | None:
     """None for an agent without spaces."""
     space = agent.spec.actions
     return None if space is None else actions_of(space, agent.config.branching)
+
+
+def answers(agent: AgentParts, numbers: Array) -> Array:
+    """A batch of actions as the user knows them."""
+    if labels := agent.spec.labels:
+        return np.array(labels, object)[numbers]
+    return np.asarray(actions[numbers]) if (actions := actions_for(agent)) else numbers
 
 
 def mark_masked(agent: AgentParts) -> None:

@@ -28,6 +28,7 @@ _learned_from: Callable[[Batch], tuple[object, ...]] = operator.attrgetter(
     "weight",
     "mask",
     "history",
+    "caution",
 )
 
 

@@ -52,3 +52,5 @@ class Batch:
     """The discount that summed each n-step `reward`. It must be the agent's."""
     history: History | None = None
     """From a buffer with `sequence_length`: the sequences that the transitions lie in."""
+    caution: Column = None
+    """Each transition's factor in the conservative penalty; 1 if left out."""
