@@ -35,6 +35,7 @@ from .autodiff.tensor import Tensor as Tensor
 from .autodiff.tensor import tensor as tensor
 from .autodiff.tensor import where as where
 from .autodiff.variable import Variable as Variable
+from .data.dataset import Dataset as Dataset
 from .errors import AutodiffError as AutodiffError
 from .errors import DeviceError as DeviceError
 from .errors import DivergenceError as DivergenceError
@@ -58,8 +59,10 @@ from .runs.recipe import Recipe as Recipe
 from .training.callbacks import Callback as Callback
 from .training.checking import check as check
 from .training.diagnosis import diagnose as diagnose
+from .training.estimation import estimate as estimate
 from .training.evaluation import Evaluation as Evaluation
 from .training.evaluation import evaluate as evaluate
+from .training.recording import record as record
 from .training.running import run as run
 from .training.trainer import Trainer as Trainer
 from .training.trainer import train as train

@@ -38,6 +38,13 @@ def _recipe(args: Namespace, auto: Callable[[str, Document], Recipe] = _fitted_a
     settings = args.settings | ({"env": args.env} if args.env else {})
     if args.recipe and not _forces_auto(args):
         return Recipe.load(args.recipe, **settings)
+    if not args.env and "dataset" in settings:
+        if not clean(settings).get("offline"):
+            raise InputError(
+                "Add --offline to learn from the dataset alone, or name an environment to take it "
+                "as demonstrations."
+            )
+        return Recipe.auto(rl.Dataset.load(settings["dataset"]), **settings)
     if not args.env:
         raise InputError(
             f"Name an environment, as in `rl-toolkit {args.command} CartPole-v1`, or pass --recipe."
@@ -104,8 +111,8 @@ def _request(args: Namespace) -> Request:
         raise InputError("--resume needs --out, the folder of the run to continue.")
     folder = Path(args.out) if args.resume else None
     if folder and not args.recipe:
-        _refuse_what_python_began(folder, env_named=bool(args.env))
-        if not args.env:
+        _refuse_what_python_began(folder, bool(args.env), "dataset" in args.settings)
+        if not args.env and (folder / RECIPE_FILE).is_file():
             # A time budget is one command's, not the run's.
             recipe = Recipe.load(folder, **{"time_budget": None} | args.settings)
             return resolve(recipe, {}, resumed=folder)
@@ -114,12 +121,13 @@ def _request(args: Namespace) -> Request:
     return resolve(_recipe(args, auto=unfitted_auto), {}, resumed=folder)
 
 
-def _refuse_what_python_began(folder: Path, env_named: bool) -> None:
+def _refuse_what_python_began(folder: Path, env_named: bool, data_named: bool) -> None:
     if not (folder / RECIPE_FILE).is_file():
-        if env_named:
+        if env_named or data_named:
             return
         raise InputError(f"There is no run to resume in '{folder}'. Name an environment to start.")
-    replaced = ("the environment", "the vector of environments") if env_named else ()
+    replaced = ["the environment", "the vector of environments"] if env_named else []
+    replaced += ["the dataset"] if data_named else []
     own = [x for x in passed_in_python(folder) if x not in replaced]
     if own:
         raise InputError(
@@ -150,15 +158,14 @@ def _train(args: Namespace) -> Result:
     kept = "last" if result.agent is trainer.agent else "best"
     if not trainer.finished:
         say(f"The time budget is used up. {args.again}")
-    assert result.random
-    score, figures = _score(result.evaluation, asked_keys(trainer.config))
+    score, figures = _outcome(result)
     findings, listed = _findings(result.findings)
+    source, unit = (recipe.dataset, "updates") if recipe.offline else (recipe.env, "steps")
     text = (
-        f"Trained {recipe.algo} on {recipe.env} for {trainer.step:,} steps.\n"
-        f"Saved the {kept} agent to {file}\n{score}\nRandom play: {result.random}\n{findings}"
+        f"Trained {recipe.algo} on {source} for {trainer.step:,} {unit}.\n"
+        f"Saved the {kept} agent to {file}\n{score}\n{findings}"
     )
     return text.rstrip(), figures | listed | {
-        "random_return": result.random.mean,
         "steps": trainer.step,
         "finished": trainer.finished,
         "out": out,
@@ -166,7 +173,16 @@ def _train(args: Namespace) -> Result:
     }
 
 
-def _eval(args: Namespace) -> Result:
+def _outcome(result: running.RunResult) -> Result:
+    if result.estimate:
+        found = dataclasses.asdict(result.estimate)
+        return f"No environment, so no score: {result.estimate}", {"estimate": found}
+    assert result.evaluation and result.random
+    score, figures = _score(result.evaluation, asked_keys(result.trainer.config))
+    return f"{score}\nRandom play: {result.random}", figures | {"random_return": result.random.mean}
+
+
+def _open_saved(args: Namespace) -> saved.Saved:
     named = clean(args.settings)
     if args.recipe:
         recipe = Recipe.load(args.recipe, **named).to_dict()
@@ -175,8 +191,29 @@ def _eval(args: Namespace) -> Result:
             for k in ("env", "env_kwargs", "wrappers", "model")
             if recipe[k] is not None
         } | named
-    agent, plan, settings = saved.open_saved(args.path, named, named.get("device", "cpu"))
-    seed, cap = named.get("seed", 0), args.max_steps and number("max_steps", args.max_steps, int, 1)
+    return saved.open_saved(args.path, named, named.get("device", "cpu"))
+
+
+def _record(args: Namespace) -> Result:
+    _refuse_overwrite(args.path, args.out)
+    agent, plan, settings = _open_saved(args)
+    epsilon = settings.get("eval_epsilon", 0.0) if args.epsilon is None else args.epsilon
+    seed = settings.get("seed", 0)
+    data = rl.record(
+        agent, plan, args.episodes, seed, args.max_steps, epsilon=epsilon, progress=True
+    )
+    data.save(args.out)
+    mean, episodes = float(data.returns.mean()), len(data.returns)
+    text = f"Wrote {len(data):,} steps to {args.out}. Their episodes' mean return is {plain(mean)}."
+    return text, {"out": args.out, "steps": len(data), "episodes": episodes, "mean_return": mean}
+
+
+def _eval(args: Namespace) -> Result:
+    agent, plan, settings = _open_saved(args)
+    seed, cap = (
+        settings.get("seed", 0),
+        args.max_steps and number("max_steps", args.max_steps, int, 1),
+    )
     epsilon = settings.get("eval_epsilon", 0.0)
     if args.video:
         video.film(agent, plan, args.video, derive_seeds(1, seed, USER)[0], cap, epsilon)
@@ -273,6 +310,7 @@ def _refuse_overwrite(source: str, out: str) -> None:
 COMMANDS: dict[str, Callable[[Namespace], Result]] = {
     "train": _train,
     "eval": _eval,
+    "record": _record,
     "check": _check,
     "diagnose": _diagnose,
     "sweep": _sweep,

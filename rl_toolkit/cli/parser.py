@@ -107,21 +107,33 @@ def build() -> Parser:
     )
     train.add_argument("--init-from", metavar="PATH", help="Start from a saved agent's weights")
 
-    evaluate = command("eval", "Score a saved agent")
-    evaluate.add_argument("path", metavar="PATH", help="A run folder or an agent file")
-    evaluate.add_argument(
-        "--episodes", default=100, metavar="N", help="Episodes to play (default 100)"
-    )
-    evaluate.add_argument(
-        "--max-steps", metavar="N", help="Cap on an episode; by default the time limit, or 10,000"
-    )
-    evaluate.add_argument(
-        "--recipe", metavar="FILE", help="Take the environment and model from this recipe"
-    )
+    def playing(name: str, text: str) -> Parser:
+        added = command(name, text)
+        added.add_argument("path", metavar="PATH", help="A run folder or an agent file")
+        added.add_argument(
+            "--episodes", default=100, metavar="N", help="Episodes to play (default 100)"
+        )
+        added.add_argument(
+            "--max-steps",
+            metavar="N",
+            help="Cap on an episode; by default the time limit, or 10,000",
+        )
+        added.add_argument(
+            "--recipe", metavar="FILE", help="Take the environment and model from this recipe"
+        )
+        _add_settings(
+            added, ["env", "seed", "device", "model", "eval_epsilon", "info_keys", *NESTED]
+        )
+        return added
+
+    evaluate = playing("eval", "Score a saved agent")
     evaluate.add_argument("--video", metavar="FILE", help="Write the first episode as a GIF or MP4")
     evaluate.add_argument("--render", action="store_true", help="Show the episodes in a window")
-    _add_settings(
-        evaluate, ["env", "seed", "device", "model", "eval_epsilon", "info_keys", *NESTED]
+
+    record = playing("record", "Save an agent's episodes as a dataset")
+    record.add_argument("--out", required=True, metavar="FILE", help="The dataset file to write")
+    record.add_argument(
+        "--epsilon", metavar="X", help="The chance of a random action; by default eval_epsilon"
     )
 
     check = command("check", "Report on an environment")

@@ -10,7 +10,7 @@ import numpy as np
 from rl_toolkit.errors import InputError
 from rl_toolkit.experiments.groups import find_runs
 from rl_toolkit.program.ir import Array
-from rl_toolkit.runs.scores import read_score
+from rl_toolkit.runs.scores import merit_in, read_score
 from rl_toolkit.storage.atomic import PathLike
 
 RESAMPLES = 2000
@@ -78,12 +78,14 @@ def compare(*paths: PathLike) -> Comparison:
     scores: dict[str, list[Array]] = {}
     for name, group in groups.items():
         found = [[read_score(run) for run in group.get(env, [])] for env in envs]
-        scores[name] = [np.array([x["mean_return"] for x in stratum if x]) for stratum in found]
+        scores[name] = [np.array([merit_in(x) for x in stratum if x]) for stratum in found]
         if lacking := [env for env, x in zip(envs, scores[name], strict=True) if not len(x)]:
             raise InputError(
                 f"'{name}' has no finished and scored run on {lacking[0]}, so it cannot be "
                 "compared."
             )
+        if any(x and "estimate" in x for stratum in found for x in stratum):
+            notes.append(f"{name}: these are estimates of the discounted return, and no scores.")
         if unfinished := sum(stratum.count(None) for stratum in found):
             notes.append(f"{name}: {unfinished} unfinished runs are left out.")
         if (fewest := min(map(len, scores[name]))) < ENOUGH_SEEDS:

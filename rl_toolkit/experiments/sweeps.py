@@ -12,18 +12,19 @@ from pathlib import Path
 from typing import Any
 
 from rl_toolkit import resources
+from rl_toolkit.data.dataset import log_of
 from rl_toolkit.envs.registry import qualified
 from rl_toolkit.errors import InputError, brief, require
 from rl_toolkit.experiments.worker import Job, LocalWorkers, work
 from rl_toolkit.runs.folder import new_folder
 from rl_toolkit.runs.recipe import Recipe, as_before, is_supplied
-from rl_toolkit.runs.scores import read_score
+from rl_toolkit.runs.scores import merit_in, read_score
 from rl_toolkit.settings import as_seed, number
 from rl_toolkit.storage.archive import Document
 from rl_toolkit.storage.atomic import PathLike
 from rl_toolkit.training import running
 from rl_toolkit.training.provenance import settings_begun_with
-from rl_toolkit.training.requests import blueprint
+from rl_toolkit.training.requests import require_names
 
 _PROCESS_BYTES = 1e8  # Python, NumPy and LLVM.
 MAX_SEEDS = 10_000
@@ -36,10 +37,13 @@ class SweepResult:
     """The mean return of each finished run, by variant and seed."""
     failures: dict[str, str]
     """The error of each run that failed, by its folder's name."""
+    estimated: bool = False
+    """Whether there was no environment, so that `scores` holds estimates from the log."""
 
     def __str__(self) -> str:
+        what = "estimated discounted return" if self.estimated else "mean return"
         lines = [
-            f"{name}: mean return {statistics.fmean(found.values()):.2f} over {len(found)} seeds"
+            f"{name}: {what} {statistics.fmean(found.values()):.2f} over {len(found)} seeds"
             for name, found in self.scores.items()
             if found
         ]
@@ -73,9 +77,14 @@ def _as_begun(recipe: Recipe, folder: Path) -> Recipe:
     """A variant's seeds share the settings of its first, although our recipes may have changed."""
     for run in sorted(folder.glob("seed-*")) if is_supplied(recipe) else ():
         done = read_score(run)
-        if begun := done["recipe"] if done else settings_begun_with(run, recipe.env):
+        if begun := done["recipe"] if done else settings_begun_with(run, recipe.env or ""):
             return as_before(recipe, begun)
     return recipe
+
+
+def _is_for(score: Document, recipe: Recipe, episodes: int, data: str | None) -> bool:
+    found = Recipe(**score["recipe"]), score["episodes"], score.get("data")
+    return found == (recipe, episodes, data)
 
 
 def _how_many(workers: int | None, runs: int, each: float) -> int:
@@ -122,8 +131,10 @@ def sweep(
 
     `seeds` is a count or a list. `scheduler` is a Dask cluster's address.
     """
-    blueprint(recipe)
-    if (name := qualified(recipe.env)) != recipe.env:  # Workers have not imported its module.
+    require_names(recipe)
+    if (
+        recipe.env and (name := qualified(recipe.env)) != recipe.env
+    ):  # Workers have not imported its module.
         recipe = recipe.replace(env=name)
     counted = isinstance(seeds, str) or not isinstance(seeds, Iterable)
     listed: Any = range(number("seeds", seeds, int, 1, MAX_SEEDS)) if counted else seeds
@@ -146,11 +157,12 @@ def sweep(
         pending, failures = {}, {}
         for name, planned in recipes.items():
             variant = _as_begun(planned, folder / name)
+            data = variant.dataset and log_of(variant.dataset).digest
             for seed in listed:
                 seeded, place = variant.replace(seed=seed), folder / name / f"seed-{seed}"
                 done = read_score(place)
-                if done and (Recipe(**done["recipe"]), done["episodes"]) == (seeded, episodes):
-                    scores[name][seed] = done["mean_return"]
+                if done and _is_for(done, seeded, episodes, data):
+                    scores[name][seed] = merit_in(done)
                 else:
                     path = (
                         [os.path.abspath(entry) for entry in sys.path]
@@ -172,10 +184,9 @@ def sweep(
             if "error" in outcome:
                 failures[f"{name}/seed-{seed}"] = outcome["error"]
             else:
-                scores[name][seed] = outcome["mean_return"]
+                scores[name][seed] = outcome["merit"]
             if on_progress:
-                told = "failed" if "error" in outcome else f"{outcome['mean_return']:.2f}"
+                told = "failed" if "error" in outcome else f"{outcome['merit']:.2f}"
                 on_progress(f"[{count}/{len(pending)}] {name}, seed {seed}: {told}")
-    return SweepResult(
-        folder, {name: dict(sorted(x.items())) for name, x in scores.items()}, failures
-    )
+    in_order = {name: dict(sorted(x.items())) for name, x in scores.items()}
+    return SweepResult(folder, in_order, failures, estimated=recipe.env is None)

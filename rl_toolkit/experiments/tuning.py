@@ -17,7 +17,7 @@ from rl_toolkit.settings import normal_name, number, truth
 from rl_toolkit.storage.archive import Document
 from rl_toolkit.storage.atomic import PathLike
 from rl_toolkit.training import running
-from rl_toolkit.training.requests import blueprint, resolve
+from rl_toolkit.training.requests import require_names, resolve
 
 _FRESH_SEEDS = 1_000_000  # Where the seeds that score the winner begin.
 _EVERY_ALGO = {
@@ -31,6 +31,7 @@ _WITH_REPLAY = {
     "exploration_fraction": {"low": 0.05, "high": 0.5},
 }
 _WITH_ROLLOUTS = {"q_lambda": {"low": 0.3, "high": 0.95}, "n_epochs": [1, 2, 4]}
+_OFFLINE = {"conservative": {"low": 0.003, "high": 3, "log": True}, "batch_size": [32, 64, 128]}
 
 
 @dataclass(frozen=True)
@@ -46,8 +47,9 @@ class TuneResult:
 
     def __str__(self) -> str:
         found = ", ".join(f"{name}={value}" for name, value in self.changes.items())
+        what = "Mean return" if self.recipe.env else "Estimated discounted return"
         return (
-            f"Best settings: {found}\nMean return {self.mean_return:.2f} on fresh seeds "
+            f"Best settings: {found}\n{what} {self.mean_return:.2f} on fresh seeds "
             f"({self.search_return:.2f} in the search)\nSaved the recipe to {self.path}"
         )
 
@@ -108,10 +110,12 @@ def tune(
     optuna.logging.set_verbosity(optuna.logging.ERROR)
     trials, seeds = number("trials", trials, int, 1), number("seeds", seeds, int, 1, 1000)
     episodes = number("episodes", episodes, int, 1, 10**7)
-    blueprint(recipe)
+    require_names(recipe)
     running.rehearse(recipe)
     if space is None:
         space = _EVERY_ALGO | (_WITH_REPLAY if recipe.q_lambda is None else _WITH_ROLLOUTS)
+        if recipe.offline:  # Estimates with different discounts could not be compared.
+            space = {"learning_rate": _EVERY_ALGO["learning_rate"]} | _OFFLINE
     searched = _checked(space if isinstance(space, Mapping) else documents.read(Path(space)))
 
     def score(changes: Document, seed: int) -> float:
@@ -124,7 +128,7 @@ def tune(
             "tensorboard": False,
         }
         request = resolve(recipe, changes | quiet)
-        return running.perform(request, running.Options(episodes=episodes)).evaluation.mean
+        return running.merit_of(running.perform(request, running.Options(episodes=episodes)))
 
     def objective(trial: Any) -> float:
         changes, scores = _suggest(trial, searched), []

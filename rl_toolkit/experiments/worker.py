@@ -16,7 +16,7 @@ from rl_toolkit.errors import ToolkitError
 from rl_toolkit.runs.recipe import Recipe
 from rl_toolkit.storage.archive import Document
 from rl_toolkit.training.requests import resolve
-from rl_toolkit.training.running import Options, perform
+from rl_toolkit.training.running import Options, merit_of, perform
 
 Job = Document
 ATTEMPTS = 3
@@ -34,7 +34,7 @@ def work(job: Job) -> Document:
         return {"error": str(error) if isinstance(error, ToolkitError) else traceback.format_exc()}
     if not result.trainer.finished:
         return {"error": "Its time budget ran out."}
-    return {"mean_return": result.evaluation.mean}
+    return {"merit": merit_of(result)}
 
 
 class LocalWorkers(ThreadPoolExecutor):

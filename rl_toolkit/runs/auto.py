@@ -8,10 +8,12 @@ import math
 
 from rl_toolkit.agents.config import NETWORK_SETTINGS, DQNConfig
 from rl_toolkit.agents.encoding import image_shapes, is_large
+from rl_toolkit.data.log import Log
 from rl_toolkit.envs.actions import needs_branching, sizes_of
 from rl_toolkit.envs.spaces import Space, Spaces
 from rl_toolkit.runs import books
 from rl_toolkit.runs.config import TrainConfig
+from rl_toolkit.runs.coverage import coverage_of
 from rl_toolkit.runs.fields import RunConfig
 from rl_toolkit.storage.archive import Document
 
@@ -50,6 +52,18 @@ _WITH_MEMORY = {
     "target_update_interval": 400,
     "n_steps": 5,
 }
+_OFFLINE: Document = {
+    "conservative": 0.03,
+    "learning_rate": 1e-3,
+    "target_update_interval": 50,
+}
+_MOST_CONSERVATIVE = 0.3
+_NARROW = 0.04  # Logs that explore everywhere stay far below this `narrowness`.
+_WITH_DEMONSTRATIONS: Document = {
+    "conservative": 0.03,
+    "exploration_initial_eps": 0.1,
+    "exploration_waits": False,
+}
 _WITH_ROLLOUTS = {"learning_rate": 2e-3}
 _OVER_PRESETS: dict[str, Document] = {
     # Weight noise alone does not find a distant goal.
@@ -71,16 +85,39 @@ def auto_settings(spaces: Spaces | None, chosen: Document) -> Document:
         settings["buffer_size"] = _capacity(spaces, steps)
         if given.get("recurrent", "none") != "none":
             settings |= _WITH_MEMORY
+        if given.get("offline"):
+            settings |= _OFFLINE
     else:
         settings |= _WITH_ROLLOUTS
     if spaces and needs_branching(spaces.actions):
         settings["branching"] = True
     settings = {name: value for name, value in settings.items() if name not in preset}
     settings |= _OVER_PRESETS.get(chosen["algo"], {})
+    if given.get("offline"):
+        settings["n_steps"] = 1  # Longer returns would be those of whoever made the log.
     settings |= _evaluations(steps, chosen)
     settings["final_learning_rate"] = (settings | chosen)["learning_rate"] / 100
     left_out = _in_conflict(given)
     return {name: value for name, value in settings.items() if name not in left_out}
+
+
+def offline_settings(log: Log, config: DQNConfig, chosen: Document) -> Document:
+    """Those that follow from the data. Many more updates would fit its noise."""
+    settings: Document = {"steps": min(max(round(len(log), -4), 20_000), 500_000)}
+    if "conservative" not in chosen:
+        # The penalty also holds the agent to the log's habits, so it is raised only where values
+        # must be guessed, and as far as a wrong guess is carried on from step to step.
+        horizon = 1 / max(1 - config.gamma * (1 - log.terminated.sum() / len(log)), 1e-9)
+        need = min(coverage_of(log, config).narrowness / _NARROW, 1) * min(horizon / 50, 1)
+        settings["conservative"] = round(
+            max(_OFFLINE["conservative"], need * _MOST_CONSERVATIVE), 2
+        )
+    return settings
+
+
+def demonstration_settings(given: Document) -> Document:
+    """What to put over a recipe's own settings."""
+    return _WITH_DEMONSTRATIONS if given.get("dataset") and not given.get("offline") else {}
 
 
 def _evaluations(steps: int, chosen: Document) -> Document:

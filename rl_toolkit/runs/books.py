@@ -31,7 +31,9 @@ def look_up(chosen: Document) -> tuple[Document, bool]:
     book = book_of(env)
     shared = {name: value for name, value in book.items() if name in FIELDS or name in NESTED}
     table = book[algo] if algo in book else _borrowed(book, env, algo)
-    if book and chosen.get("recurrent", "none") != "none":
+    if book and chosen.get("offline"):
+        table = {"auto": True}
+    elif book and chosen.get("recurrent", "none") != "none":
         table = _with_memory(book, table, algo)
     settings = shared | table
     on_auto = settings.pop("auto", False)

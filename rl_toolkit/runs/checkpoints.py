@@ -8,7 +8,13 @@ from typing import Any, Protocol
 from rl_toolkit.errors import FileError
 from rl_toolkit.runs.folder import RunFolder
 
-_OPTIONAL = ("vitals", "lull", "trainable", "code")  # Parts that format version 1 may lack.
+_OPTIONAL = (
+    "vitals",
+    "lull",
+    "trainable",
+    "code",
+    "dataset",
+)  # Parts that format version 1 may lack.
 _SECONDS_APART = 30
 _COST_FACTOR = 40  # Training runs at least this many times as long as the last save took.
 

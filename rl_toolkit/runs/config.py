@@ -8,6 +8,7 @@ from rl_toolkit.errors import InputError
 from rl_toolkit.settings import Settings, setting
 
 MAX_EPISODE_STEPS = 10_000
+NO_LOGS_IN_PQN = "`q_lambda` (PQN) learns from its own latest steps, so it cannot use a dataset."
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -57,6 +58,9 @@ class TrainConfig(Settings):
         None, "Learn from rollouts with Q(lambda) returns, without replay or target", 0, 1
     )
     n_epochs: int = setting(2, "Passes over each rollout, with q_lambda", 1, 1000)
+    offline: bool = setting(False, "Learn from the dataset alone, so that steps count updates")
+    pretrain_updates: int = setting(2000, "Updates on demonstrations before the first step", 0)
+    dataset_share: float = setting(0.25, "The demonstrations' share of each batch", high=1, above=0)
     reward_scale: float = setting(1.0, "Multiply rewards by this, for learning only", above=0)
     reward_clip: float | None = setting(
         None, "Then clip them to this size, for learning only", above=0
@@ -105,6 +109,8 @@ class TrainConfig(Settings):
             raise InputError(
                 "`gradient_steps` must be -1 or at least 1: with 0, nothing is learned."
             )
+        if self.q_lambda is not None and self.offline:
+            raise InputError(NO_LOGS_IN_PQN)
         if self.q_lambda is not None and self.prioritized:
             raise InputError(
                 "`prioritized` has no meaning with `q_lambda` (PQN), which has no replay."

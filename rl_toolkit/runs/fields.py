@@ -22,6 +22,7 @@ class RunConfig(Settings):
     model: str | None = setting(
         None, "module:factory, which is given the input shape and the number of actions"
     )
+    dataset: str | None = setting(None, "Logged steps to learn from: a file, or a Minari dataset")
 
 
 FIELDS = fields_of(RunConfig) | fields_of(DQNConfig) | fields_of(TrainConfig)

@@ -129,7 +129,7 @@ class RunFolder:
 
 def new_folder(recipe: Recipe, parent: PathLike = "runs") -> Path:
     """Creates it, so that runs which start together get different ones."""
-    stem = re.sub(r"[^\w.-]+", "_", f"{recipe.env}-{recipe.algo}")[:100].lstrip(".-")
+    stem = re.sub(r"[^\w.-]+", "_", f"{recipe.env or 'offline'}-{recipe.algo}")[:100].lstrip(".-")
     for count in itertools.count(1):
         with suppress(FileExistsError):
             (path := Path(parent, f"{stem}-{count}")).mkdir(parents=True)

@@ -4,20 +4,29 @@ from __future__ import annotations
 
 import json
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import tomli_w
 
 from rl_toolkit.agents.config import DQNConfig
+from rl_toolkit.data.dataset import Dataset, log_of
+from rl_toolkit.data.fitting import fitted_to
+from rl_toolkit.data.log import Log
 from rl_toolkit.envs.actions import spaces_of
-from rl_toolkit.envs.kinds import EnvLike
+from rl_toolkit.envs.kinds import EnvLike, SomeEnv
 from rl_toolkit.envs.making import factory_of, opened
 from rl_toolkit.envs.spaces import Spaces
+from rl_toolkit.envs.unplayable import Unplayable
 from rl_toolkit.errors import InputError, brief
 from rl_toolkit.runs import books, documents, zoo
-from rl_toolkit.runs.auto import auto_settings, suggest_branching
+from rl_toolkit.runs.auto import (
+    auto_settings,
+    demonstration_settings,
+    offline_settings,
+    suggest_branching,
+)
 from rl_toolkit.runs.config import TrainConfig, check_together
 from rl_toolkit.runs.fields import FIELDS, MAY_CHANGE, NESTED, RunConfig
 from rl_toolkit.runs.plain_data import check_plain
@@ -94,9 +103,13 @@ class _Basis:
     spaces: Spaces | None = None
     source: EnvLike | None = None
     """An environment or a factory, which `chosen` may have no name for."""
+    measured: Document = field(default_factory=dict)
+    """What auto has found for the data of an offline run."""
 
     def recipe(self) -> Recipe:
-        given = (self.book or {}) | self.chosen
+        given = (
+            (self.book or {}) | self.measured | demonstration_settings(self.chosen) | self.chosen
+        )
         recipe = Recipe(**(auto_settings(self.spaces, given) if self.on_auto else {}) | given)
         vars(recipe)["_basis"] = self
         return recipe
@@ -129,14 +142,21 @@ class Recipe:
         return _Basis(on_auto, book, changes).recipe()
 
     @classmethod
-    def auto(cls, env: EnvLike, algo: str = "dqn", **settings: Any) -> Recipe:
-        """Settings that need no tuning, for the spaces of an id, a factory or an environment.
+    def auto(cls, env: EnvLike | Dataset, algo: str = "dqn", **settings: Any) -> Recipe:
+        """Settings that need no tuning, for an id, a factory, an environment or a dataset.
 
         Those that you give win, and the rest are chosen to suit them.
         """
-        recipe = unfitted_auto(env, {"algo": algo, **settings})
+        log = log_of(env) if isinstance(env, Dataset) else None
+        if log:
+            env, settings = (
+                Unplayable(log.spaces),
+                {"offline": True, "dataset": log.file} | settings,
+            )
+        recipe = unfitted_auto(cast(EnvLike, env), {"algo": algo, **settings})
+        log = log or (log_of(recipe.dataset) if recipe.dataset else None)
         with opened(environment_of(recipe)) as made:
-            return fitted(recipe, spaces_of(made))
+            return fitted(recipe, made, log)
 
     @classmethod
     def load(cls, path: PathLike, **changes: Any) -> Recipe:
@@ -157,7 +177,14 @@ class Recipe:
             return Recipe(**self._given | changes)
         chosen = basis.chosen | changes
         changed = {name for name, value in changes.items() if value != self._all[name]}
-        if basis.book is not None and changed & {"env", "algo", "head", "model", "recurrent"}:
+        if basis.book is not None and changed & {
+            "env",
+            "algo",
+            "head",
+            "model",
+            "recurrent",
+            "offline",
+        }:
             return Recipe.find(**chosen)
         if basis.book is None and changed & {"env", *NESTED}:
             name = chosen.pop("env")
@@ -229,13 +256,22 @@ def unfitted_auto(env: EnvLike, settings: Document) -> Recipe:
     return _Basis(True, None, chosen, source=None if isinstance(env, str) else env).recipe()
 
 
-def fitted(recipe: Recipe, spaces: Spaces) -> Recipe:
+def fitted(recipe: Recipe, env: SomeEnv, log: Log | None) -> Recipe:
     """Any recipe but an unfitted auto recipe stays as it is."""
     basis = _basis_of(recipe)
-    if basis is None or basis.book is not None or basis.spaces:
+    if basis is None or not basis.on_auto or basis.spaces:
         return recipe
+    basis = replace(basis, spaces=(spaces := spaces_of(env)))
     suggest_branching(spaces.actions, basis.chosen)
-    return replace(basis, spaces=spaces).recipe()
+    if log and recipe.offline:
+        log, config = fitted_to(log, spaces, None), basis.recipe().agent_config
+        basis = replace(basis, measured=offline_settings(log, config, basis.chosen))
+    return basis.recipe()
+
+
+def has_environment(recipe: Recipe) -> bool:
+    basis = _basis_of(recipe)
+    return recipe.env is not None or bool(basis and basis.source is not None)
 
 
 def environment_of(recipe: Recipe) -> EnvLike:

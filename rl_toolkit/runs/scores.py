@@ -23,6 +23,11 @@ def read_score(folder: Path) -> Document | None:
     return score if current else None
 
 
+def merit_in(score: Document) -> float:
+    """The mean return, or for a run that had no environment its estimate."""
+    return float(score["estimate" if "estimate" in score else "mean_return"])
+
+
 def write_score(folder: Path, score: Document) -> None:
     if score != read_score(folder):
         write_text(folder / SCORE_FILE, json.dumps(score, indent=1))

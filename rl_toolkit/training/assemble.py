@@ -13,11 +13,13 @@ from rl_toolkit.agents.agent import DQNAgent
 from rl_toolkit.agents.encoding import require_clear_layouts
 from rl_toolkit.agents.memory import blank_memory
 from rl_toolkit.autodiff.random import RandomStream
+from rl_toolkit.data.log import Log
 from rl_toolkit.envs.actions import spaces_of
 from rl_toolkit.envs.inspection import note_left_out, stack_size
 from rl_toolkit.envs.kinds import SomeEnv, lanes_of
 from rl_toolkit.envs.lanes import InTurn
 from rl_toolkit.envs.tensors.adapters import tensor_rules
+from rl_toolkit.envs.unplayable import Unplayable
 from rl_toolkit.optim.description import constant_rate, schedule_of, update_count
 from rl_toolkit.replay.priorities import Priorities
 from rl_toolkit.replay.samplers import Sampler, open_table
@@ -26,15 +28,17 @@ from rl_toolkit.replay.table import RowFormat
 from rl_toolkit.replay.writers import LaneWriter, RewardRule, Writer
 from rl_toolkit.runs.config import TrainConfig, asked_keys
 from rl_toolkit.storage.archive import Document
-from rl_toolkit.training import decay
+from rl_toolkit.training import decay, logs
 from rl_toolkit.training.draws import Draws
 from rl_toolkit.training.environments import Environments
 from rl_toolkit.training.epsilon import Epsilon
 from rl_toolkit.training.exploration import Explorer, Rule
 from rl_toolkit.training.footprint import footprint
 from rl_toolkit.training.learners.base import Learner
+from rl_toolkit.training.learners.guided import GuidedLearner
 from rl_toolkit.training.learners.replay import ReplayLearner
 from rl_toolkit.training.learners.rollouts import RolloutLearner
+from rl_toolkit.training.logs import Logged
 from rl_toolkit.training.monitor import Monitor
 from rl_toolkit.training.plan import Horizon, Plan
 from rl_toolkit.training.present import Present
@@ -42,6 +46,7 @@ from rl_toolkit.training.seeds import TRAINING, derive_seeds
 from rl_toolkit.training.selection import Selector
 from rl_toolkit.training.sources.base import Needs, Source
 from rl_toolkit.training.sources.in_turn import InTurnSource
+from rl_toolkit.training.sources.offline import OfflineSource
 from rl_toolkit.training.sources.tensors import TensorSource
 from rl_toolkit.training.sources.vector import VectorSource
 from rl_toolkit.training.vitals import Vitals
@@ -61,6 +66,7 @@ class Parts:
     users_writer: Writer
     """The lane of the steps that are added by hand."""
     sampler: Sampler
+    logged: Logged
     learner: Learner
     selector: Selector
     monitor: Monitor
@@ -72,13 +78,14 @@ class Parts:
 
     @property
     def epsilon(self) -> float:
-        return float(self.explorer.epsilon.at(self.source.now.count))
+        return float(self.explorer.epsilon.at(self.source.now.count)) if self.source.acts else 0.0
 
     def follow_agent(self) -> None:
         """It may have been moved to another device. A compiled source goes along, with replay."""
         self.learner.follow_agent()
         if self.source.is_compiled:
-            for part in self.sampler.table, self.writer, self.explorer, self.learner:
+            tables = [x.table for x in (self.sampler, self.logged.sampler) if x]
+            for part in *tables, self.writer, self.explorer, self.learner:
                 part.to(self.agent.device)
             self.source.follow(self.agent.device)
 
@@ -88,19 +95,30 @@ class Parts:
 
 
 def assemble(
-    agent: DQNAgent, plan: Plan, envs: Environments, exploration: Rule | None, *, recorded: bool
+    agent: DQNAgent,
+    plan: Plan,
+    envs: Environments,
+    exploration: Rule | None,
+    log: Log | None,
+    *,
+    recorded: bool,
 ) -> Parts:
     """A `recorded` run can be saved."""
     config, horizon, env = plan.config, Horizon(plan.steps), envs.training
-    env_seed, explorer_seed, replay_seed = derive_seeds(3, plan.seed, TRAINING)
+    env_seed, explorer_seed, replay_seed, log_seed = derive_seeds(4, plan.seed, TRAINING)
+    if isinstance(env, Unplayable) and not config.offline:
+        env.reset()  # It says why it cannot.
     if agent.spec.spaces is None:
         note_left_out(env)
         require_clear_layouts(spaces_of(env).observations, agent.config)
     building.fit(agent, spaces_of(env))
-    eval_env = envs.for_evaluation() if config.eval_every else None
+    log = log and logs.take_on(agent, log, envs.playable)
+    eval_env = envs.for_evaluation() if config.eval_every and envs.playable else None
     selector = Selector(agent, env, eval_env, config, plan.seed)
-    source = _source(env, agent, env_seed, recorded or selector.takes_turns)
+    offline = log if config.offline else None
+    source = _source(env, agent, env_seed, recorded or selector.takes_turns, offline)
     now, origin = source.now, _origin(agent, config) | envs.origin(env_seed, in_folder=recorded)
+    origin |= {"dataset": log.file} if log and log.file else {}
     masked = agent.spec.masked or now.mask is not None
     agent.spec = replace(agent.spec, masked=masked, origin=origin)
 
@@ -108,16 +126,18 @@ def assemble(
     sampler = _sampler(now, config, stack, replay_seed)
     used = min(1, plan.steps / sampler.table.capacity)  # Rows take memory once they are written.
     footprint(agent, config, used * sampler.table.nbytes).require(config)
-    learner = _learner(agent, source, sampler, config, horizon)
+    rewards = RewardRule(config.reward_scale, config.reward_clip or math.inf)
+    logged = logs.opened(log, now, sampler, rewards, config, log_seed) if log else Logged()
+    learner = _learner(agent, source, sampler, logged.sampler, config, horizon)
     decay.start(agent.optimizer, config.final_learning_rate, learner.updates_in(plan.steps))
 
-    table, rewards = sampler.table, RewardRule(config.reward_scale, config.reward_clip or math.inf)
+    table = sampler.table
     explorer = Explorer(
         agent,
         now,
         Epsilon(config, horizon),
         Draws(now.numbers.shape, config.exploration_hold, explorer_seed),
-        warm_up=config.learning_starts if config.q_lambda is None else 0,
+        warm_up=config.learning_starts if config.q_lambda is None and not log else 0,
         rule=exploration,
     )
     return Parts(
@@ -131,10 +151,11 @@ def assemble(
         writer=LaneWriter(table, rewards, now.lanes),
         users_writer=Writer(LaneWriter(table, rewards, 1), 0),
         sampler=sampler,
+        logged=logged,
         learner=learner,
         selector=selector,
         monitor=Monitor(config.log_every or max(1000, plan.steps // 1000), asked_keys(config)),
-        vitals=Vitals(agent, table, now.lanes),
+        vitals=Vitals(agent, learner.sampler.table, now.lanes),
     )
 
 
@@ -152,9 +173,13 @@ def undone_on_failure(agent: DQNAgent) -> Iterator[None]:
         raise
 
 
-def _source(env: SomeEnv, agent: DQNAgent, seed: int, recorded: bool) -> Source:
+def _source(
+    env: SomeEnv, agent: DQNAgent, seed: int, recorded: bool, offline: Log | None
+) -> Source:
     memory = blank_memory(agent.model, 1)
     needs = Needs(agent.config.branching, 0 if memory is None else memory.size)
+    if offline:
+        return OfflineSource(offline.spaces, offline.masks is not None, needs)
     if rules := tensor_rules(env):
         return TensorSource(agent, rules, lanes_of(env), seed, needs)
     if isinstance(env, VectorEnv) and not isinstance(env, InTurn):
@@ -166,9 +191,19 @@ def _source(env: SomeEnv, agent: DQNAgent, seed: int, recorded: bool) -> Source:
 
 
 def _learner(
-    agent: DQNAgent, source: Source, sampler: Sampler, config: TrainConfig, horizon: Horizon
+    agent: DQNAgent,
+    source: Source,
+    sampler: Sampler,
+    logged: Sampler | None,
+    config: TrainConfig,
+    horizon: Horizon,
 ) -> Learner:
     now = source.now
+    if logged and config.offline:
+        each_step = replace(config, learning_starts=0, train_freq=1, gradient_steps=1)
+        return ReplayLearner(agent, logged, each_step, now.count, horizon)
+    if logged:
+        return GuidedLearner(agent, sampler, config, now.count, horizon, logged)
     if config.q_lambda is None:
         return ReplayLearner(agent, sampler, config, now.count, horizon)
     return RolloutLearner(
@@ -185,7 +220,8 @@ def _sampler(now: Present, config: TrainConfig, stack: int | None, seed: int) ->
     sequencing = Sequencing(config.sequence_length, config.burn_in) if width else None
     capacity = config.buffer_size if config.q_lambda is None else config.train_freq + now.lanes
     priorities = Priorities(config.priority_alpha) if config.prioritized else None
-    return open_table(form, capacity, stack, RandomStream(seed), priorities, sequencing)
+    rows = 1 if config.offline else capacity
+    return open_table(form, rows, stack, RandomStream(seed), priorities, sequencing)
 
 
 def _origin(agent: DQNAgent, config: TrainConfig) -> Document:

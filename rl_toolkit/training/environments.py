@@ -10,6 +10,7 @@ from rl_toolkit.envs.kinds import EnvLike, SomeEnv, lanes_of
 from rl_toolkit.envs.lanes import vectorize
 from rl_toolkit.envs.making import factory_of
 from rl_toolkit.envs.tensors.adapters import tensor_rules
+from rl_toolkit.envs.unplayable import Unplayable
 from rl_toolkit.errors import InputError
 from rl_toolkit.runs.config import TrainConfig
 from rl_toolkit.runs.folder import RunFolder
@@ -53,6 +54,11 @@ class Environments:
                 "environment of that size."
             )
         self._takes_turns = config.eval_in_turns or (self.borrowed and eval_env is None)
+
+    @property
+    def playable(self) -> bool:
+        """Whether there is one to evaluate on."""
+        return self.eval_env_given or not isinstance(self.training, Unplayable)
 
     def _own(self, env: SomeEnv) -> SomeEnv:
         self._owned.callback(env.close)
@@ -102,7 +108,7 @@ class Environments:
         return named or described | {UNCONFIRMED: True}
 
     def _is_made_by(self, blueprint: Blueprint, seed: int) -> bool:
-        if tensor_rules(self.training):  # A trainer follows its rules, but never steps it.
+        if self._config.offline or tensor_rules(self.training):  # A trainer never steps those.
             self.training.reset(seed=seed)
         if not (self._factory and self.vectorized and self._config.vectorization == "async"):
             return naming.makes(blueprint, self.training, seed)

@@ -64,6 +64,7 @@ class Keeper:
         self._events = metrics.EventFile(folder.path / "tensorboard")
         named: dict[str, Part] = {
             "settings": self._provenance,
+            "dataset": parts.logged,
             "machine": Machine(parts.agent),
             "horizon": parts.horizon,
             "collector": parts.source,

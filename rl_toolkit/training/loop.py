@@ -22,17 +22,21 @@ class Listeners(NamedTuple):
 
 def training_loop(parts: Parts, listeners: Listeners) -> Routine:
     """Act, step and store; then sync and learn, when those are due."""
-    explorer, source, learner, now = parts.explorer, parts.source, parts.learner, parts.source.now
+    source, learner = parts.source, parts.learner
     # The sync comes first, so that updates at this step see the new target.
     learn = [*learner.syncing(), *learner.learning(listeners.on_update)]
+    gather = _gathering(parts, listeners) if source.acts else source.stepping()
+    # What an error or an interrupt left undone comes first.
+    return Routine([*learn, While(Prepared(Present.is_running, source.now), [*gather, *learn])])
+
+
+def _gathering(parts: Parts, listeners: Listeners) -> Steps:
+    explorer, source = parts.explorer, parts.source
     between_episodes = [*explorer.hearing(), *source.advancing(), *listeners.after_episodes]
-    one_step = [
+    return [
         *explorer.acting(),
         *source.stepping(),
         *listeners.before_storing,
-        If(storing(now, parts.writer), between_episodes),
+        If(storing(source.now, parts.writer), between_episodes),
         *listeners.after_step,
-        *learn,
     ]
-    # What an error or an interrupt left undone comes first.
-    return Routine([*learn, While(Prepared(Present.is_running, now), one_step)])

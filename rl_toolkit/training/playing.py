@@ -9,6 +9,7 @@ import numpy as np
 from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv, VectorEnv
 
 from rl_toolkit.agents.agent import DQNAgent
+from rl_toolkit.data.fitting import refuse_labels
 from rl_toolkit.envs.actions import spaces_of
 from rl_toolkit.envs.arcade import StallDetector, is_atari
 from rl_toolkit.envs.inspection import time_limit
@@ -52,6 +53,7 @@ class Match:
 
     def play(self, policy: Policy | None, env: SomeEnv) -> list[Played]:
         """None plays at random."""
+        refuse_labels(policy.spec.legend if isinstance(policy, DQNAgent) else None)
         cap, rules = self.max_steps or time_limit(env) or MAX_EPISODE_STEPS, tensor_rules(env)
         if rules and isinstance(policy, DQNAgent) and not self.on_step:
             lanes, play = LANES, self._compiled(fitted(policy, spaces_of(env)), rules, cap)
@@ -103,14 +105,16 @@ class Match:
         while not ended and length < cap:
             if self.before_step:
                 self.before_step()
-            obs, action = now.obs, player.act()
+            obs, mask, action = now.obs, now.mask, player.act()
             reward, terminated, truncated = now.step(action)
             total, length, ended = total + reward, length + 1, terminated or truncated
             self.steps += 1
             if self.on_step:
                 taken = np.asarray(action)[()]
-                step = Transition(obs, taken, reward, now.obs, terminated, truncated)
-                self.on_step(step_of(step, now.space, now.info()))
+                step = Transition(
+                    obs, taken, reward, now.obs, terminated, truncated, mask, now.mask
+                )
+                self.on_step(step_of(step, now.space, now.info(), length - 1))
             if stalls and stalls[0].sees(now.obs[0], reward):
                 break
         return Played(total, length, not ended, now.info())
@@ -126,14 +130,17 @@ class Match:
         while playing.any():
             if self.before_step:
                 self.before_step()
-            obs, actions = now.obs, player.act()
-            next_obs, _, reward, terminated, truncated, ended, _ = now.step(actions)
+            obs, mask, actions = now.obs, now.mask, player.act()
+            next_obs, legal, reward, terminated, truncated, ended, _ = now.step(actions)
             totals, length, lanes = totals + reward, length + 1, playing.nonzero()[0]
             self.steps += len(lanes)
             if self.on_step:
-                steps = Transition(obs, actions, reward, next_obs, terminated, truncated)
+                steps = Transition(
+                    obs, actions, reward, next_obs, terminated, truncated, mask, legal
+                )
                 for lane in lanes.tolist():
-                    self.on_step(step_of(steps.pick(lane), now.space, now.info(lane), lane))
+                    step, info = steps.pick(lane), now.info(lane)
+                    self.on_step(step_of(step, now.space, info, length - 1, lane))
             done = ended | (length >= cap)
             for lane in lanes.tolist() if stalls else ():
                 done[lane] |= stalls[lane].sees(next_obs[0][lane], reward[lane])

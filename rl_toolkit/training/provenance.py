@@ -13,6 +13,7 @@ from rl_toolkit.agents.config import NETWORK_SETTINGS, DQNConfig
 from rl_toolkit.agents.encoding import Encoder
 from rl_toolkit.agents.networks import QNetwork
 from rl_toolkit.envs.registry import is_versioned
+from rl_toolkit.envs.unplayable import Unplayable
 from rl_toolkit.errors import InputError
 from rl_toolkit.optim import Optimizer
 from rl_toolkit.optim.description import describe, schedule_of
@@ -74,7 +75,11 @@ class Provenance:
         """Each part that a recipe has no name for, with the settings that it makes moot."""
         agent, origin, envs = self._parts.agent, self._parts.origin, self._parts.envs
         own: dict[str, tuple[str, ...]] = {}
-        if "env" not in origin or UNCONFIRMED in origin:
+        if self._parts.logged.sampler and "dataset" not in origin:
+            own["the dataset"] = ()
+        if ("env" not in origin or UNCONFIRMED in origin) and not isinstance(
+            envs.training, Unplayable
+        ):
             own["the environment"] = _ENVIRONMENT
         if self._has_own_vector():
             own["the vector of environments"] = ("vectorization",)
@@ -121,6 +126,7 @@ class Provenance:
             )
 
     def _only_spelled_otherwise(self, before: Document, now: Document) -> Iterator[str]:
+        yield "dataset"  # It may have moved. Its contents are compared.
         old, new = (_without_module(x.get("env", "")) for x in (before, now))
         if old == new and (is_versioned(old) or old in (before.get("env"), now.get("env"))):
             yield "env"  # An id, whichever module it is reached through.

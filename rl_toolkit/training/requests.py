@@ -8,8 +8,11 @@ from rl_toolkit.agents.building import OwnParts
 from rl_toolkit.agents.config import NETWORK_SETTINGS
 from rl_toolkit.agents.loading import SavedAgent
 from rl_toolkit.agents.memory import is_recurrent
+from rl_toolkit.data.dataset import Dataset, log_of
+from rl_toolkit.data.log import Log
 from rl_toolkit.envs.blueprints import Blueprint, arcade_of
 from rl_toolkit.envs.kinds import EnvLike
+from rl_toolkit.envs.unplayable import Unplayable
 from rl_toolkit.errors import InputError
 from rl_toolkit.runs.books import book_of
 from rl_toolkit.runs.folder import LAST_FILE
@@ -17,6 +20,7 @@ from rl_toolkit.runs.recipe import (
     Recipe,
     clean,
     environment_of,
+    has_environment,
     is_on_auto,
     is_supplied,
     under_choices,
@@ -35,6 +39,11 @@ class Request:
     own: OwnParts
     continues: bool
     """Whether there is a checkpoint to go on from."""
+    data: Dataset | None
+
+    @property
+    def log(self) -> Log | None:
+        return log_of(self.data) if self.data else None
 
 
 def blueprint(recipe: Recipe) -> Blueprint:
@@ -45,13 +54,22 @@ def blueprint(recipe: Recipe) -> Blueprint:
     return Blueprint(recipe.env, recipe.env_kwargs, recipe.wrappers)
 
 
+def require_names(recipe: Recipe) -> None:
+    """For work that is done elsewhere, or many times over."""
+    if not (isinstance(recipe, Recipe) and recipe.offline and recipe.env is None):
+        blueprint(recipe)
+    elif not recipe.dataset:
+        raise InputError("No dataset is named. Save it, and set `dataset` to its file.")
+
+
 def resolve(
-    given: Recipe | EnvLike,
+    given: Recipe | EnvLike | Dataset,
     settings: Document,
     own: OwnParts | None = None,
     resumed: Path | None = None,
 ) -> Request:
     """A run that is `resumed` keeps the settings that it began with, but for those chosen now."""
+    given, settings, data = _data_apart(given, settings)
     settings, own = _objects_apart(settings, own or OwnParts())
     begun = settings_begun_with(resumed, _name_of(given)) if resumed else {}
     if isinstance(given, Recipe):
@@ -64,7 +82,13 @@ def resolve(
         recipe = unfitted_auto(given, begun | settings)
     if begun and is_supplied(recipe):
         recipe = under_choices(recipe, begun)
-    env = environment_of(recipe)
+    if data is None and recipe.dataset:
+        data = Dataset.load(recipe.dataset)
+    env = (
+        environment_of(recipe)
+        if has_environment(recipe) or not data
+        else Unplayable(log_of(data).spaces)
+    )
 
     if recipe.eval_in_turns or not isinstance(env, Blueprint):
         recipe = under_choices(recipe, {"n_envs": 1})  # A preset's lanes cannot be made.
@@ -83,7 +107,25 @@ def resolve(
     if last and last.is_file() and arcade_of(recipe.env or "") == "ALE":
         env = as_trained(blueprint(recipe), SavedAgent(last).spec)
     factory = None if own.model is not None else recipe.model
-    return Request(recipe, env, replace(own, model_factory=factory), continues=bool(begun))
+    return Request(
+        recipe, env, replace(own, model_factory=factory), continues=bool(begun), data=data
+    )
+
+
+def _data_apart(
+    given: Recipe | EnvLike | Dataset, settings: Document
+) -> tuple[Recipe | EnvLike, Document, Dataset | None]:
+    """A dataset that comes first is learned offline. The setting says only that there is one."""
+    if isinstance(given, Dataset):
+        if settings.get("dataset") is not None:
+            raise InputError("The dataset is given twice: first, and as `dataset`.")
+        settings = {"offline": True} | settings | {"dataset": given}
+        given = Unplayable(log_of(given).spaces)
+    if settings.get("dataset") is None:
+        return given, settings, None
+    data = settings["dataset"]
+    data = data if isinstance(data, Dataset) else Dataset.load(data)
+    return given, settings | {"dataset": log_of(data).file or repr(data)}, data
 
 
 def _name_of(given: Recipe | EnvLike) -> str:

@@ -19,6 +19,7 @@ from rl_toolkit.agents.memory import blank_memory
 from rl_toolkit.agents.networks import Features
 from rl_toolkit.agents.parts import LossFunction
 from rl_toolkit.agents.spec import Spec
+from rl_toolkit.data.dataset import Dataset
 from rl_toolkit.envs import infos
 from rl_toolkit.envs.actions import spaces_of
 from rl_toolkit.envs.inspection import note_left_out, stack_size
@@ -27,6 +28,7 @@ from rl_toolkit.envs.making import opened
 from rl_toolkit.envs.normalizers import statistics_of
 from rl_toolkit.errors import InputError, counted
 from rl_toolkit.progress import shown
+from rl_toolkit.replay.observations import stores_for
 from rl_toolkit.replay.table import RowFormat, Table
 from rl_toolkit.runs.config import asked_keys
 from rl_toolkit.runs.findings import Finding, findings_in
@@ -34,12 +36,15 @@ from rl_toolkit.runs.folder import RunFolder
 from rl_toolkit.runs.recipe import Recipe, fitted, under_choices
 from rl_toolkit.runs.scores import write_score
 from rl_toolkit.settings import number
+from rl_toolkit.storage.archive import Document
 from rl_toolkit.storage.atomic import PathLike
 from rl_toolkit.training.callbacks import Callback
 from rl_toolkit.training.environments import Environments
+from rl_toolkit.training.estimation import UPDATES, Estimate, estimate
 from rl_toolkit.training.evaluation import Evaluation, play
 from rl_toolkit.training.exploration import Rule
 from rl_toolkit.training.footprint import footprint
+from rl_toolkit.training.logs import require_use_for
 from rl_toolkit.training.playing import Match
 from rl_toolkit.training.requests import Request, resolve
 from rl_toolkit.training.seeds import REPORT, derive_seeds
@@ -64,12 +69,14 @@ class RunResult:
     trainer: Trainer
     agent: DQNAgent
     """The one that `keep` names."""
-    evaluation: Evaluation
+    evaluation: Evaluation | None
     """Of that agent, on episodes that played no part in training or in choosing it."""
     random: Evaluation | None = None
     """Of random play, on the first 30 of those episodes."""
     findings: list[Finding] = field(default_factory=list)
     """Those of `diagnose`."""
+    estimate: Estimate | None = None
+    """In place of the two evaluations, for a run that has only a dataset."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -88,7 +95,7 @@ class Options:
 
 
 def run(
-    recipe: Recipe | EnvLike,
+    recipe: Recipe | EnvLike | Dataset,
     out: PathLike | None = None,
     *,
     resume: bool = False,
@@ -104,9 +111,13 @@ def run(
 ) -> RunResult:
     """Train an agent, then score the kept one on fresh episodes. `out` is the run folder.
 
-    `recipe` is a Recipe, or an id, a class, a factory or an environment to find one for. Any
-    setting may be a keyword; `model` and `optimizer` may also be objects.
+    `recipe` is a Recipe, or an id, a class, a factory, an environment or a dataset to find one for.
+    Any setting may be a keyword; `model`, `optimizer` and `dataset` may also be objects.
     """
+    if isinstance(recipe, Dataset) and eval_env is not None and "dataset" not in settings:
+        # The agent is made for the environment's spaces, and its file names the environment.
+        settings = {"offline": True, "dataset": recipe} | settings
+        recipe, eval_env = eval_env, None
     own = OwnParts(features=features, loss_fn=loss_fn)
     request = resolve(recipe, settings, own, Path(out) if resume and out is not None else None)
     options = Options(
@@ -136,7 +147,7 @@ def perform(request: Request, options: Options) -> RunResult:
         request = replace(request, recipe=recipe, continues=True)
     config, resumed = request.recipe.train_config, options.out if options.resume else None
     with closing(Environments(request.env, options.eval_env, config, resumed)) as envs:
-        recipe = fitted(request.recipe, spaces_of(envs.training))
+        recipe = fitted(request.recipe, envs.training, request.log)
         agent = _make_agent(replace(request, recipe=recipe), envs.training)
         if saved:
             _start_from(saved, agent)
@@ -151,28 +162,57 @@ def perform(request: Request, options: Options) -> RunResult:
             resume=options.resume,
             exploration=options.exploration,
             progress=options.progress,
+            dataset=request.data,
         )
         with closing(trainer):
             if saved and not trainer.step:
                 save_now(trainer)  # No recipe names those weights, so a resumed run needs them.
             trainer.run()
-            result = _score(trainer, envs, derive_seeds(episodes, recipe.seed, REPORT), options)
-    returns = result.evaluation.returns.tolist()
-    random = result.random.returns.tolist() if result.random else []
+            seeds = derive_seeds(episodes, recipe.seed, REPORT)
+            if request.data is None or envs.playable:
+                result = _score(trainer, envs, seeds, options)
+            else:
+                result = _estimate(trainer, request.data)
     if not trainer.finished:
         return result
+    figures = _figures(result)
     if trainer.out:
-        keys = [infos.SUCCESS, *asked_keys(trainer.config)]
-        score = {"mean_return": result.evaluation.mean, "episodes": episodes}
-        more = {"info": infos.means(result.evaluation.infos, keys), "recipe": recipe.to_dict()}
-        write_score(trainer.out, score | more | {"returns": returns, "random_returns": random})
-    evidence = replace(unscored_evidence(trainer), score=returns, random_score=random)
-    return replace(result, findings=findings_in(evidence))
+        digest = {"data": request.log.digest} if request.log else {}
+        write_score(
+            trainer.out, figures | digest | {"episodes": episodes, "recipe": recipe.to_dict()}
+        )
+    scores = {
+        "score": figures.get("returns", ()),
+        "random_score": figures.get("random_returns", ()),
+    }
+    return replace(result, findings=findings_in(replace(unscored_evidence(trainer), **scores)))
+
+
+def _figures(result: RunResult) -> Document:
+    """Those that score.json keeps."""
+    if result.evaluation is None:
+        assert result.estimate
+        return {"estimate": result.estimate.mean, "estimate_ci": list(result.estimate.ci)}
+    keys = [infos.SUCCESS, *asked_keys(result.trainer.config)]
+    return {
+        "mean_return": result.evaluation.mean,
+        "info": infos.means(result.evaluation.infos, keys),
+        "returns": result.evaluation.returns.tolist(),
+        "random_returns": result.random.returns.tolist() if result.random else [],
+    }
+
+
+def merit_of(result: RunResult) -> float:
+    """What sweeps and searches go by: the mean return, or else its estimate."""
+    found = result.evaluation or result.estimate
+    assert found
+    return found.mean
 
 
 def rehearse(recipe: Recipe) -> float:
     """Raise what would keep every run of this recipe from starting. Gives one run's least bytes."""
     request, config = resolve(recipe, {}), recipe.train_config
+    require_use_for(request.log, config)
     with opened(request.env) as env:
         agent = _make_agent(request, env)
         space, actions = spaces_of(env)
@@ -182,7 +222,9 @@ def rehearse(recipe: Recipe) -> float:
         )
         memory = blank_memory(agent.model, 1)
         form = replace(form, memory=0 if memory is None else memory.size)
-        replay = Table(form, rows, config.stacked_frames or stack_size(env)).nbytes
+        stack = config.stacked_frames or stack_size(env)
+        rows = len(request.data) if request.data and config.offline else rows
+        replay = Table(form, rows, stores_for(form.leaves, rows, stack)).nbytes
     (needs := footprint(agent, config, replay)).require(config)
     return sum(needs)
 
@@ -209,6 +251,13 @@ def _start_from(saved: SavedAgent, agent: DQNAgent) -> None:
         raise InputError(
             f"Cannot start from '{saved.file}': its spaces and network must be this run's. {error}"
         ) from error
+
+
+def _estimate(trainer: Trainer, data: Dataset) -> RunResult:
+    """A short run gets a short estimate."""
+    updates = min(UPDATES, max(trainer.step // 2, 1))
+    found = estimate(trainer.agent, data, trainer.seed, updates=updates)
+    return RunResult(trainer, trainer.agent, None, estimate=found)
 
 
 def _score(trainer: Trainer, envs: Environments, seeds: list[int], options: Options) -> RunResult:

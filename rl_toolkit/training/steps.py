@@ -1,5 +1,6 @@
 """`Step`: one transition, as a user's `on_step` gets it."""
 
+import copy
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -25,9 +26,14 @@ class Step:
     info: Info
     lane: int
     """Which of several environments took it."""
+    time: int = 0
+    """How many steps of its episode came before it."""
+    mask: Array | None = None
+    """The legal actions in `obs`, and below in `next_obs`."""
+    next_mask: Array | None = None
 
 
-def step_of(one: Transition, space: Space, info: Info, lane: int = 0) -> Step:
+def step_of(one: Transition, space: Space, info: Info, time: int, lane: int = 0) -> Step:
     """From one lane's transition."""
 
     def joined(parts: Sequence[Array]) -> Raw:
@@ -42,6 +48,9 @@ def step_of(one: Transition, space: Space, info: Info, lane: int = 0) -> Step:
         truncated=bool(one.truncated),
         info=info,
         lane=lane,
+        time=time,
+        mask=copy.copy(one.mask),
+        next_mask=copy.copy(one.next_mask),
     )
 
 
@@ -51,4 +60,5 @@ def present_steps(source: Source) -> list[Step]:
     steps = now.in_memory()
     steps.action = now.actions[steps.action]
     lanes = now.real.numpy().nonzero()[0].tolist()
-    return [step_of(steps.pick(lane), now.space, infos[lane], lane) for lane in lanes]
+    times = now.lengths.tolist()
+    return [step_of(steps.pick(i), now.space, infos[i], times[i], i) for i in lanes]

@@ -4,13 +4,16 @@ import functools
 import logging
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
 from typing import NoReturn
 
 from threadpoolctl import ThreadpoolController
 
 from rl_toolkit.agents.agent import DQNAgent
+from rl_toolkit.data.dataset import Dataset, log_of
 from rl_toolkit.envs.kinds import EnvLike, SomeEnv
+from rl_toolkit.envs.unplayable import Unplayable
 from rl_toolkit.errors import InputError, expect_instance
 from rl_toolkit.progress import check_progress, shown
 from rl_toolkit.replay.buffer import ReplayBuffer
@@ -27,6 +30,7 @@ from rl_toolkit.training.callbacks import Callback, overrides
 from rl_toolkit.training.environments import Environments
 from rl_toolkit.training.exploration import Rule
 from rl_toolkit.training.keeping import Keeper
+from rl_toolkit.training.logs import require_use_for
 from rl_toolkit.training.plan import Plan
 from rl_toolkit.training.status import TrainingStatus
 from rl_toolkit.training.stretch import Stretch
@@ -39,13 +43,14 @@ class Trainer:
     """Trains `agent` in place on an id, an environment, a factory or a vector environment.
 
     With `out`, it keeps a run folder there, which `resume` continues from. `progress` is by
-    default shown on a terminal and in a notebook.
+    default shown on a terminal and in a notebook. `dataset` has demonstrations; in place of the
+    environment, a dataset makes the run offline.
     """
 
     def __init__(
         self,
         agent: DQNAgent,
-        env: EnvLike,
+        env: EnvLike | Dataset,
         steps: int = 100_000,
         seed: int = 0,
         config: TrainConfig | None = None,
@@ -56,6 +61,7 @@ class Trainer:
         resume: bool = False,
         exploration: Rule | None = None,
         progress: bool | None = None,
+        dataset: Dataset | PathLike | None = None,
     ) -> None:
         check_progress(progress)
         config = TrainConfig() if config is None else config
@@ -64,6 +70,13 @@ class Trainer:
             expect_instance("callbacks", callback, Callback)
         expect_instance("agent", agent, DQNAgent)
         _check_config(config, agent, has_folder=out is not None)
+        if isinstance(env, Dataset):
+            if dataset is not None:
+                raise InputError("The dataset is given twice: first, and as `dataset`.")
+            dataset, config = env, replace(config, offline=True)
+            env = Unplayable(agent.spec.spaces or log_of(dataset).spaces)
+        log = None if dataset is None else log_of(dataset)
+        require_use_for(log, config)
         if resume and out is None:
             raise InputError("`resume` needs a run folder: pass `out`.")
         plan = Plan(number("steps", steps, int, 1), as_seed(seed), config)
@@ -78,13 +91,15 @@ class Trainer:
         )
         with ExitStack() as on_failure, undone_on_failure(agent):
             on_failure.callback(envs.close)
-            self._parts = parts = assemble(agent, plan, envs, exploration, recorded=bool(folder))
+            self._parts = parts = assemble(
+                agent, plan, envs, exploration, log, recorded=bool(folder)
+            )
             self._keeper = Keeper(folder, parts) if folder else None
             if self._keeper:
                 self._keeper.open(resume)
             on_failure.pop_all()
         self._replay: ReplayBuffer | None = None
-        if parts.learner.target:
+        if parts.learner.target and parts.source.acts:
             spaces, writer = parts.source.spaces, parts.users_writer
             self._replay = TrainerReplay(agent, spaces, parts.sampler, writer, config)
         self._progress, self._closed = progress, False
@@ -237,7 +252,7 @@ def _check_config(config: TrainConfig, agent: DQNAgent, has_folder: bool) -> Non
 
 def train(
     agent: DQNAgent,
-    env: EnvLike,
+    env: EnvLike | Dataset,
     steps: int = 100_000,
     seed: int = 0,
     config: TrainConfig | None = None,
@@ -248,6 +263,7 @@ def train(
     resume: bool = False,
     exploration: Rule | None = None,
     progress: bool | None = None,
+    dataset: Dataset | PathLike | None = None,
 ) -> Trainer:
     """Make a `Trainer`, run it to the end, log what `diagnose` finds, and return it."""
     trainer = Trainer(
@@ -262,6 +278,7 @@ def train(
         resume=resume,
         exploration=exploration,
         progress=progress,
+        dataset=dataset,
     )
     trainer.run()
     if trainer.finished:

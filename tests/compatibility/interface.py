@@ -28,6 +28,7 @@ TINY += ["--eval-every", "20", "--eval-episodes", "1", "--episodes", "2"]
 COMMANDS = [
     ["train", *TINY, "--out", "run"],
     ["eval", "run", "--episodes", "2"],
+    ["record", "run", "--episodes", "2", "--out", "log"],
     ["check", "CartPole-v1"],
     ["sweep", *TINY, "--seeds", "1", "--out", "sweep"],
     ["compare", "sweep"],
@@ -83,7 +84,10 @@ def _class(name, kind, public):
 
 
 def _member(name, value):
-    if isinstance(value, classmethod) or inspect.isfunction(value):
+    if isinstance(value, staticmethod):
+        yield name, "method"
+        yield from _parameters(name, value.__func__)
+    elif isinstance(value, classmethod) or inspect.isfunction(value):
         yield name, "method"
         yield from _parameters(name, getattr(value, "__func__", value), bound=True)
     else:
@@ -102,6 +106,7 @@ def _instances():
         "Episode": episodes[0],
         "DQNAgent": result.agent,
         "Actor": result.agent.actor(),
+        "Estimate": rl.estimate(result.agent, rl.record(result.agent, recipe.env, 1), updates=1),
         "Trainer": result.trainer,
         "ReplayBuffer": rl.ReplayBuffer(1),
         "RunResult": result,

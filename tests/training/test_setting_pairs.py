@@ -45,7 +45,7 @@ SWITCHING = {
 def choices():
     found = dict(SWITCHING)
     for name, field in FIELDS.items():
-        if field.type is bool:
+        if field.type is bool and name != "offline":  # That has test_offline.py.
             found[name] = [False, True]
         elif typing.get_origin(field.type) is typing.Literal:
             found[name] = list(typing.get_args(field.type))

@@ -9,6 +9,7 @@ from rl_toolkit.autodiff.tensor import Tensor, tensor, where
 from rl_toolkit.autodiff.variable import Variable
 from rl_toolkit.devices.flow import If, While
 from rl_toolkit.program.ir import FLOAT32
+from rl_toolkit.replay.batch import Batch
 from rl_toolkit.replay.samplers import Sampler
 from rl_toolkit.replay.table import discounts_for
 from rl_toolkit.runs.config import TrainConfig
@@ -44,7 +45,7 @@ class ReplayLearner(Learner):
 
     def learning(self, on_update: OnUpdate) -> Steps:
         owes = Prepared(_owes_update, self.counters, self.config.train_freq, self._round)
-        update = self._updating(ReplayLearner._sample_and_learn, on_update)
+        update = self._updating(type(self).sample_and_learn, on_update)
         return [While(owes, [*self.sampler.catching_up(), *update])]
 
     def _sync(self) -> None:
@@ -53,16 +54,25 @@ class ReplayLearner(Learner):
         call(learning.blend, self.target, self.agent, tau)
         self.counters.next_sync.assign(self.counters.next_multiple(config.target_update_interval))
 
-    def _sample_and_learn(self) -> Summary:
-        config, sampler, kind = self.config, self.sampler, type(self.sampler)
-        discounts = discounts_for(self.agent.config.gamma, config.n_steps)
-        batch = call(kind.draw, sampler, config.batch_size, discounts, self._beta())
+    def sample_and_learn(self) -> Summary:
+        return self._learn_from(self.sampler)
+
+    def _learn_from(self, sampler: Sampler) -> Summary:
+        batch = self._draw(sampler, self.config.batch_size)
         summary = self._update(batch, self.target)
-        if config.prioritized:
-            each = summary.priority.to(self.step.device)
-            each = sampler.sequencing.priorities(each) if sampler.sequencing else each
-            call(kind.reprioritize, sampler, batch.index, each)
+        self._reprioritize(sampler, batch, summary.priority)
         return summary
+
+    def _draw(self, sampler: Sampler, size: int) -> Batch:
+        discounts = discounts_for(self.agent.config.gamma, self.config.n_steps)
+        batch: Batch = call(type(sampler).draw, sampler, size, discounts, self._beta())
+        return batch
+
+    def _reprioritize(self, sampler: Sampler, batch: Batch, each: Tensor) -> None:
+        if self.config.prioritized:
+            each = each.to(self.step.device)
+            each = sampler.sequencing.priorities(each) if sampler.sequencing else each
+            call(type(sampler).reprioritize, sampler, batch.index, each)
 
     def _beta(self) -> Tensor | None:
         if not self.config.prioritized:

@@ -45,6 +45,8 @@ class Needs(NamedTuple):
 class Source(ABC):
     is_compiled = False
     """Whether its steps are tensor code, so that the whole loop can run on the agent's device."""
+    acts = True
+    """Whether its steps take actions, and give transitions to store."""
 
     def __init__(self, spaces: Spaces, now: Present) -> None:
         self.spaces, self.now = spaces, now
