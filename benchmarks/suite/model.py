@@ -63,17 +63,28 @@ class Solution:
                     edges.append((i * self.n + action, number[following], p, reward))
         self.masks = np.array(masks)
         self._pair, self._next, self._p, self._reward = map(np.array, zip(*edges, strict=True))
-        self.best = self._value(lambda q: np.where(self.masks, q, -np.inf).max(1))
-        self.random = self._value(lambda q: q.sum(1) / self.masks.sum(1))
+        self.best, self.random = self._value(self._max), self._value(self._mean)
 
     def value_of(self, actions):
         """The expected return of taking these actions, one for each of `states`."""
         return self._value(lambda q: q[np.arange(len(q)), actions])
 
-    def _value(self, choose):
+    def discounted(self, gamma, actions=None):
+        """With no time limit: the value of those actions, or of random and of the best play."""
+        if actions is None:
+            return [self._value(choose, gamma, 2000) for choose in (self._mean, self._max)]
+        return self._value(lambda q: q[np.arange(len(q)), actions], gamma, 2000)
+
+    def _mean(self, q):
+        return q.sum(1) / self.masks.sum(1)
+
+    def _max(self, q):
+        return np.where(self.masks, q, -np.inf).max(1)
+
+    def _value(self, choose, gamma=1, steps=None):
         value = np.zeros(len(self.states) + 1)
-        for _ in range(self.horizon):
-            gains = self._p * (self._reward + value[self._next])
+        for _ in range(steps or self.horizon):
+            gains = self._p * (self._reward + gamma * value[self._next])
             value[:-1] = choose(np.bincount(self._pair, gains, self.masks.size).reshape(-1, self.n))
         return value[self.starts].mean()
 

@@ -18,13 +18,17 @@ class Solved:
     def solution(self):
         return Solution(self.make())
 
-    def score(self, act):
-        model, solution = self.make(), self.solution
-        actions = []
-        for state, mask in zip(solution.states, solution.masks, strict=True):
+    def actions(self, act):
+        model, actions = self.make(), []
+        for state, mask in zip(self.solution.states, self.solution.masks, strict=True):
             action = int(act(model.observe(state), mask if model.legal else None))
             actions.append(action if mask[action] else mask.argmax())
-        return (solution.value_of(actions) - solution.random) / (solution.best - solution.random)
+        return actions
+
+    def score(self, act):
+        solution = self.solution
+        value = solution.value_of(self.actions(act))
+        return (value - solution.random) / (solution.best - solution.random)
 
 
 @dataclass

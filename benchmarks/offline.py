@@ -1,0 +1,148 @@
+"""Learning from logs: python benchmarks/offline.py [NAME ...]
+
+The settings were tuned on these tasks, with seeds from 100 up. `updates` needs d3rlpy in an
+environment of its own, whose Python is named by D3RLPY_PYTHON. `tables` needs pandas.
+"""
+
+import logging
+import os
+import statistics
+import subprocess
+import sys
+
+from timing import alternate, microseconds, report, run_named
+
+# isort: split
+import numpy as np
+from suite import rules
+
+import rl_toolkit as rl
+from rl_toolkit.agents import DQNAgent, DQNConfig
+
+SEEDS = range(3)
+D3RLPY = """
+import sys, d3rlpy, numpy as np, structlog, torch
+torch.set_num_threads(1)
+structlog.configure(logger_factory=structlog.ReturnLoggerFactory())
+n, random = 20_000, np.random.default_rng(0)
+data = d3rlpy.dataset.MDPDataset(random.normal(size=(n, 4)).astype("float32"),
+    random.integers(2, size=n), np.ones(n), np.arange(n) % 100 == 99)
+encoder = d3rlpy.models.VectorEncoderFactory([64, 64])
+algo = d3rlpy.algos.DiscreteCQLConfig(batch_size=64, encoder_factory=encoder).create("cpu:0")
+quiet = d3rlpy.logging.NoopAdapterFactory()
+for _ in sys.stdin:
+    algo.fit(data, 500, 500, logger_adapter=quiet, show_progress=False)
+    print("done", flush=True)
+"""
+
+
+def log_of(name, seed):
+    """About 20,000 steps of a task's rule, with 40% random actions."""
+    make, rule = rules.TASKS[name].make, rules.RULES[name]
+    length = len(rl.record(rule, make, 50, epsilon=0.4)) / 50
+    return rl.record(rule, make, round(20_000 / length), seed, epsilon=0.4)
+
+
+def acting(agent):
+    return lambda obs, mask: agent.act(obs, mask=mask)
+
+
+def listed(values):
+    return ", ".join(f"{x:.4g}" for x in values)
+
+
+def mediocre():
+    for name, task in rules.TASKS.items():
+        scores = [task.score(acting(rl.run(log_of(name, x), seed=x).agent)) for x in SEEDS]
+        detail = f"{listed(scores)}; the rule {task.score(rules.RULES[name]):.2f}"
+        report(f"offline on {name}", statistics.fmean(scores), 0.9, detail)
+
+
+def expert():
+    logs = (rl.record(rules.balancing, "CartPole-v1", 40, seed) for seed in SEEDS)
+    agents = (rl.run(data, seed=seed).agent for seed, data in zip(SEEDS, logs, strict=True))
+    scores = [rl.evaluate(agent, "CartPole-v1", seed=99).mean for agent in agents]
+    report("offline on an expert's CartPole", statistics.fmean(scores), 475, listed(scores))
+
+
+def five_agents(name):
+    """Of all qualities: each has learned on the task itself, for a longer or shorter time."""
+    task = rules.TASKS[name]
+    runs = (rl.run(task.make, steps=n, episodes=1, keep="last") for n in range(1200, 6001, 400))
+    ranked = sorted((x.agent for x in runs), key=lambda agent: task.score(acting(agent)))
+    scores = np.array([task.score(acting(agent)) for agent in ranked])
+    wanted = np.linspace(max(scores[0], 0), scores[-1], 5)
+    return [ranked[i] for i in sorted({np.abs(scores - x).argmin() for x in wanted})]
+
+
+def estimates(names=("inventory", "admission", "maintenance", "queues", "knapsack")):
+    for name in names:
+        task, agents = rules.TASKS[name], five_agents(name)
+        low, high = task.solution.discounted(0.99)
+        exact = np.array([task.solution.discounted(0.99, task.actions(acting(x))) for x in agents])
+        found = [[rl.estimate(x, log_of(name, seed), seed) for x in agents] for seed in SEEDS]
+        means, bounds = (
+            np.array([[getattr(x, k) for x in row] for row in found]) for k in ("mean", "ci")
+        )
+        errors = np.abs(means - exact) / (high - low)
+        ranked = (means.argsort() == exact.argsort()).all(1).sum()
+        covered = ((bounds[..., 0] <= exact) & (exact <= bounds[..., 1])).sum()
+        detail = (
+            f"mean {errors.mean():.3f}; in order with {ranked} of 3 logs; {covered} of "
+            f"{errors.size} intervals hold; agents at {listed((exact - low) / (high - low))}"
+        )
+        report(f"the worst estimate on {name}", errors.max(), 0.1, detail, at_most=True)
+
+
+def demonstrations():
+    def steps_to_reach(seed, **given):
+        goal = {"target_return": -110, "eval_episodes": 20, "eval_every": 2500}
+        return rl.run("MountainCar-v0", seed=seed, episodes=1, **goal, **given).trainer.step
+
+    logs = [rl.record(rules.swinging, "MountainCar-v0", 20, seed) for seed in SEEDS]
+    alone, shown = (
+        list(map(steps_to_reach, SEEDS)),
+        [steps_to_reach(x, dataset=logs[x]) for x in SEEDS],
+    )
+    detail = f"{listed(shown)} against {listed(alone)}; the rule gets {logs[0].returns.mean():.0f}"
+    report(
+        "steps to -110 with demonstrations", sum(shown) / sum(alone), 1 / 3, detail, at_most=True
+    )
+
+
+def updates():
+    data = rl.record(rules.balancing, "CartPole-v1", 40)
+    agent = DQNAgent.for_env(data, DQNConfig(conservative=1))
+    trainer = rl.Trainer(agent, data, 10**8, config=rl.TrainConfig(batch_size=64, n_steps=1))
+    command = [os.environ["D3RLPY_PYTHON"], "-W", "ignore", "-c", D3RLPY]
+    with subprocess.Popen(
+        command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
+    ) as peer:
+
+        def theirs():
+            print(file=peer.stdin, flush=True)
+            return next(500 for line in peer.stdout if line == "done\n")
+
+        times = alternate(ours=lambda: trainer.run(10_000) or 10_000, d3rlpy=theirs)
+    report("offline updates over d3rlpy's", times.ratio("d3rlpy", "ours"), 10, microseconds(times))
+
+
+def tables():
+    import pandas as pd
+
+    def loading(n):
+        random = np.random.default_rng(0)
+        frame = pd.DataFrame(random.normal(size=(n, 5)), columns=list("abcdr"))
+        frame["store"] = [f"store {i}" for i in random.integers(n // 100, size=n)]
+        frame["region"], frame["order"] = random.choice(["north", "south", "west"], (2, n))
+        roles = {"action": "order", "reward": "r", "episode": "store"}
+        return lambda: bool(rl.Dataset.from_table(frame, obs=[*"abcd", "region"], **roles))
+
+    times = alternate(3, small=loading(100_000), large=loading(1_000_000))
+    detail = f"a million take {times['large']:.1f} s"
+    report("time for ten times the rows", times.ratio("large", "small"), 13, detail, at_most=True)
+
+
+if __name__ == "__main__":
+    logging.getLogger("rl_toolkit").setLevel(logging.ERROR)
+    run_named([mediocre, expert, estimates, demonstrations, updates, tables], sys.argv[1:])
