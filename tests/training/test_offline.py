@@ -158,6 +158,6 @@ def test_auto_is_more_conservative_where_the_log_does_not_explore():
     def balancing(obs, _):
         return int(np.dot(obs, [0.1, 0.3, 3, 1]) > 0)
 
-    logs = (rl.record(balancing, "CartPole-v1", 8, epsilon=x) for x in (0, 0.4))
+    logs = (rl.record(balancing, "CartPole-v1", 40, epsilon=x) for x in (0, 0.4))
     recipes = [rl.Recipe.auto(data) for data in logs]
     assert [(x.conservative, x.steps) for x in recipes] == [(0.3, 20_000), (0.03, 20_000)]
