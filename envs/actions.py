@@ -193,6 +193,8 @@ class Branched(Actions):
 
 
 def _booleans(mask: Raw) -> Array:
+    if type(mask) is np.ndarray and mask.itemsize == 1 and not mask.tobytes().strip(b"\0\1"):
+        return mask.astype(bool)  # The usual case, at a tenth of the cost.
     try:
         array = numbers_in(np.asarray(mask))
     except ValueError:  # Its parts are ragged.
