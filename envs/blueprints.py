@@ -3,6 +3,7 @@
 import importlib
 import inspect
 import json
+import re
 import sys
 import warnings
 from collections.abc import Callable, Mapping, Sequence
@@ -16,6 +17,7 @@ from gymnasium.envs.registration import EnvSpec, load_env_creator
 
 from rl_toolkit.envs import arcade, registry
 from rl_toolkit.envs.arguments import as_declared
+from rl_toolkit.envs.games import Seat, is_game
 from rl_toolkit.envs.kinds import Env, SomeEnv
 from rl_toolkit.envs.resetting import mend_resets
 from rl_toolkit.envs.spaces import OLD_GYM, is_old_gym
@@ -27,6 +29,8 @@ from rl_toolkit.storage.archive import Document
 # These write files or open windows, so a saved file cannot ask for them.
 SIDE_EFFECTS = ("RecordVideo", "HumanRendering")
 Creator = Callable[..., Any]
+_NOT_FOR_GAMES = "`{}` is Gymnasium's. Change a game in its factory, with PettingZoo's wrappers."
+_CLASSIC_GAME = re.compile(r"pettingzoo\.classic(\.[a-z]\w*){1,2}:(raw_)?env")
 
 
 def _import_module(name: str) -> ModuleType:
@@ -70,6 +74,8 @@ class Blueprint:
             warnings.filterwarnings("ignore", ".*MinAtar.* is out of date")  # v1 is a variant.
             env = self._make(overrides)
         require_environment(env)
+        if self.wrappers and isinstance(env, Seat):
+            raise InputError(_NOT_FOR_GAMES.format("wrappers"))
         for wrapper in self.wrappers:
             ((name, kwargs),) = wrapper.items()
             try:
@@ -171,7 +177,7 @@ def require_environment(given: object) -> None:
         raise UnfitEnvError(
             "Expected a Gymnasium environment, a vector environment, an id, or a class or function "
             f"that makes one, but got {brief(given)}. Environments must derive from "
-            "gymnasium.Env or rl.envs.TensorEnv."
+            "gymnasium.Env, rl.envs.TensorEnv or pettingzoo.AECEnv."
         )
 
 
@@ -201,7 +207,9 @@ def _create(creator: Creator, kwargs: Document) -> SomeEnv:
     made = creator(**kwargs)
     if isinstance(made, TensorEnv):
         return as_gymnasium(made, extra.get("max_episode_steps"), extra.get("render_mode"))
-    env: SomeEnv = made
+    if is_game(made) and extra.get("max_episode_steps") not in (None, -1):
+        raise InputError(_NOT_FOR_GAMES.format("max_episode_steps"))
+    env: SomeEnv = Seat(made) if is_game(made) else made
     require_environment(env)
     if "render_mode" in extra:
         env.unwrapped.render_mode = extra["render_mode"]
@@ -239,7 +247,7 @@ def _importable_name(creator: Creator) -> str | None:
 def _is_built_in(env: str) -> bool:
     name = env.removeprefix("ale_py:")
     if ":" in name:
-        return False
+        return bool(_CLASSIC_GAME.fullmatch(name))
     if name.startswith(("ALE/", "MinAtar/")):
         return True
     arcade.register(name)

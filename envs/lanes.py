@@ -15,7 +15,8 @@ from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, Vecto
 
 from rl_toolkit.envs.actions import actions_of, spaces_of
 from rl_toolkit.envs.blueprints import Blueprint
-from rl_toolkit.envs.kinds import Env, Info, Lanes, Raw
+from rl_toolkit.envs.games import Seat
+from rl_toolkit.envs.kinds import Env, Info, Lanes, Raw, SomeEnv
 from rl_toolkit.envs.recording import Recorder
 from rl_toolkit.envs.results import detached, explained
 from rl_toolkit.envs.spaces import MASK_KEY, left_out
@@ -79,6 +80,8 @@ class _Member:
         env = self.factory()
         if isinstance(env, VectorEnv):
             raise InputError("With `n_envs`, a factory must make one environment at a time.")
+        if self.remote and isinstance(env, Seat):
+            raise InputError("A game's opponents are in this process, so it cannot be async.")
         return Lane(env, self.lane)
 
 
@@ -173,3 +176,9 @@ def info_of_lane(batched: Info, lane: int, lanes: int) -> Info:
             per_lane = isinstance(value, np.ndarray) and value.shape[:1] == (lanes,)
             own[key] = value[lane] if per_lane else value
     return own
+
+
+def seats_in(env: SomeEnv) -> list[Seat]:
+    """One for each lane of a game, and none for any other environment."""
+    members = env.members if isinstance(env, InTurn) else [env]
+    return [x for x in members if isinstance(x, Seat)]

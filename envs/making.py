@@ -8,6 +8,7 @@ import gymnasium as gym
 from gymnasium.vector import VectorEnv
 
 from rl_toolkit.envs.blueprints import Blueprint, Creator, require_environment
+from rl_toolkit.envs.games import Seat, is_game
 from rl_toolkit.envs.kinds import EnvLike, SomeEnv
 from rl_toolkit.envs.tensors.base import TensorEnv
 
@@ -16,7 +17,7 @@ def factory_of(source: EnvLike) -> Blueprint | None:
     """What makes new environments of an id or a factory. None for an environment itself."""
     if isinstance(source, Blueprint):
         return source
-    if isinstance(source, gym.Env | VectorEnv):
+    if isinstance(source, gym.Env | VectorEnv) or is_game(source):
         return None
     if isinstance(source, TensorEnv):  # It holds no episode, so all can share it.
         return Blueprint(lambda: source)
@@ -25,9 +26,14 @@ def factory_of(source: EnvLike) -> Blueprint | None:
     return Blueprint(cast(str | Creator, source))
 
 
+def as_given(env: EnvLike) -> SomeEnv:
+    """One that the user has made. A game is played from one of its seats."""
+    return Seat(env) if is_game(env) else cast(SomeEnv, env)
+
+
 def open_env(source: EnvLike) -> SomeEnv:
     factory = factory_of(source)
-    return factory() if factory else cast(SomeEnv, source)
+    return factory() if factory else as_given(source)
 
 
 @contextmanager
@@ -37,5 +43,5 @@ def opened(source: EnvLike) -> Iterator[SomeEnv]:
     try:
         yield env
     finally:
-        if env is not source:
+        if factory_of(source):
             env.close()

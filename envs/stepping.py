@@ -83,10 +83,14 @@ class Single(Stepper):
 
     def reset(self, seed: int | None = None) -> None:
         try:
-            self.raw, info = reset_result(self._reset(seed=seed))
-            self.obs, self.mask = self._read(self.raw), self._read_mask(info, False)
+            self.see(*reset_result(self._reset(seed=seed)), ended=False)
         except Exception as error:
             self._refuse(error, resetting=True)
+
+    def see(self, obs: Raw, info: Info, ended: bool) -> None:
+        """Stand where a reset, or someone else's step, has led."""
+        self.raw = obs
+        self.obs, self.mask = self._read(obs), self._read_mask(info, ended)
 
     def step(self, action: Raw) -> tuple[float, bool, bool]:
         """Take one of the environment's own actions. Gives the reward, terminated and truncated."""

@@ -1,0 +1,179 @@
+"""One seat of a two-player PettingZoo game, as a Gymnasium environment."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple, Protocol
+
+import gymnasium as gym
+import numpy as np
+
+from rl_toolkit.autodiff.trees import leaves_of
+from rl_toolkit.envs.kinds import Info, Raw
+from rl_toolkit.envs.results import as_reward, detached
+from rl_toolkit.envs.spaces import MASK_KEY, Space
+from rl_toolkit.envs.stepping import Single
+from rl_toolkit.errors import EnvError, UnfitEnvError, brief
+
+SEATS = "first", "second"
+"""In the order of the game's `possible_agents`."""
+SEAT_KEY, MARGIN_KEY = "game_seat", "game_margin"
+"""In a game's last `info`: the seat's number, and its return less the other player's."""
+_MOST_IN_A_ROW = 100_000
+Game = Any
+
+
+class Turn(NamedTuple):
+    """What a player is told when the game turns to it."""
+
+    obs: Raw
+    reward: float
+    """All since its own last move."""
+    terminated: bool
+    truncated: bool
+    info: Info
+
+    @property
+    def over(self) -> bool:
+        return self.terminated or self.truncated
+
+
+class Opponent(Protocol):
+    def begin(self, seed: int) -> None:
+        """A game starts, in which its random draws are to follow from this seed."""
+
+    def reply(self, turn: Turn) -> Raw:
+        """Its action, or None if the game is over for it."""
+
+
+def is_game(value: object) -> bool:
+    return any(kind.__module__.startswith("pettingzoo.") for kind in type(value).__mro__)
+
+
+def _players_of(game: Game) -> list[Any]:
+    name, players = brief(str(game)), list(getattr(game, "possible_agents", ()))
+    if not hasattr(game, "agent_iter"):
+        raise UnfitEnvError(
+            f"In {name}, players move at once. Self-play needs a game of turns: use its `env`, and "
+            "not `parallel_env`."
+        )
+    if len(players) != 2:
+        raise UnfitEnvError(f"Self-play is for two players, but {name} has {len(players)}.")
+    for kind in "observation_space", "action_space":
+        first, second = map(getattr(game, kind), players)
+        if Space.of(first) != Space.of(second):
+            raise UnfitEnvError(
+                f"One agent plays both seats, but the players of {name} differ in their {kind}: "
+                f"{brief(first)} and {brief(second)}."
+            )
+    return players
+
+
+class Seat(gym.Env[Any, Any]):
+    """A step is one of its moves, and all of the other player's until its next turn.
+
+    An even seed gives it the first seat, an odd one the second, and no seed either.
+    """
+
+    def __init__(self, game: Game) -> None:
+        self.game, self._players = game, _players_of(game)
+        self.observation_space = game.observation_space(self._players[0])
+        self.action_space = game.action_space(self._players[0])
+        self.metadata = dict(getattr(game, "metadata", {}))
+        self.opponent: Opponent = _AtRandom(self)
+        self._seat, self._returns, self._told = 0, [0.0, 0.0], 0.0
+        self._turns: list[Turn | None] = [None, None]
+
+    @contextmanager
+    def facing(self, opponent: Opponent) -> Iterator[None]:
+        before, self.opponent = self.opponent, opponent
+        try:
+            yield
+        finally:
+            self.opponent = before
+
+    def reset(self, *, seed: int | None = None, options: Info | None = None) -> tuple[Raw, Info]:
+        """A game may end before this seat's first turn. Unless it has a seed, another begins."""
+        super().reset(seed=seed)
+        for _ in range(1000):
+            drawn, own, others = self.np_random.integers(2**31, size=3).tolist()
+            self._seat = (drawn if seed is None else seed) % 2
+            self._returns, self._told, self._turns = [0.0, 0.0], 0.0, [None, None]
+            self.game.reset(seed=own)
+            self.opponent.begin(others)
+            turn = self._play_on()
+            if not turn.over:
+                return turn.obs, turn.info
+            if seed is not None:
+                return _with_a_free_choice(turn)
+        raise EnvError("1,000 games in a row ended before this player's first turn")
+
+    def step(self, action: Raw) -> tuple[Raw, float, bool, bool, Info]:
+        turn = self._turns[self._seat]
+        assert turn
+        if not turn.over:
+            self.game.step(action)
+            turn = self._play_on()
+        own, other = self._returns[self._seat], self._returns[1 - self._seat]
+        reward, self._told = own - self._told, own
+        outcome = {SEAT_KEY: self._seat, MARGIN_KEY: own - other} if turn.over else {}
+        return turn.obs, reward, turn.terminated, turn.truncated, turn.info | outcome
+
+    def _play_on(self) -> Turn:
+        """To this seat's next turn. If that is its last, the other player finishes too."""
+        game = self.game
+        for _ in range(_MOST_IN_A_ROW):
+            if not game.agents:
+                if (last := self._turns[self._seat]) and last.over:
+                    return last
+                raise EnvError("the game dropped a player without a last turn, to step with None")
+            seat = self._players.index(game.agent_selection)
+            turn = self._turns[seat] = self._look(self._turns[seat])
+            self._returns[seat] += turn.reward
+            if seat == self._seat and not turn.over:
+                return turn
+            game.step(None if seat == self._seat else self.opponent.reply(turn))
+        raise EnvError(f"one player has moved {_MOST_IN_A_ROW:,} times in a row")
+
+    def _look(self, before: Turn | None) -> Turn:
+        obs, reward, terminated, truncated, info = self.game.last()
+        obs = before.obs if obs is None and before else detached(obs)
+        return Turn(obs, as_reward(reward), bool(terminated), bool(truncated), detached(dict(info)))
+
+    def is_as_left(self) -> bool:
+        """Whether the game still waits for this seat's move."""
+        turn, game = self._turns[self._seat], self.game
+        if not turn or turn.over:
+            return True
+        waits = game.agents and game.agent_selection == self._players[self._seat]
+        return bool(waits and all(map(np.array_equal, *map(leaves_of, (game.last()[0], turn.obs)))))
+
+    def render(self) -> Any:
+        return self.game.render()
+
+    def close(self) -> None:
+        self.game.close()
+
+
+def _with_a_free_choice(turn: Turn) -> tuple[Raw, Info]:
+    """An episode cannot end at its reset, so it gets one step, whose action is ignored."""
+
+    def freed(holder: Raw) -> Raw:
+        masked = isinstance(holder, dict) and holder.get(MASK_KEY) is not None
+        return holder | {MASK_KEY: np.ones_like(holder[MASK_KEY])} if masked else holder
+
+    return freed(turn.obs), freed(turn.info)
+
+
+class _AtRandom:
+    def __init__(self, seat: Seat) -> None:
+        self._view = Single(seat)
+
+    def begin(self, seed: int) -> None:
+        self._generator = np.random.default_rng(seed)
+
+    def reply(self, turn: Turn) -> Raw:
+        if turn.over:
+            return None
+        view, actions = self._view, self._view.actions
+        view.see(turn.obs, turn.info, ended=False)
+        return actions[actions.at(self._generator.random((1, *actions.shape)), view.choices())[0]]
