@@ -98,7 +98,7 @@ def _score(evaluation: Evaluation, keys: Sequence[str]) -> Result:
         "mean_length": float(evaluation.lengths.mean()),
         "capped": evaluation.capped,
         "info": means,
-    }
+    } | ({"outcomes": evaluation.outcomes} if evaluation.outcomes else {})
 
 
 def _findings(findings: list[Finding]) -> Result:
@@ -215,13 +215,22 @@ def _eval(args: Namespace) -> Result:
         args.max_steps and number("max_steps", args.max_steps, int, 1),
     )
     epsilon = settings.get("eval_epsilon", 0.0)
+    opponent = args.opponent and saved.open_agent(args.opponent, clean(args.settings))
     if args.video:
-        video.film(agent, plan, args.video, derive_seeds(1, seed, USER)[0], cap, epsilon)
+        video.film(agent, plan, args.video, derive_seeds(1, seed, USER)[0], cap, epsilon, opponent)
     if args.render:
         require("pygame", "video", "Rendering")
     with closing(plan(render_mode="human") if args.render else plan()) as env:
-        result = rl.evaluate(agent, env, args.episodes, seed, cap, epsilon=epsilon, progress=True)
+        result = rl.evaluate(
+            agent, env, args.episodes, seed, cap, epsilon=epsilon, progress=True, opponent=opponent
+        )
+    if opponent and not epsilon and len(result.returns) > 4 and _repeats(result):
+        say("In each seat, all games went alike. Add --eval-epsilon 0.1 to vary them.")
     return _score(result, settings.get("info_keys", ()))
+
+
+def _repeats(games: Evaluation) -> bool:
+    return all((x[2:] == x[:-2]).all() for x in (games.returns, games.lengths))
 
 
 def _check(args: Namespace) -> Result:

@@ -130,6 +130,10 @@ def build() -> Parser:
     evaluate.add_argument("--video", metavar="FILE", help="Write the first episode as a GIF or MP4")
     evaluate.add_argument("--render", action="store_true", help="Show the episodes in a window")
 
+    evaluate.add_argument(
+        "--opponent", metavar="PATH", help="In a game, a saved agent in place of a random player"
+    )
+
     record = playing("record", "Save an agent's episodes as a dataset")
     record.add_argument("--out", required=True, metavar="FILE", help="The dataset file to write")
     record.add_argument(

@@ -64,6 +64,17 @@ _WITH_DEMONSTRATIONS: Document = {
     "exploration_initial_eps": 0.1,
     "exploration_waits": False,
 }
+_FOR_GAMES: Document = {
+    "net_arch": [256, 128],
+    "learning_rate": 1e-3,
+    "n_steps": 1,
+    "batch_size": 64,
+    "train_freq": 4,
+    "target_update_interval": 500,
+    "exploration_hold": 1,
+    "exploration_waits": False,
+    "exploration_final_eps": 0.1,
+}
 _WITH_ROLLOUTS = {"learning_rate": 2e-3}
 _OVER_PRESETS: dict[str, Document] = {
     # Weight noise alone does not find a distant goal.
@@ -73,16 +84,21 @@ _REPLAY_BYTES = 2e9
 _MANY_ACTIONS = 100
 
 
-def auto_settings(spaces: Spaces | None, chosen: Document) -> Document:
+def auto_settings(spaces: Spaces | None, chosen: Document, game: bool = False) -> Document:
     """What to put under the chosen settings. Unknown spaces are taken for small vectors."""
     preset = books.preset(chosen["algo"])
     given = preset | chosen
     steps, settings = given.get("steps", RunConfig.steps), dict(_ALWAYS)
+    if game and not given.get("model"):
+        given = {"image_layout": "flat"} | given
+        settings["image_layout"] = given["image_layout"]
     kind = _kind(spaces.observations, given) if spaces else "vectors"
     settings["conv_norm"] = kind != "vectors"
     if given.get("q_lambda") is None:
         settings |= _WITH_REPLAY[kind]
         settings["buffer_size"] = _capacity(spaces, steps)
+        if game:
+            settings |= _FOR_GAMES
         if given.get("recurrent", "none") != "none":
             settings |= _WITH_MEMORY
         if given.get("offline"):
@@ -95,7 +111,7 @@ def auto_settings(spaces: Spaces | None, chosen: Document) -> Document:
     settings |= _OVER_PRESETS.get(chosen["algo"], {})
     if given.get("offline"):
         settings["n_steps"] = 1  # Longer returns would be those of whoever made the log.
-    settings |= _evaluations(steps, chosen)
+    settings |= _evaluations(steps, chosen) | ({"eval_episodes": 200} if game else {})
     settings["final_learning_rate"] = (settings | chosen)["learning_rate"] / 100
     left_out = _in_conflict(given)
     return {name: value for name, value in settings.items() if name not in left_out}

@@ -61,6 +61,7 @@ class TrainConfig(Settings):
     offline: bool = setting(False, "Learn from the dataset alone, so that steps count updates")
     pretrain_updates: int = setting(2000, "Updates on demonstrations before the first step", 0)
     dataset_share: float = setting(0.25, "The demonstrations' share of each batch", high=1, above=0)
+    opponents: int = setting(8, "How many earlier clones self-play keeps", 1, 1000)
     reward_scale: float = setting(1.0, "Multiply rewards by this, for learning only", above=0)
     reward_clip: float | None = setting(
         None, "Then clip them to this size, for learning only", above=0

@@ -16,6 +16,7 @@ from rl_toolkit.data.fitting import fitted_to
 from rl_toolkit.data.log import Log
 from rl_toolkit.envs.actions import spaces_of
 from rl_toolkit.envs.kinds import EnvLike, SomeEnv
+from rl_toolkit.envs.lanes import seats_in
 from rl_toolkit.envs.making import factory_of, opened
 from rl_toolkit.envs.spaces import Spaces
 from rl_toolkit.envs.unplayable import Unplayable
@@ -103,6 +104,7 @@ class _Basis:
     spaces: Spaces | None = None
     source: EnvLike | None = None
     """An environment or a factory, which `chosen` may have no name for."""
+    game: bool = False
     measured: Document = field(default_factory=dict)
     """What auto has found for the data of an offline run."""
 
@@ -110,7 +112,9 @@ class _Basis:
         given = (
             (self.book or {}) | self.measured | demonstration_settings(self.chosen) | self.chosen
         )
-        recipe = Recipe(**(auto_settings(self.spaces, given) if self.on_auto else {}) | given)
+        recipe = Recipe(
+            **(auto_settings(self.spaces, given, self.game) if self.on_auto else {}) | given
+        )
         vars(recipe)["_basis"] = self
         return recipe
 
@@ -261,7 +265,7 @@ def fitted(recipe: Recipe, env: SomeEnv, log: Log | None) -> Recipe:
     basis = _basis_of(recipe)
     if basis is None or not basis.on_auto or basis.spaces:
         return recipe
-    basis = replace(basis, spaces=(spaces := spaces_of(env)))
+    basis = replace(basis, spaces=(spaces := spaces_of(env)), game=bool(seats_in(env)))
     suggest_branching(spaces.actions, basis.chosen)
     if log and recipe.offline:
         log, config = fitted_to(log, spaces, None), basis.recipe().agent_config

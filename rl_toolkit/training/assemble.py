@@ -17,7 +17,7 @@ from rl_toolkit.data.log import Log
 from rl_toolkit.envs.actions import spaces_of
 from rl_toolkit.envs.inspection import note_left_out, stack_size
 from rl_toolkit.envs.kinds import SomeEnv, lanes_of
-from rl_toolkit.envs.lanes import InTurn
+from rl_toolkit.envs.lanes import InTurn, seats_in
 from rl_toolkit.envs.tensors.adapters import tensor_rules
 from rl_toolkit.envs.unplayable import Unplayable
 from rl_toolkit.optim.description import constant_rate, schedule_of, update_count
@@ -34,6 +34,7 @@ from rl_toolkit.training.environments import Environments
 from rl_toolkit.training.epsilon import Epsilon
 from rl_toolkit.training.exploration import Explorer, Rule
 from rl_toolkit.training.footprint import footprint
+from rl_toolkit.training.judging import GameSelector
 from rl_toolkit.training.learners.base import Learner
 from rl_toolkit.training.learners.guided import GuidedLearner
 from rl_toolkit.training.learners.replay import ReplayLearner
@@ -41,12 +42,14 @@ from rl_toolkit.training.learners.rollouts import RolloutLearner
 from rl_toolkit.training.logs import Logged
 from rl_toolkit.training.monitor import Monitor
 from rl_toolkit.training.plan import Horizon, Plan
+from rl_toolkit.training.pool import Pool
 from rl_toolkit.training.present import Present
 from rl_toolkit.training.seeds import TRAINING, derive_seeds
 from rl_toolkit.training.selection import Selector
 from rl_toolkit.training.sources.base import Needs, Source
 from rl_toolkit.training.sources.in_turn import InTurnSource
 from rl_toolkit.training.sources.offline import OfflineSource
+from rl_toolkit.training.sources.self_play import SelfPlaySource
 from rl_toolkit.training.sources.tensors import TensorSource
 from rl_toolkit.training.sources.vector import VectorSource
 from rl_toolkit.training.vitals import Vitals
@@ -114,9 +117,15 @@ def assemble(
     building.fit(agent, spaces_of(env))
     log = log and logs.take_on(agent, log, envs.playable)
     eval_env = envs.for_evaluation() if config.eval_every and envs.playable else None
-    selector = Selector(agent, env, eval_env, config, plan.seed)
+    selector = (GameSelector if seats_in(env) else Selector)(
+        agent, env, eval_env, config, plan.seed
+    )
     offline = log if config.offline else None
-    source = _source(env, agent, env_seed, recorded or selector.takes_turns, offline)
+    if seats_in(env) and not offline:
+        pool = Pool(agent, config.opponents, horizon, env_seed)
+        source: Source = SelfPlaySource(env, pool, env_seed, needs=_needs_of(agent))
+    else:
+        source = _source(env, agent, env_seed, recorded or selector.takes_turns, offline)
     now, origin = source.now, _origin(agent, config) | envs.origin(env_seed, in_folder=recorded)
     origin |= {"dataset": log.file} if log and log.file else {}
     masked = agent.spec.masked or now.mask is not None
@@ -173,11 +182,15 @@ def undone_on_failure(agent: DQNAgent) -> Iterator[None]:
         raise
 
 
+def _needs_of(agent: DQNAgent) -> Needs:
+    memory = blank_memory(agent.model, 1)
+    return Needs(agent.config.branching, 0 if memory is None else memory.size)
+
+
 def _source(
     env: SomeEnv, agent: DQNAgent, seed: int, recorded: bool, offline: Log | None
 ) -> Source:
-    memory = blank_memory(agent.model, 1)
-    needs = Needs(agent.config.branching, 0 if memory is None else memory.size)
+    needs = _needs_of(agent)
     if offline:
         return OfflineSource(offline.spaces, offline.masks is not None, needs)
     if rules := tensor_rules(env):

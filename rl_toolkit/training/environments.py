@@ -6,9 +6,10 @@ from typing import cast
 
 from rl_toolkit.envs import naming
 from rl_toolkit.envs.blueprints import Blueprint
+from rl_toolkit.envs.games import is_game
 from rl_toolkit.envs.kinds import EnvLike, SomeEnv, lanes_of
 from rl_toolkit.envs.lanes import vectorize
-from rl_toolkit.envs.making import factory_of
+from rl_toolkit.envs.making import as_given, factory_of
 from rl_toolkit.envs.tensors.adapters import tensor_rules
 from rl_toolkit.envs.unplayable import Unplayable
 from rl_toolkit.errors import InputError
@@ -32,6 +33,7 @@ class Environments:
         resumed: PathLike | None = None,
     ) -> None:
         self.eval_env_given = eval_env is not None
+        eval_env = None if eval_env is env and is_game(env) else eval_env
         self._factory, self._eval_env, self._config = factory_of(env), eval_env, config
         self._owned = ExitStack()
         if config.eval_in_turns and eval_env is not None and eval_env is not env:
@@ -47,7 +49,7 @@ class Environments:
             lanes = vectorize(self._factory, config.n_envs, config.vectorization, native)
             self.training = self._own(lanes)
         else:
-            self.training = self._own(self._factory()) if self._factory else cast(SomeEnv, env)
+            self.training = self._own(self._factory()) if self._factory else as_given(env)
         if config.n_envs not in (1, lanes_of(self.training)):
             raise InputError(
                 f"`n_envs` is {config.n_envs}, so pass an id, a class, a factory, or a vector "
@@ -70,7 +72,7 @@ class Environments:
             return self.training
         factory = self._factory if self._eval_env is None else factory_of(self._eval_env)
         try:
-            env = factory() if factory else cast(SomeEnv, self._eval_env)
+            env = factory() if factory else as_given(cast(EnvLike, self._eval_env))
         except Exception as error:
             if self._eval_env is not None:
                 raise

@@ -9,6 +9,7 @@ import numpy as np
 
 from rl_toolkit.agents.agent import DQNAgent
 from rl_toolkit.envs import infos
+from rl_toolkit.envs.games import MARGIN_KEY, SEAT_KEY, SEATS
 from rl_toolkit.envs.kinds import EnvLike, Info, SomeEnv
 from rl_toolkit.envs.making import opened
 from rl_toolkit.errors import InputError, brief, counted
@@ -22,6 +23,7 @@ from rl_toolkit.training.steps import Step
 
 # Student's t at 97.5% for 1 to 4 degrees of freedom, where the series below is not close enough.
 _T_975 = (12.706, 4.303, 3.182, 2.776)
+_OUTCOMES = "wins", "draws", "losses"
 
 
 @dataclass(frozen=True, eq=False)
@@ -50,15 +52,28 @@ class Evaluation:
         half = t * float(self.returns.std(ddof=1)) / math.sqrt(free + 1)
         return self.mean - half, self.mean + half
 
+    @property
+    def outcomes(self) -> dict[str, dict[str, int]]:
+        """For a game: the wins, draws and losses in the "first" seat and in the "second"."""
+        counts: dict[str, dict[str, int]] = {}
+        for info in self.infos:
+            if MARGIN_KEY in info:
+                seat = counts.setdefault(SEATS[info[SEAT_KEY]], dict.fromkeys(_OUTCOMES, 0))
+                seat[_OUTCOMES[1 - int(np.sign(info[MARGIN_KEY]))]] += 1
+        return counts
+
     def __str__(self) -> str:
         n = len(self.returns)
         interval = " (95% interval {:.2f} to {:.2f})".format(*self.ci) if n > 1 else ""
         capped = f"; {self.capped} capped at {self.lengths.max():,} steps" if self.capped else ""
         rates = infos.means(self.infos, [infos.SUCCESS]).values()
         success = "".join(f"; {rate:.0%} success" for rate in rates)
-        return (
-            f"mean return {self.mean:.2f}{interval} over {counted(n, 'episode')}{capped}{success}"
+        seats = "".join(
+            f"; as {seat} player: " + ", ".join(f"{name} {k:,}" for name, k in counts.items())
+            for seat, counts in self.outcomes.items()
         )
+        over = f"over {counted(n, 'episode')}{capped}{success}{seats}"
+        return f"mean return {self.mean:.2f}{interval} {over}"
 
 
 def evaluate(
@@ -71,17 +86,20 @@ def evaluate(
     epsilon: float = 0.0,
     on_step: Callable[[Step], None] | None = None,
     progress: bool | None = None,
+    opponent: Policy | None = None,
 ) -> Evaluation:
     """Play episodes with an agent, greedily, or with a function of `(obs, mask)`.
 
     Episode i has the same seed for every policy. `max_steps` is by default the environment's time
     limit, or 10,000 if it has none. `epsilon` is the chance of a random action, and `on_step` is
-    given each transition.
+    given each transition. In a two-player game the seats alternate, and `opponent` is an agent, a
+    function, or by default a random player.
     """
-    if not isinstance(policy, DQNAgent) and not callable(policy):
-        raise InputError(
-            f"`policy` must be an agent or a function of (obs, mask), not {brief(policy)}."
-        )
+    for name, given in ("policy", policy), ("opponent", policy if opponent is None else opponent):
+        if not isinstance(given, DQNAgent) and not callable(given):
+            raise InputError(
+                f"`{name}` must be an agent or a function of (obs, mask), not {brief(given)}."
+            )
     if not (on_step is None or callable(on_step)):
         raise InputError(f"`on_step` must be a function of a transition, not {brief(on_step)}.")
     match = Match(
@@ -89,6 +107,7 @@ def evaluate(
         max_steps=None if max_steps is None else number("max_steps", max_steps, int, 1),
         epsilon=number("epsilon", epsilon, float, 0, 1),
         on_step=on_step,
+        opponent=opponent,
     )
     with opened(env) as made, shown(lambda: match.status("evaluating"), progress):
         return play(policy, made, match)

@@ -32,7 +32,13 @@ def training_loop(parts: Parts, listeners: Listeners) -> Routine:
 
 def _gathering(parts: Parts, listeners: Listeners) -> Steps:
     explorer, source = parts.explorer, parts.source
-    between_episodes = [*explorer.hearing(), *source.advancing(), *listeners.after_episodes]
+    others = source.overhearing(parts.writer) if parts.learner.target else []  # Not into rollouts.
+    between_episodes = [
+        *explorer.hearing(),
+        *others,
+        *source.advancing(),
+        *listeners.after_episodes,
+    ]
     return [
         *explorer.acting(),
         *source.stepping(),

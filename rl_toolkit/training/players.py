@@ -53,30 +53,33 @@ class Player:
     def __init__(self, policy: Policy | None, stepper: Stepper, epsilon: float) -> None:
         policy = fitted(policy, stepper.spaces) if isinstance(policy, DQNAgent) else policy
         self._policy, self._now = policy, stepper
-        self._epsilon = 1.0 if policy is None else epsilon
+        self.epsilon = 1.0 if policy is None else epsilon
         self._single = isinstance(stepper, Single)
         self._greedy: Prepared | None = None  # Only a reset shows whether there are masks.
-        self._memory = (
+        self.memory = (
             blank_memory(policy.model, stepper.lanes) if isinstance(policy, DQNAgent) else None
         )
         self._generators: list[np.random.Generator] = []
+        self.explored = False
+        """Whether the last action was a random one, in every lane."""
 
     def begin(self, seeds: list[int]) -> None:
-        if self._epsilon:
+        if self.epsilon:
             padded = seeds + [0] * (self._now.lanes - len(seeds))
             self._generators = list(map(generator_for, padded))
-        if self._memory is not None:
-            self._memory = np.zeros_like(self._memory)
+        if self.memory is not None:
+            self.memory = np.zeros_like(self.memory)
 
     def act(self) -> Raw:
         now, policy = self._now, self._policy
-        forced = self._drawn() if self._epsilon else None
-        if isinstance(policy, DQNAgent):
-            numbers = self._by_agent(policy, forced)
-        elif forced is None or forced.min() < 0:
-            return self._by_function(forced)
-        else:
+        forced = self._drawn() if self.epsilon else None
+        self.explored = forced is not None and bool(forced.min() >= 0)
+        if forced is not None and self.explored and self.memory is None:
             numbers = forced
+        elif isinstance(policy, DQNAgent):
+            numbers = self._by_agent(policy, forced)
+        else:
+            return self._by_function(forced)
         if self._single and not now.actions.shape:
             return now.actions.own[numbers.item()]
         return now.actions[np.asarray(numbers)[0] if self._single else np.asarray(numbers)]
@@ -86,7 +89,7 @@ class Player:
         now = self._now
         draws = np.array([x.random(1 + len(now.actions.branches)) for x in self._generators])
         numbers = now.actions.at(draws[:, 1:].reshape(-1, *now.actions.shape), now.choices())
-        numbers[draws[:, 0] >= self._epsilon] = -1
+        numbers[draws[:, 0] >= self.epsilon] = -1
         return numbers
 
     def _by_agent(self, agent: DQNAgent, forced: Array | None) -> Array:
@@ -95,9 +98,9 @@ class Player:
             require_masks(agent, now.mask is not None)
             self._greedy = greedy_call(agent, now.lanes, now.mask is not None)
         seen = now.obs if now.mask is None else [*now.obs, now.mask]
-        if self._memory is not None:
-            numbers, self._memory = self._greedy.run(
-                [*seen, self._memory, -1 if forced is None else forced]
+        if self.memory is not None:
+            numbers, self.memory = self._greedy.run(
+                [*seen, self.memory, -1 if forced is None else forced]
             )
             return numbers
         best = self._greedy.run(seen)[0]

@@ -3,6 +3,7 @@
 import math
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
 
 import numpy as np
@@ -14,15 +15,18 @@ from rl_toolkit.envs.actions import spaces_of
 from rl_toolkit.envs.arcade import StallDetector, is_atari
 from rl_toolkit.envs.inspection import time_limit
 from rl_toolkit.envs.kinds import SomeEnv, lanes_of
+from rl_toolkit.envs.lanes import seats_in
 from rl_toolkit.envs.normalizers import statistics_kept
 from rl_toolkit.envs.stepping import Single
 from rl_toolkit.envs.tensors.adapters import Rules, TensorVector, tensor_rules
 from rl_toolkit.envs.vectors import Vector
+from rl_toolkit.errors import InputError
 from rl_toolkit.progress import Status
 from rl_toolkit.replay.transition import Transition
 from rl_toolkit.runs.config import MAX_EPISODE_STEPS
 from rl_toolkit.training.compiled_play import LANES, CompiledPlay
 from rl_toolkit.training.players import Played, Player, Policy, fitted
+from rl_toolkit.training.rivals import Rival
 from rl_toolkit.training.steps import Step, step_of
 
 _Batch = Callable[[list[int]], Iterable[Played]]
@@ -43,6 +47,8 @@ class Match:
     """No episode but the first begins after this long."""
     before_step: Callable[[], None] | None = None
     on_step: Callable[[Step], None] | None = None
+    opponent: Policy | None = None
+    """In a game, where None plays at random. An agent has the same `epsilon`."""
     episodes: int = 0
     steps: int = 0
 
@@ -61,11 +67,22 @@ class Match:
             lanes, play = lanes_of(env), self._in_python(policy, env, cap)
         deadline, played = time.monotonic() + self.seconds, list[Played]()
         every = [*self.seeds, *self.spare_seeds]
-        with statistics_kept(env):
+        if seats_in(env):  # A seed's last bit is the seat.
+            every = [seed & ~1 | i % 2 for i, seed in enumerate(every)]
+        with statistics_kept(env), self._seated(env):
             while self._is_unfinished() and not (played and time.monotonic() > deadline):
                 played += play(every[len(played) : len(played) + lanes])
                 self.episodes = len(played)
         return played
+
+    def _seated(self, env: SomeEnv) -> ExitStack:
+        stack, seats = ExitStack(), seats_in(env)
+        if self.opponent is not None and not seats:
+            raise InputError("`opponent` is for a two-player game, and this environment is none.")
+        epsilon = self.epsilon if isinstance(self.opponent, DQNAgent) else 0.0
+        for seat in seats:
+            stack.enter_context(seat.facing(Rival(self.opponent, seat, epsilon)))
+        return stack
 
     def _compiled(self, agent: DQNAgent, rules: Rules, cap: int) -> _Batch:
         lanes = CompiledPlay(agent, rules, cap, self.epsilon)

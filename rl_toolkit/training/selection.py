@@ -12,6 +12,7 @@ from rl_toolkit.envs.normalizers import statistics_of
 from rl_toolkit.envs.tensors.adapters import tensor_rules
 from rl_toolkit.errors import InputError
 from rl_toolkit.runs.config import TrainConfig, criterion_of
+from rl_toolkit.runs.metrics import Row
 from rl_toolkit.storage.archive import Document
 from rl_toolkit.training.evaluation import Evaluation, play
 from rl_toolkit.training.playing import Match
@@ -40,6 +41,8 @@ class Selector:
         self.due = math.inf if env is None else config.eval_every
         self.match: Match | None = None
         """The evaluation in progress."""
+        self.figures: Row = {}
+        """Any further metrics of the last one."""
         if env is not None:
             fit(agent, spaces_of(env))
         elif config.target_return is not None:
@@ -60,10 +63,9 @@ class Selector:
 
     def evaluate(self, step: int, before_step: Callable[[], None]) -> Evaluation:
         config = self._config
-        assert self.env is not None
         count = max(config.eval_episodes, config.eval_min_steps)
         seeds = derive_seeds(count, self._seed, SELECTION, 0 if config.eval_paired else step)
-        self.match = Match(
+        match = Match(
             seeds=seeds[: config.eval_episodes],
             spare_seeds=seeds[config.eval_episodes :],
             min_steps=config.eval_min_steps,
@@ -71,16 +73,24 @@ class Selector:
             epsilon=config.eval_epsilon,
             before_step=before_step,
         )
-        try:
-            with statistics_of(self._training_env, self.env):
-                result = play(self._agent, self.env, self.match)
-        finally:
-            self.match = None
-        if (merit := (self._by_criterion(result), result.mean)) >= self._merit:
-            self.best, self._merit = self._agent.clone(), merit
+        result = self._play(match)
+        if self._is_the_best(result, match):
+            self.best, self._merit = self._agent.clone(), (self._by_criterion(result), result.mean)
         self._highest_return = max(self._highest_return, result.mean)
         self.due = (step // config.eval_every + 1) * config.eval_every
         return result
+
+    def _play(self, match: Match) -> Evaluation:
+        assert self.env is not None
+        self.match = match
+        try:
+            with statistics_of(self._training_env, self.env):
+                return play(self._agent, self.env, match)
+        finally:
+            self.match = None
+
+    def _is_the_best(self, result: Evaluation, match: Match) -> bool:
+        return (self._by_criterion(result), result.mean) >= self._merit
 
     def _by_criterion(self, result: Evaluation) -> float:
         """An evaluation in which no episode gave the value is behind any in which one did."""

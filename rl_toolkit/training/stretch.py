@@ -179,7 +179,7 @@ class Stretch:
         if selector.is_ready(parts.source) or (ending and (selector.best or step >= selector.due)):
             if (evaluation := self._evaluate()) is None:
                 return
-            figures = monitor.evaluation_figures(evaluation)
+            figures = monitor.evaluation_figures(evaluation) | selector.figures
             self._require_criterion(evaluation)
             self._notify("on_evaluation", evaluation)
         if figures or ending or step >= monitor.due:

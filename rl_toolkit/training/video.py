@@ -36,6 +36,7 @@ def film(
     seed: int,
     max_steps: int | None,
     epsilon: float,
+    opponent: DQNAgent | None,
 ) -> None:
     """Write one episode, up to MAX_FRAMES steps of it, as a GIF or an MP4."""
     form = Path(path).suffix.lower()
@@ -63,4 +64,7 @@ def film(
                     writer.append_data(frame)
 
             cap = min(max_steps or MAX_FRAMES, MAX_FRAMES)
-            Match(seeds=[seed], max_steps=cap, epsilon=epsilon, before_step=shoot).play(agent, env)
+            match = Match(
+                seeds=[seed], max_steps=cap, epsilon=epsilon, before_step=shoot, opponent=opponent
+            )
+            match.play(agent, env)

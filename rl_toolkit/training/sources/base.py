@@ -9,6 +9,7 @@ from rl_toolkit.envs.actions import actions_of
 from rl_toolkit.envs.kinds import Info
 from rl_toolkit.envs.spaces import Spaces
 from rl_toolkit.errors import InputError
+from rl_toolkit.replay.writers import LaneWriter
 from rl_toolkit.storage.archive import Document
 from rl_toolkit.training.present import Present
 
@@ -60,6 +61,10 @@ class Source(ABC):
     @abstractmethod
     def advancing(self) -> Steps:
         """They note the episodes that the step has ended, and begin new ones."""
+
+    def overhearing(self, lanes: LaneWriter) -> Steps:
+        """They store, as `lanes` would, what others went through in the episodes that ended."""
+        return []
 
     @abstractmethod
     def take_episodes(self) -> list[tuple[int, Episode]]:
