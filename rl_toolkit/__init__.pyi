@@ -50,6 +50,7 @@ from .experiments.comparison import compare as compare
 from .experiments.plots import plot as plot
 from .experiments.sweeps import sweep as sweep
 from .experiments.tuning import tune as tune
+from .interop.c.export import export_c as export_c
 from .interop.onnx_export import export_onnx as export_onnx
 from .interop.sb3 import import_sb3 as import_sb3
 from .replay.batch import Batch as Batch

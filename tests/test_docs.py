@@ -4,6 +4,7 @@ import json
 import re
 import runpy
 import shlex
+import shutil
 import sys
 from pathlib import Path
 
@@ -83,3 +84,8 @@ def test_pages(page):
 def test_every_setting_and_metric_is_documented():
     assert [x for x in FIELDS if f"| `{x}` |" not in (ROOT / "docs/settings.md").read_text()] == []
     assert [x for x in COLUMNS if f"`{x}`" not in (ROOT / "docs/training.md").read_text()] == []
+
+
+@pytest.mark.skipif(sys.platform == "win32" or not shutil.which("cc"), reason="needs a C compiler")
+def test_an_episode_is_played_in_c(capsys):
+    assert example("play_in_c.py", capsys) >= 475

@@ -307,8 +307,12 @@ def _import(args: Namespace) -> Result:
 
 def _export(args: Namespace) -> Result:
     _refuse_overwrite(args.path, args.out)
-    rl.export_onnx(saved.open_agent(args.path, clean(args.settings)).to("cpu"), args.out)
-    return f"Wrote {args.out}", {"out": args.out}
+    agent, out = saved.open_agent(args.path, clean(args.settings)), Path(args.out)
+    if out.suffix.lower() not in (".c", ".h"):
+        rl.export_onnx(agent, out)
+        return f"Wrote {args.out}", {"out": args.out}
+    rl.export_c(agent, out)
+    return f"Wrote {out} and {out.with_suffix('.h')}", {"out": args.out}
 
 
 def _refuse_overwrite(source: str, out: str) -> None:

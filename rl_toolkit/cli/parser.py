@@ -190,9 +190,11 @@ def build() -> Parser:
         text = f"VecNormalize's obs_rms.{name}, as a list: '[0.1, -2]'"
         convert.add_argument(f"--obs-{name}", type=json.loads, metavar="LIST", help=text)
 
-    export = command("export", "Write an agent's policy as ONNX")
+    export = command("export", "Write an agent's policy as ONNX or as C")
     export.add_argument("path", metavar="PATH", help="A run folder or an agent file")
-    export.add_argument("--out", required=True, metavar="FILE", help="The .onnx file to write")
+    export.add_argument(
+        "--out", required=True, metavar="FILE", help="The .onnx or .c file to write"
+    )
     _add_settings(export, ["model"])
     return parser
 

@@ -1,0 +1,1 @@
+"""Renders a policy as C99."""

@@ -1,0 +1,170 @@
+"""`export_c`."""
+
+import re
+import textwrap
+from pathlib import Path
+from typing import NamedTuple
+
+from rl_toolkit.agents.agent import DQNAgent
+from rl_toolkit.autodiff.stateful import variables_in
+from rl_toolkit.autodiff.tensor import Tensor
+from rl_toolkit.errors import InputError
+from rl_toolkit.interop.c.code import INDENT, Code
+from rl_toolkit.interop.c.rendering import Renderer, Value, in_array
+from rl_toolkit.interop.c.spelling import converted, identifier, remark
+from rl_toolkit.interop.policy_program import PolicyProgram, policy_program
+from rl_toolkit.program.ir import INT64, Type
+from rl_toolkit.storage.atomic import PathLike, write_text
+from rl_toolkit.version import __version__
+
+
+class _Parameter(NamedTuple):
+    kind: str
+    name: str
+    type: Type
+    about: str
+
+    def __str__(self) -> str:
+        return f"const {self.kind} *{self.name}"
+
+    def value(self) -> Value:
+        plain, dtype = in_array(lambda: self.name, self.type), self.type.dtype
+        if dtype.kind == "f":
+            return plain
+        return Value(self.type, lambda index: converted(plain.at(index), INT64, dtype))
+
+
+def export_c(agent: DQNAgent, path: PathLike) -> None:
+    """Write the greedy policy as C99, to a .c file and the .h file beside it.
+
+    For policy.c and a Box, they have `void policy_q_values(const float *obs, float *q)` and
+    `int policy_act(const float *obs)`. The code needs only libm, and keeps nothing between calls.
+    """
+    source = Path(path)
+    if not re.fullmatch(r"[A-Za-z][\w .+-]*\.c", source.name, re.ASCII):
+        raise InputError(
+            f"The functions are named after '{source.name}', so it must begin with a letter, end "
+            "in .c, and have only ASCII letters, digits, spaces and ._+- in between."
+        )
+    policy = _Policy(agent, identifier(source.stem))
+    header = source.with_suffix(".h")
+    texts = {source: policy.source(header.name), header: policy.header()}
+    for file, text in texts.items():
+        write_text(file, text)
+
+
+def _parameters(traced: PolicyProgram) -> list[_Parameter]:
+    found: list[_Parameter] = []
+    for name, type_ in zip(traced.names, traced.program.inputs, strict=False):
+        kind, shape = "float" if type_.dtype.kind == "f" else "int", list(type_.shape[1:])
+        if name == traced.mask:
+            found.append(_Parameter("unsigned char", "mask", type_, f"{shape}; 0 if illegal"))
+        elif name == "state" and len(traced.program.outputs) > 2:
+            about = f"{shape}; all zeros at an episode's start, and updated by each action"
+            found.append(_Parameter(kind, name, type_, about))
+        else:
+            own = name if re.match(r"obs(\.|$)", name) else f"obs {name}"
+            about = f"{remark(name)}, {shape or [1]}" + (", row by row" if shape[1:] else "")
+            found.append(_Parameter(kind, identifier(own, [x.name for x in found]), type_, about))
+    return found
+
+
+class _Policy:
+    def __init__(self, agent: DQNAgent, name: str) -> None:
+        self._agent, self._name, self._macro = agent, name, name.upper()
+        self._traced = traced = policy_program(agent, 1, float_boxes=True)
+        self._parameters = _parameters(traced)
+        self._q, self._action, *state = (traced.program.types[i] for i in traced.program.outputs)
+        self._state = state[0] if state else None
+        self._seen = [x for x in self._parameters if x.name not in ("mask", "state")]
+
+    def _signatures(self) -> tuple[str, str]:
+        valuing, acting = list(map(str, self._seen)), list(map(str, self._seen))
+        if self._traced.mask:
+            acting.append("const unsigned char *mask")
+        if self._state:
+            valuing.append("const float *state")
+            acting.append("float *state")
+        if several := self._action.shape != (1,):
+            acting.append("int *action")
+        return (
+            f"void {self._name}_q_values({', '.join([*valuing, 'float *q'])})",
+            f"{'void' if several else 'int'} {self._name}_act({', '.join(acting)})",
+        )
+
+    def header(self) -> str:
+        macro, (valuing, acting), legend = self._macro, self._signatures(), self._agent.spec.legend
+        notes = [f"{x.name}: {x.about}" for x in self._parameters]
+        if legend:
+            for name, _, labels in legend.headings:
+                kind = f"by its place in {remark(labels)}" if labels else "as a number"
+                notes.append(f"The column {remark(name)} comes {kind}.")
+        if labels := self._agent.spec.labels:
+            notes.append(f"The action is a place in {remark(labels)}.")
+        sizes = {x.name.upper(): x.type.size for x in self._parameters}
+        sizes |= {"Q": self._q.size, "ACTION": self._action.size}
+        lines = [
+            f"/* A greedy policy, written by rl-toolkit {__version__}. It takes raw observations.",
+            " *",
+            *(f" * {note}" for note in notes),
+            " */",
+            f"#ifndef {macro}_H\n#define {macro}_H\n",
+            *(f"#define {macro}_{x}_SIZE {n}" for x, n in sizes.items()),
+            '\n#ifdef __cplusplus\nextern "C" {\n#endif\n',
+            f"/* The expected return of each action, legal or not. */\n{valuing};\n",
+            f"/* The best legal action, as the environment takes it. */\n{acting};\n",
+            "#ifdef __cplusplus\n}\n#endif\n\n#endif\n",
+        ]
+        return "\n".join(lines)
+
+    def source(self, header: str) -> str:
+        code, traced = Code(), self._traced
+        renderer = Renderer(code)
+        paths: dict[Tensor, str] = {x: k for k, x in variables_in(self._agent).items()}
+        cells = [renderer.known(x.numpy(), paths.get(x, "")) for x in traced.cells]
+        results = renderer.render(traced.program, [*(x.value() for x in self._parameters), *cells])
+        outputs = [("q", "float"), ("chosen", "int"), ("next", "float")][: len(results)]
+        for value, (name, kind) in zip(results, outputs, strict=True):
+            exact = kind == "float" and value.type.dtype.itemsize == 4
+            renderer.write(value, name, "" if exact else f"({kind})")
+        statements = code.statements()
+        unused = [x.name for x in self._parameters if not re.search(rf"\b{x.name}\[", statements)]
+        listed = [*map(str, self._parameters), *(f"{kind} *{name}" for name, kind in outputs)]
+        parts = [
+            f'#include "{header}"\n\n#include <math.h>\n#include <stdint.h>',
+            *code.definitions(),
+            _function(
+                f"static void evaluate({', '.join(listed)})",
+                *(f"(void){name};" for name in unused),
+                textwrap.dedent(statements),
+            ),
+            *self._entries(),
+        ]
+        return "\n\n".join(parts) + "\n"
+
+    def _entries(self) -> tuple[str, str]:
+        macro, (valuing, acting) = self._macro, self._signatures()
+        names = [*(x.name for x in self._parameters), "q", "chosen"]
+        scratch, keep = [f"int chosen[{macro}_ACTION_SIZE];"], []
+        if self._state:
+            names.append("next")
+            scratch.append(f"float next[{macro}_STATE_SIZE];")
+            keep.append(f"for (int i = 0; i < {macro}_STATE_SIZE; i++) state[i] = next[i];")
+        call = f"evaluate({', '.join(names)});"
+        no_mask = f"static const unsigned char mask[{macro}_MASK_SIZE] = {{0}};"
+        answer = f"for (int i = 0; i < {macro}_ACTION_SIZE; i++) action[i] = chosen[i];"
+        return (
+            _function(valuing, *([no_mask] if self._traced.mask else []), *scratch, call),
+            _function(
+                acting,
+                f"float q[{macro}_Q_SIZE];",
+                *scratch,
+                call,
+                *keep,
+                "return chosen[0];" if self._action.shape == (1,) else answer,
+            ),
+        )
+
+
+def _function(signature: str, *lines: str) -> str:
+    return f"{signature} {{\n" + textwrap.indent("\n".join(lines), INDENT) + "\n}"

@@ -1,0 +1,76 @@
+"""An agent's greedy policy as one pure program, which is what every export renders."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from rl_toolkit.agents import policy
+from rl_toolkit.agents.agent import DQNAgent
+from rl_toolkit.agents.branches import branches_of
+from rl_toolkit.agents.memory import blank_memory
+from rl_toolkit.autodiff.context import scope
+from rl_toolkit.autodiff.indexing import take_rows
+from rl_toolkit.autodiff.tensor import Tensor, tensor
+from rl_toolkit.autodiff.tracing import Trace
+from rl_toolkit.envs.actions import actions_of
+from rl_toolkit.envs.spaces import MASK_KEY, Spaces
+from rl_toolkit.errors import InputError
+from rl_toolkit.program.ir import BOOL, FLOAT32, Program, Type
+from rl_toolkit.program.loops import unrolled
+
+OUTPUTS = ("q_values", "action", "next_state")
+
+
+class PolicyProgram(NamedTuple):
+    """It takes the named inputs and then the cells, and gives the first two or three `OUTPUTS`."""
+
+    program: Program
+    names: list[str]
+    """The observation's leaves, then any `mask` and `state`."""
+    cells: list[Tensor]
+    mask: str | None
+    """The name of the input that holds the mask."""
+
+
+def spaces_to_export(agent: DQNAgent) -> Spaces:
+    if not isinstance(agent, DQNAgent) or agent.spec.spaces is None:
+        raise InputError("Exporting needs an agent that knows its spaces, as `for_env` makes.")
+    return agent.spec.spaces
+
+
+def policy_program(agent: DQNAgent, size: int, float_boxes: bool = False) -> PolicyProgram:
+    """For a batch of that size. With `float_boxes`, every Box but a mask comes as float32."""
+    space, action_space = spaces_to_export(agent)
+    trace, actions, inputs = Trace(), actions_of(action_space, agent.config.branching), {}
+    blank = blank_memory(agent.model, size)
+    taken = (*OUTPUTS[:2], "mask") if blank is None else (*OUTPUTS, "mask", "state")
+    with scope(trace=trace):
+        for path, leaf in space.leaves():
+            name = ".".join(map(str, path if space.kind == "dict" else ("obs", *path)))
+            while name in taken or name in inputs:
+                name = f"obs.{name}"
+            as_float = float_boxes and leaf.kind == "box" and name != MASK_KEY
+            type_ = Type((size, *leaf.shape), FLOAT32 if as_float else leaf.storage)
+            inputs[name] = trace.argument(type_, agent.device)
+        parts, memory = list(inputs.values()), None
+        if MASK_KEY not in inputs and agent.spec.masked:
+            inputs["mask"] = trace.argument(Type((size, actions.n), BOOL), agent.device)
+        mask_name = next((x for x in (MASK_KEY, "mask") if x in inputs), None)
+        mask = inputs[mask_name] if mask_name else None
+        if mask is not None and mask.shape != (size, actions.n):
+            raise InputError("Only a mask with one entry per action can be exported.")
+        if blank is not None:
+            memory = inputs["state"] = trace.argument(Type(blank.shape, blank.dtype), agent.device)
+        prediction, state = policy.think(agent, parts, memory)
+        q = agent.units.to_environment(prediction.q)
+        numbers = branches_of(actions).best(q, mask)
+        table = tensor(actions.table.astype(np.int64), device=agent.device)
+        outputs = [q, take_rows(table, numbers.reshape(-1)).reshape(size, *action_space.shape)]
+        if (remembered := policy.remember(agent, state, numbers)) is not None:
+            outputs.append(remembered)
+        task, cells = trace.finish(outputs)
+    if task.n_writes:
+        raise InputError(
+            "This model changes its state even in eval mode, so it cannot be exported."
+        )
+    return PolicyProgram(unrolled(task.program), list(inputs), cells, mask_name)
