@@ -1,4 +1,3 @@
-import functools
 import os
 
 import pytest
@@ -6,7 +5,6 @@ from hypothesis import settings
 
 import rl_toolkit as rl
 from rl_toolkit.devices import cpu, find_device
-from rl_toolkit.devices.reference import NumPyRunner
 from rl_toolkit.program.cache import Cache
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=40)
@@ -18,6 +16,8 @@ os.environ["SDL_VIDEODRIVER"] = os.environ["SDL_AUDIODRIVER"] = "dummy"
 def seeded_in_a_scratch_folder(tmp_path, monkeypatch):
     rl.manual_seed(0)
     monkeypatch.chdir(tmp_path)
+    # Or a program that LLVM refuses would pass every test, on NumPy.
+    monkeypatch.setattr(cpu, "_fall_back", lambda _, error: pytest.fail(str(error)))
 
 
 @pytest.fixture(params=["llvm", "numpy", "xla:cpu", "cuda"])
@@ -25,9 +25,7 @@ def device(request, monkeypatch):
     """The device name for each way to run a program."""
     if request.param == "numpy":
         monkeypatch.setattr(cpu, "executables", Cache(128))
-        monkeypatch.setattr(
-            cpu, "_compiler", lambda: lambda t, _: functools.partial(NumPyRunner, t)
-        )
+        monkeypatch.setattr(cpu, "_compiler", lambda: cpu._on_numpy)
     if request.param in ("llvm", "numpy"):
         return "cpu"
     try:

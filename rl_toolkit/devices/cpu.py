@@ -11,6 +11,11 @@ from rl_toolkit.program.ir import Array
 from rl_toolkit.program.loops import on_arrays
 
 executables: Cache[Executable] = Cache(128)
+_told: set[str] = set()
+
+
+def _on_numpy(task: Task, threads: int) -> Executable:
+    return functools.partial(NumPyRunner, task)
 
 
 @functools.cache
@@ -19,13 +24,28 @@ def _compiler() -> Callable[[Task, int], Executable]:
         from rl_toolkit.devices.llvm.engine import NativeCode, host
 
         host()
-    except (ImportError, OSError, RuntimeError) as error:
-        cause = " ".join(str(error).split())
-        logging.getLogger("rl_toolkit").warning(
-            "LLVM could not be loaded (%s); running on NumPy, which is slower.", cause
-        )
-        return lambda task, threads: functools.partial(NumPyRunner, task)
+    except (ImportError, OSError, RuntimeError, AttributeError) as error:
+        _fall_back("be loaded", error)
+        return _on_numpy
     return NativeCode
+
+
+def _compiled(task: Task, threads: int) -> Executable:
+    try:
+        return _compiler()(task, threads)
+    except (RuntimeError, AttributeError) as error:  # An llvmlite may be too old, or too new.
+        _fall_back("compile a program", error)
+        return _on_numpy(task, threads)
+
+
+def _fall_back(failure: str, error: Exception) -> None:
+    if failure not in _told:
+        _told.add(failure)
+        logging.getLogger("rl_toolkit").warning(
+            "LLVM could not %s (%s); running on NumPy, which is slower.",
+            failure,
+            " ".join(str(error).split())[:200],
+        )
 
 
 class Processor(Device):
@@ -35,7 +55,7 @@ class Processor(Device):
     apply = staticmethod(on_arrays)
 
     def compile(self, task: Task, threads: int = 1) -> Executable:
-        return executables.get((task, threads), lambda: _compiler()(task, threads))
+        return executables.get((task, threads), lambda: _compiled(task, threads))
 
 
 CPU = Processor("cpu")

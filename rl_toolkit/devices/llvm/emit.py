@@ -114,9 +114,8 @@ class Reg:
 
     def call(self, intrinsic: str, *others: Reg | float) -> Reg:
         suffix = ("" if self.lanes == 1 else f"v{self.lanes}") + f"f{self.dtype.itemsize * 8}"
-        arguments = ", ".join(str(self.like(x)) for x in (self, *others))
-        result = type_name(self.dtype, self.lanes)
-        return self.derive(f"call {result} @llvm.{intrinsic}.{suffix}({arguments})")
+        result, arguments = type_name(self.dtype, self.lanes), map(self.like, (self, *others))
+        return self.derive(self.f.intrinsic(result, f"{intrinsic}.{suffix}", *map(str, arguments)))
 
     def convert(self, code: str, dtype: DType) -> Reg:
         return self.derive(f"{code} {self} to {type_name(dtype, self.lanes)}", dtype)
@@ -185,7 +184,7 @@ class Pointer:
             text = f"load {type_}, ptr {self.name}, align {self.dtype.itemsize}"
         else:
             name, places = self._spread(lanes, stride)
-            text = f"call {type_} @llvm.masked.gather.{name}({places}, {type_} poison)"
+            text = self.f.intrinsic(type_, f"masked.gather.{name}", *places, f"{type_} poison")
         return self.f.value(text, self._stored, lanes).cast(self.dtype)
 
     def store(self, value: Reg, stride: int = 1) -> None:
@@ -194,15 +193,19 @@ class Pointer:
             self.f.line(f"store {value}, ptr {self.name}, align {self.dtype.itemsize}")
         else:
             name, places = self._spread(value.lanes, stride)
-            self.f.line(f"call void @llvm.masked.scatter.{name}({value}, {places})")
+            self.f.line(self.f.intrinsic("void", f"masked.scatter.{name}", str(value), *places))
 
-    def _spread(self, lanes: int, stride: int) -> tuple[str, str]:
+    def _spread(self, lanes: int, stride: int) -> tuple[str, list[str]]:
         """The name suffix and the address arguments of a gather or scatter."""
         places = self + self.f.ramp(lanes, stride)
         kind = "f" if self.dtype.kind == "f" else "i"
         name = f"v{lanes}{kind}{self.dtype.itemsize * 8}.v{lanes}p0"
         everywhere = self.f.literal(True, BOOL, lanes)
-        return name, f"<{lanes} x ptr> {places.name}, i32 {self.dtype.itemsize}, {everywhere}"
+        return name, [
+            f"<{lanes} x ptr> {places.name}",
+            f"i32 {self.dtype.itemsize}",
+            str(everywhere),
+        ]
 
 
 class Counter(NamedTuple):
@@ -239,8 +242,9 @@ def moved(cursors: Sequence[Cursor], axis: Axis, steps: Reg | int) -> list[Curso
 class Function:
     """The body of one function, written top to bottom."""
 
-    def __init__(self, machine: Machine) -> None:
-        self.machine = machine
+    def __init__(self, machine: Machine, declarations: dict[str, str]) -> None:
+        """`declarations` gathers those of the intrinsics that its module's functions call."""
+        self.machine, self._declarations = machine, declarations
         self._lines = ["entry:"]
         self._block = "entry"
         self._numbers = itertools.count()
@@ -259,12 +263,20 @@ class Function:
         self.line(f"{name} = {text}")
         return name
 
+    def intrinsic(self, result: str, name: str, *arguments: str) -> str:
+        """The text of a call. Each argument begins with its type."""
+        if name not in self._declarations:
+            types = (x[: x.index("> ") + 1] if x[0] == "<" else x.split()[0] for x in arguments)
+            self._declarations[name] = f"declare {result} @llvm.{name}({', '.join(types)})"
+        return f"call {result} @llvm.{name}({', '.join(arguments)})"
+
     def value(self, text: str, dtype: DType, lanes: int = 1) -> Reg:
         return Reg(self, self.assign(text), dtype, lanes)
 
     def literal(self, value: Any, dtype: DType, lanes: int = 1) -> Reg:
         text = _literal(value, dtype)
-        return Reg(self, text if lanes == 1 else f"splat ({type_name(dtype)} {text})", dtype, lanes)
+        each = ", ".join([f"{type_name(dtype)} {text}"] * lanes)
+        return Reg(self, text if lanes == 1 else f"<{each}>", dtype, lanes)
 
     def ramp(self, lanes: int, stride: int) -> Reg:
         steps = ", ".join(f"i64 {i * stride}" for i in range(lanes))

@@ -14,11 +14,15 @@ from rl_toolkit.devices.base import Buffer, Cell, Runner, Task, aligned
 from rl_toolkit.devices.flow import cost_of
 from rl_toolkit.devices.llvm.emit import UINT8
 from rl_toolkit.devices.llvm.module import ModuleText
+from rl_toolkit.devices.llvm.systems import system_of
 from rl_toolkit.devices.native.kernels import Machine
 from rl_toolkit.devices.native.lowering import lower
 from rl_toolkit.devices.native.memory import plan_arena
 
+Failures = Sequence[tuple[type[Exception], str]]
 _compiling = threading.Lock()
+# llvmlite 0.44, which numba holds some users to, must be started, and asked for opaque pointers.
+_IS_OLD = llvm.llvm_version_info < (16,)
 
 
 def _wait_for_llvm() -> None:
@@ -47,6 +51,8 @@ class Host(NamedTuple):
 
 @functools.cache
 def host() -> Host:
+    if _IS_OLD:
+        llvm.initialize()
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
     llvm.check_jit_execution()
@@ -70,30 +76,46 @@ _generator = functools.cache(_processor)
 """One serves all modules, since it builds a megabyte of tables on first use."""
 
 
+def object_code(text: str, target: Host) -> bytes:
+    with _compiling:
+        module = _parsed(text, target)
+        module.data_layout = str(_generator(target).target_data)
+        module.verify()
+        return bytes(_generator(target).emit_object(module))
+
+
+def _parsed(text: str, target: Host) -> llvm.ModuleRef:
+    """In a context of its own, since LLVM frees constants and types only with their context."""
+    opaque = llvm.ContextRef(llvm.ffi.lib.LLVMPY_ContextCreate(True)) if _IS_OLD else None
+    module = llvm.parse_assembly(text, opaque or llvm.create_context())
+    module.triple = target.triple
+    return module
+
+
 def load(text: str, target: Host | None = None) -> tuple[object, int]:
     """The engine, with which the code dies, and the address of the module's `run`."""
     target = target or host()
+    code = object_code(text, target)
     with _compiling:
-        # Contexts of their own, since LLVM frees constants and types only with their context.
-        module, empty = (llvm.parse_assembly(x, llvm.create_context()) for x in (text, ""))
-        module.triple = empty.triple = target.triple
-        module.data_layout = str(_generator(target).target_data)
-        module.verify()
-        code = llvm.ObjectFileRef.from_data(_generator(target).emit_object(module))
-        engine = llvm.create_mcjit_compiler(empty, _processor(target))
-        engine.add_object_file(code)
+        engine = llvm.create_mcjit_compiler(_parsed("", target), _processor(target))
+        engine.add_object_file(llvm.ObjectFileRef.from_data(code))
         engine.finalize_object()
         return engine, engine.get_function_address("run")
+
+
+def text_of(task: Task, threads: int, target: Host) -> tuple[str, int, Failures]:
+    """The module, the size of its arena, and what each status that it may give stands for."""
+    schedule, failures = lower(task, target.machine)
+    arena_size = plan_arena(schedule)
+    return str(ModuleText(schedule, threads, system_of(target.triple))), arena_size, failures
 
 
 class NativeCode:
     """A compiled task."""
 
     def __init__(self, task: Task, threads: int = 1, target: Host | None = None) -> None:
-        target = target or host()
-        schedule, self.failures = lower(task, target.machine)
-        self.task, self.arena_size = task, plan_arena(schedule)
-        text = str(ModuleText(schedule, threads, x86=target.triple.startswith("x86")))
+        self.task, target = task, target or host()
+        text, self.arena_size, self.failures = text_of(task, threads, target)
         self._engine, self.address = load(text, target)
         # Letting go of the GIL costs more than other threads could gain from a tiny program.
         tiny = cost_of(task.program) < 15_000

@@ -2,7 +2,6 @@
 
 import collections
 import itertools
-import os
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 
@@ -19,6 +18,7 @@ from rl_toolkit.devices.llvm.emit import (
     Pointer,
     Reg,
 )
+from rl_toolkit.devices.llvm.systems import System
 from rl_toolkit.devices.native.kernels import (
     Assertion,
     Contraction,
@@ -34,7 +34,6 @@ from rl_toolkit.devices.native.views import Buffer, View
 from rl_toolkit.program.ir import INT64
 
 _LINES = 400  # LLVM's time grows faster than a function's length.
-_FLUSH_DENORMALS = 0x8040  # The FTZ and DAZ bits of x86's MXCSR register.
 _EMITTERS: dict[type[Kernel], Callable[..., None]] = {
     Loop: loops.emit_loop,
     Scan: loops.emit_scan,
@@ -46,12 +45,13 @@ _EMITTERS: dict[type[Kernel], Callable[..., None]] = {
 
 
 class ModuleText:
-    def __init__(self, schedule: Schedule, threads: int, x86: bool) -> None:
-        self._machine = schedule.machine
+    def __init__(self, schedule: Schedule, threads: int, system: System) -> None:
+        self._machine, self._system = schedule.machine, system
+        self._declarations: dict[str, str] = {}
         self._names: dict[object, str] = {}
         bits = self._machine.vector_bytes * 8
         self._parts = [f'attributes #0 = {{ nounwind "min-legal-vector-width"="{bits}" }}']
-        threads = threads if os.name == "posix" else 1
+        self._parts.append(system.denormals)
         divided = [team.divide(launch, threads) for launch in schedule.launches]
         undoing = [launch for _, launch in schedule.undoing]
         self._uses = collections.Counter(_key(x) for shares in (*divided, undoing) for x in shares)
@@ -59,31 +59,29 @@ class ModuleText:
         stages = self._launches(divided)
         if undoing:
             self._undo(schedule.undoing)
-        self._entry(stages, max(map(len, divided), default=1) - 1, x86, bool(undoing))
+        self._entry(stages, max(map(len, divided), default=1) - 1, bool(undoing))
 
     def __str__(self) -> str:
-        return "\n\n".join(self._parts)
+        return "\n\n".join([*self._declarations.values(), *self._parts])
 
-    def _entry(self, stages: Sequence[str], helpers: int, x86: bool, undoes: bool) -> None:
-        """Denormals, as in Adam's moments, are slow on x86: flush them for this call only."""
-        f = Function(self._machine)
-        found, flushing = f.scratch(1, INT32), f.scratch(1, INT32)
-        if x86:  # Threads that start afterwards inherit the mode.
-            f.line(f"call void @llvm.x86.sse.stmxcsr(ptr {found.name})")
-            flushing.store(found.load() | _FLUSH_DENORMALS)
-            f.line(f"call void @llvm.x86.sse.ldmxcsr(ptr {flushing.name})")
+    def _function(self) -> Function:
+        return Function(self._machine, self._declarations)
+
+    def _entry(self, stages: Sequence[str], helpers: int, undoes: bool) -> None:
+        """Denormals, as in Adam's moments, can be slow: flush them for this call only."""
+        f = self._function()
+        mode = f.value("call i64 @flush_denormals()", INT64)
         with team.assembled(f, helpers) if helpers else nullcontext("null") as address:
             status = f.first_status([f"call i32 {x}(ptr %table, ptr {address})" for x in stages])
         if undoes:
             f.when(status > 0, f"call void @undo(ptr %table, {status})")
-        if x86:
-            f.line(f"call void @llvm.x86.sse.ldmxcsr(ptr {found.name})")
+        f.line(f"call void @restore_mode({mode})")
         f.line(f"ret {status}")
         self._parts.append(f.text("i32 @run(ptr %table)"))
 
     def _launches(self, divided: Sequence[Sequence[Launch]]) -> list[str]:
         """The names of functions to call in turn, until one gives a status other than 0."""
-        f, names, stages = Function(self._machine), list[str](), list[str]()
+        f, names, stages = self._function(), list[str](), list[str]()
         for i, shares in enumerate(divided, 1):
             if len(shares) == 1:
                 self._call(f, shares[0])
@@ -94,13 +92,13 @@ class ModuleText:
                 f.line("ret i32 0")
                 stages.append(f"@stage{next(self._n_stages)}")
                 self._parts.append(f.text(f"internal i32 {stages[-1]}(ptr %table, ptr %team)"))
-                f = Function(self._machine)
+                f = self._function()
         if names:
-            self._parts.append(team.runtime(names))
+            self._parts += self._system.threads, team.runtime(names)
         return stages
 
     def _undo(self, launches: Sequence[tuple[int, Launch]]) -> None:
-        f = Function(self._machine)
+        f = self._function()
         for passed, launch in sorted(launches, key=lambda pair: pair[0]):
             f.when(Reg(f, "%status", INT32) <= passed, "ret void")
             self._call(f, launch)
@@ -108,7 +106,7 @@ class ModuleText:
         self._parts.append(f.text("internal void @undo(ptr %table, i32 %status)"))
 
     def _share(self, launch: Launch) -> str:
-        f = Function(self._machine)
+        f = self._function()
         self._call(f, launch)
         f.line("ret void")
         name = f"@share{len(self._parts)}"
@@ -143,7 +141,7 @@ class ModuleText:
         key = _key(Launch(kernel, views))
         if key not in self._names:
             name = self._names[key] = f"@{type(kernel).__name__}{len(self._names)}"
-            f = Function(self._machine)
+            f = self._function()
             parameters = [f"%p{i}" for i, view in enumerate(views) if view.in_memory]
             _EMITTERS[type(kernel)](f, kernel, _cursors(f, views, parameters))
             f.line("ret void")

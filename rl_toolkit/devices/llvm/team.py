@@ -1,4 +1,4 @@
-"""Divides large launches among a team of POSIX threads, which lasts for one call.
+"""Divides large launches among a team of threads, which lasts for one call.
 
 Starting a thread can take 100 microseconds, so helpers start once, and poll between launches. The
 shares of all launches are numbered in order. The caller releases one launch's shares at a time,
@@ -10,18 +10,14 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 
-from rl_toolkit.devices.llvm.emit import INT32, Function
+from rl_toolkit.devices.llvm.emit import Function
 from rl_toolkit.devices.native.schedule import Launch
-from rl_toolkit.program.ir import INT64
+from rl_toolkit.program.ir import BOOL, INT64
 
 _CYCLES_PER_SHARE = 150_000  # Less work than this does not repay handing it over.
 
 # A team is four words: shares released (-1 dismisses the helpers), claimed and done; the table.
 _RUNTIME = """
-declare i32 @pthread_create(ptr, ptr, ptr, ptr)
-declare i32 @pthread_join(i64, ptr)
-declare i32 @sched_yield()
-
 define internal void @work_or_yield(ptr %team) #0 {
   %claimed = getelementptr i64, ptr %team, i64 1
   %next = load atomic i64, ptr %claimed monotonic, align 8
@@ -41,11 +37,12 @@ work:
   atomicrmw add ptr %done, i64 1 release
   ret void
 idle:
-  call i32 @sched_yield()
+  call void @yield()
   ret void
 }
 
 define internal ptr @help(ptr %team) #0 {
+  call i64 @flush_denormals()
   br label %again
 again:
   call void @work_or_yield(ptr %team)
@@ -92,12 +89,12 @@ def assembled(f: Function, helpers: int) -> Iterator[str]:
     f.line(f"store ptr %table, ptr {(team + 3).name}")
     for _ in range(helpers):
         thread = f.scratch(1, INT64)
-        start = f"call i32 @pthread_create(ptr {thread.name}, ptr null, ptr @help, ptr {team.name})"
-        started.append((f.value(start, INT32).equals(0), thread))
+        start = f"call i1 @start_thread(ptr {thread.name}, ptr @help, ptr {team.name})"
+        started.append((f.value(start, BOOL), thread))
     yield team.name
     f.line(f"store atomic i64 -1, ptr {team.name} monotonic, align 8")
     for running, thread in started:
-        f.when(running, f"call i32 @pthread_join({thread.load()}, ptr null)")
+        f.when(running, f"call void @join_thread({thread.load()})")
 
 
 def divide(launch: Launch, threads: int) -> list[Launch]:

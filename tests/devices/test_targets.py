@@ -1,0 +1,109 @@
+"""Plans for every width of vector run on this processor, and compile for other systems."""
+
+import functools
+import re
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+from helpers import Mixed, trained
+from operations import OPERATIONS, gradient_of, operands, scalar
+
+import rl_toolkit as rl
+from rl_toolkit.agents import DQNAgent, DQNConfig
+from rl_toolkit.devices import cpu
+from rl_toolkit.devices.llvm import engine, team
+from rl_toolkit.devices.native.kernels import Machine
+from rl_toolkit.program.cache import Cache
+
+MACHINES = {
+    "SSE": Machine(16, 16),
+    "NEON": Machine(16, 32),
+    "AVX2": Machine(32, 16),
+    "AVX-512": Machine(64, 32),
+}
+LIBM = {"pow", "exp", "log", "tanh", "sin", "cos", "fmod", "fma", "floor", "rint"}
+LIBM |= {name + "f" for name in LIBM}
+LIBC = {"memcpy", "memset", "memmove", "bzero"}
+POSIX = {"pthread_create", "pthread_join", "sched_yield"}
+KERNEL32 = {"CreateThread", "WaitForSingleObject", "CloseHandle", "SwitchToThread"}
+TARGETS = {
+    "macOS": (engine.Host("arm64-apple-darwin23", "apple-m1", "", MACHINES["NEON"]), POSIX),
+    "Intel Mac": (engine.Host("x86_64-apple-darwin23", "haswell", "", MACHINES["AVX2"]), POSIX),
+    "Windows": (engine.Host("x86_64-pc-windows-msvc", "haswell", "", MACHINES["AVX2"]), KERNEL32),
+}
+
+
+def compile_with(monkeypatch, compiler):
+    monkeypatch.setattr(cpu, "executables", Cache(128))
+    monkeypatch.setattr(cpu, "_compiler", lambda: compiler)
+
+
+def everything(scale):
+    results = []
+    for function, shapes, _ in OPERATIONS.values():
+        xs = [scale * x for x in operands(shapes, "float32")]
+        results += function(*xs), gradient_of(scalar(function))(*xs)
+    return results
+
+
+@pytest.mark.parametrize("name", MACHINES)
+def test_plans_for_every_width(name, monkeypatch):
+    target = engine.host()._replace(machine=MACHINES[name])
+    compile_with(monkeypatch, functools.partial(engine.NativeCode, target=target))
+    one = rl.tensor(1.0)
+    for found, wanted in zip(rl.jit(everything)(one), everything(one), strict=True):
+        np.testing.assert_allclose(found.numpy(), wanted.numpy(), rtol=1e-4, atol=1e-4)
+    a, b = operands([(70, 300), (300, 531)], "float32")
+    np.testing.assert_allclose(
+        rl.jit(lambda a, b: (a @ b + 1).relu())(a, b), (a @ b + 1).clip(0), atol=1e-3
+    )
+
+
+@pytest.mark.parametrize("name", TARGETS)
+def test_other_systems_have_every_symbol_that_our_programs_need(name, monkeypatch):
+    engine.llvm.initialize_all_targets()
+    engine.llvm.initialize_all_asmprinters()
+    target, own = TARGETS[name]
+    try:
+        generator = engine._processor(target)
+    except RuntimeError:
+        pytest.skip("this llvmlite was built without that target")
+    called = set()
+
+    def compiler(task, threads):
+        text = engine.text_of(task, threads, target)[0]
+        assembly = generator.emit_assembly(engine._parsed(text, target))
+        # Calls, and the addresses that large code models load for them.
+        found = re.findall(r"\t(?:bl|callq|movabsq)\t\$?([A-Za-z_]\w*)\b(?!@)", assembly)
+        found += re.findall(r"(\w+)@GOT", assembly)
+        defined = re.findall(r"^(\w+):", assembly, re.MULTILINE)
+        called.update(x.removeprefix("_") for x in set(found) - set(defined))
+        return cpu._on_numpy(task, threads)
+
+    compile_with(monkeypatch, compiler)
+    monkeypatch.setattr(team, "_CYCLES_PER_SHARE", 100)
+    config = DQNConfig(
+        head="implicit", recurrent="gru", threads=2, normalize_obs=True, net_arch=(8,)
+    )
+    trained(Mixed, 56, DQNAgent.for_env(Mixed, config), prioritized=True, sequence_length=2)
+    rl.jit(everything)(rl.tensor(1.0))
+    assert own <= called <= own | LIBM | LIBC
+
+
+def test_denormals_are_flushed_inside_a_call_alone():
+    tiny = np.full(4, 1e-20, "float32")
+    assert rl.jit(lambda x: x * x)(tiny).tolist() == [0] * 4
+    assert (tiny * tiny).all()
+
+
+def test_an_llvmlite_that_refuses_our_code_gets_one_notice():
+    script = """
+import llvmlite.binding as llvm, rl_toolkit as rl
+def refuse(*_): raise RuntimeError("LLVM IR parsing error")
+llvm.parse_assembly = refuse
+print(rl.run("CartPole-v1", steps=520, episodes=1).trainer.step)
+"""
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert (done.stdout, done.stderr.count("running on NumPy")) == ("520\n", 1)
