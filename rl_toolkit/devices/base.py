@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -80,6 +81,18 @@ class Device(str, ABC):
     def whole_loop(self, loop: Step) -> WholeLoop | None:
         """A loop of this device's runners as one call, if it has a use for that."""
         return None
+
+    def unhurried(self) -> AbstractContextManager[None]:
+        """Calls made inside may return before they are done. If a check in one then fails, it has
+        changed nothing, and the next call outside raises, or else `settle`."""
+        return nullcontext()
+
+    def settle(self) -> None:
+        """Raise what an unhurried call has left to be raised."""
+
+    def describe(self) -> str:
+        """All about it that a result's last bits depend on."""
+        return str(self)
 
     def __reduce__(self) -> tuple[object, ...]:
         from rl_toolkit.devices import find_device

@@ -2,7 +2,11 @@
 
 import functools
 import operator
-from collections.abc import Callable, Sequence
+import os
+import sys
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 
 import jax
 import jax.numpy as jnp
@@ -22,6 +26,9 @@ from rl_toolkit.program.shaping import as_slices
 
 # Without this, a GPU multiplies float32 with 10 bits of mantissa.
 _EXACT = lax.Precision.HIGHEST
+# Without this, a GPU adds in any order, and picks its kernels by timing them.
+_OPTIONS = {"xla_gpu_deterministic_ops": True}
+_MOST_UNSETTLED = 64
 
 
 def _conv(x: Buffer, w: Buffer, stride: Shape) -> Buffer:
@@ -83,11 +90,21 @@ _RULES: dict[str, Callable[..., Buffer]] = {
 }
 
 
+class _Checks(threading.local):
+    """Reading whether checks passed waits for the device, so it may be put off."""
+
+    def __init__(self) -> None:
+        self.may_wait = False
+        self.unsettled: list[tuple[Buffer, Sequence[Params]]] = []
+
+
 class XLADevice(Device):
     """64-bit types are switched on around each call only, to leave a user's own JAX code alone."""
 
     def __init__(self, name: str) -> None:
         platform, number = ("cpu", 0) if name == "xla:cpu" else ("cuda", int(name[5:] or 0))
+        # Or else each process takes 75% of a card, and a sweep's second worker finds none.
+        os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
         try:
             found = jax.devices(platform)
         except RuntimeError as error:
@@ -99,8 +116,28 @@ class XLADevice(Device):
             raise DeviceError(f"Device '{name}' is not there: JAX finds {len(found)} GPU(s).")
         self.handle = found[number]
         self._functions: Cache[Callable[..., Buffer]] = Cache(128)
+        self.checks = _Checks()
+
+    def describe(self) -> str:
+        return f"{self} ({self.handle.device_kind}, JAX {jax.__version__})"
+
+    @contextmanager
+    def unhurried(self) -> Iterator[None]:
+        before, self.checks.may_wait = self.checks.may_wait, True
+        try:
+            yield
+        finally:
+            self.checks.may_wait = before
+
+    def settle(self) -> None:
+        unsettled, self.checks.unsettled = self.checks.unsettled, []
+        for passed, checks in unsettled:
+            for ok, params in zip(np.asarray(passed), checks, strict=True):
+                assertion.kernel(ok, *params)
 
     def put(self, array: Array) -> Buffer:
+        if isinstance(array, jax.Array) and array.devices() == {self.handle}:
+            return array  # A second object for one buffer would hide that it is shared.
         with jax.enable_x64(True):
             return jax.device_put(array, self.handle)
 
@@ -111,8 +148,12 @@ class XLADevice(Device):
             return _RULES[op.name](*operands, *params)
 
     def compile(self, task: Task, threads: int = 1) -> Executable:
-        function = self._functions.get(task, lambda: jax.jit(functools.partial(_lowered, task)))
-        return functools.partial(XLARunner, self, task, function)
+        def compiled() -> Callable[..., Buffer]:
+            written = range(task.n_arguments, task.n_arguments + task.n_writes)
+            function = functools.partial(_all_or_nothing, task)
+            return jax.jit(function, donate_argnums=written, compiler_options=_OPTIONS)  # type: ignore[no-any-return]
+
+        return functools.partial(XLARunner, self, task, self._functions.get(task, compiled))
 
     def whole_loop(self, loop: Step) -> WholeLoop:
         numbers: dict[Cell, int] = {}
@@ -124,7 +165,10 @@ class XLADevice(Device):
 
         placed, cells = flow.mapped(place, loop), list(numbers)
         function = self._functions.get(
-            placed, lambda: jax.jit(functools.partial(run_loop, _lowered, placed))
+            placed,
+            lambda: jax.jit(
+                functools.partial(run_loop, _lowered, placed), compiler_options=_OPTIONS
+            ),
         )
 
         def run(fuel: int) -> int | None:
@@ -143,6 +187,14 @@ def _lowered(task: Task, *inputs: Buffer) -> tuple[list[Buffer], Buffer]:
     """The outputs, and whether each check passed."""
     outputs, passed = _evaluated(task.program, inputs)
     return outputs, jnp.array(passed, bool)
+
+
+def _all_or_nothing(task: Task, *inputs: Buffer) -> tuple[list[Buffer], Buffer]:
+    """The old state's buffers are given up to it, so after a failed check it gives that again."""
+    outputs, passed = _lowered(task, *inputs)
+    for i in range(task.n_writes if len(passed) else 0):
+        outputs[i] = jnp.where(passed.all(), outputs[i], inputs[task.n_arguments + i])
+    return outputs, passed
 
 
 def _evaluated(program: Program, inputs: Sequence[Buffer]) -> tuple[list[Buffer], list[Buffer]]:
@@ -185,13 +237,34 @@ class XLARunner(Runner):
         self.results = self(self.arguments)
 
     def __call__(self, arrays: Sequence[Buffer]) -> list[Buffer]:
+        device, checks, n = self._device, self._device.checks, self._n_writes
+        if not checks.may_wait or len(checks.unsettled) >= _MOST_UNSETTLED:
+            device.settle()
         # JAX may read a NumPy array after the call has returned, so it gets a copy.
         arrays = [x if isinstance(x, jax.Array) else np.array(x) for x in arrays]
-        with jax.enable_x64(True), jax.default_device(self._device.handle):
-            outputs, passed = self._function(*arrays, *(cell._data for cell in self._cells))
-        if self._checks:
-            for ok, params in zip(np.asarray(passed), self._checks, strict=True):
-                assertion.kernel(ok, *params)
-        for cell, value in zip(self._cells, outputs[: self._n_writes], strict=False):
+        with jax.enable_x64(True), jax.default_device(device.handle):
+            state = [*map(_given_up, self._cells[:n]), *(cell._data for cell in self._cells[n:])]
+            outputs, passed = self._function(*arrays, *state)
+        for cell, value in zip(self._cells, outputs[:n], strict=False):
             cell._data = value
-        return list(outputs[self._n_writes :])
+        if self._checks:
+            checks.unsettled.append((passed, self._checks))
+        if not checks.may_wait:
+            device.settle()
+        return list(outputs[n:])
+
+
+class _Probe:
+    _data = object()
+
+
+def _holders(cell: Cell) -> int:
+    return sys.getrefcount(cell._data)
+
+
+_ALONE = _holders(_Probe)
+
+
+def _given_up(cell: Cell) -> Buffer:
+    """Its buffer, for the call to write into. One that a tensor or a clone shares is copied."""
+    return cell._data if _holders(cell) == _ALONE else jnp.copy(cell._data)

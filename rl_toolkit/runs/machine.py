@@ -16,7 +16,7 @@ def _processor() -> str:
         from rl_toolkit.devices.llvm.engine import host
 
         return f"{host().cpu}, llvmlite {llvmlite.__version__}"
-    except (ImportError, OSError, RuntimeError):
+    except (ImportError, OSError, RuntimeError, AttributeError):
         return f"{platform.machine()}, without LLVM"
 
 
@@ -32,7 +32,10 @@ class Machine:
 
     def state(self) -> dict[str, str]:
         agent = self._agent
-        return self._fixed | {"device": str(agent.device), "threads": str(agent.config.threads)}
+        return self._fixed | {
+            "device": agent.device.describe(),
+            "threads": str(agent.config.threads),
+        }
 
     def load(self, state: dict[str, str]) -> str | None:
         now = self.state()

@@ -120,6 +120,7 @@ class Stretch:
             raise
         finally:
             self._count_episodes()
+            self._parts.agent.device.settle()
 
     def _next_pause(self, stop: int) -> int:
         """The next step at which more than collecting and learning may be due."""

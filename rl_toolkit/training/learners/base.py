@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from typing import Self, cast
+from typing import Self, TypeVar, cast
 
 import numpy as np
 
@@ -23,6 +23,7 @@ from rl_toolkit.runs.config import TrainConfig
 from rl_toolkit.storage.archive import Document
 
 OnUpdate = Callable[[learning.UpdateResult], None] | None
+SomeLearner = TypeVar("SomeLearner", bound="Learner")
 _COUNTERS = ("updates", "next_round", "next_sync", "owed")
 
 
@@ -116,6 +117,8 @@ class Learner(Stateful, ABC):
         """How many updates a run of that length makes."""
 
     def _updating(self, function: Callable[[Self], Summary], hook: OnUpdate) -> Steps:
+        if not (hook or self.config.prioritized):
+            return [Prepared(_unheard, self, function)]
         update = Prepared(function, self)
         return [update, lambda: hook(learning.as_result(update.results))] if hook else [update]
 
@@ -146,3 +149,9 @@ class Learner(Stateful, ABC):
         self.log.totals.assign(state["totals"])
         if self.target:
             self.target.load_state_dict(state["target"])
+
+
+def _unheard(learner: SomeLearner, update: Callable[[SomeLearner], Summary]) -> None:
+    """Nobody reads its results, so the host need not wait for an accelerator."""
+    with learner.agent.device.unhurried():
+        update(learner)
