@@ -5,7 +5,7 @@ import re
 import statistics
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from concurrent.futures import Future, as_completed
+from concurrent.futures import FIRST_COMPLETED, Future, wait
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -115,6 +115,14 @@ def _workers(count: int, scheduler: str | None) -> Iterator[Callable[[Job], Futu
         yield lambda job: executor.submit(work, job)
 
 
+def _as_they_end(futures: Iterable[Future[Document]]) -> Iterator[Future[Document]]:
+    """On Windows, Ctrl-C is not heard during a wait, so each is short."""
+    left = set(futures)
+    while left:
+        ended, left = wait(left, 0.2, FIRST_COMPLETED)
+        yield from ended
+
+
 def sweep(
     recipe: Recipe,
     variants: Mapping[str, Mapping[str, object]] | None = None,
@@ -176,7 +184,7 @@ def sweep(
                         "path": path,
                     }
                     pending[submit(job)] = name, seed
-        for count, future in enumerate(as_completed(pending), 1):
+        for count, future in enumerate(_as_they_end(pending), 1):
             name, seed = pending[future]
             outcome: Document = (
                 {"error": repr(future.exception())} if future.exception() else future.result()

@@ -1,13 +1,15 @@
 """One run of a sweep, in a process of this machine or on a Dask worker."""
 
+import _thread
 import json
+import os
 import signal
 import subprocess
 import sys
 import threading
 import traceback
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import redirect_stdout
+from contextlib import redirect_stdout, suppress
 from pathlib import Path
 
 from threadpoolctl import threadpool_limits
@@ -20,6 +22,7 @@ from rl_toolkit.training.running import Options, merit_of, perform
 
 Job = Document
 ATTEMPTS = 3
+_INTERRUPTED = 128 + signal.SIGINT
 
 
 def work(job: Job) -> Document:
@@ -58,8 +61,9 @@ class LocalWorkers(ThreadPoolExecutor):
                     command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
                 )
                 self._running.add(process)
-            output = process.communicate(json.dumps(job))[0]
-            self._running.discard(process)
+            output = _result_of(process, job)
+            with self._guard:
+                self._running.discard(process)
             if process.returncode == 0 and output:
                 return dict(json.loads(output.splitlines()[-1]))
         return {"error": f"Its process died {ATTEMPTS} times."}
@@ -67,15 +71,51 @@ class LocalWorkers(ThreadPoolExecutor):
     def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
         with self._guard:
             self._closing = True
-            for process in list(self._running):
-                process.terminate()  # It saves a checkpoint first.
+            for process in self._running:
+                _hang_up(process)
         super().shutdown(wait, cancel_futures=True)
+
+
+def _result_of(process: "subprocess.Popen[str]", job: Job) -> str:
+    assert process.stdin and process.stdout
+    with suppress(OSError, ValueError):  # It may have died, or been told to stop.
+        print(json.dumps(job), file=process.stdin, flush=True)
+    with process.stdout as lines:
+        output = lines.read()
+    _hang_up(process)
+    process.wait()
+    return output
+
+
+def _hang_up(process: "subprocess.Popen[str]") -> None:
+    """Its worker then saves, and ends. On Windows, `terminate` would give it no time to."""
+    assert process.stdin
+    with suppress(OSError):
+        process.stdin.close()
+
+
+def _receive_job() -> Job:
+    """When the sweep later hangs up, or dies, that counts as SIGTERM."""
+    if not (line := sys.stdin.readline()):
+        raise KeyboardInterrupt
+    pipe = os.dup(0)
+    # On Windows, a library that is being loaded would wait for any read of standard input.
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+
+    def listen() -> None:
+        os.read(pipe, 1)
+        _thread.interrupt_main(signal.SIGTERM)
+
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    threading.Thread(target=listen, daemon=True).start()
+    return dict(json.loads(line))
 
 
 if __name__ == "__main__":
     try:
         with redirect_stdout(sys.stderr):
-            outcome = work(json.load(sys.stdin))
+            outcome = work(_receive_job())
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)
     except KeyboardInterrupt:
-        sys.exit(128 + signal.SIGINT)
+        sys.exit(_INTERRUPTED)
     print("\n" + json.dumps(outcome))

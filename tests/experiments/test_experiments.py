@@ -13,6 +13,8 @@ from helpers import assert_same_state, small_recipe
 
 import rl_toolkit as rl
 from rl_toolkit.experiments import comparison
+from rl_toolkit.experiments.worker import LocalWorkers
+from rl_toolkit.runs.folder import RunFolder
 
 
 def test_a_sweep_survives_a_failure_and_does_only_what_is_missing():
@@ -165,3 +167,14 @@ def test_a_search_that_is_older_than_a_setting_goes_on():
         (stored,) = database.execute("SELECT value_json FROM study_user_attributes").fetchone()
     assert "eval_epsilon" not in stored
     assert rl.tune(small_recipe(steps=60), trials=2, **options).changes == {"gamma": 0.5}
+
+
+def test_a_sweep_that_is_stopped_saves_its_runs():
+    recipe = rl.Recipe("CartPole-v1", steps=10**8, checkpoint_every=0, log_every=100, eval_every=0)
+    job = {"recipe": recipe.to_dict(), "out": "run", "episodes": 1, "path": []}
+    with LocalWorkers(1) as pool:
+        pool.submit(pool.work, job)
+        while not Path("run/recipe.toml").exists():
+            time.sleep(0.05)
+        time.sleep(1)
+    assert RunFolder("run").latest()
