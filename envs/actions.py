@@ -1,7 +1,6 @@
 """Numbers the actions of a discrete space, and reads masks over them."""
 
 import functools
-import json
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -10,6 +9,7 @@ import numpy as np
 from gymnasium import spaces
 from gymnasium.vector import VectorEnv
 
+from rl_toolkit import shell
 from rl_toolkit.envs.kinds import Env, Raw, SomeEnv, TensorRules
 from rl_toolkit.envs.spaces import OLD_GYM, Space, Spaces, is_old_gym
 from rl_toolkit.errors import InputError, UnfitEnvError, brief
@@ -40,10 +40,9 @@ def _how_to_discretize(space: spaces.Box) -> str:
     bins = next((n for n in (5, 3, 2) if n**size <= MAX_ACTIONS), None)
     if bins is None or not space.is_bounded():
         return "It is too wide for DiscretizeAction, so choose its actions in an ActionWrapper."
-    wrappers = json.dumps([{"DiscretizeAction": {"bins": bins}}])
+    flags = shell.joined(["--wrappers", shell.nested([{"DiscretizeAction": {"bins": bins}}])])
     return (
-        "Wrap the environment in gymnasium.wrappers.DiscretizeAction; on the command line: "
-        f"--wrappers '{wrappers}'"
+        f"Wrap the environment in gymnasium.wrappers.DiscretizeAction; on the command line: {flags}"
     )
 
 

@@ -3,7 +3,13 @@
 The names in `__init__.pyi` load on first use, so that the command line starts quickly.
 """
 
+import os
+
 import lazy_loader
+
+# Where Git has checked the links to agents/ and envs/ out as text files, look beside the package.
+if os.path.isfile(os.path.join(__path__[0], "agents")):
+    __path__.append(os.path.dirname(__path__[0]))
 
 __getattr__, __dir__, _names = lazy_loader.attach_stub(__name__, __file__)
 # `import *` must not replace a user's own `agents` or `envs`.

@@ -1,7 +1,6 @@
 """One function per command. Each gives its result as text and as data."""
 
 import dataclasses
-import shlex
 from argparse import Namespace
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
@@ -9,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import rl_toolkit as rl
+from rl_toolkit import shell
 from rl_toolkit.agents.files import AGENT_FILE
 from rl_toolkit.cli.output import say
 from rl_toolkit.envs import infos
@@ -70,7 +70,7 @@ def _folder(args: Namespace, recipe: Recipe, *resuming: str) -> Iterator[Path]:
     extra = [x for x in resuming if x not in args.typed]
     if args.out is None:
         extra += ["--out", str(out)]
-    args.again = "To go on, run: " + shlex.join(["rl-toolkit", *args.typed, *extra])
+    args.again = "To go on, run: " + shell.joined(["rl-toolkit", *args.typed, *extra])
     try:
         yield out
     except BaseException as error:

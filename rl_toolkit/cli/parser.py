@@ -187,7 +187,7 @@ def build() -> Parser:
     convert.add_argument("--out", required=True, metavar="FILE", help="The agent file to write")
     convert.add_argument("--env", help="The id to record, so that `eval` needs none")
     for name in "mean", "var":
-        text = f"VecNormalize's obs_rms.{name}, as a list: '[0.1, -2]'"
+        text = f'VecNormalize\'s obs_rms.{name}, as a list: "[0.1, -2]"'
         convert.add_argument(f"--obs-{name}", type=json.loads, metavar="LIST", help=text)
 
     export = command("export", "Write an agent's policy as ONNX or as C")
@@ -200,6 +200,11 @@ def build() -> Parser:
 
 
 def parse(arguments: Sequence[str]) -> argparse.Namespace:
+    if quoted := [x for x in arguments if x.startswith(("'[", "'{"))]:
+        raise InputError(
+            f"The shell has kept the single quote in {quoted[0][:80]}, as cmd.exe does. Put double "
+            'quotes around the value, and none inside it: "{is_slippery: false}".'
+        )
     parser = build()
     found, rest = parser.parse_known_args(_normalised(arguments))
     if rest:

@@ -27,8 +27,8 @@ class RunConfig(Settings):
 
 FIELDS = fields_of(RunConfig) | fields_of(DQNConfig) | fields_of(TrainConfig)
 NESTED = {
-    "env_kwargs": """Arguments of gymnasium.make, as JSON or YAML: '{"is_slippery": false}'""",
-    "wrappers": """Innermost first: '[{"DiscretizeAction": {"bins": 5}}, "module:Own"]'""",
+    "env_kwargs": 'Arguments of gymnasium.make, as JSON or YAML: "{is_slippery: false}"',
+    "wrappers": 'Innermost first: "[{DiscretizeAction: {bins: 5}}, module:Own]"',
 }
 MAY_CHANGE = {"device", "threads", "jit", "time_budget", "checkpoint_every", "tensorboard"}
 """Those that need not stay the same when a run goes on."""

@@ -61,6 +61,7 @@ class Keeper:
     def __init__(self, folder: RunFolder, parts: Parts) -> None:
         self.folder, self._parts = folder, parts
         self._provenance = Provenance(parts, folder.path)
+        self._held_open: set[str] = set()
         self._events = metrics.EventFile(folder.path / "tensorboard")
         named: dict[str, Part] = {
             "settings": self._provenance,
@@ -104,7 +105,23 @@ class Keeper:
             self._publish()
 
     def _write_recipe(self) -> None:
-        write_text(self.folder.path / RECIPE_FILE, self._provenance.recipe_text())
+        self._write_for_people(RECIPE_FILE, self._provenance.recipe_text())
+
+    def _write_for_people(self, name: str, text: str) -> None:
+        """Windows refuses to replace a file that is open, as in Excel."""
+        path = self.folder.path / name
+        try:
+            write_text(path, text)
+        except PermissionError:
+            if not path.exists():
+                raise
+            if name not in self._held_open:
+                self._held_open.add(name)
+                logging.getLogger("rl_toolkit").warning(
+                    "'%s' cannot be replaced while another program has it open. The run goes on. "
+                    "Once you close it, the next checkpoint or --resume brings it up to date.",
+                    path,
+                )
 
     def _publish(self) -> None:
         path, parts = self.folder.path, self._parts
@@ -115,4 +132,4 @@ class Keeper:
         self._write_recipe()
         if config.tensorboard and history:
             self._events.write(history)
-        write_text(path / METRICS_FILE, metrics.as_csv(history))
+        self._write_for_people(METRICS_FILE, metrics.as_csv(history))

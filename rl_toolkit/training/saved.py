@@ -1,11 +1,10 @@
 """Opens a saved agent with its environment, for the commands."""
 
-import json
 import logging
-import shlex
 from dataclasses import replace
 from typing import NamedTuple
 
+from rl_toolkit import shell
 from rl_toolkit.agents.agent import DQNAgent
 from rl_toolkit.agents.building import OwnParts
 from rl_toolkit.agents.loading import SavedAgent
@@ -87,12 +86,12 @@ def _require_trust(saved: SavedAgent, plan: Blueprint, named: Document) -> None:
         if recipe.is_file() and not (unconfirmed or "env" in named):
             needed = ["--recipe", str(recipe)]
         else:
-            needed += ["--wrappers", json.dumps(plan.wrappers)]
+            needed += ["--wrappers", shell.nested(plan.wrappers)]
     if unconfirmed:
         raise InputError(
             f"'{saved.file}' learned on an environment that was passed in Python, and may have "
             "been changed after it was made. If it was, pass --env with a module:factory that "
-            f"makes it so. If it was not, add: {shlex.join(needed)}"
+            f"makes it so. If it was not, add: {shell.joined(needed)}"
         )
     if needed:
         raise _untrusted(saved, needed)
@@ -122,5 +121,5 @@ def _model_flags(saved: SavedAgent, named: Document) -> list[str]:
 def _untrusted(saved: SavedAgent, needed: list[str]) -> InputError:
     return InputError(
         f"'{saved.file}' needs code that is not Gymnasium's or ours, and a file alone never makes "
-        f"us import any. If you trust it, add: {shlex.join(needed)}"
+        f"us import any. If you trust it, add: {shell.joined(needed)}"
     )

@@ -1,0 +1,33 @@
+"""Arguments as the user's shell takes them, for the commands that we print."""
+
+import json
+import os
+import re
+import shlex
+from collections.abc import Iterable
+
+_JSON_TEXT = re.compile(r'"(\\.|[^"\\])*"')
+
+
+def _is_windows() -> bool:
+    return os.name == "nt"
+
+
+def joined(arguments: Iterable[str]) -> str:
+    """On Windows, in the form that cmd.exe and PowerShell both read."""
+    return " ".join(map(_for_windows if _is_windows() else shlex.quote, arguments))
+
+
+def _for_windows(argument: str) -> str:
+    if re.fullmatch(r"[\w./:\\=+-]+", argument):
+        return argument
+    # Backslashes count only before a quote, and cmd.exe knows no single quotes.
+    return '"' + re.sub(r'(\\*)("|$)', r"\1\1\2\2", argument) + '"'
+
+
+def nested(value: object) -> str:
+    """Plain data as one argument. PowerShell loses double quotes, so there it is YAML."""
+    text = json.dumps(value)
+    if not _is_windows():
+        return text
+    return _JSON_TEXT.sub(lambda x: "'" + json.loads(x[0]).replace("'", "''") + "'", text)
