@@ -15,9 +15,9 @@ from rl_toolkit.settings import number
 
 
 class Actor:
-    """Plays one episode at a time, or one in each of `n` lanes. Make it with `agent.actor`.
+    """Plays one episode at a time for an `agent`, or one in each of `n` lanes.
 
-    It follows the agent's weights as they change.
+    Make it with `agent.actor`. It follows the agent's weights as they change.
     """
 
     def __init__(self, agent: AgentParts, n: int | None = None) -> None:
@@ -29,7 +29,10 @@ class Actor:
         return vars(self) | {"_calls": {}}
 
     def act(self, obs: Raw, epsilon: float = 0.0, mask: Raw = None) -> Raw:
-        """As `DQNAgent.act`. It remembers the observation, and that this action was taken."""
+        """As `DQNAgent.act`, with `obs`, `epsilon` and `mask`, but it remembers the step.
+
+        It takes it that this action is played.
+        """
         agent, epsilon = self._agent, number("epsilon", epsilon, float, 0, 1)
         parts, alone = self._observations(obs)
         legal = inputs.mask(agent, obs, mask, len(parts[0]), alone)
@@ -47,13 +50,13 @@ class Actor:
         return chosen[0] if chosen.ndim > 1 else chosen.item()
 
     def q_values(self, obs: Raw) -> Array:
-        """Those that `act` would choose from now. It remembers nothing."""
+        """Those that `act` would choose from for `obs` now. It remembers nothing."""
         parts, alone = self._observations(obs)
         q: Array = call(_values, self._agent, parts, self._memory).numpy()
         return q[0] if alone else q
 
     def reset(self, lanes: ArrayLike | None = None) -> None:
-        """Forget the episode: in all lanes, or in those given as numbers or as a boolean each."""
+        """Forget the episode: everywhere, or in `lanes`, given as numbers or as a boolean each."""
         forgetting = np.full(self._lanes or 1, lanes is None)
         try:
             if lanes is not None and np.size(lanes):

@@ -38,9 +38,12 @@ from rl_toolkit.storage.atomic import PathLike
 
 
 class DQNAgent(AgentParts):
-    """A model, an optimizer and a device. A target network is a clone.
+    """A `model`, an `optimizer` and a `device`. A target network is a clone.
 
-    Built directly, it takes float arrays and gives action numbers. `for_env` adds the spaces.
+    Built directly, it takes float arrays and gives action numbers; `for_env` adds the spaces. The
+    model maps (batch, ...) to (batch, actions), or to its head's shape. `config` is a `DQNConfig`,
+    which also gives the default optimizer. `seed` starts its random draws. `loss_fn(agent, batch,
+    target)` replaces `td_loss`.
     """
 
     _unlisted = frozenset({"_local"})
@@ -82,10 +85,11 @@ class DQNAgent(AgentParts):
         seed: int | None = None,
         loss_fn: LossFunction | None = None,
     ) -> Self:
-        """An agent for the spaces of an environment, an id, a factory or a dataset.
+        """An agent for the spaces of `env`: an environment, an id, a factory, a game or a dataset.
 
         `model` is the whole network. `features` is given the encoded input's shape, or a dict of
-        them, and returns the module that goes under the built-in head.
+        them, and returns the module that goes under the built-in head. `seed` also fixes the first
+        weights. `config`, `optimizer`, `device` and `loss_fn` are the constructor's.
         """
         if isinstance(env, Dataset):
             spaces, legend = log_of(env).spaces, log_of(env).legend
@@ -105,9 +109,10 @@ class DQNAgent(AgentParts):
         return building.build(cls, spec, config, own, device=device, seed=seed)
 
     def act(self, obs: Raw, epsilon: float = 0.0, mask: Raw = None) -> Raw:
-        """The best legal action for one observation, or an array of them for a batch.
+        """The best legal action for one `obs`, or an array of them for a batch.
 
-        With probability `epsilon`, it is a random legal action instead.
+        With probability `epsilon`, it is a random legal action instead. `mask` has a truth for each
+        action, and is needed if the agent learned with masks that are not in the observation.
         """
         actor = self._local.actor
         plain = actor and type(obs) is np.ndarray and obs.shape == actor.plain_shape
@@ -133,16 +138,17 @@ class DQNAgent(AgentParts):
         return Actor(self, n)
 
     def q_values(self, obs: Raw) -> Array:
-        """The expected return of every action, legal or not, for one observation or a batch.
+        """The expected return of every action, legal or not: (actions,), or (batch, actions).
 
-        With `branching`, these are the components' values end to end; an action's is their mean.
+        `obs` is one observation or a batch. With `branching`, these are the components' values end
+        to end; an action's is their mean.
         """
         parts, single = inputs.observations(self.spec, obs)
         q: Array = call(policy.q_values, self, parts).numpy()
         return q[0] if single else q
 
     def action_index(self, action: Raw) -> Raw:
-        """The columns of Q for a batch's actions: (batch,), or with `branching` one per component.
+        """The columns of Q for a batch's `action`: (batch,), or with `branching` one per component.
 
         A tensor gives a tensor, and anything else an array.
         """
@@ -153,7 +159,7 @@ class DQNAgent(AgentParts):
         return index if given is action else index.numpy()
 
     def distribution(self, obs: Raw) -> tuple[Array, Array]:
-        """Returns and their probabilities, each (actions, n), with a batch axis for a batch."""
+        """Returns and their probabilities in `obs`, each (actions, n), or (batch, actions, n)."""
         if self.config.head == "scalar":
             raise InputError(
                 "A scalar head learns only the mean. Use a categorical, quantile or implicit "
@@ -164,11 +170,11 @@ class DQNAgent(AgentParts):
         return (returns[0], probabilities[0]) if single else (returns, probabilities)
 
     def update(self, batch: Batch, target: DQNAgent) -> learning.UpdateResult:
-        """One compiled step of learning."""
+        """One compiled step of learning from `batch`, towards `target`. Gives an `UpdateResult`."""
         return learning.as_result(self._local.update(self, batch, _peer(target)))
 
     def loss(self, batch: Batch, target: DQNAgent) -> Tensor:
-        """The loss that `update` minimises, on the tape.
+        """The scalar that `update` minimises for `batch` and `target`, on the tape.
 
         The agent takes in the batch's statistics, and its noise moves on, only once you
         differentiate this loss.
@@ -177,11 +183,11 @@ class DQNAgent(AgentParts):
         return learning.loss_without_marks(self, tensors, _peer(target))
 
     def apply(self, grads: Gradients) -> None:
-        """Clip the gradients and step the optimizer, as `update` does."""
+        """Clip `grads` and step the optimizer, as `update` does."""
         learning.descend(self, grads)
 
     def sync(self, source: DQNAgent, tau: float = 1.0) -> None:
-        """Become `tau * source + (1 - tau) * self`, but for the optimizer and random state."""
+        """Move a share `tau` of the way to `source`, but for the optimizer and random state."""
         tau = number("tau", tau, float, 0, 1)
         self._local.sync(self, _peer(source), tau)
         if source.spec.masked:
@@ -195,7 +201,7 @@ class DQNAgent(AgentParts):
         return twin
 
     def save(self, path: PathLike) -> None:
-        """Write the agent, optimizer included, to one safetensors file. `rl.load` reads it."""
+        """Write the agent, optimizer included, to the safetensors file `path`, for `rl.load`."""
         files.save(self, path)
 
     def __setattr__(self, name: str, value: object) -> None:

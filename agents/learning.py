@@ -33,7 +33,7 @@ _DIVERGED = (
 
 
 class Loss(NamedTuple):
-    """The scalar to minimise, and what it found per transition."""
+    """The scalar `value` to minimise, and for each transition `td_error`, `priority` and `q`."""
 
     value: Tensor
     td_error: Tensor
@@ -42,6 +42,8 @@ class Loss(NamedTuple):
 
 
 class UpdateResult(NamedTuple):
+    """One update's `loss` and `grad_norm`, and for each transition `td_error` and `priority`."""
+
     loss: float
     td_error: Array
     """Per transition: the target's mean minus the Q-value."""
@@ -61,7 +63,16 @@ class Summary(NamedTuple):
 
 
 def td_loss(agent: AgentParts, batch: Batch, target: AgentParts) -> Loss:
-    """The built-in loss. A `loss_fn` has the same arguments, and may build on this one."""
+    """The built-in `Loss` of `agent` on a `batch` of tensors, with `target` giving the bootstrap.
+
+        y = r + gamma**steps Q_target(s', a'),  or r alone where the episode terminated
+        loss = mean(weight (head's loss(Q(s, a), y) + conservative penalty))
+
+    a' is the best legal action by the target, or with `double` by the agent. The scalar head's loss
+    is Huber's, or the squared error. With `munchausen`, r gains its bonus, and the bootstrap is Σ π
+    (Q - τ log π). Unlike in Fortunato et al. (2018), targets have no weight noise. A `loss_fn` has
+    the same arguments, and may build on this one.
+    """
     head, units, sight = head_of(agent.config), agent.units, foresight_of(agent, batch)
     prediction = sight.now(agent.model, agent.stream)
     q = prediction.q

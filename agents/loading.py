@@ -31,7 +31,11 @@ def load(
     optimizer: optim.Optimizer | None = None,
     loss_fn: LossFunction | None = None,
 ) -> DQNAgent:
-    """The agent in a file or a run folder. Pass again whatever was your own code."""
+    """The agent in `path`, a file or a run folder, on `device`.
+
+    Pass again whatever was your own code: `model`, `features`, `optimizer` and `loss_fn`. The
+    file's weights and state are loaded into those.
+    """
     place = find_device(device)
     own = OwnParts(model=model, features=features, optimizer=optimizer, loss_fn=loss_fn)
     return SavedAgent(path).restore(own).to(place)

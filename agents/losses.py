@@ -21,7 +21,10 @@ __all__ = [
 
 
 def greedy_policy(q: Tensor, mask: Tensor | None = None) -> Tensor:
-    """Probability 1 on the best legal action, and all zeros where none is legal."""
+    """Probability 1 on the best legal action, and all zeros where none is legal.
+
+    `q`, `mask` and the result are (batch, actions).
+    """
     chosen = one_hot(best_action(q, mask), q.shape[1])
     return (chosen if mask is None else chosen & mask.astype(bool)).astype(q.dtype)
 
@@ -29,9 +32,9 @@ def greedy_policy(q: Tensor, mask: Tensor | None = None) -> Tensor:
 def soft_policy(
     q: Tensor, mask: Tensor | None = None, *, temperature: float
 ) -> tuple[Tensor, Tensor]:
-    """The softmax policy over legal actions, and its logarithm times the temperature.
+    """π = softmax(`q` / `temperature`) over the legal actions, and temperature times log π.
 
-    Both are 0 for an illegal action.
+    `q`, `mask` and both results are (batch, actions). Both are 0 for an illegal action.
     """
     if mask is None:
         log_policy = (q / temperature).log_softmax(1)
@@ -52,9 +55,11 @@ def munchausen_bonus(
     alpha: float,
     floor: float,
 ) -> Tensor:
-    """The clipped log-policy that Munchausen adds to the reward.
+    """`alpha` clip(τ log π(a), `floor`, 0), which Munchausen adds to the reward. Gives (batch,).
 
-    Vieillard, Pietquin and Geist, "Munchausen reinforcement learning", 2020.
+    π is the `soft_policy` of `q_t` and `mask_t`, each (batch, actions), with τ the `temperature`.
+    `action_t` is (batch,). Vieillard, Pietquin and Geist, "Munchausen reinforcement learning",
+    2020.
     """
     expect_shape(q_t.shape[:1], action_t=action_t)
     scaled = soft_policy(q_t, mask_t, temperature=temperature)[1]
@@ -62,9 +67,10 @@ def munchausen_bonus(
 
 
 def conservative_penalty(q_t: Tensor, action_t: Tensor, mask_t: Tensor | None = None) -> Tensor:
-    """log sum exp Q over the legal actions, less the Q of the one taken. Gives (batch,).
+    """log Σ exp Q over the legal actions, less the Q of the one taken. Gives (batch,).
 
-    Kumar et al., "Conservative Q-learning for offline reinforcement learning", 2020.
+    `q_t` and `mask_t` are (batch, actions), and `action_t` is (batch,). Kumar et al., "Conservative
+    Q-learning for offline reinforcement learning", 2020.
     """
     expect_shape(q_t.shape[:1], action_t=action_t)
     log_policy = soft_policy(q_t, mask_t, temperature=1)[1]
@@ -72,9 +78,10 @@ def conservative_penalty(q_t: Tensor, action_t: Tensor, mask_t: Tensor | None = 
 
 
 def bootstrap(*, reward_t: Tensor, discount: Tensor, returns_next: Tensor) -> Tensor:
-    """The Bellman target for each column of `returns_next`. A discount of 0 gives the reward.
+    """The Bellman target `reward_t` + `discount` `returns_next`, as (batch, width).
 
-    Mnih et al., "Human-level control through deep reinforcement learning", 2015.
+    The first two are (batch,). A discount of 0 gives the reward, whatever the returns hold. Mnih et
+    al., "Human-level control through deep reinforcement learning", 2015.
     """
     expect_shape(returns_next.shape[:1], reward_t=reward_t, discount=discount)
     return reward_t[:, None] + where(discount[:, None] > 0, discount[:, None] * returns_next, 0)
@@ -85,7 +92,11 @@ def project(
 ) -> Tensor:
     """Share each return's probability between the two nearest of evenly spaced atoms.
 
-    Bellemare, Dabney and Munos, "A distributional perspective on reinforcement learning", 2017.
+        m[i] = Σ_j p[j] max(0, 1 - |clip(G[j], v_min, v_max) - z[i]| / Δz)
+
+    The `returns` G and their `probabilities` p are (batch, width). The atoms z run from `v_min` to
+    `v_max`, and m is (batch, `n_atoms`). Bellemare, Dabney and Munos, "A distributional perspective
+    on reinforcement learning", 2017.
     """
     expect_shape(returns.shape, probabilities=probabilities)
     position = (returns.clip(v_min, v_max) - v_min) * ((n_atoms - 1) / (v_max - v_min))
@@ -95,7 +106,11 @@ def project(
 
 
 def categorical_loss(*, logits_t: Tensor, target: Tensor) -> Tensor:
-    """The Kullback-Leibler divergence from projected targets (Bellemare et al., 2017)."""
+    """Σ m (log m - log softmax(`logits_t`)), for a projected `target` m. Gives (batch,).
+
+    Both are (batch, atoms). Bellemare et al. (2017) minimise the cross-entropy, which has the same
+    gradient; this divergence is 0 at a perfect fit, and so serves as a priority.
+    """
     expect_shape(logits_t.shape, target=target)
     return (target * (target.clip(min=1e-30).log() - logits_t.log_softmax(1))).sum(1)
 
@@ -105,7 +120,11 @@ def quantile_loss(
 ) -> Tensor:
     """The quantile Huber loss, summed over quantiles and averaged over the target's samples.
 
-    Dabney et al., "Distributional reinforcement learning with quantile regression", 2018.
+        Σ_i mean_j |τ[i] - (u < 0)| huber(u, delta) / delta,  with u = target[j] - quantiles[i]
+
+    `quantiles_t` and their `fractions_t` τ are (batch, n), `target` is (batch, samples), and the
+    result (batch,). Dabney et al., "Distributional reinforcement learning with quantile
+    regression", 2018. Dividing by `delta` follows their "Implicit quantile networks".
     """
     expect_shape(quantiles_t.shape, fractions_t=fractions_t)
     n_samples = target.shape[1] if target.ndim > 1 else 1

@@ -39,6 +39,7 @@ class AgentParts(Stateful):
 
     @property
     def device(self) -> Device:
+        """Where the model and the optimizer's state are. `to` moves them."""
         return self.stream.device
 
     def __execution__(self) -> Execution:

@@ -23,10 +23,10 @@ class Tabular(gym.Env[int, int], ABC):
 
     @abstractmethod
     def outcome(self, state: int, action: int) -> tuple[float, int | None]:
-        """The mean reward, and the next state or None where the episode terminates."""
+        """The mean reward for `action` in `state`, and the next state, or None if it terminates."""
 
     def q_values(self, gamma: float) -> Array:
-        """The optimal Q-values, of shape (states, actions), by value iteration."""
+        """The optimal Q-values for `gamma`, of shape (states, actions), by value iteration."""
         q = np.zeros((self.n_states, self.n_actions))
         for _ in range(100_000):
             before = q.copy()

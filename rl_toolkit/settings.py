@@ -65,6 +65,12 @@ def setting(
 class Settings:
     """Base of frozen dataclasses whose fields are made with `setting`."""
 
+    def __init_subclass__(cls) -> None:
+        """`help` then lists the settings."""
+        fields = {name: x for name, x in vars(cls).items() if isinstance(x, dataclasses.Field)}
+        lines = (f"- `{name}` ({x.default!r}): {x.metadata['help']}." for name, x in fields.items())
+        cls.__doc__ = "\n".join([cls.__doc__ or "", "", *lines])
+
     def __new__(cls, *unnamed: object, **given: object) -> Self:
         if unnamed:
             raise TypeError(f"{cls.__name__} takes its settings by name.")

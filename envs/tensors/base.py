@@ -27,27 +27,33 @@ class TensorEnv(ABC):
 
     @abstractmethod
     def start(self, n: int, random: RandomStream) -> Tree:
-        """The first state of n new episodes."""
+        """The first state of `n` new episodes, drawn from the stream `random`."""
 
     @abstractmethod
     def step(self, state: Tree, action: Tensor, random: RandomStream) -> tuple[Tree, Any, Any]:
-        """The next state, the reward, and whether the episode has terminated."""
+        """From `state` and `action`: the next state, and the reward and terminated, each (n,).
+
+        All chance is drawn from `random`.
+        """
 
     @abstractmethod
     def observe(self, state: Tree) -> Tree:
-        """What the agent sees, in the form of `observation_space`."""
+        """What the agent sees of `state`: (n, ...) in the form of `observation_space`."""
 
     def action_mask(self, state: Tree) -> Tree:
-        """Which actions are legal, as booleans with a column for each. None allows all."""
+        """Which actions are legal in `state`, as booleans (n, actions). None allows all."""
         return None
 
     def info(self, state: Tree) -> dict[str, Tree]:
-        """Tensors for callbacks, `info_keys` and `select_by`."""
+        """Tensors (n, ...) about `state`, for callbacks, `info_keys` and `select_by`."""
         return {}
 
     @classmethod
     def register(cls, id: str, *, reward_threshold: float | None = None, **kwargs: Any) -> None:
-        """Let `gymnasium.make` and `make_vec` make it. `kwargs` go to the constructor."""
+        """Let `gymnasium.make` and `make_vec` make it as `id`. `kwargs` go to the constructor.
+
+        `reward_threshold` is the return at which it counts as solved.
+        """
         if inspect.isabstract(cls):
             missing = "`, `".join(sorted(cls.__abstractmethods__))
             raise InputError(f"{cls.__name__} must define `{missing}`.")

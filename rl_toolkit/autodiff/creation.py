@@ -22,7 +22,7 @@ def full(
     dtype: DTypeLike | None = None,
     device: str | None = None,
 ) -> Tensor:
-    """`fill_value`, broadcast to `shape`. If it is a tensor, gradients reach it."""
+    """`fill_value`, broadcast to `shape`, as `dtype` on `device`. Gradients reach a tensor."""
     x = fill_value if isinstance(fill_value, Tensor) else tensor(fill_value, dtype, device=device)
     x = x if device is None else x.to(device)
     return x.astype(x.dtype if dtype is None else dtype).broadcast_to(as_shape(shape))
@@ -31,25 +31,25 @@ def full(
 def zeros(
     shape: int | Sequence[int], dtype: DTypeLike | None = None, device: str | None = None
 ) -> Tensor:
-    """0 in every position."""
+    """Zeros of that `shape`, on `device`. `dtype` is by default float32."""
     return full(shape, 0.0, dtype, device)
 
 
 def ones(
     shape: int | Sequence[int], dtype: DTypeLike | None = None, device: str | None = None
 ) -> Tensor:
-    """1 in every position."""
+    """Ones of that `shape`, on `device`. `dtype` is by default float32."""
     return full(shape, 1.0, dtype, device)
 
 
 def zeros_like(x: ArrayLike, dtype: DTypeLike | None = None) -> Tensor:
-    """Zeros with the shape, the device and by default the dtype of `x`."""
+    """Zeros with the shape, the device and by default the `dtype` of `x`."""
     x = as_tensor(x)
     return zeros(x.shape, x.dtype if dtype is None else dtype, x.device)
 
 
 def ones_like(x: ArrayLike, dtype: DTypeLike | None = None) -> Tensor:
-    """Ones with the shape, the device and by default the dtype of `x`."""
+    """Ones with the shape, the device and by default the `dtype` of `x`."""
     x = as_tensor(x)
     return ones(x.shape, x.dtype if dtype is None else dtype, x.device)
 
@@ -61,7 +61,10 @@ def arange(
     dtype: DTypeLike | None = None,
     device: str | None = None,
 ) -> Tensor:
-    """From `start` in steps up to `stop`, which is left out. One number is the `stop`."""
+    """A vector from `start` by `step` up to `stop`, which is left out. One number is the `stop`.
+
+    `dtype` is by default int64 or float32, and `device` the processor.
+    """
     if not step:
         raise InputError("`step` cannot be 0.")
     values = np.arange(start, stop, step)
@@ -73,7 +76,7 @@ def arange(
 
 
 def one_hot(indices: ArrayLike, n: int, dtype: DTypeLike = FLOAT32) -> Tensor:
-    """A new last axis of length `n`, with 1 at each index and 0 elsewhere."""
+    """(..., `n`) of that `dtype` for `indices` (...), with 1 at each index and 0 elsewhere."""
     indices = as_tensor(indices)
     if indices.dtype.kind == "f":
         raise InputError(f"`one_hot` takes integers, not {indices.dtype}. Use `astype(int)`.")

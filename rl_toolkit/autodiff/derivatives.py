@@ -102,9 +102,10 @@ def grad(
 def grad(
     output: Tensor, inputs: Tensor | Sequence[Tensor], *, allow_unused: bool = False
 ) -> object:
-    """The derivative of a scalar by a tensor, or by each of a list. It is differentiable again.
+    """The derivative of the scalar `output` by `inputs`: a tensor, or a list for a list.
 
-    An input that the output does not depend on is an error, or None with `allow_unused`.
+    Each has its input's shape, and is differentiable again. An input that the output does not
+    depend on is an error, or None with `allow_unused`.
     """
     listed = [inputs] if isinstance(inputs, Tensor) else list(inputs)
     results = _cotangents([output], [_unit(output, "grad")], listed)
@@ -192,7 +193,7 @@ def value_and_grad(function: Callable[..., Tensor]) -> Callable[..., tuple[Tenso
 def custom_vjp(
     forward: Callable[..., ArrayLike], backward: Callable[..., Any]
 ) -> Callable[..., Tensor]:
-    """A function of tensors with a derivative of your own.
+    """`forward`, a function of tensors, with a derivative of your own.
 
     `backward(cotangent, output, *inputs)` gives one cotangent per input, or None for zeros. It is
     written in tensor operations, so it compiles and has derivatives itself.

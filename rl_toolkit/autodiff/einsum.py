@@ -34,7 +34,10 @@ class _Named(NamedTuple):
 
 
 def einsum(subscripts: str, *operands: ArrayLike) -> Tensor:
-    """Sums of products in NumPy's notation, as in "bi,oi->bo". It takes operands from the left."""
+    """Sums of products of `operands`, by `subscripts` in NumPy's notation, as in "bi,oi->bo".
+
+    It multiplies them from the left, and looks for no better order.
+    """
     if not isinstance(subscripts, str) or not operands:
         raise InputError(f"`einsum` takes text, then tensors, but got {brief(subscripts)} first.")
     given = settled(*operands)

@@ -15,25 +15,25 @@ from rl_toolkit.program.ir import Shape
 
 
 def maximum(x: ArrayLike, y: ArrayLike) -> Tensor:
-    """The larger of each pair. A tie splits the gradient."""
+    """The larger of each pair from `x` and `y`, which are broadcast. A tie splits the gradient."""
     return bind(elementwise.maximum, settled(x, y))
 
 
 def minimum(x: ArrayLike, y: ArrayLike) -> Tensor:
-    """The smaller of each pair. A tie splits the gradient."""
+    """The smaller of each pair from `x` and `y`, which are broadcast. A tie splits the gradient."""
     return bind(elementwise.minimum, settled(x, y))
 
 
 @with_numpys_keywords
 def concatenate(tensors: Iterable[ArrayLike], axis: int = 0) -> Tensor:
-    """Join along an existing axis."""
+    """Join `tensors` along `axis`. They must agree on every other."""
     parts = _operands(tensors)
     return bind(shaping.concatenate, parts, (normalize_axis_index(axis, parts[0].ndim),))
 
 
 @with_numpys_keywords
 def stack(tensors: Iterable[ArrayLike], axis: int = 0) -> Tensor:
-    """Join along a new axis."""
+    """Join `tensors` of one shape along a new `axis`."""
     parts = _operands(tensors)
     axis = normalize_axis_index(axis, parts[0].ndim + 1)
     return concatenate([x.reshape(*x.shape[:axis], 1, *x.shape[axis:]) for x in parts], axis)
@@ -47,7 +47,7 @@ def _operands(tensors: Iterable[ArrayLike]) -> list[Tensor]:
 
 @with_numpys_keywords
 def split(x: ArrayLike, sections: int | Sequence[int], axis: int = 0) -> list[Tensor]:
-    """That many equal parts, or the parts between those positions."""
+    """A list of parts of `x` along `axis`: as many as `sections`, or between its positions."""
     x = as_tensor(x)
     axis = normalize_axis_index(axis, x.ndim)
     length = x.shape[axis]

@@ -19,7 +19,11 @@ _RAISE = object()
 
 
 class Gradients(MutableMapping[Tensor, Tensor]):
-    """Maps parameters and other leaves, by identity, to plain tensors that are off the tape."""
+    """Maps parameters and other leaves, by identity, to plain tensors that are off the tape.
+
+    `loss.backward()` gives one. `entries` are any to start with. `+`, `*` and `/` give new
+    containers.
+    """
 
     def __init__(self, entries: Mapping[Tensor, ArrayLike] | None = None) -> None:
         self._store: dict[Tensor, Tensor] = {}
@@ -64,7 +68,10 @@ class Gradients(MutableMapping[Tensor, Tensor]):
         device: str | None = None,
         dtype: DTypeLike | None = None,
     ) -> Any:
-        """The gradient, or `default` if there is none. One that does not match still raises."""
+        """The gradient of `leaf`, in its shape, or `default` if there is none.
+
+        One that is not of the leaf's `device` and `dtype`, or of those given, still raises.
+        """
         return self._find(leaf, device, dtype) if leaf in self else default
 
     def pop(
@@ -75,7 +82,10 @@ class Gradients(MutableMapping[Tensor, Tensor]):
         device: str | None = None,
         dtype: DTypeLike | None = None,
     ) -> Any:
-        """Remove and return the gradient. One that does not match raises, and stays."""
+        """Remove and return the gradient of `leaf`. `default`, `device` and `dtype` as in `get`.
+
+        Without a default, an absent one raises. One that does not match raises, and stays.
+        """
         if leaf not in self and default is not _RAISE:
             return default
         gradient = self._find(leaf, device, dtype)
@@ -131,6 +141,7 @@ class Gradients(MutableMapping[Tensor, Tensor]):
             raise self._absent(leaf)
 
     def clear(self) -> None:
+        """Remove all entries."""
         self._entries(writing=True).clear()
 
     def _reset(self, leaves: Iterable[Tensor]) -> None:
@@ -147,11 +158,11 @@ class Gradients(MutableMapping[Tensor, Tensor]):
         self._entries(writing=True).update(sums)
 
     def named(self, module: Stateful) -> dict[str, Tensor]:
-        """The gradients of a module's parameters, by path."""
+        """A dict of the gradients of the parameters in `module`, by path."""
         return {path: self[leaf] for path, leaf in module._variables().items() if leaf in self}
 
     def select(self, module: Stateful) -> Gradients:
-        """A container with the entries of one module alone."""
+        """A container with the entries of `module` alone."""
         entries = self._entries()
         leaves = [leaf for leaf in module._variables().values() if leaf in entries]
         return Gradients._of(((leaf, entries[leaf]) for leaf in leaves), self._closed)
@@ -180,7 +191,7 @@ class Gradients(MutableMapping[Tensor, Tensor]):
         return self * (1 / divisor)
 
     def norm(self) -> Tensor:
-        """The Euclidean norm of all entries together."""
+        """The Euclidean norm of all entries together, as a scalar tensor."""
         squares = [(gradient * gradient).sum() for gradient in self._entries().values()]
         return sum(squares[1:], squares[0]).sqrt() if squares else tensor(0.0)
 
@@ -191,7 +202,7 @@ class Gradients(MutableMapping[Tensor, Tensor]):
         return self * minimum(max_norm / self.norm(), 1)
 
     def to(self, device: str) -> Gradients:
-        """A container with the same entries on another device."""
+        """A container with the same entries on that `device`."""
         target = find_device(device)
         return self._map(lambda gradient: gradient.to(target))
 

@@ -29,7 +29,7 @@ seeds = _Seeds()
 
 
 def manual_seed(seed: int) -> None:
-    """Seed the initial weights, and the noise, of the layers that this thread builds from now."""
+    """Let `seed` fix the first weights, and the noise, of the layers that this thread builds."""
     seeds.generator = np.random.default_rng(seed)
 
 
@@ -45,7 +45,10 @@ def seeded(seed: int | None) -> Iterator[None]:
 
 
 class RandomStream(Variable):
-    """A key and a counter. Draws advance it the same way eager and compiled, on any device."""
+    """A key and a counter. Draws advance it the same way eager and compiled, on any device.
+
+    Without a `seed`, it follows `rl.manual_seed`.
+    """
 
     __slots__ = ()
 
@@ -64,7 +67,7 @@ class RandomStream(Variable):
         return key, counters
 
     def uniform(self, shape: int | Shape, dtype: DTypeLike = FLOAT32) -> Tensor:
-        """Numbers in [0, 1)."""
+        """Numbers in [0, 1), of that `shape` and `dtype`."""
         if isinstance(dtype, int | float) or np.dtype(dtype).kind != "f":
             raise InputError(
                 f"A draw takes a shape and a float dtype, not {dtype!r}. For another range, scale "
@@ -73,7 +76,7 @@ class RandomStream(Variable):
         return bind(elementwise.uniform, self._places(as_shape(shape)), (as_dtype(dtype),))
 
     def normal(self, shape: int | Shape, dtype: DTypeLike = FLOAT32) -> Tensor:
-        """Standard normal numbers, by the Box-Muller transform."""
+        """Standard normal numbers of that `shape` and `dtype`, by the Box-Muller transform."""
         radius, angle = self.uniform(shape, dtype), self.uniform(shape, dtype)
         return (-2 * (1 - radius).log()).sqrt() * (2 * math.pi * angle).cos()
 
@@ -82,7 +85,7 @@ class RandomStream(Variable):
     ) -> Tensor:
         """Whole numbers from `low` to below `high`, or from 0 to below the one bound given.
 
-        Bounds may be tensors, whose shape is then the default. They are at most 2**53 apart.
+        Bounds may be tensors, whose `shape` is then the default. They are at most 2**53 apart.
         """
         if shape is None and isinstance(high, tuple):  # As in `integers(5, (n,))`.
             high, shape = None, high

@@ -38,10 +38,11 @@ def scan(
     length: int | None = None,
     reverse: bool = False,
 ) -> tuple[Tree, Tree]:
-    """Run `carry, y = f(carry, x)` along the first axis of `xs`. Gives the last carry, and the ys.
+    """Run `carry, y = f(carry, x)` along the first axis of `xs`. Gives the last carry and the ys.
 
-    Each of the three may be a tensor, None, or a tuple or dict of them. The carry keeps its shapes
-    and dtypes. Without `xs`, give `length`.
+    Each of `carry`, `xs` and y may be a tensor, None, or a tuple or dict of them. The carry keeps
+    its shapes and dtypes, and the ys are stacked along a new first axis. Without `xs`, give
+    `length`. With `reverse`, it goes from the last row to the first. `f` is traced once.
     """
     first, inputs, outputs = _Form(carry), _Form(xs), list[_Form]()
     device = next((x.device for x in first.leaves + inputs.leaves if isinstance(x, Tensor)), CPU)

@@ -76,11 +76,11 @@ class Stateful:
         return variables
 
     def state_dict(self) -> dict[str, Array]:
-        """A copy of all state, by path."""
+        """A copy of all state, as arrays by path."""
         return {path: variable.numpy() for path, variable in self._variables().items()}
 
     def load_state_dict(self, state: Mapping[str, ArrayLike]) -> None:
-        """Replace all state. Unless every path and shape fits, nothing changes."""
+        """Take on `state`, as `state_dict` gives it. Unless all fits, nothing changes."""
         for variable, array in matched(self._variables(), state, type(self).__name__):
             variable.assign(array)
 
@@ -89,7 +89,7 @@ class Stateful:
         return copy.deepcopy(self)
 
     def to(self, device: str) -> Self:
-        """Move all state to a device, in place."""
+        """Move all state to that `device`, in place. Gives itself."""
         target = find_device(device)
         for variable in self._variables().values():
             variable._move(target)

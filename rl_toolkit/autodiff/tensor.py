@@ -139,7 +139,11 @@ def tensor(
     requires_grad: bool = False,
     device: str | None = None,
 ) -> Tensor:
-    """A tensor with a copy of `data`. Python floats become float32; arrays keep their dtype."""
+    """A tensor with a copy of `data`, on `device` or the processor.
+
+    Without `dtype`, Python floats become float32 and arrays keep theirs. With `requires_grad`, it
+    is a leaf that derivatives reach.
+    """
     home = data.device if isinstance(data, Tensor) else CPU
     place = home if device is None else find_device(device)
     if isinstance(data, Tensor) and place is home:
@@ -183,7 +187,7 @@ def full(shape: Shape, value: float, dtype: DTypeLike, device: Device = CPU) -> 
 
 
 def where(condition: ArrayLike, x: ArrayLike, y: ArrayLike) -> Tensor:
-    """`x` where the condition holds, and `y` elsewhere."""
+    """`x` where `condition` holds, and `y` elsewhere, with all three broadcast together."""
     device = next((v._device for v in (x, y, condition) if isinstance(v, Tensor)), CPU)
     return bind(
         ew.where, (as_tensor(condition, device).astype(BOOL), *settled(x, y, device=device))
@@ -234,6 +238,9 @@ class Tensor(Operators, Elementwise, AlongAxes, Shapes):
     """An array that never changes, on a device, with the record of how it was made.
 
     Make one with `rl.tensor`. Names and broadcasting are NumPy's.
+
+    Make one with `rl.tensor`. Operators and indexing have NumPy's meaning. A reduction's `axis` is
+    a number, a tuple, or None for all, and with `keepdims` those axes stay with length 1.
     """
 
     __slots__ = ("__weakref__", "_data", "_device", "_node", "_tracked", "_type", "_weak")
@@ -252,26 +259,32 @@ class Tensor(Operators, Elementwise, AlongAxes, Shapes):
 
     @property
     def shape(self) -> Shape:
+        """The length of each axis."""
         return self._type.shape
 
     @property
     def dtype(self) -> DType:
+        """The NumPy dtype of its elements."""
         return self._type.dtype
 
     @property
     def device(self) -> Device:
+        """Where its values are: a device, which equals its name, such as "cpu"."""
         return self._device
 
     @property
     def ndim(self) -> int:
+        """The number of axes."""
         return len(self._type.shape)
 
     @property
     def size(self) -> int:
+        """The number of elements."""
         return self._type.size
 
     @property
     def requires_grad(self) -> bool:
+        """Whether derivatives reach it."""
         return self._tracked
 
     # Leaving the tape
@@ -283,11 +296,13 @@ class Tensor(Operators, Elementwise, AlongAxes, Shapes):
         return np.array(self._data, order="C")
 
     def item(self) -> Any:
+        """Its one element, as a Python number."""
         if self.size != 1:
             raise ValueError(f"Only one element can become a Python number, not {self.shape}.")
         return self.numpy().item()
 
     def tolist(self) -> Any:
+        """The values as nested lists of Python numbers."""
         return self.numpy().tolist()
 
     def detach(self) -> Tensor:
@@ -295,7 +310,7 @@ class Tensor(Operators, Elementwise, AlongAxes, Shapes):
         return Tensor(self._snapshot(), self._type, self._device)
 
     def to(self, device: str) -> Tensor:
-        """The values on another device. The tape does not span devices, so a moved leaf is new."""
+        """The values on that `device`. The tape does not span devices, so a moved leaf is new."""
         target = find_device(device)
         if target is self._device:
             return self

@@ -27,7 +27,10 @@ class Structure:
 
 
 class Variable(Tensor):
-    """A tensor whose values can be replaced. As a module's attribute, it is a buffer."""
+    """A tensor whose values can be replaced. As a module's attribute, it is a buffer.
+
+    It starts as a copy of `data`, with that `dtype` and on that `device`.
+    """
 
     __slots__ = ("_name", "_version")
     _mutable = True
@@ -64,7 +67,7 @@ class Variable(Tensor):
             Structure.changed()
 
     def assign(self, value: ArrayLike) -> None:
-        """Replace the values, keeping the shape, dtype and device."""
+        """Take on `value`, which must have its shape. The dtype and the device stay."""
         if not isinstance(value, Tensor):
             value = as_tensor(as_array(value, self.dtype), self._device)
         if (value := at_home(value)).device is not self._device:

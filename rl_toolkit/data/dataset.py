@@ -27,9 +27,10 @@ _TABLES = (".csv", ".tsv", ".parquet", ".xlsx", ".json", ".jsonl", ".feather")
 class Dataset:
     """Logged steps, in episodes. It never changes, and its columns come out as copies.
 
-    Each array has a row for each step. `obs` and `next_obs` may be dicts or tuples of arrays. A
-    step ends its episode if it is `terminated` or `truncated`, or the next row starts elsewhere.
-    Spaces that are left out are worked out from the values.
+    `obs`, `action`, `reward` and `next_obs` have a row for each step, and observations may be dicts
+    or tuples of arrays. A step ends its episode if it is `terminated` or `truncated`, or the next
+    row starts elsewhere. `mask` and `next_mask` are (steps, actions). `observation_space` and
+    `action_space` are by default worked out from the values.
     """
 
     def __init__(
@@ -69,10 +70,12 @@ class Dataset:
         truncated: Names = None,
         mask: Names = None,
     ) -> Dataset:
-        """From anything that gives a column for `table[name]`. The arguments name columns.
+        """A dataset from a `table`: anything that gives a column for `table[name]`.
 
-        A row has what was seen, what was then done, and what that earned. An episode's rows are in
-        time order. Its last is no step unless it terminated; `terminated=True` says that all did.
+        The rest name columns. A row has what was seen (`obs`), what was then done (`action`), what
+        was legal (`mask`) and what that earned (`reward`). The rows of each `episode` are in time
+        order, and `terminated` or `truncated` end it. Its last row is no step unless it terminated;
+        terminated=True says that all did.
         """
         roles = Roles(
             obs=obs,
@@ -87,7 +90,7 @@ class Dataset:
 
     @staticmethod
     def load(source: PathLike | object) -> Dataset:
-        """A file that `save` wrote, or a Minari dataset: the object, its folder or its local id."""
+        """The dataset in `source`: a file of ours, or Minari's object, folder or local id."""
         if hasattr(source, "iterate_episodes"):
             return dataset_of(from_minari(source))
         if not isinstance(source, str | os.PathLike):
@@ -104,7 +107,7 @@ class Dataset:
         return dataset_of(replace(log, file=str(path.absolute())))
 
     def save(self, path: PathLike) -> None:
-        """Write it to one checksummed safetensors file."""
+        """Write it to `path`, as one checksummed safetensors file."""
         if Path(path).is_dir() or Path(path).suffix.lower() in _TABLES:
             raise InputError(f"'{path}' is no name for a dataset. Use one such as log.safetensors.")
         archive.write(path, "dataset", self._log.to_document())

@@ -30,6 +30,11 @@ class Estimate(NamedTuple):
 
 @dataclass(frozen=True)
 class Comparison:
+    """By variant: its count of `runs`, their `mean` and `iqm`, and its `improvement` on others.
+
+    `notes` say what to be wary of.
+    """
+
     runs: dict[str, int]
     mean: dict[str, float]
     iqm: dict[str, Estimate]
@@ -72,7 +77,10 @@ def bootstrap(statistic: Callable[[Sequence[Array]], float], strata: Sequence[Ar
 
 
 def compare(*paths: PathLike) -> Comparison:
-    """Compare the variants in sweep, variant or run folders by their runs' final scores."""
+    """Compare the variants in `paths` by their runs' final scores. Gives a `Comparison`.
+
+    Each path is a sweep, variant or run folder.
+    """
     groups, notes = find_runs(paths), []
     envs = sorted({env for group in groups.values() for env in group})
     scores: dict[str, list[Array]] = {}

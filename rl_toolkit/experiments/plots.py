@@ -83,7 +83,7 @@ def _draw_environment(part: Any, env: str, variants: dict[str, Runs]) -> None:
 
 
 def plot(*paths: PathLike, out: PathLike) -> None:
-    """Draw the learning curves of sweep, variant or run folders, as a PNG or SVG."""
+    """Draw learning curves of the sweep, variant or run folders `paths` to `out`: PNG or SVG."""
     if Path(out).suffix.lower() not in (".png", ".svg"):
         raise InputError(f"A plot's name must end in .png or .svg, but got '{out}'.")
     figures = require("matplotlib.figure", "plot", "Plotting")

@@ -32,6 +32,8 @@ MAX_SEEDS = 10_000
 
 @dataclass(frozen=True)
 class SweepResult:
+    """The folder `out`, the runs' `scores` and `failures`, and whether scores are `estimated`."""
+
     out: Path
     scores: dict[str, dict[int, float]]
     """The mean return of each finished run, by variant and seed."""
@@ -135,9 +137,11 @@ def sweep(
     keep: str = "last",
     on_progress: Callable[[str], None] | None = None,
 ) -> SweepResult:
-    """Train every variant with every seed, in `out/VARIANT/seed-N`. Only missing work is done.
+    """Train `recipe` with every variant and seed, in `out`/VARIANT/seed-N. Gives a `SweepResult`.
 
-    `seeds` is a count or a list. `scheduler` is a Dask cluster's address.
+    `variants` maps names to changes, and `seeds` is a count or a list. Only missing work is done,
+    by that many local `workers`, or on the Dask cluster at `scheduler`. The agent that `keep` names
+    is scored on that many `episodes`. `on_progress` is given a line as each run ends.
     """
     require_names(recipe)
     if (

@@ -36,6 +36,8 @@ _OFFLINE = {"conservative": {"low": 0.003, "high": 3, "log": True}, "batch_size"
 
 @dataclass(frozen=True)
 class TuneResult:
+    """The best `recipe`, its `path` and `changes`, and its `search_return` and `mean_return`."""
+
     recipe: Recipe
     path: Path
     """Where the best recipe is written."""
@@ -102,9 +104,11 @@ def tune(
     episodes: int = 100,
     on_progress: Callable[[str], None] | None = None,
 ) -> TuneResult:
-    """Search until the study in `out` has `trials` trials, each scored by its last agents.
+    """Search around `recipe` until the study in `out` has `trials` trials. Gives a `TuneResult`.
 
-    After each seed, a trial that is behind the median of earlier ones is pruned.
+    `space` maps settings to choices or ranges, or is a file that does. A trial's score is that of
+    its last agents on `episodes` episodes, over that many `seeds`. Once five trials are complete,
+    one that is behind their median after a seed is pruned. `on_progress` is given a line for each.
     """
     optuna = require("optuna", "tune", "Tuning")
     optuna.logging.set_verbosity(optuna.logging.ERROR)

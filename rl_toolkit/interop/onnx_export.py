@@ -14,10 +14,10 @@ OPSET, IR_VERSION = 18, 8
 
 
 def export_onnx(agent: DQNAgent, path: PathLike) -> None:
-    """Write the greedy policy, from any batch of raw observations to `q_values` and `action`.
+    """Write the greedy policy of `agent` to `path`, for any batch of raw observations.
 
-    An agent that was trained with masks gets the input `mask`. One with a memory gets `state`,
-    which is zeros at an episode's start, and gives `next_state`.
+    It gives `q_values` and `action`. An agent that was trained with masks gets the input `mask`.
+    One with a memory gets `state`, which is zeros at an episode's start, and gives `next_state`.
     """
     onnx = require("onnx", "onnx", "Exporting")
     from rl_toolkit.interop.onnx_graph import BATCH_SIZES, FIXED_BATCH, Graph, element_type

@@ -49,11 +49,11 @@ def import_sb3(
     obs_mean: ArrayLike | None = None,
     obs_var: ArrayLike | None = None,
 ) -> DQNAgent:
-    """The agent in an SB3 zip, with a new optimizer.
+    """The agent in the SB3 zip `path`, with a new optimizer.
 
     `env` is the id to check it against and to record. It is needed for images with their channels
     last, which SB3 turns before it notes their shape. A model that was trained under VecNormalize
-    needs that wrapper's `obs_rms.mean` and `obs_rms.var`.
+    needs that wrapper's `obs_rms.mean` and `obs_rms.var`, as `obs_mean` and `obs_var`.
     """
     if (obs_mean is None) != (obs_var is None):
         raise InputError("Give both `obs_mean` and `obs_var`, or neither.")

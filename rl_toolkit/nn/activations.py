@@ -7,32 +7,42 @@ from rl_toolkit.nn.module import Module
 
 
 class ReLU(Module):
+    """max(x, 0), element by element."""
+
     def forward(self, x: Tensor) -> Tensor:
         return x.relu()
 
 
 class Tanh(Module):
+    """tanh(x), element by element."""
+
     def forward(self, x: Tensor) -> Tensor:
         return x.tanh()
 
 
 class Sigmoid(Module):
+    """1 / (1 + exp(-x)), element by element."""
+
     def forward(self, x: Tensor) -> Tensor:
         return x.sigmoid()
 
 
 class SiLU(Module):
+    """x sigmoid(x), element by element."""
+
     def forward(self, x: Tensor) -> Tensor:
         return x * x.sigmoid()
 
 
 class Softplus(Module):
+    """log(1 + exp(x)), element by element."""
+
     def forward(self, x: Tensor) -> Tensor:
         return x.softplus()
 
 
 class GELU(Module):
-    """The tanh form, which PyTorch calls `approximate="tanh"`."""
+    """x Φ(x), element by element, in the form that PyTorch calls `approximate="tanh"`."""
 
     def forward(self, x: Tensor) -> Tensor:
         return 0.5 * x * (1 + (math.sqrt(2 / math.pi) * (x + 0.044715 * x**3)).tanh())
@@ -53,6 +63,8 @@ class ExactGELU(Module):
 
 
 class LeakyReLU(Module):
+    """x where that is positive, and else `negative_slope` times x."""
+
     def __init__(self, negative_slope: float = 0.01) -> None:
         self.negative_slope = negative_slope
 
@@ -61,6 +73,8 @@ class LeakyReLU(Module):
 
 
 class ELU(Module):
+    """x where that is positive, and else `alpha` (exp(x) - 1)."""
+
     def __init__(self, alpha: float = 1.0) -> None:
         self.alpha = alpha
 
@@ -69,6 +83,8 @@ class ELU(Module):
 
 
 class Softmax(Module):
+    """exp(x), scaled to sum to 1 along the axis `dim`."""
+
     def __init__(self, dim: int = -1) -> None:
         self.dim = dim
 

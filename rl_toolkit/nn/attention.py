@@ -15,7 +15,8 @@ from rl_toolkit.program.ir import BOOL
 class MultiheadAttention(Module):
     """Vaswani et al., "Attention is all you need", 2017, with PyTorch's parameters.
 
-    As there, inputs are (length, batch, width) unless `batch_first`, and True in a mask hides.
+    Inputs are (length, batch, `embed_dim`), or with `batch_first` (batch, length, width). The width
+    is shared among `num_heads`. `dropout` applies to the weights, and `bias` to the projections.
     """
 
     def __init__(
@@ -49,7 +50,14 @@ class MultiheadAttention(Module):
         average_attn_weights: bool = True,
         is_causal: bool = False,
     ) -> tuple[Tensor, Tensor | None]:
-        """The output and the weights. A query that may see no key gets weights of 0."""
+        """The output, in the shape of `query`, and the weights of each `key` and its `value`.
+
+        The weights are (batch, queries, keys), with an axis for the heads after the first unless
+        `average_attn_weights`, or None unless `need_weights`. `key_padding_mask` is (batch, keys),
+        and `attn_mask` (queries, keys) or one such for each head of each row. True hides a key, and
+        floats are added to the scores. `is_causal` hides later keys. A query that may see no key
+        gets weights of 0.
+        """
         if not (query.ndim == key.ndim == value.ndim and query.ndim in (2, 3)):
             shapes = ", ".join(str(x.shape) for x in (query, key, value))
             raise ValueError(f"Attention takes three tensors of 3 axes, or of 2, not {shapes}.")

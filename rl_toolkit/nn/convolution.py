@@ -22,6 +22,12 @@ def _pair(name: str, value: Pair, least: int = 1) -> tuple[int, int]:
 
 
 class Conv2d(Module):
+    """From (batch, `in_channels`, height, width) to (batch, `out_channels`, height', width').
+
+    `kernel_size`, `stride` and `padding` are each a number or a pair, and a side of n becomes (n +
+    2 padding - kernel) // stride + 1. With `bias`, each channel has a learned shift.
+    """
+
     def __init__(
         self,
         in_channels: int,
@@ -48,7 +54,10 @@ class Conv2d(Module):
 
 
 class Conv1d(Module):
-    """For (batch, channels, length)."""
+    """From (batch, `in_channels`, length) to (batch, `out_channels`, length').
+
+    `kernel_size`, `stride` and `padding` are numbers. They and `bias` act as in `Conv2d`.
+    """
 
     def __init__(
         self,
@@ -103,7 +112,11 @@ class _Pool2d(Module):
 
 
 class MaxPool2d(_Pool2d):
-    """Equal pixels in a window share its gradient."""
+    """The largest pixel in each window of (..., height, width). Equal ones share the gradient.
+
+    `kernel_size`, `stride` and `padding` act as in `Conv2d`, but the stride is by default the
+    kernel's size.
+    """
 
     def forward(self, x: Tensor) -> Tensor:
         if any(self.padding):
@@ -113,7 +126,10 @@ class MaxPool2d(_Pool2d):
 
 
 class AvgPool2d(_Pool2d):
-    """Padding counts as zeros."""
+    """The mean of each window of (..., height, width), in which padding counts as zeros.
+
+    `kernel_size`, `stride` and `padding` are as in `MaxPool2d`.
+    """
 
     def forward(self, x: Tensor) -> Tensor:
         return self._windows(pad(x, self.padding)).mean(0)

@@ -24,18 +24,22 @@ __all__ = [
 
 
 def zeros(shape: Shape) -> Array:
+    """Zeros of that `shape`."""
     return np.zeros(shape, np.float32)
 
 
 def ones(shape: Shape) -> Array:
+    """Ones of that `shape`."""
     return np.ones(shape, np.float32)
 
 
 def uniform(shape: Shape, low: float = 0.0, high: float = 1.0) -> Array:
+    """An array of that `shape`, uniform from `low` to `high`."""
     return seeds.generator.uniform(low, high, shape).astype(np.float32)
 
 
 def normal(shape: Shape, mean: float = 0.0, std: float = 1.0) -> Array:
+    """An array of that `shape`, normal with that `mean` and `std`."""
     return seeds.generator.normal(mean, std, shape).astype(np.float32)
 
 
@@ -46,24 +50,29 @@ def _fans(shape: Shape) -> tuple[int, int]:
 
 
 def xavier_uniform(shape: Shape, gain: float = 1.0) -> Array:
+    """A uniform weight of that `shape`, with variance 2 `gain`² / (inputs + outputs)."""
     bound = gain * math.sqrt(6 / sum(_fans(shape)))
     return uniform(shape, -bound, bound)
 
 
 def xavier_normal(shape: Shape, gain: float = 1.0) -> Array:
+    """A normal weight of that `shape`, with variance 2 `gain`² / (inputs + outputs)."""
     return normal(shape, std=gain * math.sqrt(2 / sum(_fans(shape))))
 
 
 def kaiming_uniform(shape: Shape, gain: float = math.sqrt(2)) -> Array:
+    """A uniform weight of that `shape`, with variance `gain`² / inputs."""
     bound = gain * math.sqrt(3 / _fans(shape)[0])
     return uniform(shape, -bound, bound)
 
 
 def kaiming_normal(shape: Shape, gain: float = math.sqrt(2)) -> Array:
+    """A normal weight of that `shape`, with variance `gain`² / inputs."""
     return normal(shape, std=gain / math.sqrt(_fans(shape)[0]))
 
 
 def orthogonal(shape: Shape, gain: float = 1.0) -> Array:
+    """A weight of that `shape`, whose rows or columns are orthogonal with length `gain`."""
     rows, columns = shape[0], _fans(shape)[0]
     q, r = np.linalg.qr(seeds.generator.normal(size=(max(rows, columns), min(rows, columns))))
     q = q * np.sign(np.diag(r)) * gain

@@ -17,7 +17,7 @@ from rl_toolkit.nn.module import Module, Parameter, positive_size
 
 
 class Sequential(Module):
-    """Calls its modules in turn. Their paths are "0", "1" and so on."""
+    """Calls its `modules` in turn. Their paths are "0", "1" and so on, and it can be indexed."""
 
     def __init__(self, *modules: Module) -> None:
         for i, module in enumerate(modules):
@@ -44,11 +44,15 @@ class Sequential(Module):
 
 
 class Identity(Module):
+    """Gives its input."""
+
     def forward(self, x: Any) -> Any:
         return x
 
 
 class Flatten(Module):
+    """Joins all axes from `start_dim` into one, by default to give (batch, width)."""
+
     def __init__(self, start_dim: int = 1) -> None:
         self.start_dim = start_dim
 
@@ -57,6 +61,11 @@ class Flatten(Module):
 
 
 class Linear(Module):
+    """x Wᵀ + b, from (..., `in_features`) to (..., `out_features`). Without `bias`, b is 0.
+
+    `weight` is (out, in). Both start uniform within ±1/√in.
+    """
+
     def __init__(self, in_features: int, out_features: int, bias: bool = True) -> None:
         self.in_features = positive_size("in_features", in_features)
         self.out_features = positive_size("out_features", out_features)
@@ -69,8 +78,9 @@ class Linear(Module):
 
 
 class NoisyLinear(Module):
-    """A linear layer with learned, factorised noise, drawn anew per call. Eval mode has none.
+    """From (..., `in_features`) to (..., `out_features`), with learned, factorised noise.
 
+    The noise is drawn anew per call, and eval mode has none. Its scale starts at `sigma`/√in.
     Fortunato et al., "Noisy networks for exploration", 2018.
     """
 
@@ -96,6 +106,8 @@ class NoisyLinear(Module):
 
 
 class Embedding(Module):
+    """From integers (...) below `num_embeddings` to learned rows (..., `embedding_dim`)."""
+
     def __init__(self, num_embeddings: int, embedding_dim: int) -> None:
         self.num_embeddings = positive_size("num_embeddings", num_embeddings)
         self.embedding_dim = positive_size("embedding_dim", embedding_dim)
@@ -108,6 +120,8 @@ class Embedding(Module):
 
 
 class Dropout(Module):
+    """In train mode, sets each element to 0 with probability `p`, and divides the rest by 1 - p."""
+
     def __init__(self, p: float = 0.5) -> None:
         if not 0 <= p <= 1:
             raise ValueError(f"`p` is a probability from 0 to 1, not {p!r}.")

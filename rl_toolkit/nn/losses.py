@@ -30,21 +30,37 @@ def _reduce(losses: Tensor, reduction: str) -> Tensor:
 
 
 def mse_loss(prediction: ArrayLike, target: ArrayLike, reduction: str = "mean") -> Tensor:
+    """(`prediction` - `target`)², for two of one shape.
+
+    `reduction` is "mean" or "sum" for a scalar, or "none".
+    """
     return _reduce(difference(prediction, target) ** 2, reduction)
 
 
 def l1_loss(prediction: ArrayLike, target: ArrayLike, reduction: str = "mean") -> Tensor:
+    """|`prediction` - `target`|, for two of one shape.
+
+    `reduction` is "mean" or "sum" for a scalar, or "none".
+    """
     return _reduce(difference(prediction, target).abs(), reduction)
 
 
 def huber_loss(
     prediction: ArrayLike, target: ArrayLike, reduction: str = "mean", delta: float = 1.0
 ) -> Tensor:
+    """For u = `prediction` - `target`: u²/2 up to |u| = `delta`, and then delta (|u| - delta/2).
+
+    The two have one shape. `reduction` is "mean" or "sum" for a scalar, or "none".
+    """
     return _reduce(huber(difference(prediction, target), delta), reduction)
 
 
 def cross_entropy(logits: Tensor, target: ArrayLike, reduction: str = "mean") -> Tensor:
-    """Classes lie on the last axis. The target holds class numbers, or probabilities."""
+    """-Σ p log softmax(`logits`), along the last axis of (..., classes).
+
+    `target` holds class numbers (...), or the probabilities p. `reduction` is "mean" or "sum" for a
+    scalar, or "none".
+    """
     target = as_tensor(target, logits.device)
     soft = target.dtype.kind == "f"
     if target.shape != (expected := logits.shape if soft else logits.shape[:-1]):

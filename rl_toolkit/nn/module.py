@@ -18,7 +18,10 @@ from rl_toolkit.devices import CPU, Device, find_device
 
 
 class Parameter(Variable):
-    """A variable that is trained."""
+    """A variable that is trained: a copy of the floats in `data`, as that `dtype`.
+
+    It is frozen unless `requires_grad`.
+    """
 
     __slots__ = ()
     _versioned = True
@@ -33,6 +36,7 @@ class Parameter(Variable):
 
     @property
     def requires_grad(self) -> bool:
+        """Whether it is trained. Set it to freeze or thaw it."""
         return self._tracked
 
     @requires_grad.setter
@@ -47,6 +51,7 @@ class Module(Stateful):
     _training = True
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
+        """What calling the module does. Call the module itself, which also takes arrays."""
         raise NotImplementedError(f"{type(self).__name__} must define `forward` to be called.")
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -69,6 +74,7 @@ class Module(Stateful):
 
     @property
     def training(self) -> bool:
+        """Whether it is in train mode. It never is while an agent acts or makes targets."""
         return self._training and context.mode is None
 
     @training.setter
@@ -77,6 +83,7 @@ class Module(Stateful):
 
     @property
     def device(self) -> Device:
+        """That of its first variable, or the processor."""
         return next((x.device for _, x in self._walk() if isinstance(x, Variable)), CPU)
 
     def named_parameters(self) -> list[tuple[str, Parameter]]:
@@ -84,6 +91,7 @@ class Module(Stateful):
         return [(path, x) for path, x in self._walk() if isinstance(x, Parameter)]
 
     def parameters(self) -> list[Parameter]:
+        """Every parameter, frozen ones too."""
         return [parameter for _, parameter in self.named_parameters()]
 
     def modules(self) -> list[Module]:
@@ -91,22 +99,24 @@ class Module(Stateful):
         return [x for _, x in self._walk() if isinstance(x, Module)]
 
     def train(self, mode: bool = True) -> Self:
+        """Put all of it in train mode, or if `mode` is False in eval mode. Gives itself."""
         for module in Module.modules(self):  # A subclass may have an attribute of that name.
             if module._training != mode:
                 module._training = bool(mode)
         return self
 
     def eval(self) -> Self:
+        """Turn off dropout, weight noise and batch statistics. Gives itself."""
         return self.train(False)
 
     def freeze(self, frozen: bool = True) -> Self:
-        """Stop training this module's parameters, or with False, train them again."""
+        """Stop training its parameters, or if `frozen` is False, train them again. Gives itself."""
         for parameter in self.parameters():
             parameter.requires_grad = not frozen
         return self
 
     def to(self, device: str | None = None, dtype: DTypeLike | None = None) -> Self:
-        """Move all state to a device, or its floats to another precision, in place."""
+        """Move all state to a `device`, or its floats to a `dtype`, in place. Gives itself."""
         target = None if device is None else find_device(device)
         floats = None if dtype is None else as_dtype(dtype)
         if floats is not None and floats.kind != "f":

@@ -9,6 +9,11 @@ from rl_toolkit.nn.module import Module, Parameter, positive_size
 
 
 class LayerNorm(Module):
+    """(x - mean) / √(variance + `eps`), over the last axes, which have `normalized_shape`.
+
+    With `elementwise_affine`, a learned scale and shift follow.
+    """
+
     def __init__(
         self,
         normalized_shape: int | Sequence[int],
@@ -75,8 +80,19 @@ class _BatchNorm(Module):
 
 
 class BatchNorm1d(_BatchNorm):
+    """Standardises each of `num_features` in (batch, features) or (batch, features, length).
+
+    Train mode uses the batch's mean and variance, plus `eps`, and moves running ones by `momentum`.
+    Eval mode uses those. With `affine`, a learned scale and shift follow.
+    """
+
     _ranks = (2, 3)
 
 
 class BatchNorm2d(_BatchNorm):
+    """As `BatchNorm1d`, for (batch, `num_features`, height, width).
+
+    `eps`, `momentum` and `affine` mean the same.
+    """
+
     _ranks = (4,)

@@ -27,7 +27,11 @@ class _Cell(Module):
 
 
 class GRUCell(_Cell):
-    """Cho et al., 2014. `forward(x, h)` gives the new h, and None stands for zeros."""
+    """One step of a gated recurrent unit (Cho et al., 2014), with `bias` terms or without.
+
+    `cell(x, h)` takes (batch, `input_size`) and (batch, `hidden_size`), and gives the new h. None
+    stands for zeros.
+    """
 
     _gates = 3
 
@@ -36,7 +40,11 @@ class GRUCell(_Cell):
 
 
 class LSTMCell(_Cell):
-    """Hochreiter and Schmidhuber, 1997. `forward(x, (h, c))` gives the new pair."""
+    """One step of an LSTM (Hochreiter and Schmidhuber, 1997), with `bias` terms or without.
+
+    `cell(x, (h, c))` takes (batch, `input_size`) and two of (batch, `hidden_size`), and gives the
+    new pair. None stands for zeros.
+    """
 
     _gates = 4
 

@@ -5,7 +5,11 @@ from rl_toolkit.optim.optimizer import Optimizer, Rate, Slots, in_range
 
 
 class Adam(Optimizer):
-    """Kingma and Ba, "Adam: a method for stochastic optimization", 2015."""
+    """Subtracts `lr` m / (√v + `eps`), for unbiased running means m of g and v of g².
+
+    `betas` are their decays. `weight_decay` times the parameter is first added to the gradient.
+    Kingma and Ba, "Adam: a method for stochastic optimization", 2015.
+    """
 
     def __init__(
         self,
@@ -39,7 +43,10 @@ class Adam(Optimizer):
 
 
 class AdamW(Adam):
-    """Loshchilov and Hutter, "Decoupled weight decay regularization", 2019."""
+    """`Adam` with `lr`, `betas` and `eps`, which also subtracts lr `weight_decay` times a weight.
+
+    Loshchilov and Hutter, "Decoupled weight decay regularization", 2019.
+    """
 
     def __init__(
         self,
@@ -61,7 +68,10 @@ class AdamW(Adam):
 
 
 class RAdam(Adam):
-    """Liu et al., "On the variance of the adaptive learning rate and beyond", 2020."""
+    """`Adam`, with its `lr`, `betas`, `eps` and `weight_decay`, but with cautious first steps.
+
+    Liu et al., "On the variance of the adaptive learning rate and beyond", 2020.
+    """
 
     def change(
         self, parameter: Tensor, gradient: Tensor, state: Slots, lr: Tensor, step: Tensor

@@ -43,6 +43,8 @@ class Optimizer(Stateful, ABC):
     """Holds no parameters, so one optimizer fits a model and any clone of it.
 
     A subclass names the arrays that it keeps per parameter in `slots`, and defines `change`.
+
+    `lr` is a number, or a function of the count of updates. `weight_decay` is for its rule to use.
     """
 
     def __init__(self, lr: Rate, weight_decay: float = 0.0) -> None:
@@ -59,13 +61,14 @@ class Optimizer(Stateful, ABC):
 
     @property
     def slots(self) -> tuple[str, ...]:
+        """The names of the arrays in each parameter's `state`, which start as zeros."""
         return ()
 
     @abstractmethod
     def change(
         self, parameter: Tensor, gradient: Tensor, state: Slots, lr: Tensor, step: Tensor
     ) -> Tensor:
-        """Update `state`, and give what to subtract from the parameter.
+        """Update `state` for this `gradient`, and give what to subtract from the `parameter`.
 
         `lr` and `step`, which counts this parameter's updates from 1, are float64 scalars.
         """
@@ -91,7 +94,7 @@ class Optimizer(Stateful, ABC):
         ).astype(FLOAT64)
 
     def step(self, model: Module, grads: Gradients, allow_missing: bool = False) -> None:
-        """Update the model's trainable parameters. If anything is wrong, nothing changes.
+        """Update the trainable parameters of `model` by `grads`: all of them, or on an error none.
 
         A trainable parameter without a gradient is an error, or is skipped with `allow_missing`.
         """
@@ -160,7 +163,7 @@ class Optimizer(Stateful, ABC):
         ]
 
     def load_state_dict(self, state: Mapping[str, ArrayLike]) -> None:
-        """Replace all state, also in an optimizer that has not stepped yet."""
+        """Take on `state`, also in an optimizer that has not stepped yet."""
         loaded = self._for_state(state)
         pairs = matched(loaded._variables(), state, type(self).__name__)
         for variable, array in pairs:

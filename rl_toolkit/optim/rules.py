@@ -6,6 +6,11 @@ from rl_toolkit.optim.optimizer import Optimizer, Rate, Slots, in_range
 
 
 class SGD(Optimizer):
+    """Subtracts `lr` v, where v becomes `momentum` v + g. With `nesterov`, lr (g + momentum v).
+
+    `weight_decay` times the parameter is first added to the gradient.
+    """
+
     def __init__(
         self,
         lr: Rate = 1e-3,
@@ -36,6 +41,12 @@ class SGD(Optimizer):
 
 
 class RMSprop(Optimizer):
+    """Subtracts `lr` g / (√v + `eps`), for a running mean v of g² with decay `alpha`.
+
+    If `centered`, v is the running variance. `momentum` acts as in `SGD`. `weight_decay` times the
+    parameter is first added to the gradient.
+    """
+
     def __init__(
         self,
         lr: Rate = 1e-2,
@@ -74,6 +85,11 @@ class RMSprop(Optimizer):
 
 
 class Adagrad(Optimizer):
+    """Subtracts `lr` g / (√Σg² + `eps`), divided by 1 + `lr_decay` times the updates so far.
+
+    `weight_decay` times the parameter is first added to the gradient.
+    """
+
     def __init__(
         self,
         lr: Rate = 1e-2,

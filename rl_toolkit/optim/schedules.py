@@ -31,21 +31,33 @@ class _Schedule(ABC):
 
 
 class LinearSchedule(_Schedule):
-    """A straight line from `start` to `end` over `steps` updates, and `end` from then on."""
+    """A straight line from `start` to `end` over `steps` updates, and `end` from then on.
+
+    It sets out after `delay` updates. Call it with a count of updates, or set it as an optimizer's
+    `lr`.
+    """
 
     def _at(self, progress: Tensor) -> Tensor:
         return self.start * (1 - progress) + self.end * progress
 
 
 class CosineSchedule(_Schedule):
-    """Half a cosine from `start` to `end` over `steps` updates, and `end` from then on."""
+    """Half a cosine from `start` to `end` over `steps` updates, and `end` from then on.
+
+    It sets out after `delay` updates. Call it with a count of updates, or set it as an optimizer's
+    `lr`.
+    """
 
     def _at(self, progress: Tensor) -> Tensor:
         return self.end + (self.start - self.end) * (1 + (math.pi * progress).cos()) / 2
 
 
 class ExponentialSchedule(_Schedule):
-    """A constant ratio from `start` to `end` over `steps` updates, and `end` from then on."""
+    """A constant ratio from `start` to `end` over `steps` updates, and `end` from then on.
+
+    It sets out after `delay` updates. Call it with a count of updates, or set it as an optimizer's
+    `lr`.
+    """
 
     def _at(self, progress: Tensor) -> Tensor:
         return self.start ** (1 - progress) * self.end**progress

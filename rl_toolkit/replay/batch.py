@@ -29,7 +29,12 @@ class History(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Batch:
-    """Transitions along the first axis. Observations and actions are the environment's own."""
+    """Transitions along the first axis. Observations and actions are the environment's own.
+
+    `obs`, `action`, `reward`, `next_obs` and `terminated` are needed. `mask` and `next_mask` are
+    (batch, actions), and `steps`, `weight`, `index`, `gamma` and `caution` are (batch,). Those and
+    `history` may be None.
+    """
 
     obs: Column
     action: Column

@@ -23,10 +23,15 @@ from rl_toolkit.settings import number
 class ReplayBuffer:
     """The latest `capacity` transitions. The first one added fixes all shapes and dtypes.
 
-    With `n_steps`, a sample spans up to that many consecutive steps, discounted by `gamma`. With
-    `stacked_frames`, observations whose first axis has that length are stored a frame at a time.
-    Left out, that is done for uint8 screens if the first transition shifts them by one frame.
-    With `sequence_length`, a sample of n has n sequences, for an agent with a memory.
+    `seed` fixes the samples. With `n_steps`, a sample spans up to that many consecutive steps,
+    discounted by `gamma`. If `prioritized`, odds are (priority + `priority_eps`) **
+    `priority_alpha`.
+
+    With `stacked_frames`, observations whose first axis has that length are stored a frame at a
+    time. Left out, that is done for uint8 screens if the first transition shifts them by one frame.
+
+    With `sequence_length`, a sample of n has n sequences for an agent with a memory, each with
+    `burn_in` steps before it.
     """
 
     def __init__(
@@ -93,7 +98,11 @@ class ReplayBuffer:
         mask: ArrayLike | None = None,
         next_mask: ArrayLike | None = None,
     ) -> None:
-        """Copy one transition in. It continues the last one if it starts where that ended."""
+        """Copy one transition in: `action` in `obs` gave `reward`, and led to `next_obs`.
+
+        It continues the last one if it starts where that ended, unless that was `terminated` or
+        `truncated`. `mask` and `next_mask` have a truth for each action.
+        """
         quick, over, cut = self._vectors, bool(terminated), bool(truncated)
         unmasked = mask is None and next_mask is None
         if quick and unmasked and quick.adds(obs, action, reward, next_obs, over, cut):
@@ -143,7 +152,7 @@ class ReplayBuffer:
         return self._writer
 
     def sample(self, batch_size: int, *, beta: float = 1.0) -> Batch:
-        """Draw with replacement. `beta` is the exponent of prioritized replay's weights."""
+        """A `Batch` of `batch_size`, drawn with replacement. `beta` is its weights' exponent."""
         if not (type(batch_size) is int and 0 < batch_size <= 2**24):
             batch_size = number("batch_size", batch_size, int, 1, 2**24)
         if not (type(beta) is float and 0 <= beta <= 1):
@@ -154,7 +163,7 @@ class ReplayBuffer:
         return self._sampler.sample(batch_size, self.gamma, self._n_steps, beta)
 
     def update_priorities(self, index: ArrayLike, priorities: ArrayLike) -> None:
-        """Set the priorities of sampled transitions, usually to `abs(result.td_error)`."""
+        """Set the `priorities` (batch,) of a batch's `index`, usually to `result.priority`."""
         if not self._priorities:
             raise InputError("This buffer has no priorities. Make it with prioritized=True.")
         rows, values = np.asarray(index), np.asarray(priorities, np.float64)

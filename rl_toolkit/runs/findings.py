@@ -18,6 +18,8 @@ _LARGE, _SMALL = 100, 0.01
 
 @dataclass(frozen=True)
 class Finding:
+    """Something that went wrong: its `name`, a `message`, and `settings` to try."""
+
     name: str
     message: str
     settings: Document

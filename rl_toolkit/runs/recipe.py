@@ -120,7 +120,10 @@ class _Basis:
 
 
 class Recipe:
-    """Settings over the defaults and the preset that `algo` names. Each is also an attribute."""
+    """`settings` for `env`, over the defaults and the preset that `algo` names.
+
+    Each is also an attribute, as are `agent_config` and `train_config`. A recipe never changes.
+    """
 
     def __init__(self, env: str | None = None, **settings: object) -> None:
         given = clean({"env": env, **settings})
@@ -138,7 +141,10 @@ class Recipe:
 
     @classmethod
     def find(cls, env: str, algo: str = "dqn", **changes: Any) -> Recipe:
-        """The built-in recipe, or the preset's defaults and a line that says so."""
+        """The built-in recipe for the id `env` and the preset `algo`, with your `changes`.
+
+        Where there is none, it gives the preset's defaults, and says so.
+        """
         changes = clean({"env": env, "algo": algo, **changes})
         book, on_auto = books.look_up(changes)
         if "env_kwargs" in changes:
@@ -147,9 +153,10 @@ class Recipe:
 
     @classmethod
     def auto(cls, env: EnvLike | Dataset, algo: str = "dqn", **settings: Any) -> Recipe:
-        """Settings that need no tuning, for an id, a factory, an environment or a dataset.
+        """A recipe that needs no tuning, for `env`: an id, factory, environment, game or dataset.
 
-        Those that you give win, and the rest are chosen to suit them.
+        The `settings` that you give win, then the preset `algo`, and the rest are chosen to suit
+        them.
         """
         log = log_of(env) if isinstance(env, Dataset) else None
         if log:
@@ -164,7 +171,10 @@ class Recipe:
 
     @classmethod
     def load(cls, path: PathLike, **changes: Any) -> Recipe:
-        """A TOML, YAML or JSON file, or a run folder's. One of RL Zoo's also needs `env`."""
+        """The recipe in `path`, with your `changes`: TOML, YAML, JSON or a run folder.
+
+        One of RL Zoo's files also needs `env`.
+        """
         file = Path(path, "recipe.toml") if Path(path).is_dir() else Path(path)
         data, changes = documents.read(file), clean(changes)
         try:
@@ -175,7 +185,7 @@ class Recipe:
             raise InputError(f"In '{file}': {error}") from error
 
     def replace(self, **changes: Any) -> Recipe:
-        """What you did not choose follows the changes, in a built-in or auto recipe."""
+        """A recipe with these `changes`. What a built-in or auto one supplied follows them."""
         changes, basis = clean(changes), self._basis
         if basis is None:
             return Recipe(**self._given | changes)
@@ -197,11 +207,11 @@ class Recipe:
         return recipe
 
     def to_dict(self) -> Document:
-        """Every setting, as resolved."""
+        """Every setting, as resolved, by name."""
         return dict(json.loads(json.dumps(self._all)))
 
     def save(self, path: PathLike) -> None:
-        """Write every setting as TOML."""
+        """Write every setting to `path`, as TOML."""
         if Path(path).suffix.lower() != ".toml":
             raise InputError(f"A recipe is written as TOML, so '{path}' must end in .toml.")
         write_text(path, as_toml(self._all))

@@ -14,25 +14,25 @@ if TYPE_CHECKING:
 
 
 class Callback:
-    """Override the hooks that you need. Any may call `trainer.stop()` or `trainer.log(...)`."""
+    """Override the hooks that you need. Each is given the `trainer`, to `stop` or `log` with."""
 
     def on_start(self, trainer: Trainer) -> None:
         """`run` is starting."""
 
     def on_step(self, trainer: Trainer, transition: Step) -> None:
-        """An environment has taken a training step. With several, this is called for each."""
+        """An environment has taken a training step, `transition`. Each lane's gets a call."""
 
     def on_episode_end(self, trainer: Trainer, episode: Episode) -> None:
-        """A training episode has ended."""
+        """A training `episode` has ended. It has `total_reward`, `length` and `info`."""
 
     def on_update(self, trainer: Trainer, result: UpdateResult) -> None:
-        """The agent has learned from one batch."""
+        """The agent has learned from one batch, and `result` is its `UpdateResult`."""
 
     def on_evaluation(self, trainer: Trainer, evaluation: Evaluation) -> None:
-        """The agent has been evaluated."""
+        """The agent has been evaluated, and `evaluation` is the `Evaluation`."""
 
     def on_log(self, trainer: Trainer, row: dict[str, float]) -> None:
-        """A row has been added to `trainer.history`."""
+        """The dict `row` has been added to `trainer.history`."""
 
     def on_end(self, trainer: Trainer) -> None:
         """`run` is ending, for whatever reason."""

@@ -37,6 +37,8 @@ Range = tuple[float, float]
 
 @dataclass(frozen=True)
 class Report:
+    """What `check` has found. Printing it gives a line for each of its fields that matters."""
+
     observation_space: str
     action_space: str
     n_actions: int
@@ -96,9 +98,10 @@ def _span(bounds: Range) -> str:
 def check(
     env: EnvLike, steps: int = 2000, seed: int = 0, *, progress: bool | None = None
 ) -> Report:
-    """Play random legal actions, with all the checks of training, and report what was found.
+    """Play `steps` random legal actions in `env` from `seed`, with all the checks of training.
 
-    It also plays as one of several lanes, and saves and restores an episode as a run folder does.
+    Gives a `Report`. It also plays as one of several lanes, and saves and restores an episode as a
+    run folder does. `progress` is as in `evaluate`.
     """
     steps, seed = number("steps", steps, int, 1), as_seed(seed)
     first, again, as_lane = _Walk("playing", steps), _Walk("seeding", 0), _Walk("resuming", 0)

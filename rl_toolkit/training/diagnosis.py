@@ -15,7 +15,7 @@ from rl_toolkit.training.trainer import Trainer, evidence_of
 
 
 def diagnose(run: Trainer | PathLike) -> list[Finding]:
-    """What went wrong in a trainer's run, or in that of a folder. A healthy run has no finding.
+    """A list of what went wrong in `run`, a trainer or a folder. A healthy one has no `Finding`.
 
     It plays no episode, and runs no code that the folder names.
     """

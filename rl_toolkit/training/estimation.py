@@ -57,7 +57,10 @@ _NEW_CRITIC = replace(UNIT_FREE, normalize_returns=True, dueling=True, double=Fa
 
 @dataclass(frozen=True)
 class Estimate:
-    """Of the discounted return from the states that the log's episodes begin in."""
+    """The `mean` discounted return for `gamma`, from where the log's episodes begin.
+
+    `ci` and `uncovered` say how far to trust it.
+    """
 
     mean: float
     ci: tuple[float, float]
@@ -77,10 +80,11 @@ class Estimate:
 def estimate(
     agent: DQNAgent, data: Dataset | PathLike, seed: int = 0, *, updates: int = UPDATES
 ) -> Estimate:
-    """Value an agent's greedy policy from a log, with no environment. The agent does not change.
+    """Value the greedy policy of `agent` from `data` alone, a dataset or its file.
 
-    It makes five fits of `updates` updates, each with the steps weighted anew at random, and warns
-    if the agent chooses actions that the log does not cover.
+    Gives an `Estimate`, and leaves the agent as it was. It makes five fits of `updates` updates,
+    each with the steps weighted at random by `seed`, and warns if the agent chooses actions that
+    the log does not cover.
     """
     expect_instance("agent", agent, DQNAgent)
     updates, generator = number("updates", updates, int, 1), np.random.default_rng(as_seed(seed))

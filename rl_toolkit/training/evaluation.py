@@ -28,6 +28,11 @@ _OUTCOMES = "wins", "draws", "losses"
 
 @dataclass(frozen=True, eq=False)
 class Evaluation:
+    """Played episodes: their `returns` and `lengths` as arrays, and the last of their `infos`.
+
+    `capped` counts those that were cut short.
+    """
+
     returns: Array
     lengths: Array
     capped: int = 0
@@ -37,6 +42,7 @@ class Evaluation:
 
     @property
     def mean(self) -> float:
+        """The mean return."""
         return float(self.returns.mean())
 
     @property
@@ -88,12 +94,15 @@ def evaluate(
     progress: bool | None = None,
     opponent: Policy | None = None,
 ) -> Evaluation:
-    """Play episodes with an agent, greedily, or with a function of `(obs, mask)`.
+    """Play `episodes` of `env` with a `policy`: an agent, greedily, or a function of (obs, mask).
 
-    Episode i has the same seed for every policy. `max_steps` is by default the environment's time
-    limit, or 10,000 if it has none. `epsilon` is the chance of a random action, and `on_step` is
-    given each transition. In a two-player game the seats alternate, and `opponent` is an agent, a
-    function, or by default a random player.
+    Gives an `Evaluation`. For one `seed`, episode i is the same for every policy. `max_steps` is by
+    default the environment's time limit, or 10,000 if it has none. `epsilon` is the chance of a
+    random action, and `on_step` is given each transition. `progress` is by default shown on a
+    terminal and in a notebook.
+
+    In a two-player game the seats alternate, and `opponent` is an agent, a function, or by default
+    a random player.
     """
     for name, given in ("policy", policy), ("opponent", policy if opponent is None else opponent):
         if not isinstance(given, DQNAgent) and not callable(given):

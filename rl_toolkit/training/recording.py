@@ -27,9 +27,10 @@ def record(
     epsilon: float = 0.0,
     progress: bool | None = None,
 ) -> Dataset:
-    """The episodes that `evaluate` plays with the same arguments, as a dataset.
+    """The episodes that `evaluate` plays with the same arguments, as a `Dataset`.
 
-    `policy` is an agent, or a function of `(obs, mask)`. An episode that is capped is truncated.
+    Those are `policy`, `env`, `episodes`, `seed`, `max_steps`, `epsilon` and `progress`. An episode
+    that is capped is truncated.
     """
     begun: list[list[Step]] = []
     latest = defaultdict[int, list[Step]](list)

@@ -66,6 +66,12 @@ _ARCHITECTURE = (
 
 @dataclass(frozen=True)
 class RunResult:
+    """What `run` gives: the `trainer`, the kept `agent`, and how good that is.
+
+    `evaluation` and `random` are its score and that of random play, or else there is an `estimate`.
+    `findings` are those of `diagnose`.
+    """
+
     trainer: Trainer
     agent: DQNAgent
     """The one that `keep` names."""
@@ -109,10 +115,14 @@ def run(
     progress: bool | None = None,
     **settings: Any,
 ) -> RunResult:
-    """Train an agent, then score the kept one on fresh episodes. `out` is the run folder.
+    """Train an agent, then score the kept one on that many fresh `episodes`. Gives a `RunResult`.
 
-    `recipe` is a Recipe, or an id, a class, a factory, an environment or a dataset to find one for.
-    Any setting may be a keyword; `model`, `optimizer` and `dataset` may also be objects.
+    `recipe` is a Recipe, or an id, class, factory, environment, game or dataset to find one for.
+    Other keywords are `settings`, of which model, optimizer and dataset may also be objects.
+    `features` and `loss_fn` are as in `DQNAgent.for_env`.
+
+    `out` is the run folder, which `resume` continues, and `init_from` a saved agent to start from.
+    `callbacks`, `eval_env`, `exploration` and `progress` are as in `Trainer`.
     """
     if isinstance(recipe, Dataset) and eval_env is not None and "dataset" not in settings:
         # The agent is made for the environment's spaces, and its file names the environment.

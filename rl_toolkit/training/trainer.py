@@ -40,11 +40,15 @@ _READ_AS_IT_RUNS = ("time_budget", "keep", "tensorboard")
 
 
 class Trainer:
-    """Trains `agent` in place on an id, an environment, a factory or a vector environment.
+    """Trains `agent` in place for `steps` steps of `env`, as the `TrainConfig` `config` says.
 
-    With `out`, it keeps a run folder there, which `resume` continues from. `progress` is by
-    default shown on a terminal and in a notebook. `dataset` has demonstrations; in place of the
-    environment, a dataset makes the run offline.
+    `env` is an id, an environment, a vector of them, a game or a factory, and a dataset makes the
+    run offline. `dataset` has demonstrations. `seed` is for the environment, exploration and
+    replay. Evaluation uses `eval_env`, or else the same kind.
+
+    With `out`, it keeps a run folder there, which `resume` continues from. `callbacks` hear what
+    happens. `exploration(q, legal, step, generator)` replaces epsilon-greedy. `progress` is by
+    default shown on a terminal and in a notebook.
     """
 
     def __init__(
@@ -108,6 +112,7 @@ class Trainer:
 
     @property
     def agent(self) -> DQNAgent:
+        """The agent that it trains."""
         return self._parts.agent
 
     @agent.setter
@@ -117,6 +122,7 @@ class Trainer:
 
     @property
     def seed(self) -> int:
+        """That of the environment, exploration and replay."""
         return self._parts.plan.seed
 
     @seed.setter
@@ -162,14 +168,17 @@ class Trainer:
 
     @property
     def epsilon(self) -> float:
+        """The present chance of a random action."""
         return self._parts.epsilon
 
     @property
     def target(self) -> DQNAgent | None:
+        """The target network, a clone of the agent. None with PQN."""
         return self._parts.learner.target
 
     @property
     def replay(self) -> ReplayBuffer | None:
+        """The buffer that it learns from, to sample or add to. None with PQN, and offline."""
         return self._replay
 
     @property
@@ -184,10 +193,11 @@ class Trainer:
 
     @property
     def out(self) -> Path | None:
+        """The run folder, if there is one."""
         return self._keeper.folder.path if self._keeper else None
 
     def log(self, name: str, value: float) -> None:
-        """Add a metric of your own. The next row has the mean of its values."""
+        """Add a `value` of your own metric `name`. The next row has the mean of its values."""
         self._parts.monitor.add_own(name, value)
 
     def stop(self) -> None:
@@ -196,7 +206,7 @@ class Trainer:
             self._stretch.halt()
 
     def extend(self, steps: int) -> None:
-        """Add steps to the run. Schedules keep the horizon that they started with."""
+        """Add that many `steps` to the run. Schedules keep the horizon that they started with."""
         self._parts.plan.steps += number("steps", steps, int, 1)
 
     def close(self) -> None:
@@ -209,7 +219,7 @@ class Trainer:
         raise TypeError("A trainer cannot be copied. Clone its agent, or use `out` and `resume`.")
 
     def run(self, steps: int | None = None) -> None:
-        """Advance that many steps, or to the end."""
+        """Advance that many `steps`, or to the end."""
         stop, source = self.steps, self._parts.source
         if steps is not None:
             stop = min(stop, self.step + number("steps", steps, int, 0))
@@ -265,7 +275,11 @@ def train(
     progress: bool | None = None,
     dataset: Dataset | PathLike | None = None,
 ) -> Trainer:
-    """Make a `Trainer`, run it to the end, log what `diagnose` finds, and return it."""
+    """Make a `Trainer`, run it to the end, log what `diagnose` finds, and return it.
+
+    `agent`, `env`, `steps`, `seed`, `config`, `eval_env`, `callbacks`, `out`, `resume`,
+    `exploration`, `progress` and `dataset` are the trainer's.
+    """
     trainer = Trainer(
         agent,
         env,

@@ -32,19 +32,23 @@ class AlongAxes:
 
     @with_numpys_keywords
     def sum(self: Tensor, axis: Axes = None, keepdims: bool = False) -> Tensor:
+        """The total over `axis`, or over all. It stays with length 1 if `keepdims`."""
         return self._widened()._reduce(reductions.reduce_sum, axis, keepdims)
 
     @with_numpys_keywords
     def mean(self: Tensor, axis: Axes = None, keepdims: bool = False) -> Tensor:
+        """The mean over `axis`, or over all. It stays with length 1 if `keepdims`."""
         return self.sum(axis, keepdims) / self._count(axis)
 
     @with_numpys_keywords
     def var(self: Tensor, axis: Axes = None, keepdims: bool = False, ddof: int = 0) -> Tensor:
+        """The variance over `axis`, divided by n - `ddof`. `keepdims` is as in `sum`."""
         centred = self - self.mean(axis, keepdims=True)
         return (centred * centred).sum(axis, keepdims) / max(self._count(axis) - ddof, 0)
 
     @with_numpys_keywords
     def std(self: Tensor, axis: Axes = None, keepdims: bool = False, ddof: int = 0) -> Tensor:
+        """The square root of `var`, with the same `axis`, `keepdims` and `ddof`."""
         return self.var(axis, keepdims, ddof).sqrt()
 
     def _count(self: Tensor, axis: Axes) -> int:
@@ -54,29 +58,42 @@ class AlongAxes:
 
     @with_numpys_keywords
     def max(self: Tensor, axis: Axes = None, keepdims: bool = False) -> Tensor:
+        """The largest value over `axis`, or over all. It stays with length 1 if `keepdims`.
+
+        Equal values share the gradient.
+        """
         return self._reduce(reductions.reduce_max, axis, keepdims)
 
     @with_numpys_keywords
     def min(self: Tensor, axis: Axes = None, keepdims: bool = False) -> Tensor:
+        """The least value over `axis`, or over all. It stays with length 1 if `keepdims`.
+
+        Equal values share the gradient.
+        """
         return self._reduce(reductions.reduce_min, axis, keepdims)
 
     @with_numpys_keywords
     def any(self: Tensor, axis: Axes = None, keepdims: bool = False) -> Tensor:
+        """Whether some element over `axis` is true. It stays with length 1 if `keepdims`."""
         truths = self.astype(BOOL)
         return truths.max(axis, keepdims) if self.size else truths.sum(axis, keepdims) > 0
 
     @with_numpys_keywords
     def all(self: Tensor, axis: Axes = None, keepdims: bool = False) -> Tensor:
+        """Whether every element over `axis` is true. It stays with length 1 if `keepdims`."""
         return ~(~self.astype(BOOL)).any(axis, keepdims)
 
     @with_numpys_keywords
     def argmax(self: Tensor, axis: int | None = None, keepdims: bool = False) -> Tensor:
-        """The first position of the largest element. As in NumPy, NaN counts as the largest."""
+        """The first position of the largest element along `axis`, or in the flattened tensor.
+
+        As in NumPy, NaN counts as the largest. The axis stays with length 1 if `keepdims`.
+        """
         return self._position(reductions.reduce_max, axis, keepdims)
 
     @with_numpys_keywords
     def argmin(self: Tensor, axis: int | None = None, keepdims: bool = False) -> Tensor:
-        """The first position of the smallest element, or of NaN."""
+        """As `argmax`, with its `axis` and `keepdims`, but of the least element, or of NaN."""
         return self._position(reductions.reduce_min, axis, keepdims)
 
     def _position(self: Tensor, extreme: Primitive, axis: int | None, keepdims: bool) -> Tensor:
@@ -92,6 +109,7 @@ class AlongAxes:
 
     @with_numpys_keywords
     def cumsum(self: Tensor, axis: int | None = None) -> Tensor:
+        """Running totals along `axis`, or of the flattened tensor."""
         if axis is None:
             return self.flatten().cumsum(0)
         return self._bind(
@@ -100,7 +118,7 @@ class AlongAxes:
 
     @with_numpys_keywords
     def argsort(self: Tensor, axis: int | None = -1) -> Tensor:
-        """The positions that put it in order. Equal elements keep theirs, and NaN comes last."""
+        """The positions that put `axis` in order. Equal elements keep theirs; NaN comes last."""
         if axis is None:
             return self.flatten().argsort()
         rows = self.detach().swapaxes(axis, -1)
@@ -108,7 +126,7 @@ class AlongAxes:
 
     @with_numpys_keywords
     def sort(self: Tensor, axis: int | None = -1) -> Tensor:
-        """The values in rising order, as `np.sort` gives them."""
+        """The values in rising order along `axis`, as `np.sort` gives them."""
         from rl_toolkit.autodiff.indexing import take_along_axis
 
         if axis is None:
@@ -126,16 +144,19 @@ class AlongAxes:
 
     @with_numpys_keywords
     def logsumexp(self: Tensor, axis: Axes = None, keepdims: bool = False) -> Tensor:
+        """log(sum(exp(x))) over `axis`, without overflow. It stays with length 1 if `keepdims`."""
         shifted, peak = self._from_peak(axis)
         logged = shifted.exp().sum(axis, keepdims).log()
         return logged + peak.reshape(logged.shape)
 
     @with_numpys_keywords
     def softmax(self: Tensor, axis: int = -1) -> Tensor:
+        """exp(x), scaled to sum to 1 along `axis`."""
         weights = self._from_peak(axis)[0].exp()
         return weights / weights.sum(axis, keepdims=True)
 
     @with_numpys_keywords
     def log_softmax(self: Tensor, axis: int = -1) -> Tensor:
+        """The logarithm of `softmax` along `axis`, without underflow."""
         shifted, _ = self._from_peak(axis)
         return shifted - shifted.exp().sum(axis, keepdims=True).log()

@@ -23,21 +23,24 @@ class Shapes:
     __slots__ = ()
 
     def reshape(self: Tensor, *shape: Sizes) -> Tensor:
+        """The same elements, in order, in that `shape`. One of its lengths may be -1."""
         sizes = _sizes(shape)
         if sizes.count(-1) == 1 and (known := -math.prod(sizes)) and not self.size % known:
             sizes = tuple(self.size // known if n == -1 else n for n in sizes)
         return self._bind(shaping.reshape, (self,), (sizes,))
 
     def flatten(self: Tensor) -> Tensor:
+        """All elements along one axis."""
         return self.reshape(self.size)
 
     def transpose(self: Tensor, *axes: Sizes) -> Tensor:
+        """With all `axes` in that order, or else reversed. To exchange two, see `swapaxes`."""
         order = _sizes(axes) if axes else range(self.ndim)[::-1]
         normal = tuple(normalize_axis_index(axis, self.ndim) for axis in order)
         return self._bind(shaping.transpose, (self,), (normal,))
 
     def swapaxes(self: Tensor, axis1: int, axis2: int) -> Tensor:
-        """With two axes exchanged, as PyTorch's `transpose` does."""
+        """With `axis1` and `axis2` exchanged, as PyTorch's `transpose` does."""
         order = list(range(self.ndim))
         first, second = (normalize_axis_index(axis, self.ndim) for axis in (axis1, axis2))
         order[first], order[second] = second, first
@@ -45,15 +48,18 @@ class Shapes:
 
     @property
     def T(self: Tensor) -> Tensor:  # noqa: N802
+        """With its axes reversed."""
         return self.transpose()
 
     @with_numpys_keywords
     def squeeze(self: Tensor, axis: Axes = None) -> Tensor:
+        """Without that `axis` of length 1, or by default without all such."""
         ones = tuple(i for i, n in enumerate(self.shape) if n == 1)
         gone = ones if axis is None else as_axes(axis, self.ndim)
         return self.reshape([n for i, n in enumerate(self.shape) if i not in gone])
 
     def broadcast_to(self: Tensor, shape: Sequence[int]) -> Tensor:
+        """Repeated to fill `shape`, by NumPy's rules."""
         return self._bind(shaping.broadcast, (self,), (_sizes([shape]),))
 
 

@@ -35,10 +35,10 @@ class _Parameter(NamedTuple):
 
 
 def export_c(agent: DQNAgent, path: PathLike) -> None:
-    """Write the greedy policy as C99, to a .c file and the .h file beside it.
+    """Write the greedy policy of `agent` as C99, to the .c file `path` and a .h file beside it.
 
-    For policy.c and a Box, they have `void policy_q_values(const float *obs, float *q)` and
-    `int policy_act(const float *obs)`. The code needs only libm, and keeps nothing between calls.
+    For policy.c and a Box, they have `void policy_q_values(const float *obs, float *q)` and `int
+    policy_act(const float *obs)`. The code needs only libm, and keeps nothing between calls.
     """
     source = Path(path)
     if not re.fullmatch(r"[A-Za-z][\w .+-]*\.c", source.name, re.ASCII):
