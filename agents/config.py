@@ -6,7 +6,16 @@ from typing import Literal
 from rl_toolkit.errors import InputError
 from rl_toolkit.settings import Settings, setting
 
-NETWORK_SETTINGS = ("net_arch", "activation", "layer_norm", "conv_norm", "dueling", "noisy")
+NETWORK_SETTINGS = (
+    "net_arch",
+    "activation",
+    "layer_norm",
+    "conv_norm",
+    "conv_filters",
+    "conv_kernel",
+    "dueling",
+    "noisy",
+)
 HEAD_SETTINGS = ("head", "n_atoms", "n_quantiles", "n_cosines")
 ENCODER_SETTINGS = ("normalize_obs", "standardizer", "image_layout", "join_obs")
 
@@ -30,6 +39,8 @@ class DQNConfig(Settings):
     )
     layer_norm: bool = setting(False, "LayerNorm in each hidden layer")
     conv_norm: bool = setting(False, "LayerNorm over the channels after each convolution")
+    conv_filters: int = setting(16, "Filters of a small image's one convolution", 1, 4096)
+    conv_kernel: int = setting(3, "Their width and height", 1, 64)
     dueling: bool = setting(False, "Separate value and advantage outputs")
     recurrent: Literal["none", "gru", "lstm"] = setting(
         "none", "A memory after the first hidden layer, and as wide as that"

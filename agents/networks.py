@@ -47,14 +47,15 @@ class ChannelNorm(nn.Module):
         return centred * factor * self.weight + self.bias
 
 
-def _convolutions(shape: Shape, normed: bool) -> tuple[nn.Module, int]:
+def _convolutions(shape: Shape, config: DQNConfig) -> tuple[nn.Module, int]:
     """Mnih et al.'s (2015) layers for large images and MinAtar's for small, with their width."""
     channels, *sides = shape
-    plan = [(32, 8, 4), (64, 4, 2), (64, 3, 1)] if is_large(shape) else [(16, min(3, *sides), 1)]
+    small = config.conv_filters, min(config.conv_kernel, *sides), 1
+    plan = [(32, 8, 4), (64, 4, 2), (64, 3, 1)] if is_large(shape) else [small]
     layers: list[nn.Module] = []
     for filters, kernel, stride in plan:
         layers.append(nn.Conv2d(channels, filters, kernel, stride))
-        if normed:
+        if config.conv_norm:
             layers.append(ChannelNorm(filters))
         layers.append(nn.ReLU())
         channels, sides = filters, [(side - kernel) // stride + 1 for side in sides]
@@ -74,11 +75,11 @@ class Branches(nn.Module):
         )
 
 
-def _features(shapes: InputShapes, normed: bool) -> tuple[nn.Module, int]:
+def _features(shapes: InputShapes, config: DQNConfig) -> tuple[nn.Module, int]:
     if isinstance(shapes, dict):
-        modules, widths = zip(*(_features(x, normed) for x in shapes.values()), strict=True)
+        modules, widths = zip(*(_features(x, config) for x in shapes.values()), strict=True)
         return Branches(dict(zip(shapes, modules, strict=True))), sum(widths)
-    return _convolutions(shapes, normed) if len(shapes) == 3 else (nn.Identity(), shapes[0])
+    return _convolutions(shapes, config) if len(shapes) == 3 else (nn.Identity(), shapes[0])
 
 
 def _measured(features: nn.Module, shapes: InputShapes) -> int:
@@ -156,7 +157,7 @@ class QNetwork(nn.Module):
             self.features = features(shapes)
             width = _measured(self.features, shapes)
         else:
-            self.features, width = _features(shapes, config.conv_norm)
+            self.features, width = _features(shapes, config)
             usual = _usual_widths(images)
         widths = [width, *(usual if config.net_arch is None else config.net_arch)]
         # On plain vectors, the first layer stands in for features: it has no noise, and it comes

@@ -65,16 +65,24 @@ _WITH_DEMONSTRATIONS: Document = {
     "exploration_waits": False,
 }
 _FOR_GAMES: Document = {
-    "net_arch": [256, 128],
-    "learning_rate": 1e-3,
+    "learning_rate": 1.5e-3,
     "n_steps": 1,
     "batch_size": 64,
     "train_freq": 4,
     "target_update_interval": 500,
     "exploration_hold": 1,
     "exploration_waits": False,
+    "exploration_fraction": 0.05,
     "exploration_final_eps": 0.1,
 }
+_ON_A_BOARD: Document = {
+    "image_layout": "channels_last",  # As in all of PettingZoo's.
+    "conv_filters": 64,
+    "conv_kernel": 4,
+    "conv_norm": False,
+    "net_arch": [256],
+}
+_OFF_A_BOARD: Document = {"image_layout": "flat", "net_arch": [256, 128]}
 _WITH_ROLLOUTS = {"learning_rate": 2e-3}
 _OVER_PRESETS: dict[str, Document] = {
     # Weight noise alone does not find a distant goal.
@@ -89,11 +97,9 @@ def auto_settings(spaces: Spaces | None, chosen: Document, game: bool = False) -
     preset = books.preset(chosen["algo"])
     given = preset | chosen
     steps, settings = given.get("steps", RunConfig.steps), dict(_ALWAYS)
-    if game and not given.get("model"):
-        given = {"image_layout": "flat"} | given
-        settings["image_layout"] = given["image_layout"]
-    kind = _kind(spaces.observations, given) if spaces else "vectors"
-    settings["conv_norm"] = kind != "vectors"
+    network = _game_network(spaces.observations) if spaces and game else {}
+    kind = _kind(spaces.observations, network | given) if spaces else "vectors"
+    settings |= {"conv_norm": kind != "vectors"} | network
     if given.get("q_lambda") is None:
         settings |= _WITH_REPLAY[kind]
         settings["buffer_size"] = _capacity(spaces, steps)
@@ -161,6 +167,15 @@ def _kind(observations: Space, given: Document) -> str:
     if not images:
         return "vectors"
     return "large images" if any(map(is_large, images)) else "small images"
+
+
+def _game_network(observations: Space) -> Document:
+    """Filters pay on a board that is larger than they are. A screen keeps its usual network."""
+    boards = image_shapes(observations, "channels_last")
+    if any(map(is_large, boards)):
+        return {}
+    fits = boards and all(min(shape[1:]) > _ON_A_BOARD["conv_kernel"] for shape in boards)
+    return _ON_A_BOARD if fits else _OFF_A_BOARD
 
 
 def _capacity(spaces: Spaces | None, steps: int) -> int:

@@ -156,3 +156,9 @@ def test_a_person_can_play(capsys, monkeypatch):
     lines = capsys.readouterr().out.splitlines()
     assert sum(x in ("You win.", "A draw.", "You lose.") for x in lines) == 2
     assert "Choose one of 1, 2, 3, 4, 5, 6, 7, 8, 9" in lines
+
+
+def test_auto_puts_filters_on_a_board_that_is_large_enough():
+    assert rl.Recipe.auto(TICTACTOE).image_layout == "flat"
+    agent = rl.run("pettingzoo.classic.connect_four_v3:env", steps=1, episodes=1).agent
+    assert agent.model.features[0].weight.shape == (64, 2, 4, 4)
