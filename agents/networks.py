@@ -157,6 +157,8 @@ class QNetwork(nn.Module):
             self.features = features(shapes)
             width = _measured(self.features, shapes)
         else:
+            for channels, *sides in itertools.filterfalse(is_large, images):
+                linear.reserve(channels * min(config.conv_kernel, *sides) ** 2, config.conv_filters)
             self.features, width = _features(shapes, config)
             usual = _usual_widths(images)
         widths = [width, *(usual if config.net_arch is None else config.net_arch)]
