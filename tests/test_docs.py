@@ -9,6 +9,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from helpers import outside
 
 import rl_toolkit as rl
 from rl_toolkit.cli.parser import parse
@@ -18,11 +19,13 @@ from rl_toolkit.runs.metrics import COLUMNS
 from rl_toolkit.runs.recipe import clean
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
 def blocks(page, language):
-    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
+    return re.findall(
+        rf"^```{language}\n(.*?)^```", page.read_text("utf-8"), re.DOTALL | re.MULTILINE
+    )
 
 
 def example(name, capsys):
@@ -67,25 +70,42 @@ def test_other_examples_learn_on_the_compiled_path(name, capsys):
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_pages(page):
+def test_pages(page, capsys):
     names = {"__name__": "__main__"}
     for code in blocks(page, "python"):
         exec(compile(code, page.name, "exec"), names)
+    printed = capsys.readouterr().out
+    assert all(text in printed for text in blocks(page, "text"))
     for line in "".join(blocks(page, "sh")).replace("\\\n", "").splitlines():
         if line.startswith("rl-toolkit "):
             clean(getattr(parse(shlex.split(line, comments=True)[1:]), "settings", {}))
     for text in blocks(page, "toml"):
         Path("recipe.toml").write_text(text)
         assert rl.Recipe.load("recipe.toml").env
-    for link in re.findall(r"\]\((?!http)([^)#]+)", page.read_text()):
+    for link in re.findall(r"\]\((?!http)([^)#]+)", page.read_text("utf-8")):
         assert (page.parent / link).exists()
 
 
 def test_every_setting_and_metric_is_documented():
-    assert [x for x in FIELDS if f"| `{x}` |" not in (ROOT / "docs/settings.md").read_text()] == []
-    assert [x for x in COLUMNS if f"`{x}`" not in (ROOT / "docs/training.md").read_text()] == []
+    assert [
+        x for x in FIELDS if f"| `{x}` |" not in (ROOT / "docs/settings.md").read_text("utf-8")
+    ] == []
+    assert [
+        x for x in COLUMNS if f"`{x}`" not in (ROOT / "docs/training.md").read_text("utf-8")
+    ] == []
 
 
 @pytest.mark.skipif(sys.platform == "win32" or not shutil.which("cc"), reason="needs a C compiler")
 def test_an_episode_is_played_in_c(capsys):
     assert example("play_in_c.py", capsys) >= 475
+
+
+@pytest.mark.slow
+def test_the_tutorials_commands_work_in_order():
+    pytest.importorskip("matplotlib")
+    page = ROOT / "docs/tutorial.md"
+    Path("bakery.py").write_text(blocks(page, "python")[0])
+    for line in "".join(blocks(page, "sh")).splitlines():
+        done = outside(*line.split()[1:])
+        assert done.returncode == 0, done.stderr
+    assert "int bakery_act(const float *obs);" in Path("bakery.h").read_text()

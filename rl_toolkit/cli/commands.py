@@ -102,7 +102,8 @@ def _score(evaluation: Evaluation, keys: Sequence[str]) -> Result:
 
 
 def _findings(findings: list[Finding]) -> Result:
-    text = "\n".join(f"Finding: {finding}" for finding in findings)
+    lines = [f"Finding: {finding}" for finding in findings]
+    text = "\n".join([*lines, "See docs/troubleshooting.md for other causes."] if lines else [])
     return text, {"findings": [dataclasses.asdict(finding) for finding in findings]}
 
 
@@ -242,7 +243,7 @@ def _check(args: Namespace) -> Result:
 
 def _diagnose(args: Namespace) -> Result:
     text, data = _findings(rl.diagnose(args.path))
-    return text or "No findings.", data
+    return text or "No findings. If it still does not learn, see docs/troubleshooting.md.", data
 
 
 def _sweep(args: Namespace) -> Result:

@@ -1,0 +1,58 @@
+site_name: rl-toolkit
+strict: true
+theme:
+  name: readthedocs
+  highlightjs: false
+  navigation_depth: 2
+hooks:
+  - docs/site.py
+exclude_docs: site.py
+validation:
+  anchors: warn
+  omitted_files: warn
+markdown_extensions:
+  - toc:
+      permalink: true
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          options:
+            docstring_style: null
+            filters: ["!^_"]
+            members_order: source
+            merge_init_into_class: true
+            separate_signature: true
+            show_bases: false
+            show_root_heading: true
+            show_source: false
+nav:
+  - index.md
+  - Guides: [tutorial.md, troubleshooting.md, family.md, sb3.md, pytorch.md]
+  - Manual:
+      - training.md
+      - auto.md
+      - environments.md
+      - tensor-environments.md
+      - inside.md
+      - agents.md
+      - memory.md
+      - offline.md
+      - games.md
+      - settings.md
+      - experiments.md
+      - exporting.md
+      - core.md
+      - files.md
+  - Reference:
+      - reference/rl.md
+      - reference/agents.md
+      - reference/losses.md
+      - reference/envs.md
+      - reference/nn.md
+      - reference/init.md
+      - reference/optim.md
+      - reference/results.md
+  - Project: [platforms.md, performance.md, architecture.md, contributing.md]
+not_in_nav: examples/*
