@@ -1,3 +1,4 @@
+import functools
 import importlib.util
 import itertools
 import shutil
@@ -12,6 +13,9 @@ import pytest
 from helpers import PRESETS, Counting, assert_same_state, quick_trainer, small_recipe, trained
 
 import rl_toolkit as rl
+from rl_toolkit.autodiff import prepared
+from rl_toolkit.autodiff.jit import Jit
+from rl_toolkit.devices.cpu import CPU, Processor
 from rl_toolkit.envs import recording
 from rl_toolkit.storage import archive
 
@@ -55,6 +59,24 @@ def test_every_preset(algo, caplog):
         "final_learning_rate": 0,
     }
     assert_resumes_exactly(small_recipe(algo=algo, **settings), caplog)
+
+
+@pytest.mark.parametrize("env", ["CartPole-v1", "rl_toolkit/CartPole-v1"])
+@pytest.mark.parametrize("algo", ["dqn", "pqn"])
+def test_a_callback_changes_no_program_and_so_no_last_bit(env, algo, monkeypatch):
+    class Listener(rl.Callback):
+        on_step = on_episode_end = on_update = lambda *_: None
+
+    def tasks_of(callbacks):
+        tasks = set()
+        monkeypatch.setattr(
+            CPU, "compile", lambda *x: tasks.add(x[0]) or Processor.compile(CPU, *x)
+        )
+        monkeypatch.setattr(prepared, "_compiled", functools.cache(Jit))
+        rl.run(small_recipe(env, algo), callbacks=callbacks, episodes=1)
+        return tasks
+
+    assert set() < tasks_of([]) <= tasks_of([Listener()])
 
 
 @pytest.mark.parametrize(

@@ -117,7 +117,8 @@ class Learner(Stateful, ABC):
         """How many updates a run of that length makes."""
 
     def _updating(self, function: Callable[[Self], Summary], hook: OnUpdate) -> Steps:
-        if not (hook or self.config.prioritized):
+        # On one device the program is the same with a hook, or its last bits might differ.
+        if self.agent.device is not self.step.device and not (hook or self.config.prioritized):
             return [Prepared(_unheard, self, function)]
         update = Prepared(function, self)
         return [update, lambda: hook(learning.as_result(update.results))] if hook else [update]
