@@ -152,8 +152,8 @@ class _Walk:
     def play(self, source: GymnasiumSource, seed: int, patience: float = math.inf) -> Source:
         now, step, generator = source.now, source.now.in_memory(), np.random.default_rng(seed)
         boxes = [x.kind == "box" and MASK_KEY not in path for path, x in now.space.leaves()]
-        deadline, move_on = time.monotonic() + patience, Prepared(Present.move_on, now)
-        while self.taken < self.steps and not (self.episodes and time.monotonic() > deadline):
+        deadline, move_on = time.perf_counter() + patience, Prepared(Present.move_on, now)
+        while self.taken < self.steps and not (self.episodes and time.perf_counter() > deadline):
             choices = now.choices()
             mask = None if choices is None else choices.numpy()
             now.numbers.assign(now.actions.at(generator.random(now.numbers.shape), mask))

@@ -65,12 +65,12 @@ class Match:
             lanes, play = LANES, self._compiled(fitted(policy, spaces_of(env)), rules, cap)
         else:
             lanes, play = lanes_of(env), self._in_python(policy, env, cap)
-        deadline, played = time.monotonic() + self.seconds, list[Played]()
+        deadline, played = time.perf_counter() + self.seconds, list[Played]()
         every = [*self.seeds, *self.spare_seeds]
         if seats_in(env):  # A seed's last bit is the seat.
             every = [seed & ~1 | i % 2 for i, seed in enumerate(every)]
         with statistics_kept(env), self._seated(env):
-            while self._is_unfinished() and not (played and time.monotonic() > deadline):
+            while self._is_unfinished() and not (played and time.perf_counter() > deadline):
                 played += play(every[len(played) : len(played) + lanes])
                 self.episodes = len(played)
         return played

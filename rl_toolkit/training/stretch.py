@@ -30,7 +30,7 @@ class Stretch:
     def __init__(self, parts: Parts, keeper: Keeper | None, hooks: Hooks) -> None:
         self._parts, self._keeper, self._hooks = parts, keeper, hooks
         self._signals: list[int] = []
-        self._deadline = time.monotonic() + (parts.plan.config.time_budget or math.inf)
+        self._deadline = time.perf_counter() + (parts.plan.config.time_budget or math.inf)
         self._first_step = parts.step
         self._halted = False
         parts.follow_agent()
@@ -100,7 +100,7 @@ class Stretch:
             if not self._train_until(self._next_pause(stop)):
                 return
             self._observe()
-            if time.monotonic() > self._deadline:
+            if time.perf_counter() > self._deadline:
                 self.halt()
             if keeper and parts.step < stop and keeper.checkpoints.is_due(start, parts.step):
                 keeper.save()
@@ -213,7 +213,7 @@ class Stretch:
 
     def _check_halt(self) -> None:
         # One that comes first is finished, or a short budget would never get past it.
-        late = self._parts.step > self._first_step and time.monotonic() > self._deadline
+        late = self._parts.step > self._first_step and time.perf_counter() > self._deadline
         if self._signals or late:
             self.halt()
             raise _Halted
