@@ -1,12 +1,12 @@
 """Kills runs at seeded random points, and resumes them: python benchmarks/kills.py [KILLS]
 
-Each process gets SIGKILL, in turn at a random update or at a random call among the writes.
+Each process ends with no clean-up, as `kill -9` ends it, in turn at a random update or at a
+random call among the writes.
 """
 
 import itertools
 import os
 import random
-import signal
 import subprocess
 import sys
 import tempfile
@@ -17,6 +17,7 @@ import numpy as np
 import rl_toolkit as rl
 from rl_toolkit.storage import archive
 
+KILLED = 137
 RECIPE = rl.Recipe(
     "CartPole-v1",
     steps=4000,
@@ -36,7 +37,7 @@ def victim(out, during, count):
 
     def tick():
         if next(calls) == count:
-            os.kill(os.getpid(), signal.SIGKILL)
+            os._exit(KILLED)
 
     class Updates(rl.Callback):
         def on_update(self, trainer, result):
@@ -67,15 +68,15 @@ def main(wanted):
     with tempfile.TemporaryDirectory() as folder:
         expected = outcome(Path(folder, "whole"))
         while kills < wanted:
-            runs, status = runs + 1, -signal.SIGKILL
+            runs, status = runs + 1, KILLED
             out = Path(folder, str(runs))
-            while status == -signal.SIGKILL and kills < wanted:
+            while status == KILLED and kills < wanted:
                 during, most = [("updates", 600), ("writes", 50)][kills % 2]
                 status = subprocess.run(
                     [sys.executable, __file__, out, during, str(generator.randrange(most))]
                 ).returncode
-                kills += status == -signal.SIGKILL
-                if status not in (0, -signal.SIGKILL):
+                kills += status == KILLED
+                if status not in (0, KILLED):
                     sys.exit(f"A resumed run failed with status {status}.")
             different += outcome(out) != expected
     print(f"{kills} kills in {runs} runs; {different} runs differ from the uninterrupted one")

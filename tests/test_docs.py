@@ -71,6 +71,8 @@ def test_other_examples_learn_on_the_compiled_path(name, capsys):
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_pages(page, capsys):
+    if page.name == "games.md":
+        pytest.importorskip("pettingzoo")
     names = {"__name__": "__main__"}
     for code in blocks(page, "python"):
         exec(compile(code, page.name, "exec"), names)

@@ -11,6 +11,7 @@ import pytest
 from helpers import COMMAND, assert_same_state, call, outside
 
 import rl_toolkit as rl
+from rl_toolkit import shell
 from rl_toolkit.cli.main import main
 
 SHORT = ["--steps", "1200", "--episodes", "2"]
@@ -32,10 +33,12 @@ class Doubled(gym.RewardWrapper):
 
 def test_train_solves_cartpole_and_eval_agrees(capsys):
     result = call(capsys, "train", "CartPole-v1")
-    assert (result["episodes"], result["out"]) == (100, "runs/CartPole-v1-dqn-1")
+    assert (result["episodes"], Path(result["out"])) == (100, Path("runs/CartPole-v1-dqn-1"))
     assert result["mean_return"] >= 475
     assert call(capsys, "eval", result["out"], "--episodes", "10")["mean_return"] >= 475
-    assert call(capsys, "train", "CartPole-v1", *SHORT)["out"] == "runs/CartPole-v1-dqn-2"
+    assert Path(call(capsys, "train", "CartPole-v1", *SHORT)["out"]) == Path(
+        "runs/CartPole-v1-dqn-2"
+    )
 
 
 def test_flags_come_last(capsys):
@@ -109,8 +112,8 @@ def test_bad_input_gets_one_line_and_leaves_nothing(arguments, message, capsys):
 @pytest.mark.parametrize(
     ("wrappers", "hint"),
     [
-        ([], "--env own:Own-v0 --model own:network"),
-        (["--wrappers", "own:Doubled"], "--recipe 'my run/recipe.toml'"),
+        ([], ["--env", "own:Own-v0", "--model", "own:network"]),
+        (["--wrappers", "own:Doubled"], ["--recipe", str(Path("my run/recipe.toml"))]),
     ],
 )
 def test_own_code_runs_only_when_it_is_named(wrappers, hint):
@@ -129,11 +132,12 @@ def test_own_code_runs_only_when_it_is_named(wrappers, hint):
     assert json.loads(done.stdout)["steps"] == 1200
     refused = outside("eval", "my run")
     assert (refused.returncode, "imported" in refused.stderr) == (2, False)
-    assert refused.stderr.endswith(hint + "\n")
-    score = json.loads(outside("eval", "my run", *shlex.split(hint), "--json").stdout)
+    assert refused.stderr.endswith(shell.joined(hint) + "\n")
+    score = json.loads(outside("eval", "my run", *hint, "--json").stdout)
     assert score["mean_return"] == score["mean_length"] * (2 if wrappers else 1)
 
 
+@pytest.mark.skipif(sys.platform == "win32", reason="Windows has no process groups to signal")
 @pytest.mark.parametrize(
     ("number", "flags"),
     [

@@ -27,7 +27,16 @@ def test_nothing_is_removed_changed_or_added_unnoticed(part):
 
 def test_a_changed_default_a_moved_argument_and_a_lost_method_are_seen(monkeypatch):
     def evaluate(
-        policy, env, seed=0, episodes=100, max_steps=9, *, epsilon=0.0, on_step=None, progress=None
+        policy,
+        env,
+        seed=0,
+        episodes=100,
+        max_steps=9,
+        *,
+        epsilon=0.0,
+        on_step=None,
+        progress=None,
+        opponent=None,
     ):
         pass
 

@@ -17,11 +17,16 @@ def test_a_round_trip_keeps_strided_and_0d_arrays():
         "a": [np.arange(6).reshape(2, 3).T, np.array(1.5), np.zeros((0, 2), bool)],
         "b": {"c": 2**100},
     }
-    before = os.umask(0o027)
     archive.write(FILE, "agent", document)
-    os.umask(before)
     np.testing.assert_equal(found := archive.read(FILE, "agent"), document)
     assert found["a"][1].shape == ()
+
+
+@pytest.mark.skipif(os.name == "nt", reason="Windows has no permissions for groups")
+def test_a_file_follows_the_umask():
+    before = os.umask(0o027)
+    archive.write(FILE, "agent", {"x": np.ones(1)})
+    os.umask(before)
     assert FILE.stat().st_mode & 0o777 == 0o640
 
 
@@ -41,7 +46,7 @@ def test_foreign_and_newer_files(monkeypatch):
         rl.load(FILE)
     with monkeypatch.context() as patch:
         patch.setattr(archive, "VERSION", 2)
-        archive.write(FILE, "agent", {})
+        archive.write(FILE, "agent", {"x": np.ones(1)})
     with pytest.raises(rl.FileError, match=r"version 2.*Upgrade"):
         rl.load(FILE)
 
