@@ -107,3 +107,16 @@ print(rl.run("CartPole-v1", steps=520, episodes=1).trainer.step)
 """
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert (done.stdout, done.stderr.count("running on NumPy")) == ("520\n", 1)
+
+
+@pytest.mark.parametrize("name", MACHINES)
+def test_pooling_goes_along_rows_and_gathers_nothing(name, monkeypatch):
+    target, texts = engine.host()._replace(machine=MACHINES[name]), []
+
+    def compiler(task, threads):
+        texts.append(engine.text_of(task, threads, target)[0])
+        return cpu._on_numpy(task, threads)
+
+    compile_with(monkeypatch, compiler)
+    rl.jit(rl.nn.MaxPool2d(2))(*operands([(8, 8, 40, 40)], "float32"))
+    assert len(texts) == 1 and "gather" not in texts[0]

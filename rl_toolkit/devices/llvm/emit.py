@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from rl_toolkit.devices.native.kernels import Axis, Machine
+from rl_toolkit.devices.native.kernels import WIDEST_GAP, Axis, Machine
 from rl_toolkit.program.ir import BOOL, INT64, DType
 
 UINT8: DType = np.dtype(np.uint8)
@@ -177,7 +177,7 @@ class Pointer:
     def load(self, lanes: int = 1, stride: int = 1) -> Reg:
         if stride == 0 and lanes > 1:
             return self.load().splat(lanes)
-        if lanes > 1 and 1 < stride <= 4:  # Reading the gaps too is quicker than a gather.
+        if lanes > 1 and 1 < stride <= WIDEST_GAP:
             return self.load((lanes - 1) * stride + 1).pick(range(0, lanes * stride, stride))
         type_ = type_name(self._stored, lanes)
         if stride == 1 or lanes == 1:

@@ -9,6 +9,9 @@ from typing import NamedTuple
 
 from rl_toolkit.program.ir import DType, Params
 
+WIDEST_GAP = 4
+"""Up to this stride, a load reads the gaps too, which is quicker than a gather."""
+
 
 class Machine(NamedTuple):
     vector_bytes: int

@@ -10,7 +10,16 @@ from typing import NamedTuple
 import numpy as np
 
 from rl_toolkit.devices.native.fusion import length_of
-from rl_toolkit.devices.native.kernels import Axis, Body, Kernel, Loop, Machine, Step, Transposition
+from rl_toolkit.devices.native.kernels import (
+    WIDEST_GAP,
+    Axis,
+    Body,
+    Kernel,
+    Loop,
+    Machine,
+    Step,
+    Transposition,
+)
 from rl_toolkit.devices.native.views import View, axes_of
 from rl_toolkit.program.ir import Shape, Type
 
@@ -84,10 +93,12 @@ class Schedule:
             inner = reduced[-1] if across else kept[-1]
             lanes = min(width, inner.size)
             strided = sum(
-                v.in_memory and s not in (0, 1) for v, s in zip(views, inner.strides, strict=True)
+                min(s, lanes) if i < len(loads) and 1 < s <= WIDEST_GAP else lanes
+                for i, s in enumerate(inner.strides)
+                if views[i].in_memory and s not in (0, 1)
             )
             vectors = math.prod(shape) / inner.size * math.ceil(inner.size / width)
-            cost = vectors * (len(steps) + len(views) + strided * lanes)
+            cost = vectors * (len(steps) + len(views) + strided)
             cost += 8 * math.prod(axis.size for axis in kept) * across
             kernel = Loop(
                 tuple(kept),
