@@ -50,6 +50,7 @@ from rl_toolkit.training.sources.offline import OfflineSource
 UPDATES = 10_000
 _FITS, _T_975 = 5, 2.776  # Student's t for one degree of freedom fewer than the fits.
 _SYNCS = 500  # In a fit. Each carries values at least one step further back.
+_DEPARTING = 0.25  # The weight of a step with another action, whose value no target uses.
 _NOTABLE = 0.05
 _SEQUENCES = Sequencing(16, 16)
 _NEW_CRITIC = replace(UNIT_FREE, normalize_returns=True, dueling=True, double=False)
@@ -104,7 +105,7 @@ def estimate(
     means, values = [], []
     for _ in range(_FITS):
         critic = _critic(agent, int(generator.integers(2**63)))
-        _fit(critic, table, generator.exponential(size=len(log)), updates)
+        _fit(critic, table, generator.exponential(np.where(departs, _DEPARTING, 1)), updates)
         each = (values_in(critic, log, firsts) * chosen[firsts]).sum(1) / len(actions.branches)
         means.append(each.mean(dtype=float))
         values.append(np.average(each, weights=generator.exponential(size=len(each))))
@@ -144,8 +145,9 @@ def _critic(agent: DQNAgent, seed: int) -> DQNAgent:
         config = replace(_NEW_CRITIC, recurrent=memory, **kept)  # type: ignore[arg-type]
         spec = Spec(agent.spec.spaces, network="built-in")
         critic = building.build(DQNAgent, spec, config, device=agent.device, seed=seed)
-    # Values of actions that were seldom taken feed on themselves, which a slow, decayed fit damps.
-    critic.optimizer, critic.loss_fn = AdamW(3e-4, weight_decay=0.1), None
+    # A slower fit blurs the states that the log seldom visits. In a faster one, or without decay,
+    # the values of actions that were seldom taken feed on themselves.
+    critic.optimizer, critic.loss_fn = AdamW(1e-3, weight_decay=0.03), None
     return critic
 
 

@@ -1,5 +1,7 @@
+import gymnasium as gym
 import numpy as np
 import pytest
+from gymnasium import spaces
 from helpers import Fixed, Recalling, Walk, assert_same_state
 
 import rl_toolkit as rl
@@ -65,3 +67,34 @@ def test_another_table_is_read_by_the_agents_labels():
     agent = DQNAgent.for_env(read(list("abc"), list("xyz")), model=Fixed([0.0, 1.0, 0.0]))
     found = rl.estimate(agent, read(list("bcbc"), list("yyzz")), updates=400)
     assert found.mean == pytest.approx(1, abs=0.05)
+
+
+class Servers(gym.Env):
+    """Accepting pays while one of ten servers is free. Busy ones finish slowly."""
+
+    observation_space, action_space = spaces.Box(0, 10, (1,)), spaces.Discrete(2)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.free, self.t = 10, 0
+        return np.float32([10]), {}
+
+    def step(self, action):
+        accepted = bool(action and self.free)
+        self.free += self.np_random.binomial(10 - self.free + accepted, 0.06) - accepted
+        self.t += 1
+        return np.float32([self.free]), float(accepted), False, self.t == 200, {}
+
+
+@pytest.mark.slow
+def test_an_agent_that_often_goes_where_the_log_seldom_does():
+    data = rl.record(lambda *_: 0, Servers, 100, epsilon=0.7)
+    rows = data.action == 1
+    here, there = (x[rows, 0].astype(int) for x in (data.obs, data.next_obs))
+    moves = np.zeros((11, 11))
+    np.add.at(moves, (here, there), 1)
+    moves /= moves.sum(1, keepdims=True)
+    by_counting = np.linalg.solve(np.eye(11) - 0.99 * moves, np.arange(11) > 0)[10]
+    assert (here == 0).mean() < 0.02
+    agent = DQNAgent(Fixed([0.0, 1.0]))
+    assert rl.estimate(agent, data).mean == pytest.approx(by_counting, rel=0.08)
