@@ -49,7 +49,7 @@ def test_a_run_that_learned_from_whole_screens_goes_on_with_them(capsys):
     recipe = rl.Recipe("ale_py:ALE/Pong-v5", **TINY)
     raw = Blueprint(recipe.env, raw_frames=True)
     own = rl.agents.building.OwnParts()
-    perform(Request(recipe, raw, own, continues=False), Options(out="run", episodes=1))
+    perform(Request(recipe, raw, own, continues=False, data=None), Options(out="run", episodes=1))
     assert call(capsys, "train", recipe.env, "--out=run", "--resume", "--steps=9", "--episodes=1")
     assert call(capsys, "eval", "run", "--episodes=1", "--max-steps=3")["mean_length"] == 3
     assert rl.load("run").spec.observations.shape == (210, 160, 3)
