@@ -54,15 +54,18 @@ def test_the_logger_gets_settings_and_every_row(capsys):
     assert (rows[-1]["step"], all(0 < row["pole_angle"] < 0.21 for row in rows)) == (5000, True)
 
 
+@pytest.mark.slow
 def test_the_inventory_task_is_learned(capsys):
     assert example("inventory.py", capsys) >= 500
 
 
+@pytest.mark.slow
 def test_a_loop_of_ones_own(capsys):
     assert example("own_loop.py", capsys) >= 475
 
 
 @pytest.mark.parametrize("name", ["regulariser.py", "population.py"])
+@pytest.mark.slow
 def test_other_examples_learn_on_the_compiled_path(name, capsys):
     executables.clear()
     assert example(name, capsys) >= 100

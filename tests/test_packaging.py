@@ -72,6 +72,7 @@ def test_the_wheel_is_complete_and_works(source):
 
 
 @pytest.mark.skipif(not shutil.which("git"), reason="needs git")
+@pytest.mark.slow
 def test_a_git_url_works(source):
     for name in "agents", "envs":
         (source / "rl_toolkit" / name).symlink_to(f"../{name}")

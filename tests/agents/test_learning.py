@@ -68,5 +68,6 @@ def test_a_two_valued_return(algo):
         )
 
 
+@pytest.mark.slow
 def test_a_game_from_pixels():
     assert rl.run(rl.Recipe.find("rl_toolkit/Catch-v0")).evaluation.mean >= 0.9

@@ -106,6 +106,7 @@ def test_a_run_records_the_module(module, env):
     assert rl.Recipe.load("run").env == f"{module}:{env}"
 
 
+@pytest.mark.slow
 def test_minigrid_learns_as_it_comes():
     pytest.importorskip("minigrid")
     done = outside("train", "minigrid:MiniGrid-Empty-5x5-v0", "--steps=15000", "--json")

@@ -79,6 +79,7 @@ def test_a_killed_process_resumes():
     )
 
 
+@pytest.mark.slow
 def test_a_killed_dask_worker_resumes():
     distributed = pytest.importorskip("distributed")
     loopback = {"host": "127.0.0.1", "protocol": "tcp://", "dashboard_address": "127.0.0.1:0"}

@@ -91,6 +91,7 @@ def test_a_late_collapse():
         ("rl_toolkit/Catch-v0", {"steps": 6000}),
     ],
 )
+@pytest.mark.slow
 def test_a_healthy_run_has_none(env, settings, caplog):
     result = rl.run(env, **settings)
     assert (result.findings, rl.diagnose(result.trainer)) == ([], [])

@@ -254,6 +254,7 @@ def test_a_full_disk_leaves_the_last_checkpoint(monkeypatch):
     )
 
 
+@pytest.mark.slow
 def test_kills_at_random_points():
     done = subprocess.run(
         [sys.executable, ROOT / "benchmarks/kills.py", "8"],

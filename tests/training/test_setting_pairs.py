@@ -107,6 +107,7 @@ class Pause(rl.Callback):
 
 
 @pytest.mark.parametrize("case", CASES, ids=range(len(CASES)))
+@pytest.mark.slow
 def test_they_train_save_and_resume(case, caplog):
     if not importlib.util.find_spec("tensorboard"):
         case = case | {"tensorboard": False}

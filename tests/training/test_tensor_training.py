@@ -134,6 +134,7 @@ def test_python_is_left_out_of_the_loop():
 
 @XLA
 @pytest.mark.parametrize("algo", ["dqn", "rainbow", "pqn"])
+@pytest.mark.slow
 def test_on_xla_the_loop_stays_there_and_follows_the_processors(device, algo, monkeypatch):
     from rl_toolkit.devices.xla import XLARunner
 
