@@ -4,6 +4,7 @@ theme:
   name: readthedocs
   highlightjs: false
   navigation_depth: 2
+extra_css: [site.css]
 hooks:
   - docs/site.py
 exclude_docs: site.py
@@ -25,6 +26,7 @@ plugins:
             merge_init_into_class: true
             separate_signature: true
             show_bases: false
+            show_root_full_path: false
             show_root_heading: true
             show_source: false
 nav:

@@ -37,7 +37,7 @@ def entry(value):
     name = value.__name__
     if name in ("DQNConfig", "TrainConfig"):  # Their lists of settings are made on import.
         return f"## {name}\n\n{value.__doc__}"
-    options = {"heading": name, "toc_label": name, "inherited_members": name in WITH_MIXINS}
+    options = {"inherited_members": name in WITH_MIXINS}
     return f"::: {value.__module__}.{name}\n    options: {json.dumps(options)}"
 
 
