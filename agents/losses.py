@@ -55,7 +55,7 @@ def munchausen_bonus(
     alpha: float,
     floor: float,
 ) -> Tensor:
-    """`alpha` clip(τ log π(a), `floor`, 0), which Munchausen adds to the reward. Gives (batch,).
+    """`alpha` * clip(τ log π(a), `floor`, 0), which Munchausen adds to the reward. Gives (batch,).
 
     π is the `soft_policy` of `q_t` and `mask_t`, each (batch, actions), with τ the `temperature`.
     `action_t` is (batch,). Vieillard, Pietquin and Geist, "Munchausen reinforcement learning",
@@ -78,7 +78,7 @@ def conservative_penalty(q_t: Tensor, action_t: Tensor, mask_t: Tensor | None = 
 
 
 def bootstrap(*, reward_t: Tensor, discount: Tensor, returns_next: Tensor) -> Tensor:
-    """The Bellman target `reward_t` + `discount` `returns_next`, as (batch, width).
+    """The Bellman target `reward_t` + `discount` * `returns_next`, as (batch, width).
 
     The first two are (batch,). A discount of 0 gives the reward, whatever the returns hold. Mnih et
     al., "Human-level control through deep reinforcement learning", 2015.
