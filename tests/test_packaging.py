@@ -63,6 +63,7 @@ def assert_installs(what):
 
 
 def test_the_wheel_is_complete_and_works(source):
+    pytest.importorskip("build")
     files = [x.relative_to(source).as_posix() for x in source.glob("*/**/*") if x.is_file()]
     run(sys.executable, "-m", "build", "--wheel", "--no-isolation", "--outdir", "dist", source)
     (wheel,) = Path("dist").iterdir()
