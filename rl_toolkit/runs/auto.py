@@ -65,6 +65,7 @@ _WITH_DEMONSTRATIONS: Document = {
     "exploration_waits": False,
 }
 _FOR_GAMES: Document = {
+    "munchausen": True,  # It widens the gap between the one move that holds and those that lose.
     "learning_rate": 1.5e-3,
     "n_steps": 1,
     "batch_size": 64,

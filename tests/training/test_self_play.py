@@ -162,3 +162,8 @@ def test_auto_puts_filters_on_a_board_that_is_large_enough():
     assert rl.Recipe.auto(TICTACTOE).image_layout == "flat"
     agent = rl.run("pettingzoo.classic.connect_four_v3:env", steps=1, episodes=1).agent
     assert agent.model.features[0].weight.shape == (64, 2, 4, 4)
+
+
+def test_auto_has_munchausen_targets_where_there_is_a_target_network():
+    assert rl.Recipe.auto(TICTACTOE).munchausen
+    assert not rl.Recipe.auto(TICTACTOE, algo="pqn").munchausen
