@@ -4,6 +4,7 @@ import numbers
 import re
 from collections.abc import Mapping
 from decimal import Decimal
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -55,6 +56,7 @@ class Column:
             found = brief(self.cells[row : row + 1].tolist()[0])
             raise InputError(f"Column {brief(self.name)}, row {row}, {problem}: {found}.")
 
+    @cached_property
     def coded(self) -> Coded:
         """The values in the order of their first rows. Text is stripped."""
         if self.cells.dtype.kind in "mM":
@@ -75,7 +77,7 @@ class Column:
         """Numbers that were read as text are not, even with a few words among them."""
         if self._at_a_glance().dtype.kind not in "OUST":
             return False
-        values = self.coded().values
+        values = self.coded.values
         words = sum(isinstance(x, str) and _as_number(x) is None for x in values)
         return 2 * words >= len(values)
 
@@ -89,7 +91,7 @@ class Column:
     def numbers(self) -> Array:
         array = self._at_a_glance()
         if array.dtype.kind in "OUST":
-            values, codes = self.coded()
+            values, codes = self.coded
             read = list(map(_as_number, values))
             self.require(np.array([x is not None for x in read])[codes], "is not a number")
             array = np.array(read)[codes]
@@ -114,7 +116,7 @@ class Column:
                 f"Column {brief(self.name)} must have one value in each row, but has shape "
                 f"{self.cells.shape}."
             )
-        return Column(self.name, self.cells.reshape(-1))
+        return self if self.cells.ndim == 1 else Column(self.name, self.cells.reshape(-1))
 
     def within(self, space: Space) -> Array:
         """As the space stores its values."""

@@ -29,7 +29,7 @@ class Heading(NamedTuple):
 
 
 def numbered(column: Column, labels: tuple[Label, ...]) -> Array:
-    values, codes = column.coded()
+    values, codes = column.coded
     places = {label: i for i, label in enumerate(labels)}
     numbers = np.array([places.get(x, -1) for x in values])[codes]
     column.require(numbers >= 0, f"is none of the labels {brief(labels)}")

@@ -90,14 +90,14 @@ def _listed(names: Names) -> list[str | int]:
 
 
 def _labels(column: Column) -> tuple[Label, ...]:
-    values = column.single().coded().values
+    values = column.single().coded.values
     if len(values) > MAX_LABELS:
         raise InputError(
             f"Column {brief(column.name)} has {len(values):,} different values, such as "
             f"{brief(values[0])}, and the limit for labels is {MAX_LABELS:,}. Put them in groups."
         )
     usable = np.array([isinstance(x, str | int | float) for x in values])
-    column.require(usable[column.coded().codes], "is neither a number nor text")
+    column.require(usable[column.coded.codes], "is neither a number nor text")
     return tuple(sorted(values, key=lambda x: (isinstance(x, str), x)))
 
 
@@ -135,7 +135,7 @@ def _actions(
 def _has_labels(column: Column) -> bool:
     if column.cells.size != len(column):
         return False
-    values = column.coded().values
+    values = column.coded.values
     if any(isinstance(x, str | bool) for x in values):
         return column.is_text() or span_of(column.numbers()) is None or _are_truths(values)
     span = span_of(column.numbers())
@@ -148,10 +148,12 @@ def _are_truths(values: list[Label]) -> bool:
 
 def _episodes(columns: list[Column], rows: int) -> Array:
     """A number for each row's episode, in the order of their first rows."""
-    numbers = np.zeros(rows, np.int64)
-    for column in columns:
-        values, codes = column.single().coded()
-        numbers = Column("episode", numbers * len(values) + codes).coded().codes
+    if not columns:
+        return np.zeros(rows, np.int64)
+    numbers = columns[0].single().coded.codes
+    for column in columns[1:]:
+        values, codes = column.single().coded
+        numbers = Column("episode", numbers * len(values) + codes).coded.codes
     return numbers
 
 
