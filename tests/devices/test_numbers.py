@@ -49,6 +49,13 @@ def test_division_remainders_and_powers(device, dtype):
     assert_numpys(operator.pow, device, x, y if is_float else np.maximum(y, 0), rtol=rounding)
 
 
+def test_tanh_keeps_the_digits_of_float64(device):
+    sizes = np.concatenate([np.geomspace(1e-30, 1e3, 500), np.linspace(0, 1, 500), FLOATS])
+    x = np.concatenate([sizes, -sizes])
+    for found in both_ways(lambda x: x.tanh(), device, x):
+        np.testing.assert_allclose(found, np.tanh(x), rtol=1e-14)
+
+
 def test_an_integer_has_no_negative_power_but_for_a_plain_number(device):
     assert both_ways(lambda x: x**-2, device, np.array([2]))[1] == 0.25
     with pytest.raises(rl.InputError, match="no negative powers"):

@@ -23,7 +23,7 @@ MACHINES = {
     "AVX2": Machine(32, 16),
     "AVX-512": Machine(64, 32),
 }
-LIBM = {"pow", "exp", "log", "tanh", "sin", "cos", "fmod", "fma", "floor", "rint"}
+LIBM = {"pow", "exp", "log", "sin", "cos", "fmod", "fma", "floor", "rint"}
 LIBM |= {name + "f" for name in LIBM}
 LIBC = {"memcpy", "memset", "memmove", "bzero"}
 POSIX = {"pthread_create", "pthread_join", "sched_yield"}

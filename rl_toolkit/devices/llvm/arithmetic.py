@@ -63,12 +63,11 @@ def _log1p(x: Reg) -> Reg:
 
 
 def _tanh(x: Reg) -> Reg:
-    if x.dtype != FLOAT32:
-        return x.call("tanh")
-    size = x.call("fabs")
+    """Ours for float64 too: the LLVM of llvmlite 0.44 has none, and would call address 0."""
+    size, series_holds = x.call("fabs"), 0.35 if x.dtype == FLOAT32 else 0.07
     small = x * _series(x * x, [1, -1 / 3, 2 / 15, -17 / 315, 62 / 2835, -1382 / 155925])
     large = x.like(1) - x.like(2) / (_exp(size * 2) + 1)
-    return (size < 0.35).select(small, large.call("copysign", x))
+    return (size < series_holds).select(small, large.call("copysign", x))
 
 
 def _sine(x: Reg, name: str) -> Reg:
