@@ -3,6 +3,7 @@
 import json
 import shutil
 
+import gymnasium as gym
 import numpy as np
 import pytest
 from compatibility.stored_runs import DATA, RUNS, Pause, on_a_copy, on_finishing, on_opening
@@ -10,7 +11,13 @@ from compatibility.stored_runs import DATA, RUNS, Pause, on_a_copy, on_finishing
 import rl_toolkit as rl
 
 FOLDERS = sorted(DATA.glob("v*/runs/*"))
-each_run = pytest.mark.parametrize("folder", FOLDERS, ids=lambda x: f"{x.parts[-3]}-{x.name}")
+
+
+@pytest.fixture(params=FOLDERS, ids=lambda x: f"{x.parts[-3]}-{x.name}")
+def folder(request):
+    if RUNS[request.param.name].get("env") == "Taxi-v4" and "Taxi-v4" not in gym.registry:
+        pytest.skip("The lowest Gymnasium that we allow has no Taxi-v4.")
+    return request.param
 
 
 def expected(folder, look):
@@ -21,12 +28,10 @@ def test_no_run_is_missing():
     assert {folder.name for folder in FOLDERS} == set(RUNS)
 
 
-@each_run
 def test_a_run_opens_whole(folder):
     assert on_a_copy(on_opening, folder) == expected(folder, on_opening)
 
 
-@each_run
 def test_a_run_goes_on(folder, caplog):
     found = on_a_copy(on_finishing, folder)
     np.testing.assert_allclose(found, expected(folder, on_finishing), rtol=1e-4, atol=1e-6)
