@@ -10,6 +10,7 @@ import dataclasses
 import importlib
 import inspect
 import io
+import itertools
 import json
 import tempfile
 import typing
@@ -38,6 +39,10 @@ WITH_EXTRAS = {
     "matplotlib": ["plot", "run"],
     "onnx": ["export", "run", "--out", "policy.onnx"],
 }
+# An id with a built-in recipe keeps its spaces and its time limit.
+BUILT_IN = ["CartPole-v1", "CliffWalking-v1", "Pendulum-v1"]
+SPACE_SETTINGS = {"env_kwargs": {}, "wrappers": []}
+OFFLINE = ["train", "--dataset", "log", "--offline", "--steps", "4", "--out", "offline", "--json"]
 # Python calls these by position, or reads them for itself.
 PROTOCOLS = {"__init__", "__new__", "__post_init__", "__getattr__", "__setattr__", "__delattr__"}
 PROTOCOLS |= {"__execution__"}  # Ours: how a prepared call asks its owner about compiling.
@@ -98,12 +103,14 @@ def _member(name, value):
 
 def _instances():
     """One of each class whose attributes, or whose very name, only a call shows."""
-    episodes, callback = [], rl.Callback()
+    episodes, steps, callback = [], [], rl.Callback()
+    callback.on_step = lambda trainer, step: steps.append(step)
     callback.on_episode_end = lambda trainer, episode: episodes.append(episode)
     recipe = rl.Recipe("CartPole-v1", steps=99, eval_every=0)
     result = rl.run(recipe, callbacks=[callback], episodes=1)
     return {
         "Episode": episodes[0],
+        "Step": steps[0],
         "DQNAgent": result.agent,
         "Actor": result.agent.actor(),
         "Estimate": rl.estimate(result.agent, rl.record(result.agent, recipe.env, 1), updates=1),
@@ -133,6 +140,9 @@ def python():
         if hasattr(instance, "_fields"):
             found[f"{name} unpacks to"] = ", ".join(instance._fields)
     found |= {f"recipe {k}": f"default {v!r}" for k, v in rl.Recipe().to_dict().items()}
+    for env, (name, default) in itertools.product(BUILT_IN, SPACE_SETTINGS.items()):
+        value = getattr(rl.Recipe.find(env), name)
+        found |= {f"built-in {env} {name}": repr(value)} if value != default else {}
     return found | {f"environment {x}": "id" for x in gym.registry if x.startswith("rl_toolkit/")}
 
 
@@ -149,6 +159,24 @@ def flags():
     return found
 
 
+def _offline_keys():
+    with contextlib.redirect_stdout(io.StringIO()) as printed:
+        assert main(OFFLINE) == 0
+    result = json.loads(printed.getvalue())
+    keys = {
+        "offline train prints": result,
+        "offline train prints estimate": result["estimate"],
+        "offline score.json": json.loads(Path("offline/score.json").read_text()),
+    }
+    return {f"{at} {k}": type(v).__name__ for at, table in keys.items() for k, v in table.items()}
+
+
+def _comparison_members():
+    comparison = rl.compare("sweep")
+    found = {f"Comparison has {name}": "member" for name in vars(comparison)}
+    return found | {"Comparison.iqm unpacks to": ", ".join(comparison.iqm["dqn"]._fields)}
+
+
 def outputs():
     """The keys that commands print and write. Each extra that is installed adds its command."""
     extras = [x for module, x in WITH_EXTRAS.items() if importlib.util.find_spec(module)]
@@ -159,6 +187,7 @@ def outputs():
                 assert main([*arguments, "--json"]) == 0
             for key, value in json.loads(printed.getvalue()).items():
                 found[f"{arguments[0]} prints {key}"] = type(value).__name__
+        found |= _offline_keys() | _comparison_members()
         columns = Path("run/metrics.csv").read_text().splitlines()[0].split(",")
         found |= {f"metrics.csv {name}": f"column {i}" for i, name in enumerate(columns)}
         score = json.loads(Path("run/score.json").read_text())
