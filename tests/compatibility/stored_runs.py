@@ -1,11 +1,12 @@
 """Small run folders of each format version, with what their release saw in them.
 
-A release that brings a new version writes its own: python tests/compatibility/stored_runs.py
+To store the runs that are listed here and not yet stored: python tests/compatibility/stored_runs.py
 """
 
 import hashlib
 import json
 import shutil
+import sys
 import tempfile
 from pathlib import Path
 
@@ -17,6 +18,7 @@ from rl_toolkit.storage.archive import VERSION
 
 DATA = Path(__file__).parents[1] / "data"
 PAUSE = 128
+DATASET = "cartpole.safetensors"
 COMMON = {
     "env": "CartPole-v1",
     "steps": 160,
@@ -50,7 +52,36 @@ RUNS = {
     "masked_lanes": {"env": "Taxi-v4", "n_envs": 2, "net_arch": [1], "optimizer": "rmsprop"},
     "priorities": {"prioritized": True},
     "pqn": {"algo": "pqn", "n_envs": 4, "train_freq": 48, "n_epochs": 1},
+    "auto": {"auto": True},
+    "branching": {"env": "compatibility.stored_runs:Switches", "branching": True},
+    "recurrent": {"auto": True, "recurrent": "lstm", "sequence_length": 4, "prioritized": True},
+    "recurrent_pqn": {"algo": "pqn", "recurrent": "gru", "n_envs": 2, "train_freq": 48},
+    "tensor": {"auto": True, "env": "rl_toolkit/CartPole-v1", "n_envs": 4, "eval_epsilon": 0.3},
+    "offline": {"auto": True, "dataset": DATASET, "offline": True, "prioritized": True},
+    "offline_alone": {"env": None, "dataset": DATASET, "offline": True, "train_freq": 2},
+    "demonstrations": {"auto": True, "dataset": DATASET, "pretrain_updates": 8},
+    "self_play": {"auto": True, "env": "games:Nim", "opponents": 2, "n_envs": 2},
 }
+
+
+class Switches(gym.Env):
+    """Has actions of two components, and a mask for each that forbids the last choice made."""
+
+    observation_space = gym.spaces.Box(0, 2, (2,))
+    action_space = gym.spaces.MultiDiscrete([2, 3])
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        return self.step(self.np_random.integers([2, 3]))[::4]
+
+    def step(self, action):
+        mask = tuple(np.arange(n) != x for n, x in zip((2, 3), action, strict=True))
+        ended = self.np_random.random() < 0.1
+        return np.float32(action), float(sum(action)), ended, False, {"action_mask": mask}
+
+
+# What to ask an agent about, where Gymnasium cannot make its environment.
+OBSERVATIONS = {None: [0, 0.1, 0, 0], "games:Nim": 4, "compatibility.stored_runs:Switches": [1, 2]}
 
 
 class Pause(rl.Callback):
@@ -80,16 +111,24 @@ def digest(*values):
 
 
 def q_values(agent, recipe):
+    if recipe.env not in gym.registry:
+        return agent.actor().q_values(OBSERVATIONS[recipe.env]).tolist()
     env = gym.make(recipe.env)
     for wrapper in recipe.wrappers:
         ((name, arguments),) = wrapper.items()
         env = getattr(gym.wrappers, name)(env, **arguments)
-    return agent.q_values(env.reset(seed=0)[0]).tolist()
+    return agent.actor().q_values(env.reset(seed=0)[0]).tolist()
+
+
+def recipe_of(folder):
+    """A run names its dataset by an absolute path, which differs between machines."""
+    recipe = rl.Recipe.load(folder)
+    return recipe.replace(dataset=str(DATA / DATASET)) if recipe.dataset else recipe
 
 
 def on_opening(folder):
     """All that a resumed run holds before it takes a step."""
-    recipe = rl.Recipe.load(folder)
+    recipe = recipe_of(folder)
     trainer = rl.run(recipe, folder, resume=True, callbacks=[Pause(True)], episodes=1).trainer
     agents = {
         "agent": trainer.agent,
@@ -109,7 +148,7 @@ def on_opening(folder):
 
 def on_finishing(folder):
     """What the run computes, before and after its remaining steps."""
-    recipe = rl.Recipe.load(folder)
+    recipe = recipe_of(folder)
     before = q_values(rl.load(folder / "last.safetensors"), recipe)
     trainer = rl.run(recipe, folder, resume=True, episodes=1).trainer
     last = trainer.history[-1]
@@ -122,10 +161,21 @@ def on_a_copy(look, folder):
         return look(shutil.copytree(folder, Path(scratch, "run")))
 
 
+def store(name, folder):
+    settings = COMMON | RUNS[name]
+    if "dataset" in settings:
+        settings["dataset"] = shutil.copy(DATA / DATASET, tempfile.gettempdir())
+    recipe = (rl.Recipe.auto if settings.pop("auto", False) else rl.Recipe)(**settings)
+    rl.run(recipe, folder, callbacks=[Pause()], episodes=1)
+    (folder / ".lock").unlink(missing_ok=True)
+    seen = {look.__name__: on_a_copy(look, folder) for look in (on_opening, on_finishing)}
+    (folder / "expected.json").write_text(json.dumps(seen, indent=1) + "\n")
+
+
 if __name__ == "__main__":
-    for name, settings in RUNS.items():
-        folder = DATA / f"v{VERSION}" / "runs" / name
-        rl.run(rl.Recipe(**COMMON | settings), folder, callbacks=[Pause()], episodes=1)
-        (folder / ".lock").unlink(missing_ok=True)
-        seen = {look.__name__: on_a_copy(look, folder) for look in (on_opening, on_finishing)}
-        (folder / "expected.json").write_text(json.dumps(seen, indent=1) + "\n")
+    sys.path.append(str(DATA.parent))
+    if not (DATA / DATASET).exists():
+        rl.record(lambda obs, mask: int(obs[2] > 0), "CartPole-v1", 3).save(DATA / DATASET)
+    for name in RUNS:
+        if not (folder := DATA / f"v{VERSION}" / "runs" / name).exists():
+            store(name, folder)
