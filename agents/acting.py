@@ -8,12 +8,12 @@ import numpy as np
 from rl_toolkit.agents import policy
 from rl_toolkit.agents.memory import blank_memory
 from rl_toolkit.agents.parts import AgentParts, actions_for
-from rl_toolkit.autodiff.prepared import Prepared
+from rl_toolkit.autodiff.prepared import PreparedCall
 from rl_toolkit.envs.kinds import Raw
 from rl_toolkit.program.ir import Array, Shape
 
 
-def greedy_call(agent: AgentParts, lanes: int, masked: bool) -> Prepared:
+def greedy_call(agent: AgentParts, lanes: int, masked: bool) -> PreparedCall:
     """It takes the parts of checked observations, then any mask, and gives action numbers.
 
     With a memory, it then takes that and the numbers that are forced, and gives the new one too.
@@ -23,7 +23,7 @@ def greedy_call(agent: AgentParts, lanes: int, masked: bool) -> Prepared:
     mask = np.ones((lanes, actions.n), bool) if masked else None
     memory = blank_memory(agent.model, lanes)
     forced = None if memory is None else np.full((lanes, *actions.shape), -1)
-    return Prepared(policy.act, agent, observations.zeros(lanes), mask, memory, forced)
+    return PreparedCall(policy.act, agent, observations.zeros(lanes), mask, memory, forced)
 
 
 class SingleActor:
@@ -32,8 +32,8 @@ class SingleActor:
     def __init__(self, agent: AgentParts, parts: Sequence[Array], mask: Array | None) -> None:
         """`parts` and `mask` are checked ones, with a batch axis."""
         self.layout = layout_of(parts, mask)
-        self._greedy = Prepared(policy.choose, agent, list(parts), mask)
-        self._exploring = Prepared(policy.choose, agent, list(parts), mask, np.zeros(()))
+        self._greedy = PreparedCall(policy.choose, agent, list(parts), mask)
+        self._exploring = PreparedCall(policy.choose, agent, list(parts), mask, np.zeros(()))
         self._epsilon = 0.0
         self._actions = actions = actions_for(agent)
         self._plain: Sequence[Raw] | None = range(sys.maxsize)  # If actions are no arrays.

@@ -6,12 +6,12 @@ from numpy.typing import ArrayLike
 from rl_toolkit.agents import inputs, memory, policy
 from rl_toolkit.agents.acting import layout_of
 from rl_toolkit.agents.parts import AgentParts, answers
-from rl_toolkit.autodiff.prepared import Prepared, call
+from rl_toolkit.autodiff.prepared import PreparedCall, call
 from rl_toolkit.autodiff.tensor import Tensor
 from rl_toolkit.envs.kinds import Raw
-from rl_toolkit.errors import InputError, brief
+from rl_toolkit.errors import InputError, short_repr
 from rl_toolkit.program.ir import Array
-from rl_toolkit.settings import number
+from rl_toolkit.settings import parse_number
 
 
 class Actor:
@@ -21,9 +21,9 @@ class Actor:
     """
 
     def __init__(self, agent: AgentParts, n: int | None = None) -> None:
-        self._agent, self._lanes = agent, None if n is None else number("n", n, int, 1, 2**20)
+        self._agent, self._lanes = agent, None if n is None else parse_number("n", n, int, 1, 2**20)
         self._memory = memory.blank_memory(agent.model, self._lanes or 1)
-        self._calls: dict[object, Prepared] = {}
+        self._calls: dict[object, PreparedCall] = {}
 
     def __getstate__(self) -> dict[str, object]:
         return vars(self) | {"_calls": {}}
@@ -33,14 +33,14 @@ class Actor:
 
         It takes it that this action is played.
         """
-        agent, epsilon = self._agent, number("epsilon", epsilon, float, 0, 1)
+        agent, epsilon = self._agent, parse_number("epsilon", epsilon, float, 0, 1)
         parts, alone = self._observations(obs)
         legal = inputs.mask(agent, obs, mask, len(parts[0]), alone)
         chance = np.array(epsilon) if epsilon else None
         arguments = parts, legal, self._memory, chance
         key = layout_of(parts, legal), chance is None
         if key not in self._calls:
-            self._calls[key] = Prepared(_act, agent, *arguments)
+            self._calls[key] = PreparedCall(_act, agent, *arguments)
         given = [*parts, *(x for x in arguments[1:] if x is not None)]
         numbers, *remembered = map(np.array, self._calls[key].run(given))
         self._memory = remembered[0] if remembered else self._memory
@@ -64,7 +64,7 @@ class Actor:
         except IndexError:
             raise InputError(
                 f"`lanes` must be numbers below {len(forgetting)}, or one boolean for each, not "
-                f"{brief(lanes)}."
+                f"{short_repr(lanes)}."
             ) from None
         if self._memory is not None:
             self._memory[forgetting] = 0

@@ -30,10 +30,10 @@ from rl_toolkit.envs.inspection import note_left_out
 from rl_toolkit.envs.kinds import EnvLike, Raw
 from rl_toolkit.envs.making import opened
 from rl_toolkit.errors import InputError, expect_instance
-from rl_toolkit.optim.description import make_room
+from rl_toolkit.optim.serialization import init_state
 from rl_toolkit.program.ir import Array
 from rl_toolkit.replay.batch import Batch
-from rl_toolkit.settings import number
+from rl_toolkit.settings import parse_number
 from rl_toolkit.storage.atomic import PathLike
 
 
@@ -68,7 +68,7 @@ class DQNAgent(AgentParts):
         place = model.device if device is None else find_device(device)
         super().__init__(model, optimizer, config, loss_fn)
         self.to(place)
-        make_room(optimizer, model)
+        init_state(optimizer, model)
         if seed is not None:
             reseed(self, seed)
 
@@ -119,7 +119,7 @@ class DQNAgent(AgentParts):
         if actor and plain and mask is None and 0 <= epsilon <= 1:
             return actor.act((obs,), epsilon)
 
-        epsilon = number("epsilon", epsilon, float, 0, 1)
+        epsilon = parse_number("epsilon", epsilon, float, 0, 1)
         parts, alone = inputs.observations(self.spec, obs)
         legal = inputs.mask(self, obs, mask, len(parts[0]), alone)
         if alone:
@@ -188,7 +188,7 @@ class DQNAgent(AgentParts):
 
     def sync(self, source: DQNAgent, tau: float = 1.0) -> None:
         """Move a share `tau` of the way to `source`, but for the optimizer and random state."""
-        tau = number("tau", tau, float, 0, 1)
+        tau = parse_number("tau", tau, float, 0, 1)
         self._local.sync(self, _peer(source), tau)
         if source.spec.masked:
             mark_masked(self)

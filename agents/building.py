@@ -17,11 +17,11 @@ from rl_toolkit.agents.parts import AgentParts, LossFunction
 from rl_toolkit.agents.spec import Spec
 from rl_toolkit.autodiff.prepared import as_tensors
 from rl_toolkit.autodiff.random import seeded
-from rl_toolkit.autodiff.stateful import parts_in
+from rl_toolkit.autodiff.stateful import members_in
 from rl_toolkit.envs.actions import actions_of
 from rl_toolkit.envs.blueprints import import_object
 from rl_toolkit.envs.spaces import Spaces
-from rl_toolkit.errors import InputError, brief
+from rl_toolkit.errors import InputError, short_repr
 
 Agent = TypeVar("Agent", bound=AgentParts)
 OPTIMIZERS: dict[str, type[optim.Adam | optim.RMSprop]] = {
@@ -86,7 +86,7 @@ def build_network(
         return RecurrentQNetwork(shapes, actions.n, config, own.features, max_parameters, core)
     model: nn.Module | None = import_object(own.model_factory)(shapes, actions.n)
     if model is None:
-        raise InputError(f"The model factory {brief(own.model_factory)} returned None.")
+        raise InputError(f"The model factory {short_repr(own.model_factory)} returned None.")
     return model
 
 
@@ -128,7 +128,7 @@ def try_model(agent: AgentParts, spaces: Spaces) -> None:
 
 
 def has_noise(model: nn.Module) -> bool:
-    return any(isinstance(part, nn.NoisyLinear) for _, part in parts_in(model))
+    return any(isinstance(part, nn.NoisyLinear) for _, part in members_in(model))
 
 
 def refuse_network_settings(model: nn.Module, config: DQNConfig) -> None:

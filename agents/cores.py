@@ -5,10 +5,10 @@ from typing import NamedTuple
 from rl_toolkit import nn
 from rl_toolkit.agents.memory import chosen
 from rl_toolkit.autodiff.functions import concatenate, one_hot
-from rl_toolkit.autodiff.scanning import scan
+from rl_toolkit.autodiff.scan import scan
 from rl_toolkit.autodiff.tensor import Tensor, full, where
 from rl_toolkit.envs.actions import Actions
-from rl_toolkit.nn.recurrent import from_input, gru_step, lstm_step
+from rl_toolkit.nn.recurrent import gru_step, input_gates, lstm_step
 from rl_toolkit.program.ir import INT64
 
 Cells = tuple[Tensor, ...]
@@ -68,7 +68,7 @@ class Core(nn.Module):
 
     def _gates(self, x: Tensor, previous: Tensor) -> Tensor:
         marks = one_hot(previous, self.n_actions).any(1).astype(x.dtype)
-        return from_input(self.cell, concatenate([x, marks], 1))
+        return input_gates(self.cell, concatenate([x, marks], 1))
 
     def _gates_along(self, x: Tensor, state: State, taken: Tensor) -> Tensor:
         previous = concatenate([state.action[None], taken[:-1]]).reshape(len(x), self.n_branches)

@@ -5,10 +5,10 @@ from pathlib import Path
 
 from rl_toolkit.agents.networks import QNetwork
 from rl_toolkit.agents.parts import AgentParts
-from rl_toolkit.autodiff.stateful import parts_in
+from rl_toolkit.autodiff.stateful import members_in
 from rl_toolkit.errors import InputError
 from rl_toolkit.nn import Parameter
-from rl_toolkit.optim.description import describe
+from rl_toolkit.optim.serialization import describe_optimizer
 from rl_toolkit.storage import archive
 from rl_toolkit.storage.atomic import PathLike
 
@@ -16,7 +16,9 @@ AGENT_FILE = "agent.safetensors"
 
 
 def frozen_paths(agent: AgentParts) -> list[str]:
-    return [path for path, x in parts_in(agent) if isinstance(x, Parameter) and not x.requires_grad]
+    return [
+        path for path, x in members_in(agent) if isinstance(x, Parameter) and not x.requires_grad
+    ]
 
 
 def save(agent: AgentParts, path: PathLike) -> None:
@@ -27,7 +29,7 @@ def save(agent: AgentParts, path: PathLike) -> None:
         spec = replace(spec, network="model")
     document = spec.to_document() | {
         "config": asdict(agent.config),
-        "optimizer": describe(agent.optimizer),
+        "optimizer": describe_optimizer(agent.optimizer),
         "own_loss": agent.loss_fn is not None,
         "frozen": frozen_paths(agent),
         "state": agent.state_dict(),

@@ -13,7 +13,7 @@ from rl_toolkit.autodiff.tensor import Tensor
 from rl_toolkit.autodiff.trees import Tree, map_leaves
 from rl_toolkit.errors import InputError
 from rl_toolkit.nn import Module
-from rl_toolkit.nn.modes import inference
+from rl_toolkit.nn.module import inference
 from rl_toolkit.replay.batch import Batch, Steps
 
 _NO_SEQUENCES = (

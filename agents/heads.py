@@ -66,7 +66,7 @@ class Head(ABC):
         return ()
 
     def _outputs(self, model: Network, x: Encoded, *fractions: Tensor) -> Tensor:
-        with scope(home=_first(x).device):
+        with scope(default_device=_first(x).device):
             outputs = model(x, *fractions)
         if not isinstance(outputs, Tensor) or outputs.ndim < 2 or outputs.shape[2:] != self.shape:
             expected = ", ".join(["batch", "actions", *map(str, self.shape)])

@@ -9,7 +9,7 @@ from rl_toolkit.data.columns import Column
 from rl_toolkit.data.legend import numbered
 from rl_toolkit.envs.kinds import Raw
 from rl_toolkit.envs.spaces import MASK_KEY
-from rl_toolkit.errors import InputError, brief
+from rl_toolkit.errors import InputError, short_repr
 from rl_toolkit.program.ir import Array, numbers_in
 from rl_toolkit.replay.batch import Batch
 
@@ -21,7 +21,7 @@ def _array(name: str, value: Raw) -> Array:
         array = np.array(None)
     if array.dtype.kind not in "biuf":
         hint = " `env.reset()` returns (observation, info)." if isinstance(value, tuple) else ""
-        raise InputError(f"`{name}` must be an array of numbers, not {brief(value)}.{hint}")
+        raise InputError(f"`{name}` must be an array of numbers, not {short_repr(value)}.{hint}")
     return array.astype(np.float32) if array.dtype == np.float16 else array
 
 
@@ -47,7 +47,7 @@ def observations(spec: Spec, obs: Raw) -> tuple[list[Array], bool]:
             and part.dtype != leaf.storage
             and (part != part.astype(leaf.storage)).any()
         ):
-            raise InputError(f"The observation {brief(part)} is not in {leaf}.")
+            raise InputError(f"The observation {short_repr(part)} is not in {leaf}.")
     parts = [
         part.astype(leaf.storage, copy=False) for part, leaf in zip(parts, leaves, strict=True)
     ]

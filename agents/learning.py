@@ -13,7 +13,7 @@ from rl_toolkit.agents.heads import head_of
 from rl_toolkit.agents.parts import AgentParts, actions_for, mark_masked
 from rl_toolkit.agents.soundness import all_or_nothing
 from rl_toolkit.autodiff.context import scope
-from rl_toolkit.autodiff.derivatives import when_differentiated
+from rl_toolkit.autodiff.derivatives import on_backward
 from rl_toolkit.autodiff.gradients import Gradients
 from rl_toolkit.autodiff.indexing import ensure, take_rows
 from rl_toolkit.autodiff.random import RandomStream
@@ -22,7 +22,7 @@ from rl_toolkit.autodiff.tensor import Tensor, full, where
 from rl_toolkit.autodiff.variable import Variable, version_of
 from rl_toolkit.errors import DivergenceError, InputError
 from rl_toolkit.nn import Parameter
-from rl_toolkit.nn.modes import inference
+from rl_toolkit.nn.module import inference
 from rl_toolkit.program.ir import Array
 from rl_toolkit.replay.batch import Batch
 
@@ -219,7 +219,7 @@ def loss_without_marks(agent: AgentParts, batch: Batch, target: AgentParts) -> T
         if batch.next_mask is not None:
             mark_masked(agent)
 
-    return when_differentiated(value, take_in)
+    return on_backward(value, take_in)
 
 
 def _buffers(agent: AgentParts) -> dict[Variable, Tensor]:

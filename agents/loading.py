@@ -16,7 +16,7 @@ from rl_toolkit.agents.parts import LossFunction
 from rl_toolkit.agents.spec import Spec
 from rl_toolkit.devices import find_device
 from rl_toolkit.errors import FileError, InputError
-from rl_toolkit.optim import description
+from rl_toolkit.optim.serialization import rebuild_optimizer, restore_optimizer, schedule_of
 from rl_toolkit.program.ir import Array
 from rl_toolkit.storage import archive
 from rl_toolkit.storage.atomic import PathLike
@@ -63,8 +63,8 @@ class SavedAgent:
             for path, parameter in agent.model.named_parameters():
                 if f"model.{path}" in self._document.get("frozen", ()):
                     parameter.requires_grad = False
-            description.restore(agent.optimizer, optimizer)
-        if optimizer["schedule"] and description.schedule_of(agent.optimizer) is None:
+            restore_optimizer(agent.optimizer, optimizer)
+        if optimizer["schedule"] and schedule_of(agent.optimizer) is None:
             agent.optimizer.lr = optimizer["lr"]
             logging.getLogger("rl_toolkit").warning(
                 "'%s' had a schedule of your own. Its last rate holds until you set one.", self.file
@@ -82,7 +82,7 @@ class SavedAgent:
         if own.optimizer is None:
             if optimizer["kind"] is None:
                 raise InputError("Its optimizer is your own, so pass one as `optimizer=`.")
-            own = replace(own, optimizer=description.rebuild(optimizer))
+            own = replace(own, optimizer=rebuild_optimizer(optimizer))
         if own.loss_fn is None and self._document["own_loss"]:
             own = replace(own, loss_fn=_missing_loss)
         return own

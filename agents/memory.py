@@ -13,9 +13,9 @@ import numpy as np
 from rl_toolkit.autodiff import trees
 from rl_toolkit.autodiff.context import scope
 from rl_toolkit.autodiff.functions import concatenate, flatten
-from rl_toolkit.autodiff.tensor import Tensor, at_home, full, where
+from rl_toolkit.autodiff.tensor import Tensor, full, to_default_device, where
 from rl_toolkit.autodiff.trees import Tree
-from rl_toolkit.errors import InputError, brief
+from rl_toolkit.errors import InputError, short_repr
 from rl_toolkit.nn import Module
 from rl_toolkit.program.ir import FLOAT32, Array
 
@@ -37,11 +37,11 @@ def initial_state(model: Module, n: int) -> Tree:
         if not isinstance(x, Tensor) or x.shape[:1] != (n,):
             raise InputError(
                 "`initial_state(n)` must give a tensor, or a tuple or dict of them, each with a "
-                f"first axis of length n, here {n}, but gave {getattr(x, 'shape', brief(x))}."
+                f"first axis of length n, here {n}, but gave {getattr(x, 'shape', short_repr(x))}."
             )
-        return at_home(x)
+        return to_default_device(x)
 
-    with scope(home=model.device):
+    with scope(default_device=model.device):
         return trees.map_leaves(checked, model.initial_state(n))  # type: ignore[attr-defined]
 
 

@@ -16,7 +16,7 @@ from rl_toolkit.autodiff.functions import concatenate
 from rl_toolkit.autodiff.tensor import Tensor, arange, tensor
 from rl_toolkit.errors import InputError
 from rl_toolkit.nn.activations import ExactGELU
-from rl_toolkit.nn.modes import inference
+from rl_toolkit.nn.module import inference
 from rl_toolkit.program.ir import Shape
 
 ACTIVATIONS: dict[str, Callable[[], nn.Module]] = {

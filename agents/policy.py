@@ -17,7 +17,7 @@ from rl_toolkit.autodiff.indexing import ensure
 from rl_toolkit.autodiff.tensor import Tensor, where
 from rl_toolkit.autodiff.trees import Tree
 from rl_toolkit.errors import DivergenceError, InputError
-from rl_toolkit.nn.modes import Mode, inference
+from rl_toolkit.nn.module import Mode, inference
 
 _NOT_FINITE = "A Q-value is not finite: the observation has NaN or inf, or the weights diverged."
 

@@ -11,18 +11,18 @@ from rl_toolkit.agents.networks import QNetwork
 from rl_toolkit.agents.parts import AgentParts
 from rl_toolkit.agents.units import units_for
 from rl_toolkit.autodiff.random import seeded
-from rl_toolkit.autodiff.stateful import parts_in
+from rl_toolkit.autodiff.stateful import members_in
 from rl_toolkit.autodiff.variable import Variable
 from rl_toolkit.envs.actions import sizes_of
 from rl_toolkit.errors import InputError, expect_instance
-from rl_toolkit.settings import differences
+from rl_toolkit.settings import changed_settings
 
 
 def make_ready(agent: AgentParts, config: object) -> None:
     """Bring the optimizer in line with `config`, unless some part cannot follow that."""
     expect_instance("config", config, DQNConfig)
     assert isinstance(config, DQNConfig)
-    changed = differences(agent.config, config)
+    changed = changed_settings(agent.config, config)
     if stuck := [name for name in changed if not _can_follow(agent, config, name)]:
         raise InputError(
             f"`{'`, `'.join(stuck)}` cannot change once an agent is built, so its settings are "
@@ -69,4 +69,6 @@ def _can_follow(agent: AgentParts, config: DQNConfig, name: str) -> bool:
 
 
 def _layers(model: nn.Module) -> list[tuple[str, object]]:
-    return [(path, x.shape if isinstance(x, Variable) else type(x)) for path, x in parts_in(model)]
+    return [
+        (path, x.shape if isinstance(x, Variable) else type(x)) for path, x in members_in(model)
+    ]

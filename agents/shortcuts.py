@@ -12,8 +12,8 @@ from rl_toolkit.agents.acting import SingleActor
 from rl_toolkit.agents.parts import AgentParts, mark_masked
 from rl_toolkit.autodiff import trees
 from rl_toolkit.autodiff.context import context
-from rl_toolkit.autodiff.prepared import Prepared, call
-from rl_toolkit.autodiff.tensor import Tensor, as_number
+from rl_toolkit.autodiff.prepared import PreparedCall, call
+from rl_toolkit.autodiff.tensor import Tensor, as_weak_scalar
 from rl_toolkit.program.ir import Array
 from rl_toolkit.replay.batch import Batch
 
@@ -57,8 +57,8 @@ class Shortcuts(threading.local):
 
     def __init__(self) -> None:
         self.actor: SingleActor | None = None
-        self._updates = WeakKeyDictionary[AgentParts, tuple[list[Hashable], Prepared]]()
-        self._syncs = WeakKeyDictionary[AgentParts, tuple[bool, Prepared]]()
+        self._updates = WeakKeyDictionary[AgentParts, tuple[list[Hashable], PreparedCall]]()
+        self._syncs = WeakKeyDictionary[AgentParts, tuple[bool, PreparedCall]]()
 
     def update(
         self, agent: AgentParts, given: Batch, target: AgentParts
@@ -76,7 +76,10 @@ class Shortcuts(threading.local):
             mark_masked(agent)
         _, checked = _taken_apart(batch)
         if layout and list(map(id, arrays)) == list(map(id, checked)) and agent.config.jit:
-            self._updates[target] = layout, Prepared(learning.update_in_brief, agent, batch, target)
+            self._updates[target] = (
+                layout,
+                PreparedCall(learning.update_in_brief, agent, batch, target),
+            )
         return figures
 
     def sync(self, agent: AgentParts, source: AgentParts, tau: float) -> None:
@@ -87,9 +90,9 @@ class Shortcuts(threading.local):
         known = self._syncs.get(source)
         if known is None or known[0] != whole:
             share = None if whole else np.zeros(())
-            known = self._syncs[source] = whole, Prepared(_blend, agent, source, share)
+            known = self._syncs[source] = whole, PreparedCall(_blend, agent, source, share)
         known[1].run(() if whole else (tau,))
 
 
 def _blend(agent: AgentParts, source: AgentParts, tau: Tensor | None) -> None:
-    learning.blend(agent, source, None if tau is None else as_number(tau))
+    learning.blend(agent, source, None if tau is None else as_weak_scalar(tau))

@@ -4,10 +4,10 @@ from rl_toolkit.agents import memory
 from rl_toolkit.agents.encoding import Encoded
 from rl_toolkit.agents.networks import RecurrentQNetwork
 from rl_toolkit.autodiff import trees
-from rl_toolkit.autodiff.scanning import scan
+from rl_toolkit.autodiff.scan import scan
 from rl_toolkit.autodiff.tensor import Tensor
 from rl_toolkit.autodiff.trees import Tree
-from rl_toolkit.errors import InputError, brief
+from rl_toolkit.errors import InputError, short_repr
 from rl_toolkit.nn import Module
 
 
@@ -15,11 +15,13 @@ def stepped(model: Module, x: Encoded, state: Tree, *fractions: Tensor) -> tuple
     """The outputs, and the new state in the form of the old."""
     result = model(x, state, *fractions)
     if not (isinstance(result, tuple | list) and len(result) == 2):
-        raise InputError(f"A recurrent model must return (outputs, state), not {brief(result)}.")
+        raise InputError(
+            f"A recurrent model must return (outputs, state), not {short_repr(result)}."
+        )
     old: list[Tensor] = []
-    outline = trees.flatten(state, old)
+    treedef = trees.flatten(state, old)
     try:
-        new = trees.pick(outline, result[1]) if outline else [result[1]]
+        new = trees.pick(treedef, result[1]) if treedef else [result[1]]
     except (LookupError, TypeError, ValueError):
         new = trees.leaves_of(result[1])
     if [getattr(x, "shape", None) for x in new] != [x.shape for x in old]:
@@ -29,7 +31,7 @@ def stepped(model: Module, x: Encoded, state: Tree, *fractions: Tensor) -> tuple
             f"{[x.shape for x in old]}."
         )
     return result[0], trees.unflatten(
-        outline, (x.astype(y.dtype) for x, y in zip(new, old, strict=True))
+        treedef, (x.astype(y.dtype) for x, y in zip(new, old, strict=True))
     )
 
 

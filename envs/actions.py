@@ -12,7 +12,7 @@ from gymnasium.vector import VectorEnv
 from rl_toolkit import shell
 from rl_toolkit.envs.kinds import Env, Raw, SomeEnv, TensorRules
 from rl_toolkit.envs.spaces import OLD_GYM, Space, Spaces, is_old_gym
-from rl_toolkit.errors import InputError, UnfitEnvError, brief
+from rl_toolkit.errors import InputError, UnsupportedEnvError, short_repr
 from rl_toolkit.program.ir import Array, Shape, numbers_in
 
 MAX_ACTIONS = 65_536
@@ -20,15 +20,15 @@ MAX_ACTIONS = 65_536
 
 def action_space_of(space: object) -> Space:
     if isinstance(space, spaces.Box):
-        raise UnfitEnvError(
-            f"The action space {brief(space)} is continuous, and DQN chooses among discrete "
+        raise UnsupportedEnvError(
+            f"The action space {short_repr(space)} is continuous, and DQN chooses among discrete "
             f"actions. {_how_to_discretize(space)}"
         )
     if is_old_gym(space):
-        raise UnfitEnvError(f"The action space {brief(space)} is one {OLD_GYM}")
+        raise UnsupportedEnvError(f"The action space {short_repr(space)} is one {OLD_GYM}")
     if not isinstance(space, spaces.Discrete | spaces.MultiDiscrete | spaces.MultiBinary):
-        raise UnfitEnvError(
-            f"The action space {brief(space)} is not Discrete, MultiDiscrete or MultiBinary."
+        raise UnsupportedEnvError(
+            f"The action space {short_repr(space)} is not Discrete, MultiDiscrete or MultiBinary."
         )
     found = Space.of(space)
     actions_of(found, None)
@@ -40,7 +40,9 @@ def _how_to_discretize(space: spaces.Box) -> str:
     bins = next((n for n in (5, 3, 2) if n**size <= MAX_ACTIONS), None)
     if bins is None or not space.is_bounded():
         return "It is too wide for DiscretizeAction, so choose its actions in an ActionWrapper."
-    flags = shell.joined(["--wrappers", shell.nested([{"DiscretizeAction": {"bins": bins}}])])
+    flags = shell.command_line(
+        ["--wrappers", shell.data_argument([{"DiscretizeAction": {"bins": bins}}])]
+    )
     return (
         f"Wrap the environment in gymnasium.wrappers.DiscretizeAction; on the command line: {flags}"
     )
@@ -201,7 +203,7 @@ def _booleans(mask: Raw) -> Array:
     if array.dtype != bool and (
         array.dtype.kind not in "iuf" or ((array != 0) & (array != 1)).any()
     ):
-        raise InputError(f"an action mask holds only 0 and 1, or booleans, not {brief(mask)}")
+        raise InputError(f"an action mask holds only 0 and 1, or booleans, not {short_repr(mask)}")
     return array.astype(bool)
 
 
@@ -215,12 +217,12 @@ def actions_of(space: Space, branching: bool | None) -> Actions:
     """None is for players without Q-values, and branches only where it must."""
     if not 0 < sum(sizes_of(space)) <= MAX_ACTIONS:
         raise InputError(
-            f"The action space {brief(str(space))} has too many actions: the limit is "
+            f"The action space {short_repr(str(space))} has too many actions: the limit is "
             f"{MAX_ACTIONS:,} choices in all its components, since each needs a Q-value of its own."
         )
     if branching is False and needs_branching(space):
         raise InputError(
-            f"The action space {brief(str(space))} has too many actions: the limit is "
+            f"The action space {short_repr(str(space))} has too many actions: the limit is "
             f"{MAX_ACTIONS:,} combinations, since each needs a Q-value of its own. Set "
             "`branching`, which gives each component its own values."
         )
@@ -235,7 +237,7 @@ def spaces_of(env: SomeEnv | TensorRules) -> Spaces:
         else:
             observations, actions = env.observation_space, env.action_space
     except AttributeError as error:
-        raise UnfitEnvError(
+        raise UnsupportedEnvError(
             f"The environment must set its two spaces in `__init__`: {error}."
         ) from error
     return Spaces(actions=action_space_of(actions), observations=Space.of(observations))

@@ -11,7 +11,7 @@ from gymnasium.envs.registration import EnvSpec
 
 from rl_toolkit.envs.kinds import Env, Info, Raw, SomeEnv, Wrapper
 from rl_toolkit.envs.registry import entry_module
-from rl_toolkit.errors import require
+from rl_toolkit.errors import import_optional
 from rl_toolkit.program.ir import Array
 from rl_toolkit.storage.archive import Document
 
@@ -22,9 +22,9 @@ def register(env_id: str) -> None:
     """Import the package of an id, if that is or may be one of these two."""
     if env_id.startswith("MinAtar/"):
         if "MinAtar/Breakout-v0" not in gym.registry:
-            require("minatar.gym", "minatar", "MinAtar").register_envs()
+            import_optional("minatar.gym", "minatar", "MinAtar").register_envs()
     elif env_id.startswith("ALE/") or LEGACY_ID.fullmatch(env_id):
-        require("ale_py", "atari", "Atari")
+        import_optional("ale_py", "atari", "Atari")
     elif env_id not in gym.registry and re.fullmatch(r"[A-Z]\w+-v[04]", env_id):
         with suppress(ImportError):
             importlib.import_module("ale_py")
@@ -50,11 +50,11 @@ def make(env_id: str, kwargs: Document, *, raw_frames: bool) -> Env:
         return SeededMinAtar(gym.make(env_id, **kwargs))
     if family(spec) != "ALE":
         return gym.make(env_id, **kwargs)
-    ale = require("ale_py", "atari", "Atari")
+    ale = import_optional("ale_py", "atari", "Atari")
     ale.ALEInterface.setLoggerMode(ale.LoggerMode.Error)
     if raw_frames or (spec.kwargs | kwargs).get("obs_type") == "ram":
         return gym.make(env_id, **kwargs)
-    require("cv2", "atari", "Atari's preprocessing")
+    import_optional("cv2", "atari", "Atari's preprocessing")
     # Episodes are whole games, as Machado et al. (2018) advise. The id sets the sticky actions.
     kwargs = {"obs_type": "grayscale"} | kwargs
     skip, limit = kwargs.pop("frameskip", 4), kwargs.pop("max_episode_steps", 27_000)

@@ -5,7 +5,7 @@ import re
 from collections.abc import Mapping
 from contextlib import suppress
 
-from rl_toolkit.settings import number, truth
+from rl_toolkit.settings import parse_bool, parse_number
 from rl_toolkit.storage.archive import Document
 
 
@@ -28,9 +28,9 @@ def as_declared(kwargs: Mapping[str, object], *creators: object) -> Document:
     for name, value in kwargs.items():
         kind = _declared(parameters[name]) if name in parameters else None
         if kind is bool and isinstance(value, str):
-            typed[name] = truth(name, value)
+            typed[name] = parse_bool(name, value)
         elif kind and isinstance(value, str) and re.search(r"\d", value):
-            typed[name] = number(name, value, float)
+            typed[name] = parse_number(name, value, float)
         if kind is int and isinstance(typed[name], float) and typed[name].is_integer():
             typed[name] = int(typed[name])
     return typed

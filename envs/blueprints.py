@@ -23,7 +23,13 @@ from rl_toolkit.envs.resetting import mend_resets
 from rl_toolkit.envs.spaces import OLD_GYM, is_old_gym
 from rl_toolkit.envs.tensors.adapters import as_gymnasium
 from rl_toolkit.envs.tensors.base import TensorEnv
-from rl_toolkit.errors import InputError, UnfitEnvError, brief, install_line, suggestion
+from rl_toolkit.errors import (
+    InputError,
+    UnsupportedEnvError,
+    did_you_mean,
+    install_hint,
+    short_repr,
+)
 from rl_toolkit.storage.archive import Document
 
 # These write files or open windows, so a saved file cannot ask for them.
@@ -37,12 +43,12 @@ def _import_module(name: str) -> ModuleType:
     """The module of `module:attribute`."""
     module, _, attribute = name.partition(":")
     if not module or not attribute or module.startswith(".") or ":" in attribute:
-        raise InputError(f"{brief(name)} must have the form module:name.")
+        raise InputError(f"{short_repr(name)} must have the form module:name.")
     try:
         return importlib.import_module(module)
     except ModuleNotFoundError as error:
         hint = " Name a module without its folder and `.py`." if module.endswith(".py") else ""
-        raise InputError(f"Cannot import {brief(name)}: {error}.{hint}") from error
+        raise InputError(f"Cannot import {short_repr(name)}: {error}.{hint}") from error
 
 
 def import_object(name: str) -> Callable[..., Any]:
@@ -50,7 +56,7 @@ def import_object(name: str) -> Callable[..., Any]:
     module, attribute = _import_module(name), name.partition(":")[2]
     if not hasattr(module, attribute):
         raise InputError(
-            f"Module {module.__name__} has no `{attribute}`{suggestion(attribute, dir(module))}"
+            f"Module {module.__name__} has no `{attribute}`{did_you_mean(attribute, dir(module))}"
         )
     named: Callable[..., Any] = getattr(module, attribute)
     return named
@@ -81,7 +87,7 @@ class Blueprint:
             try:
                 env = (wrap := _wrapper(name))(env, **as_declared(kwargs, wrap))
             except (TypeError, ValueError, AssertionError) as error:
-                raise InputError(f"Cannot apply the wrapper {brief(name)}: {error}") from error
+                raise InputError(f"Cannot apply the wrapper {short_repr(name)}: {error}") from error
         mend_resets(env)
         return env
 
@@ -92,7 +98,7 @@ class Blueprint:
                 return _create(source, kwargs)
             return arcade.make(source, kwargs, raw_frames=self._has_own_preprocessing())
         except gym.error.DependencyNotInstalled as error:
-            hint = install_line("box2d") if "Box2D" in str(error) else str(error)
+            hint = install_hint("box2d") if "Box2D" in str(error) else str(error)
             raise InputError(f"{self} needs a package that is missing. {hint}") from error
         except InputError:
             raise
@@ -100,13 +106,13 @@ class Blueprint:
             raise InputError(f"Cannot make the environment {self}: {error}") from error
         except (TypeError, ValueError, KeyError, AssertionError, AttributeError) as error:
             if unfit := _refusal_by_gymnasium(error):
-                raise UnfitEnvError(f"{self} {unfit}") from error
+                raise UnsupportedEnvError(f"{self} {unfit}") from error
             if not (self.env_kwargs or overrides):
                 raise
             raise InputError(f"Cannot make {self} with these `env_kwargs`: {error}") from error
 
     def __str__(self) -> str:
-        return brief(getattr(self.env, "__qualname__", self.env))
+        return short_repr(getattr(self.env, "__qualname__", self.env))
 
     def _source(self) -> str | Creator:
         """A registered id, with no module, or else a class or function."""
@@ -126,7 +132,7 @@ class Blueprint:
             return creator
         old_registry = getattr(sys.modules.get("gym.envs.registration"), "registry", None)
         if name in getattr(old_registry, "env_specs", old_registry or ()):
-            raise UnfitEnvError(f"{self} is registered only as an environment {OLD_GYM}")
+            raise UnsupportedEnvError(f"{self} is registered only as an environment {OLD_GYM}")
         try:
             gym.spec(name)
         except gym.error.Error as error:
@@ -172,11 +178,11 @@ class Blueprint:
 
 def require_environment(given: object) -> None:
     if is_old_gym(given):
-        raise UnfitEnvError(f"{type(given).__name__} is an environment {OLD_GYM}")
+        raise UnsupportedEnvError(f"{type(given).__name__} is an environment {OLD_GYM}")
     if not isinstance(given, gym.Env | gym.vector.VectorEnv):
-        raise UnfitEnvError(
+        raise UnsupportedEnvError(
             "Expected a Gymnasium environment, a vector environment, an id, or a class or function "
-            f"that makes one, but got {brief(given)}. Environments must derive from "
+            f"that makes one, but got {short_repr(given)}. Environments must derive from "
             "gymnasium.Env, rl.envs.TensorEnv or pettingzoo.AECEnv."
         )
 
@@ -267,7 +273,7 @@ def _wrapper(name: str) -> Callable[..., Env]:
         return import_object(name if ":" in name else ":".join(name.rsplit(".", 1)))
     raise InputError(
         "it is not in gymnasium.wrappers, nor written "
-        f"module:Name{suggestion(name, gym.wrappers.__all__)}"
+        f"module:Name{did_you_mean(name, gym.wrappers.__all__)}"
     )
 
 

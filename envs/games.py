@@ -12,7 +12,7 @@ from rl_toolkit.envs.kinds import Info, Raw
 from rl_toolkit.envs.results import as_reward, detached
 from rl_toolkit.envs.spaces import MASK_KEY, Space
 from rl_toolkit.envs.stepping import Single
-from rl_toolkit.errors import EnvError, UnfitEnvError, brief
+from rl_toolkit.errors import EnvError, UnsupportedEnvError, short_repr
 
 SEATS = "first", "second"
 """In the order of the game's `possible_agents`."""
@@ -50,20 +50,20 @@ def is_game(value: object) -> bool:
 
 
 def _players_of(game: Game) -> list[Any]:
-    name, players = brief(str(game)), list(getattr(game, "possible_agents", ()))
+    name, players = short_repr(str(game)), list(getattr(game, "possible_agents", ()))
     if not hasattr(game, "agent_iter"):
-        raise UnfitEnvError(
+        raise UnsupportedEnvError(
             f"In {name}, players move at once. Self-play needs a game of turns: use its `env`, and "
             "not `parallel_env`."
         )
     if len(players) != 2:
-        raise UnfitEnvError(f"Self-play is for two players, but {name} has {len(players)}.")
+        raise UnsupportedEnvError(f"Self-play is for two players, but {name} has {len(players)}.")
     for kind in "observation_space", "action_space":
         first, second = map(getattr(game, kind), players)
         if Space.of(first) != Space.of(second):
-            raise UnfitEnvError(
+            raise UnsupportedEnvError(
                 f"One agent plays both seats, but the players of {name} differ in their {kind}: "
-                f"{brief(first)} and {brief(second)}."
+                f"{short_repr(first)} and {short_repr(second)}."
             )
     return players
 

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from rl_toolkit.envs.kinds import Info
 from rl_toolkit.envs.results import as_number
-from rl_toolkit.errors import suggestion
+from rl_toolkit.errors import did_you_mean
 
 SUCCESS = "is_success"
 """Logged without being asked for. Once it has appeared, an episode without it is a failure."""
@@ -43,4 +43,4 @@ def absence(key: str, info: Info) -> str:
     """Says that no episode had this key, and what one of them had."""
     keys = list(numeric_keys(info))
     has = f"It has numbers for {', '.join(keys[:20])}" if keys else "It has no numbers at all"
-    return f"No episode's last `info` has a number for `{key}`. {has}{suggestion(key, keys)}"
+    return f"No episode's last `info` has a number for `{key}`. {has}{did_you_mean(key, keys)}"

@@ -21,7 +21,7 @@ from rl_toolkit.envs.recording import Recorder
 from rl_toolkit.envs.results import detached, explained
 from rl_toolkit.envs.spaces import MASK_KEY, left_out
 from rl_toolkit.envs.tensors.adapters import TensorVector, tensor_rules
-from rl_toolkit.errors import InputError, brief
+from rl_toolkit.errors import InputError, short_repr
 
 _SEALED = "sealed"
 _NATIVE_FROM = 10  # A step of native CartPole costs as much as this many single ones.
@@ -150,7 +150,7 @@ def _portable(value: object) -> object:
     try:
         pickle.dumps(value)
     except Exception:
-        return brief(value)
+        return short_repr(value)
     return value
 
 

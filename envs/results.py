@@ -8,7 +8,7 @@ from pathlib import PurePath
 import numpy as np
 
 from rl_toolkit.envs.kinds import Info, Raw
-from rl_toolkit.errors import EnvError, brief
+from rl_toolkit.errors import EnvError, short_repr
 
 _STEP = "(observation, reward, terminated, truncated, info)"
 _OLD_STEP = f"`step` returned four values, as in the old Gym. Gymnasium's returns five: {_STEP}"
@@ -19,7 +19,7 @@ _PLAIN_NUMBERS = (int, float, np.floating)
 
 def reset_result(result: object) -> tuple[Raw, Info]:
     if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], dict)):
-        raise EnvError(f"`reset` must return (observation, info), but gave {brief(result)}")
+        raise EnvError(f"`reset` must return (observation, info), but gave {short_repr(result)}")
     return result
 
 
@@ -28,7 +28,7 @@ def step_result(result: Raw) -> tuple[Raw, float, bool, bool, Info]:
         obs, reward, terminated, truncated, info = result
     except (TypeError, ValueError):
         old = isinstance(result, tuple | list) and len(result) == 4
-        problem = _OLD_STEP if old else f"`step` must return {_STEP}, but gave {brief(result)}"
+        problem = _OLD_STEP if old else f"`step` must return {_STEP}, but gave {short_repr(result)}"
         raise EnvError(problem) from None
     if type(reward) is not float:
         reward = float(reward) if isinstance(reward, _PLAIN_NUMBERS) else as_reward(reward)
@@ -53,7 +53,7 @@ def as_number(value: Raw) -> float | None:
 
 def as_reward(reward: Raw) -> float:
     if (found := as_number(reward)) is None:
-        raise EnvError(f"the reward is {brief(reward)}, which is not one number")
+        raise EnvError(f"the reward is {short_repr(reward)}, which is not one number")
     return found
 
 
@@ -61,7 +61,7 @@ def _as_flag(name: str, value: Raw) -> bool:
     try:
         return bool(value)
     except ValueError:
-        raise EnvError(f"`{name}` is {brief(value)}, which is not one boolean") from None
+        raise EnvError(f"`{name}` is {short_repr(value)}, which is not one boolean") from None
 
 
 def _as_info(info: Raw) -> Info:

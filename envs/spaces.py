@@ -12,8 +12,9 @@ from gymnasium import spaces
 
 from rl_toolkit.autodiff import trees
 from rl_toolkit.envs.kinds import Raw
-from rl_toolkit.errors import EnvError, InputError, UnfitEnvError, brief
+from rl_toolkit.errors import EnvError, InputError, UnsupportedEnvError, short_repr
 from rl_toolkit.program.ir import DTYPES, Array, DType, Shape, numbers_in
+from rl_toolkit.settings import fields_of
 from rl_toolkit.storage.archive import Document
 
 MASK_KEY = "action_mask"
@@ -38,14 +39,18 @@ class Space:
     children: tuple[tuple[Key, Space], ...] = ()
     """By position, or sorted by key: the order that a Dict was written in is ignored."""
 
-    outline: ClassVar[trees.Outline]
+    treedef: ClassVar[trees.TreeDef]
     """How its leaves nest. Each space has its own, which is no field."""
 
     def __post_init__(self) -> None:
         keys = tuple(key for key, _ in self.children)
-        outlines = tuple(child.outline for _, child in self.children)
-        forms = {"dict": (dict, keys, outlines), "tuple": (tuple, None, outlines)}
-        object.__setattr__(self, "outline", forms.get(self.kind))
+        treedefs = tuple(child.treedef for _, child in self.children)
+        forms = {"dict": (dict, keys, treedefs), "tuple": (tuple, None, treedefs)}
+        object.__setattr__(self, "treedef", forms.get(self.kind))
+
+    def __setstate__(self, state: Document) -> None:
+        vars(self).update({name: state[name] for name in fields_of(Space)})
+        self.__post_init__()
 
     @staticmethod
     def of(space: object) -> Space:
@@ -66,9 +71,9 @@ class Space:
             if keys:
                 return Space("dict", children=tuple((key, Space.of(space[key])) for key in keys))
         if is_old_gym(space):
-            raise UnfitEnvError(f"The space {brief(space)} is one {OLD_GYM}")
-        raise UnfitEnvError(
-            f"The space {brief(space)} is not supported. Use Box, Discrete, MultiDiscrete, "
+            raise UnsupportedEnvError(f"The space {short_repr(space)} is one {OLD_GYM}")
+        raise UnsupportedEnvError(
+            f"The space {short_repr(space)} is not supported. Use Box, Discrete, MultiDiscrete, "
             "MultiBinary, or a Tuple or Dict of those, for example through "
             "gymnasium.wrappers.TransformObservation."
         )
@@ -140,14 +145,14 @@ class Space:
     def split(self, value: Raw) -> list[Raw]:
         """The parts of an observation, or of a batch of them, in the order of `leaves`."""
         try:
-            return trees.pick(self.outline, value)
+            return trees.pick(self.treedef, value)
         except (LookupError, TypeError):
             raise InputError(
-                f"Expected an observation in {self}, but got {brief(value)}."
+                f"Expected an observation in {self}, but got {short_repr(value)}."
             ) from None
 
     def join(self, parts: Iterable[object]) -> Raw:
-        return trees.unflatten(self.outline, iter(parts))
+        return trees.unflatten(self.treedef, iter(parts))
 
     @property
     def storage(self) -> DType:
@@ -172,7 +177,7 @@ class Space:
             try:
                 parts = self.split(obs)
             except InputError:
-                raise EnvError(f"the observation {brief(obs)} is not in {self}") from None
+                raise EnvError(f"the observation {short_repr(obs)} is not in {self}") from None
             return [reader(part) for reader, part in zip(readers, parts, strict=True)]
 
         return read
@@ -274,19 +279,19 @@ def _reader(path: tuple[Key, ...], space: Space, batch: Shape) -> Callable[[Raw]
                 if not real and not np.array_equal(array, given):
                     raise TypeError
         except (TypeError, ValueError):
-            raise EnvError(f"{name} is {brief(value)}, which is not in {space}") from None
+            raise EnvError(f"{name} is {short_repr(value)}, which is not in {space}") from None
         if array.shape != shape:
             raise EnvError(
-                f"{name} has shape {array.shape}, but its space has {shape}: {brief(value)}"
+                f"{name} has shape {array.shape}, but its space has {shape}: {short_repr(value)}"
             )
         if real:
             if not np.isfinite(array).all():
                 at = tuple(np.argwhere(~np.isfinite(array))[0].tolist())
-                raise EnvError(f"{name} holds {array[at]} at index {at}: {brief(value)}")
+                raise EnvError(f"{name} holds {array[at]} at index {at}: {short_repr(value)}")
         elif low is not None and not (
             array.item() in states if states else ((array >= low) & (array < high)).all()
         ):
-            raise EnvError(f"{name} is {brief(value)}, which is outside {space}")
+            raise EnvError(f"{name} is {short_repr(value)}, which is outside {space}")
         return array
 
     return read

@@ -13,7 +13,7 @@ from rl_toolkit.envs.recording import Recorder
 from rl_toolkit.envs.results import detached, explained, reset_result
 from rl_toolkit.envs.spaces import MASK_KEY
 from rl_toolkit.envs.stepping import MAX_REWARD, Stepper
-from rl_toolkit.errors import EnvError, InputError, UnfitEnvError
+from rl_toolkit.errors import EnvError, InputError, UnsupportedEnvError
 from rl_toolkit.program.ir import Array
 
 
@@ -73,7 +73,7 @@ class Vector(Stepper):
             if not self.recorded and inner.call("has_wrapper_attr", "action_masks")[0]:
                 self._method = lambda: np.stack(inner.call("action_masks"))
         if _batch_size(inner) < self.lanes:
-            raise UnfitEnvError(
+            raise UnsupportedEnvError(
                 "This vector environment steps only some of its lanes at a time. Make it with "
                 "`batch_size` equal to `num_envs`."
             )

@@ -28,7 +28,7 @@ from .autodiff.gradients import Gradients as Gradients
 from .autodiff.indexing import take_along_axis as take_along_axis
 from .autodiff.jit import jit as jit
 from .autodiff.random import manual_seed as manual_seed
-from .autodiff.scanning import scan as scan
+from .autodiff.scan import scan as scan
 from .autodiff.tape import cache_stats as cache_stats
 from .autodiff.tape import clear_cache as clear_cache
 from .autodiff.tensor import Tensor as Tensor

@@ -32,7 +32,7 @@ class EnvError(ToolkitError, ValueError):
     """An environment returned something that breaks Gymnasium's contract."""
 
 
-class UnfitEnvError(EnvError, InputError):
+class UnsupportedEnvError(EnvError, InputError):
     """An environment is of a kind that cannot be trained on, so it is refused before any work."""
 
 
@@ -56,42 +56,44 @@ class GradientMismatchError(ToolkitError, TypeError):
     """A gradient's shape, dtype or device is not the expected one."""
 
 
-def suggestion(given: str, names: Iterable[str]) -> str:
+def did_you_mean(given: str, names: Iterable[str]) -> str:
     """The end of a sentence that points to the nearest valid name, if one is near."""
     nearest = difflib.get_close_matches(given[:100], list(names), n=1)
     return f"; did you mean `{nearest[0]}`?" if nearest else "."
 
 
-def brief(value: object, limit: int = 80) -> str:
+def short_repr(value: object, limit: int = 80) -> str:
     """A value's repr on one short line."""
     text = " ".join(repr(value).split())
     return text if len(text) <= limit else text[: limit - 3] + "..."
 
 
-def plain(value: float) -> str:
+def format_number(value: float) -> str:
     """Two decimals, or three digits for a number that those would hide or drown."""
     return f"{value:,.2f}" if value == 0 or 0.1 <= abs(value) < 1e12 else f"{value:.3g}"
 
 
-def counted(n: int, noun: str) -> str:
+def pluralize(n: int, noun: str) -> str:
     return f"1 {noun}" if n == 1 else f"{n:,} {noun}s"
 
 
 def expect_instance(name: str, value: object, kind: type) -> None:
     if not isinstance(value, kind):
-        raise InputError(f"`{name}` must be an instance of {kind.__name__}, not {brief(value)}.")
+        raise InputError(
+            f"`{name}` must be an instance of {kind.__name__}, not {short_repr(value)}."
+        )
 
 
-def install_line(extra: str) -> str:
+def install_hint(extra: str) -> str:
     return f'In a checkout of rl-toolkit, run: pip install ".[{extra}]"'
 
 
-def require(module: str, extra: str, purpose: str) -> ModuleType:
+def import_optional(module: str, extra: str, purpose: str) -> ModuleType:
     """Import an optional dependency, or say how to install it."""
     try:
         return importlib.import_module(module)
     except ImportError as error:
-        raise InputError(f"{purpose} needs `{module}` ({error}). {install_line(extra)}") from error
+        raise InputError(f"{purpose} needs `{module}` ({error}). {install_hint(extra)}") from error
 
 
 def traced_value_error(escaped: bool = False) -> TraceError:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from typing import NamedTuple
 
-from rl_toolkit.errors import InputError, brief
+from rl_toolkit.errors import InputError, short_repr
 
 _showing = threading.Lock()  # Work inside other work, as in a callback, shows nothing.
 
@@ -23,11 +23,11 @@ Style = Callable[[], AbstractContextManager[Draw]]
 
 def check_progress(progress: object) -> None:
     if not (progress is None or isinstance(progress, bool)):
-        raise InputError(f"`progress` must be True, False or None, not {brief(progress)}.")
+        raise InputError(f"`progress` must be True, False or None, not {short_repr(progress)}.")
 
 
 @contextmanager
-def shown(status: Callable[[], Status], progress: bool | None) -> Iterator[None]:
+def show_progress(status: Callable[[], Status], progress: bool | None) -> Iterator[None]:
     """A thread asks for the status now and then, so the work itself does nothing for it.
 
     None shows it on a terminal and in a notebook. True also writes lines anywhere else.

@@ -12,7 +12,7 @@ from collections.abc import Iterable
 from decimal import Decimal
 from typing import Any, Self
 
-from rl_toolkit.errors import InputError, brief, suggestion
+from rl_toolkit.errors import InputError, did_you_mean, short_repr
 
 Field = dataclasses.Field[Any]
 MAX_COUNT = 10**12
@@ -25,16 +25,16 @@ _KINDS = (
     ("rl_toolkit.runs.config", "TrainConfig"),
     ("rl_toolkit.runs.fields", "RunConfig"),
 )
-TRUTHS = {"true": True, "yes": True, "on": True, "1": True}
-TRUTHS |= {"false": False, "no": False, "off": False, "0": False}
+BOOLEAN_WORDS = {"true": True, "yes": True, "on": True, "1": True}
+BOOLEAN_WORDS |= {"false": False, "no": False, "off": False, "0": False}
 
 
-class Dotted(float):
+class DottedFloat(float):
     """A number that a file gave as in 100.000. As a count, it is ambiguous."""
 
 
 def read_float(text: str) -> float:
-    return Dotted(text) if _THOUSANDS.fullmatch(text) else float(text)
+    return DottedFloat(text) if _THOUSANDS.fullmatch(text) else float(text)
 
 
 def refuse_zero_group(what: str, text: str) -> None:
@@ -45,7 +45,7 @@ def refuse_zero_group(what: str, text: str) -> None:
 
 def _ambiguous(what: str, text: str) -> InputError:
     return InputError(
-        f"{what} is {brief(text)}, which is ambiguous. Write decimals with a point, as in 0.99, "
+        f"{what} is {short_repr(text)}, which is ambiguous. Write decimals with a point, as in 0.99, "
         "and thousands as 100000, 100_000 or 1e5."
     )
 
@@ -80,14 +80,14 @@ class Settings:
 
     def __post_init__(self) -> None:
         for name, field in fields_of(type(self)).items():
-            object.__setattr__(self, name, parse(field, getattr(self, name)))
+            object.__setattr__(self, name, parse_setting(field, getattr(self, name)))
 
 
 def fields_of(kind: Any) -> dict[str, Field]:
     return {field.name: field for field in dataclasses.fields(kind)}
 
 
-def differences(old: Settings, new: Settings) -> list[str]:
+def changed_settings(old: Settings, new: Settings) -> list[str]:
     """The names of the settings whose values differ."""
     return [name for name, value in vars(new).items() if value != getattr(old, name)]
 
@@ -102,16 +102,16 @@ def _refuse_misplaced(names: Iterable[str], kind: type) -> None:
 def refuse_unknown(given: Iterable[str], known: Iterable[str]) -> None:
     for name in given:
         if name not in known:
-            raise InputError(f"`{name[:80]}` is not a setting{suggestion(name, known)}")
+            raise InputError(f"`{name[:80]}` is not a setting{did_you_mean(name, known)}")
 
 
-def normal_name(name: object) -> str:
+def normalize_name(name: object) -> str:
     """`Batch-Size`, `batch size` and `batchSize` are all `batch_size`."""
     spaced = re.sub(r"(?<=[a-z])(?=[A-Z])", "_", str(name).strip())
     return re.sub(r"[-\s]", "_", spaced.lower())
 
 
-def parse(field: Field, value: object) -> Any:
+def parse_setting(field: Field, value: object) -> Any:
     kind: Any = field.type
     if typing.get_origin(kind) in (types.UnionType, typing.Union):
         if value is None or (isinstance(value, str) and value.strip().lower() in ("none", "null")):
@@ -120,19 +120,19 @@ def parse(field: Field, value: object) -> Any:
     name, limits = field.name, field.metadata["range"]
     text = value.strip() if isinstance(value, str) else None
     if kind is int or kind is float:
-        return number(name, value, kind, *limits)
+        return parse_number(name, value, kind, *limits)
     if kind is bool:
-        return truth(name, value)
+        return parse_bool(name, value)
     if typing.get_origin(kind) is typing.Literal:
         choices, choice = typing.get_args(kind), (text or "").lower().replace("-", "_")
         if choice not in choices:
             listed = ", ".join(choices)
             raise InputError(
-                f"`{name}` is one of {listed}, not {brief(value)}{suggestion(choice, choices)}"
+                f"`{name}` is one of {listed}, not {short_repr(value)}{did_you_mean(choice, choices)}"
             )
         return choice
     if kind == tuple[str, ...]:
-        return _names(name, value)
+        return _parse_names(name, value)
     if typing.get_origin(kind) is tuple:
         items = value if isinstance(value, list | tuple) else [value]
         if text is not None:
@@ -140,13 +140,15 @@ def parse(field: Field, value: object) -> Any:
             items = text.strip("[]()").replace(",", " ").split()
         if len(items) > 32:
             raise InputError(f"`{name}` takes at most 32 numbers, not {len(items)}.")
-        return tuple(number(name, item, int, *limits) for item in items)
+        return tuple(parse_number(name, item, int, *limits) for item in items)
     if not text or len(text) > 1000:
-        raise InputError(f"`{name}` must be text of 1 to 1,000 characters, not {brief(value)}.")
+        raise InputError(
+            f"`{name}` must be text of 1 to 1,000 characters, not {short_repr(value)}."
+        )
     return text
 
 
-def _names(name: str, value: object) -> tuple[str, ...]:
+def _parse_names(name: str, value: object) -> tuple[str, ...]:
     """From a list, or from text with commas between them. Their case and inner spaces stay."""
     if isinstance(value, str):
         items = value.strip().removeprefix("[").removesuffix("]").split(",")
@@ -155,7 +157,7 @@ def _names(name: str, value: object) -> tuple[str, ...]:
     listed = [] if value is None else value
     if not isinstance(listed, list | tuple) or len(listed) > 32 or not all(map(_is_name, listed)):
         raise InputError(
-            f"`{name}` takes up to 32 names of up to 100 characters each, not {brief(value)}."
+            f"`{name}` takes up to 32 names of up to 100 characters each, not {short_repr(value)}."
         )
     return tuple(dict.fromkeys(x.strip() for x in listed))
 
@@ -164,13 +166,13 @@ def _is_name(value: object) -> bool:
     return isinstance(value, str) and 0 < len(value.strip()) <= 100
 
 
-def truth(name: str, value: object) -> bool:
-    if (found := TRUTHS.get(str(value).strip().lower())) is None:
-        raise InputError(f"`{name}` must be true or false, not {brief(value)}.")
+def parse_bool(name: str, value: object) -> bool:
+    if (found := BOOLEAN_WORDS.get(str(value).strip().lower())) is None:
+        raise InputError(f"`{name}` must be true or false, not {short_repr(value)}.")
     return found
 
 
-def number(
+def parse_number(
     name: str,
     value: object,
     kind: type,
@@ -180,7 +182,7 @@ def number(
 ) -> Any:
     """`value` as an int or float within a range. `1e5`, `100_000` and quoted numbers count."""
     found: Any = value
-    if kind is int and isinstance(value, Dotted):
+    if kind is int and isinstance(value, DottedFloat):
         raise _ambiguous(f"`{name}`", f"{value:.3f}")
     if isinstance(value, str):
         text = value.strip().lower().replace("\N{MINUS SIGN}", "-")
@@ -190,15 +192,15 @@ def number(
         found = Decimal(text) if len(text) <= 100 and _NUMBER.fullmatch(text) else None
     numeric: bool = isinstance(found, numbers.Real | Decimal) and not isinstance(found, bool)
     if not numeric or found != found:
-        raise InputError(f"`{name}` must be a number, not {brief(value)}.")
+        raise InputError(f"`{name}` must be a number, not {short_repr(value)}.")
     low = max(low, -MAX_COUNT)
     if not low <= found <= high or (above is not None and found <= above):
         least = f"at least {low:,}" if above is None else f"above {above:,}"
-        raise InputError(f"`{name}` must be {least} and at most {high:,}, not {brief(value)}.")
+        raise InputError(f"`{name}` must be {least} and at most {high:,}, not {short_repr(value)}.")
     if kind is int and found != int(found):
-        raise InputError(f"`{name}` must be a whole number, not {brief(value)}.")
+        raise InputError(f"`{name}` must be a whole number, not {short_repr(value)}.")
     return kind(found)
 
 
 def as_seed(value: object) -> int:
-    return int(number("seed", value, int, 0, 2**63 - 1))
+    return int(parse_number("seed", value, int, 0, 2**63 - 1))

@@ -13,7 +13,7 @@ def _is_windows() -> bool:
     return os.name == "nt"
 
 
-def joined(arguments: Iterable[str]) -> str:
+def command_line(arguments: Iterable[str]) -> str:
     """On Windows, in the form that cmd.exe and PowerShell both read."""
     return " ".join(map(_for_windows if _is_windows() else shlex.quote, arguments))
 
@@ -25,7 +25,7 @@ def _for_windows(argument: str) -> str:
     return '"' + re.sub(r'(\\*)("|$)', r"\1\1\2\2", argument) + '"'
 
 
-def nested(value: object) -> str:
+def data_argument(value: object) -> str:
     """Plain data as one argument. PowerShell loses double quotes, so there it is YAML."""
     text = json.dumps(value)
     if not _is_windows():

@@ -48,12 +48,12 @@ def test_metrics_that_are_open_elsewhere_do_not_end_the_run(monkeypatch, caplog)
 def test_printed_commands_have_no_single_quotes_around_them(monkeypatch):
     monkeypatch.setattr(shell, "_is_windows", lambda: True)
     assert (
-        shell.joined(["--out", r"runs\a", "my runs\\", "a&b", ""])
+        shell.command_line(["--out", r"runs\a", "my runs\\", "a&b", ""])
         == r'--out runs\a "my runs\\" "a&b" ""'
     )
     wrappers = [{"my:Own": {"name": "1e3", "path": "a b", "on": True}}]
-    assert '"' not in shell.nested(wrappers)
-    assert clean({"wrappers": shell.nested(wrappers)})["wrappers"] == wrappers
+    assert '"' not in shell.data_argument(wrappers)
+    assert clean({"wrappers": shell.data_argument(wrappers)})["wrappers"] == wrappers
 
 
 def test_quotes_that_cmd_has_kept_are_explained(capsys):

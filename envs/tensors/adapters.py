@@ -17,7 +17,7 @@ from rl_toolkit.envs.tensors.compiled import CompiledLanes
 from rl_toolkit.envs.tensors.simulation import key_from
 from rl_toolkit.errors import InputError
 from rl_toolkit.program.ir import Array
-from rl_toolkit.settings import number
+from rl_toolkit.settings import parse_number
 
 _OWN = ("max_episode_steps", "observation_space", "action_space", "metadata", "spec")
 
@@ -81,7 +81,7 @@ class TensorVector(_Adapter, VectorEnv[Any, Any, Any]):
     ) -> None:
         spaces_of(env)
         self.tensor_env, self.max_episode_steps, self.spec = env, limit, spec
-        self.num_envs = number("num_envs", lanes, int, 1)
+        self.num_envs = parse_number("num_envs", lanes, int, 1)
         self.metadata = {"autoreset_mode": AutoresetMode.NEXT_STEP, "render_modes": []}
         self.single_observation_space = env.observation_space
         self.single_action_space = env.action_space
@@ -124,7 +124,7 @@ def _refuse_rendering(render_mode: object) -> None:
 
 
 def _as_limit(steps: object) -> int | None:
-    return None if steps in (None, -1) else number("max_episode_steps", steps, int, 1)
+    return None if steps in (None, -1) else parse_number("max_episode_steps", steps, int, 1)
 
 
 def as_gymnasium(env: TensorRules, limit: object = None, render_mode: object = None) -> Env:

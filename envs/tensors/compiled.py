@@ -7,7 +7,7 @@ import numpy as np
 
 from rl_toolkit.autodiff import trees
 from rl_toolkit.autodiff.indexing import ensure
-from rl_toolkit.autodiff.prepared import Execution, Prepared
+from rl_toolkit.autodiff.prepared import Execution, PreparedCall
 from rl_toolkit.autodiff.stateful import Stateful
 from rl_toolkit.autodiff.tensor import Tensor, where
 from rl_toolkit.autodiff.variable import Variable
@@ -17,7 +17,7 @@ from rl_toolkit.envs.spaces import MASK_KEY
 from rl_toolkit.envs.tensors.conforming import harmless_actions, is_within
 from rl_toolkit.envs.tensors.purity import require_pure
 from rl_toolkit.envs.tensors.simulation import Simulation, State, by_lane
-from rl_toolkit.errors import InputError, TraceError, brief
+from rl_toolkit.errors import InputError, TraceError, short_repr
 from rl_toolkit.program.ir import BOOL, INT64, Array
 
 
@@ -71,14 +71,14 @@ class CompiledLanes:
     def __init__(self, env: TensorRules, lanes: int, limit: int | None, autoreset: bool) -> None:
         simulation = Simulation(env, lanes, limit)
         self._lanes = _Lanes(simulation, autoreset)
-        self._outline = trees.flatten(self._lanes.sight(simulation.state), [])
+        self._treedef = trees.flatten(self._lanes.sight(simulation.state), [])
         require_pure(env)
         self._shape = (lanes, *simulation.spaces.actions.shape)
         self._prepare()
 
     def _prepare(self) -> None:
-        self._reset = Prepared(_Lanes.reset, self._lanes, np.ones(self._shape[0], bool))
-        self._step = Prepared(_Lanes.step, self._lanes, np.zeros(self._shape, INT64))
+        self._reset = PreparedCall(_Lanes.reset, self._lanes, np.ones(self._shape[0], bool))
+        self._step = PreparedCall(_Lanes.step, self._lanes, np.zeros(self._shape, INT64))
 
     def __getstate__(self) -> dict[str, object]:
         return vars(self) | dict.fromkeys(("_reset", "_step"))
@@ -97,12 +97,14 @@ class CompiledLanes:
     def step(self, action: Array, pick: Callable[[Array], Raw]) -> tuple[Raw, Raw, Raw, Raw, Info]:
         if action.shape != self._shape or (action.dtype.kind not in "biu" and (action % 1).any()):
             space = self._lanes.simulation.spaces.actions
-            raise InputError(f"Expected an action in {space} for each lane, not {brief(action)}.")
+            raise InputError(
+                f"Expected an action in {space} for each lane, not {short_repr(action)}."
+            )
         reward, terminated, truncated, *rest = self._run(self._step, action)
         obs, info = self._sight(rest, pick)
         return obs, pick(reward), pick(terminated), pick(truncated), info
 
-    def _run(self, call: Prepared, value: Array | bool) -> Sequence[Array]:
+    def _run(self, call: PreparedCall, value: Array | bool) -> Sequence[Array]:
         try:
             return call.run((value,))
         except TraceError:
@@ -110,5 +112,5 @@ class CompiledLanes:
             return call.run((value,))
 
     def _sight(self, arrays: Sequence[Array], pick: Callable[[Array], Raw]) -> Sight:
-        sight: Sight = trees.unflatten(self._outline, map(pick, arrays))
+        sight: Sight = trees.unflatten(self._treedef, map(pick, arrays))
         return sight

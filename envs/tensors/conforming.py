@@ -8,11 +8,11 @@ import numpy as np
 from rl_toolkit.autodiff import trees
 from rl_toolkit.autodiff.functions import concatenate, flatten, stack
 from rl_toolkit.autodiff.indexing import ensure, take_rows
-from rl_toolkit.autodiff.tensor import Tensor, as_tensor, at_home, full, tensor
-from rl_toolkit.autodiff.trees import Outline, Tree
+from rl_toolkit.autodiff.tensor import Tensor, as_tensor, full, tensor, to_default_device
+from rl_toolkit.autodiff.trees import Tree, TreeDef
 from rl_toolkit.envs.actions import Actions, Branched, Joint
 from rl_toolkit.envs.spaces import Space
-from rl_toolkit.errors import EnvError, InputError, brief
+from rl_toolkit.errors import EnvError, InputError, short_repr
 from rl_toolkit.program.ir import BOOL, FLOAT32, FLOAT64, INT64
 
 _NOT_STORED = "This was not stored or learned from."
@@ -20,9 +20,9 @@ _NOT_STORED = "This was not stored or learned from."
 
 def _tensor(what: str, value: Tree) -> Tensor:
     try:
-        return at_home(as_tensor(value))
+        return to_default_device(as_tensor(value))
     except (TypeError, ValueError):
-        raise EnvError(f"{what} must be a tensor, not {brief(value)}.") from None
+        raise EnvError(f"{what} must be a tensor, not {short_repr(value)}.") from None
 
 
 def _require(holds: Tensor, counted: Tensor | bool, problem: str) -> None:
@@ -30,10 +30,10 @@ def _require(holds: Tensor, counted: Tensor | bool, problem: str) -> None:
     ensure(sound if counted is True else sound | ~counted, EnvError, f"{problem}. {_NOT_STORED}")
 
 
-def leaves(method: str, tree: Tree, lanes: int) -> tuple[Outline, list[Tensor]]:
+def leaves(method: str, tree: Tree, lanes: int) -> tuple[TreeDef, list[Tensor]]:
     """Each has a row for each lane."""
     found: list[Tree] = []
-    outline = trees.flatten(tree, found)
+    treedef = trees.flatten(tree, found)
     parts = [_tensor(f"Each part of what {method} gives", x) for x in found]
     for x in parts:
         if x.shape[:1] != (lanes,):
@@ -41,16 +41,16 @@ def leaves(method: str, tree: Tree, lanes: int) -> tuple[Outline, list[Tensor]]:
                 f"{method} gave a tensor of shape {x.shape}, but each needs a first axis of length "
                 f"n, here {lanes}, with a row for each lane."
             )
-    return outline, parts
+    return treedef, parts
 
 
 def state(
-    method: str, outline: Outline, parts: list[Tensor], first: Outline, kept: Sequence[Tensor]
+    method: str, treedef: TreeDef, parts: list[Tensor], first: TreeDef, kept: Sequence[Tensor]
 ) -> list[Tensor]:
     """In the order and the dtypes of the state that is `kept`, whose outline is `first`."""
-    given = trees.unflatten(outline, iter(parts))
+    given = trees.unflatten(treedef, iter(parts))
     try:
-        ordered = parts if outline == first else trees.pick(first, given)
+        ordered = parts if treedef == first else trees.pick(first, given)
     except (LookupError, TypeError):
         ordered = []
     if len(parts) != len(kept) or [getattr(x, "shape", 0) for x in ordered] != [
@@ -93,7 +93,7 @@ def observation(space: Space, obs: Tree, lanes: int, counted: Tensor | bool) -> 
     try:
         given = space.split(obs)
     except (InputError, ValueError):
-        raise EnvError(f"`observe` gave {brief(obs)}, which is not in {space}.") from None
+        raise EnvError(f"`observe` gave {short_repr(obs)}, which is not in {space}.") from None
     parts = []
     for value, (path, leaf) in zip(given, space.leaves(), strict=True):
         name = "The observation" + "".join(f"[{key!r}]" for key in path)

@@ -5,7 +5,7 @@ from contextlib import suppress
 import numpy as np
 
 from rl_toolkit.autodiff import trees
-from rl_toolkit.autodiff.random import LaneStreams
+from rl_toolkit.autodiff.random import PerEnvStreams
 from rl_toolkit.autodiff.tensor import tensor
 from rl_toolkit.envs.actions import actions_of, spaces_of
 from rl_toolkit.envs.kinds import TensorRules
@@ -15,7 +15,7 @@ _LANES = 29
 
 
 def _first_step(env: TensorRules) -> list[bytes]:
-    actions, random = actions_of(spaces_of(env).actions, None), LaneStreams(_LANES)
+    actions, random = actions_of(spaces_of(env).actions, None), PerEnvStreams(_LANES)
     random.assign(np.arange(_LANES + 1))
     results = [state := env.start(_LANES, random)]
     results.append(env.observe(state))

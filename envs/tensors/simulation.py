@@ -8,7 +8,7 @@ import numpy as np
 
 from rl_toolkit.autodiff import trees
 from rl_toolkit.autodiff.context import scope
-from rl_toolkit.autodiff.random import LaneStreams
+from rl_toolkit.autodiff.random import PerEnvStreams
 from rl_toolkit.autodiff.stateful import Stateful
 from rl_toolkit.autodiff.tensor import Tensor, where
 from rl_toolkit.autodiff.trees import Tree
@@ -18,7 +18,7 @@ from rl_toolkit.envs.actions import spaces_of
 from rl_toolkit.envs.kinds import TensorRules
 from rl_toolkit.envs.spaces import MASK_KEY
 from rl_toolkit.envs.tensors import conforming
-from rl_toolkit.errors import EnvError, brief
+from rl_toolkit.errors import EnvError, short_repr
 from rl_toolkit.program.ir import INT64
 
 State = Sequence[Tensor]
@@ -49,19 +49,19 @@ class Simulation(Stateful):
         self._action_mask, self._info = env.action_mask, env.info
         self.settings = tuple(x for x in vars(env).values() if isinstance(x, Variable | Stateful))
         """The environment's own state, which is moved and saved with its lanes."""
-        self.random, self._starts = LaneStreams(lanes), LaneStreams(lanes)
+        self.random, self._starts = PerEnvStreams(lanes), PerEnvStreams(lanes)
         self.elapsed = Variable(np.zeros(lanes), INT64)
         self.to(CPU)
-        self._outline, first = self._started()
+        self._treedef, first = self._started()
         self.state = tuple(map(Variable, first))
 
     def _users_code(self) -> AbstractContextManager[None]:
-        return scope(home=self.random.device, grad_enabled=False)
+        return scope(default_device=self.random.device, grad_enabled=False)
 
     def _whole(self, state: State) -> Tree:
-        return trees.unflatten(self._outline, (x.detach() for x in state))
+        return trees.unflatten(self._treedef, (x.detach() for x in state))
 
-    def _started(self) -> tuple[trees.Outline, list[Tensor]]:
+    def _started(self) -> tuple[trees.TreeDef, list[Tensor]]:
         with self._users_code():
             return conforming.leaves("`start`", self._start(self.lanes, self._starts), self.lanes)
 
@@ -72,7 +72,7 @@ class Simulation(Stateful):
 
     def restart(self, lanes: Tensor | None = None) -> None:
         """Begin new episodes in those lanes, or in all."""
-        state = conforming.state("`start`", *self._started(), self._outline, self.state)
+        state = conforming.state("`start`", *self._started(), self._treedef, self.state)
         self.enter(state, self.elapsed * 0, lanes)
 
     def enter(self, state: State, elapsed: Tensor, lanes: Tensor | None = None) -> None:
@@ -85,12 +85,12 @@ class Simulation(Stateful):
             result = self._step(self._whole(self.state), action.astype(INT64), self.random)
             if not (isinstance(result, tuple | list) and len(result) == 3):
                 raise EnvError(
-                    f"`step` must return (state, reward, terminated), but gave {brief(result)}. "
+                    f"`step` must return (state, reward, terminated), but gave {short_repr(result)}. "
                     "Time limits come from `max_episode_steps`."
                 )
             found = conforming.leaves("`step`", result[0], self.lanes)
             return Outcome(
-                state=conforming.state("`step`", *found, self._outline, self.state),
+                state=conforming.state("`step`", *found, self._treedef, self.state),
                 reward=conforming.reward(result[1], self.lanes, counted),
                 terminated=conforming.flags(result[2], self.lanes),
                 truncated=self.elapsed + 1 >= (self.limit or 2**62),
@@ -110,7 +110,7 @@ class Simulation(Stateful):
     def info(self, state: State) -> dict[str, Tree]:
         with self._users_code():
             if not isinstance(info := self._info(self._whole(state)), dict):
-                raise EnvError(f"`info` must give a dict of tensors, not {brief(info)}.")
+                raise EnvError(f"`info` must give a dict of tensors, not {short_repr(info)}.")
             if MASK_KEY in info:
                 raise EnvError(f"Give the mask from a method `{MASK_KEY}`, and not in `info`.")
             return dict(self._placed("`info`", info))
@@ -118,5 +118,5 @@ class Simulation(Stateful):
     def _placed(self, method: str, tree: Tree) -> Tree:
         if tree is None:
             return None
-        outline, leaves = conforming.leaves(method, tree, self.lanes)
-        return trees.unflatten(outline, iter(leaves))
+        treedef, leaves = conforming.leaves(method, tree, self.lanes)
+        return trees.unflatten(treedef, iter(leaves))

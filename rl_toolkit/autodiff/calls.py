@@ -1,4 +1,4 @@
-"""Traces one call of a function, and binds the trace to particular state."""
+"""A trace takes each argument for a leaf of its own. This tells when that changes a derivative."""
 
 from __future__ import annotations
 
@@ -11,14 +11,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from rl_toolkit.autodiff import tape, trees
-from rl_toolkit.autodiff.aliasing import Reach
 from rl_toolkit.autodiff.context import scope
 from rl_toolkit.autodiff.dependencies import Dependencies
 from rl_toolkit.autodiff.dtypes import as_dtype
 from rl_toolkit.autodiff.stateful import Stateful
 from rl_toolkit.autodiff.tensor import Tensor, mixed_devices, tensor
 from rl_toolkit.autodiff.tracing import Trace, common_device
-from rl_toolkit.autodiff.trees import Outline, Tree
+from rl_toolkit.autodiff.trees import Tree, TreeDef
 from rl_toolkit.autodiff.variable import Structure, Variable
 from rl_toolkit.devices import CPU, Device
 from rl_toolkit.devices.base import Runner, Task
@@ -26,7 +25,38 @@ from rl_toolkit.errors import TraceError, traced_value_error
 from rl_toolkit.program.ir import FLOAT32, FLOAT64, DType, Shape, Symbol, Type
 
 
-class Data(NamedTuple):
+class GradientReach(NamedTuple):
+    """How far back the derivatives in a trace go."""
+
+    arguments: tuple[int, ...]
+    """The positions of those that they reach, among all leaves of the call."""
+    constants: tuple[Tensor, ...]
+    """Tracked tensors that the function names, other than variables."""
+    whole: bool
+    outside: bool
+
+    @staticmethod
+    def of(trace: Trace, stand_ins: Sequence[object]) -> GradientReach:
+        ids = {id(x) for x in trace.reached}
+        arguments = tuple(i for i, x in enumerate(stand_ins) if id(x) in ids)
+        named = (x for x in trace.reached if not x._mutable and not isinstance(x._data, Symbol))
+        return GradientReach(arguments, tuple(named), trace.whole, trace.outside)
+
+    def needs_eager(self, leaves: Sequence[object], variables: Sequence[Tensor]) -> bool:
+        """Whether eager code would follow a path that the trace lacks."""
+        if not self.arguments:
+            return self.outside
+        taken: set[object] = {*self.constants, *variables}
+        for x in (leaves[i] for i in self.arguments):
+            assert isinstance(x, Tensor)
+            behind = tape.sources(x._node or x)
+            if not taken.isdisjoint(behind) or (self.whole and type(x._node) is tape.Node):
+                return True
+            taken |= behind
+        return self.outside
+
+
+class DataArgument(NamedTuple):
     """An argument whose values may change from call to call."""
 
     type: Type
@@ -39,27 +69,27 @@ _ARRAYS = (np.ndarray, np.generic)
 
 
 @functools.lru_cache(maxsize=256)
-def _array_data(shape: Shape, dtype: DType) -> Data:
-    return Data(Type(shape, dtype))
+def _array_data(shape: Shape, dtype: DType) -> DataArgument:
+    return DataArgument(Type(shape, dtype))
 
 
-def describe(leaf: object) -> Data | tuple[type, object] | int:
+def describe_argument(leaf: object) -> DataArgument | tuple[type, object] | int:
     if isinstance(leaf, np.floating):
-        return Data(Type((), FLOAT32 if leaf.itemsize <= 4 else FLOAT64), weak=True)
+        return DataArgument(Type((), FLOAT32 if leaf.itemsize <= 4 else FLOAT64), weak=True)
     if isinstance(leaf, _ARRAYS):
         return _array_data(leaf.shape, leaf.dtype)
     if isinstance(leaf, Tensor) and not leaf._mutable:
         if isinstance(leaf._data, Symbol):
             raise traced_value_error(escaped=True)
-        return Data(leaf._type, leaf.device, leaf.requires_grad)
+        return DataArgument(leaf._type, leaf.device, leaf.requires_grad)
     if isinstance(leaf, float):
-        return Data(Type((), FLOAT64), weak=True)
+        return DataArgument(Type((), FLOAT64), weak=True)
     return (type(leaf), leaf) if leaf is None or isinstance(leaf, int | str) else id(leaf)
 
 
 def as_eager(leaf: object, device: Device) -> object:
     """An argument as the function would see it in a trace, but with its values."""
-    if isinstance(leaf, Tensor) or not isinstance(data := describe(leaf), Data):
+    if isinstance(leaf, Tensor) or not isinstance(data := describe_argument(leaf), DataArgument):
         return leaf
     x = tensor(np.asarray(leaf), data.type.dtype, device=device)
     x._weak = data.weak
@@ -73,12 +103,12 @@ class Traced(NamedTuple):
     device: Device
     cells: list[int | Tensor]
     """A position among the variables that were found, or else the constant or unlisted variable."""
-    outline: Outline
-    results: list[Data | tuple[object]]
+    treedef: TreeDef
+    results: list[DataArgument | tuple[object]]
     """Per leaf of the result: a Data for a tensor, or else a one-tuple with the value."""
     unreached: list[object]
     """Modules and optimizers that ran, but that were not among the dependencies."""
-    reach: Reach
+    reach: GradientReach
 
     def rebased(self, old: Dependencies, new: Dependencies) -> Traced:
         """With its variables counted as another search found them."""
@@ -88,15 +118,15 @@ class Traced(NamedTuple):
 
 
 def trace_call(
-    function: Callable[..., Tree], outline: Outline, leaves: Sequence[object], found: Dependencies
+    function: Callable[..., Tree], treedef: TreeDef, leaves: Sequence[object], found: Dependencies
 ) -> Traced:
-    described = [describe(leaf) for leaf in leaves]
-    placed = [x.device for x in described if isinstance(x, Data) and x.device]
+    described = [describe_argument(leaf) for leaf in leaves]
+    placed = [x.device for x in described if isinstance(x, DataArgument) and x.device]
     device = next(iter([*placed, *(x.device for x in found.variables)]), CPU)
     trace = Trace()
 
     def stand_in(leaf: object, data: Hashable) -> object:
-        if not isinstance(data, Data):
+        if not isinstance(data, DataArgument):
             return leaf
         if data.device and data.device is not device:
             raise mixed_devices(device, data.device)
@@ -107,9 +137,9 @@ def trace_call(
     with scope(trace=trace), ExitStack() as afterwards:
         afterwards.callback(trace.undo_versions)
         stand_ins = list(map(stand_in, leaves, described))
-        args, kwargs = trees.unflatten(outline, iter(stand_ins))
+        args, kwargs = trees.unflatten(treedef, iter(stand_ins))
         results: list[object] = []
-        result_outline = trees.flatten(function(*args, **kwargs), results)
+        result_treedef = trees.flatten(function(*args, **kwargs), results)
         results = [tensor(x, device=device) if isinstance(x, np.ndarray) else x for x in results]
         tensors = [x for x in results if isinstance(x, Tensor)]
         task, cells = trace.finish(tensors)
@@ -122,13 +152,13 @@ def trace_call(
         task,
         device,
         [position.get(x, x if x._mutable else tensor(x.numpy(), device=device)) for x in cells],
-        result_outline,
+        result_treedef,
         [
-            Data(x._type, device, x.requires_grad) if isinstance(x, Tensor) else (x,)
+            DataArgument(x._type, device, x.requires_grad) if isinstance(x, Tensor) else (x,)
             for x in results
         ],
         [owner for key, owner in trace.touched.items() if key not in found.seen],
-        Reach.of(trace, stand_ins),
+        GradientReach.of(trace, stand_ins),
     )
 
 
@@ -157,8 +187,8 @@ class Call:
         self.dependencies = found
         self.watchers: list[object] = []
         self.retraces = 0
-        self.unsettled = 0  # How many traces in a row have changed what they read.
-        self._tape = tape.Finished(x for x in (*cells, *found.variables) if x._tracked)
+        self.unstable_traces = 0  # How many traces in a row have changed what they read.
+        self._tape = tape.JitResultNode(x for x in (*cells, *found.variables) if x._tracked)
         self._storage = [(x, x._data) for x in cells if x.device is CPU]
         # Only a tape asks for versions, and only for those of parameters.
         written: list[Any] = cells[: traced.task.n_writes]
@@ -189,12 +219,14 @@ class Call:
         values = iter(self.runner([getattr(x, "_data", x) for x in arguments]))
         node = self._tape
         if tracked := [x for x in arguments if isinstance(x, Tensor) and x._tracked]:
-            node = tape.Finished(node.leaves.union(*(tape.sources(x._node or x) for x in tracked)))
+            node = tape.JitResultNode(
+                node.leaves.union(*(tape.sources(x._node or x) for x in tracked))
+            )
         self.count_writes()
         leaves = (
             Tensor(next(values), x.type, self.traced.device, node if x.tracked else None)
-            if isinstance(x, Data)
+            if isinstance(x, DataArgument)
             else x[0]
             for x in self.traced.results
         )
-        return trees.unflatten(self.traced.outline, leaves)
+        return trees.unflatten(self.traced.treedef, leaves)

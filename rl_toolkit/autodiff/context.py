@@ -17,7 +17,7 @@ class _Context(threading.local):
     trace: Trace | None = None
     uncompiled = False
     """Whether `jit` functions run as they are written, so that one tape spans them."""
-    home: Device | None = None
+    default_device: Device | None = None
     """Where values from the processor go when they meet others, for code that names no device."""
     mode: Hashable = None
     """Set and read by the layers above. A compiled call is traced once for each value."""

@@ -12,7 +12,7 @@ from rl_toolkit.autodiff.dtypes import as_dtype, as_shape
 from rl_toolkit.autodiff.indexing import ensure
 from rl_toolkit.autodiff.tensor import Tensor, as_tensor, tensor
 from rl_toolkit.devices import find_device
-from rl_toolkit.errors import InputError, brief
+from rl_toolkit.errors import InputError, short_repr
 from rl_toolkit.program.ir import FLOAT32, INT64
 
 
@@ -81,7 +81,7 @@ def one_hot(indices: ArrayLike, n: int, dtype: DTypeLike = FLOAT32) -> Tensor:
     if indices.dtype.kind == "f":
         raise InputError(f"`one_hot` takes integers, not {indices.dtype}. Use `astype(int)`.")
     if operator.index(n) < 1:
-        raise InputError(f"`n` must be at least 1, not {brief(n)}.")
+        raise InputError(f"`n` must be at least 1, not {short_repr(n)}.")
     indices = indices.astype(INT64)
     ensure(
         (indices >= 0) & (indices < n), IndexError, f"`one_hot` takes indices below {n}, from 0."

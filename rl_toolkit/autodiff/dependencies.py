@@ -1,38 +1,84 @@
-"""Finds the state that a compiled call depends on, and sums up everything else in a key.
-
-Two calls with equal keys can share a trace, with their variables bound by position. That is why a
-clone never compiles again.
-"""
+"""Tests that something which can change unannounced is as it was when a call was traced."""
 
 from __future__ import annotations
 
 import functools
+import operator
 import sys
 import weakref
+import zlib
 from collections import deque
-from collections.abc import Callable, Container, Iterable, Mapping
+from collections.abc import Callable, Collection, Container, Iterable, Mapping
 from enum import Enum
-from types import FunctionType, MemberDescriptorType, MethodType, ModuleType
+from functools import partial
+from types import CellType, FunctionType, MemberDescriptorType, MethodType, ModuleType
 from typing import Any
 
 import numpy as np
 
-from rl_toolkit.autodiff import guards
-from rl_toolkit.autodiff.code import Mention, is_library, is_ours, package_of, reads_of
-from rl_toolkit.autodiff.guards import UNBOUND, Guard
+from rl_toolkit.autodiff.bytecode import AttributeRead, is_library, is_ours, package_of, reads_of
 from rl_toolkit.autodiff.stateful import Stateful
 from rl_toolkit.autodiff.tensor import Tensor
 from rl_toolkit.autodiff.variable import Variable
 from rl_toolkit.devices import Device
+from rl_toolkit.program.ir import Array
+
+Guard = Callable[[], bool]
+UNBOUND = object()
+
+
+def contents(cell: CellType) -> object:
+    try:
+        return cell.cell_contents
+    except ValueError:
+        return UNBOUND
+
+
+def same_reading(read: Callable[[], object], value: object) -> Guard:
+    return lambda: (now := read()) is value or (_is_number(now, value) and now == value)
+
+
+def _is_number(now: object, value: object) -> bool:
+    return type(now) is type(value) and type(now) in (int, float)
+
+
+def entry(names: Mapping[str, object], name: str) -> Callable[[], object]:
+    return partial(names.get, name, UNBOUND)
+
+
+def _flat(container: Collection[object]) -> list[object]:
+    return [*container, *container.values()] if isinstance(container, dict) else list(container)
+
+
+def same_items(container: Collection[object]) -> Guard:
+    size, items = len(container), _flat(container)
+    return lambda: len(container) == size and all(map(operator.is_, _flat(container), items))
+
+
+def same_places(container: Any, pairs: list[tuple[object, object]]) -> Guard:
+    def holds() -> bool:
+        try:
+            return all(container[place] is value for place, value in pairs)
+        except LookupError:
+            return False
+
+    return holds
+
+
+def array_digest(array: Array) -> tuple[object, ...]:
+    """Two sums, since one of 32 bits would now and then miss a change."""
+    data = np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
+    return array.shape, array.dtype, zlib.crc32(data), zlib.adler32(data)
+
 
 _PLAIN = (type(None), bool, int, float, str, bytes, Device, Enum, np.generic)
 _CONTAINERS = (list, dict, set, deque)
-_MOST_ITEMS = 1000
+_MAX_ITEMS = 1000
 _HOOKS = ("forward", "change", "slots")  # Methods that we call, so the user's code need not.
 _CONSTRUCTORS = ("__new__", "__init__", "__post_init__")
 
 
-class Identity:
+class IdentityKey:
     """Compares by identity, and keeps its object alive only where Python has no weak reference."""
 
     __slots__ = ("_id", "get")
@@ -50,7 +96,7 @@ class Identity:
     def __eq__(self, other: object) -> bool:
         # Two objects may have had one id in turn, and keys must not become equal once both die.
         held = self.get()
-        return self is other or (isinstance(other, Identity) and held is other.get() is not None)
+        return self is other or (isinstance(other, IdentityKey) and held is other.get() is not None)
 
 
 class Dependencies:
@@ -60,8 +106,8 @@ class Dependencies:
     user's code mentions, and those that hold state.
     """
 
-    def __init__(self, roots: Iterable[object], logs: Container[int], this: object) -> None:
-        """`logs` are the ids of containers that the function changes, and so does not rest on.
+    def __init__(self, roots: Iterable[object], mutated: Container[int], this: object) -> None:
+        """`mutated` are the ids of containers that the function changes, and so does not rest on.
 
         `this` is the root that a method has as `self`, or None.
         """
@@ -73,18 +119,18 @@ class Dependencies:
         self.guards: list[Guard] = []
         self.containers: list[tuple[object, Guard]] = []
         """Those that may yet turn out to be logs."""
-        search = _Search(self, logs, this)
+        search = _Search(self, mutated, this)
         for root in roots:
             search.visit(root, owned=True)
         search.follow_attributes()
 
 
 class _Search:
-    def __init__(self, found: Dependencies, logs: Container[int], this: object) -> None:
-        self._found, self._key, self._logs = found, found.key, logs
+    def __init__(self, found: Dependencies, mutated: Container[int], this: object) -> None:
+        self._found, self._key, self._mutated = found, found.key, mutated
         self._met: list[object] = []  # Kept alive, so that no id is used twice.
         self._holders: list[object] = []
-        self._names = dict.fromkeys(map(Mention, _HOOKS))
+        self._names = dict.fromkeys(map(AttributeRead, _HOOKS))
         self._passes_self = False
         self._selves = {id(this)}  # Objects that code has so far known only as `self`.
         self._classes: set[tuple[type, bool]] = set()
@@ -128,11 +174,11 @@ class _Search:
         elif isinstance(value, _CONTAINERS):
             self._visit_container(value, owned)
         elif isinstance(value, np.ndarray) and not value.dtype.hasobject:
-            if id(value) not in self._logs:
-                self._key.append(digest := guards.digest(value))
-                self._guard_contents(value, lambda: guards.digest(value) == digest, owned)
+            if id(value) not in self._mutated:
+                self._key.append(digest := array_digest(value))
+                self._guard_contents(value, lambda: array_digest(value) == digest, owned)
         else:
-            self._key.append(Identity(value))
+            self._key.append(IdentityKey(value))
             self._visit_insides(value, owned)
 
     def _visit_insides(self, value: object, owned: bool) -> None:
@@ -141,7 +187,7 @@ class _Search:
         elif isinstance(value, type):
             self._visit_class(value, owned, named=True)
         elif isinstance(value, ModuleType):
-            if self._is_users(value.__name__, owned=False):
+            if self._is_user_code(value.__name__, owned=False):
                 self._holders.append(value)
         elif not isinstance(value, Tensor):
             self._holders.append(value)
@@ -151,7 +197,7 @@ class _Search:
             if "__wrapped__" in members:  # As by `jit`, or by a cache.
                 self.visit(members["__wrapped__"], owned)
 
-    def _is_users(self, module: object, owned: bool) -> bool:
+    def _is_user_code(self, module: object, owned: bool) -> bool:
         """A library that the user's code merely calls is taken to have no settings that change."""
         if is_ours(package := package_of(module)) or package in ("builtins", "numpy"):
             return hasattr(sys.modules.get(str(module)), "__followed__")
@@ -164,12 +210,12 @@ class _Search:
         if (kind, named) in self._classes:
             return
         self._classes.add((kind, named))
-        for base in (x for x in kind.__mro__ if self._is_users(x.__module__, owned)):
+        for base in (x for x in kind.__mro__ if self._is_user_code(x.__module__, owned)):
             self._holders.append(base)
             for name, member in list(vars(base).items()):
                 special = name.startswith("__") and (named or name not in _CONSTRUCTORS)
                 if special and isinstance(member, FunctionType):
-                    self._follow(guards.entry(vars(base), name), owned=False)
+                    self._follow(entry(vars(base), name), owned=False)
 
     def _visit_function(self, function: FunctionType, owned: bool) -> None:
         code, names = function.__code__, function.__globals__
@@ -177,35 +223,35 @@ class _Search:
         # A decorator's wrapper may be anyone's, and holds the user's function in a cell.
         for name, cell in zip(code.co_freevars, cells, strict=True):
             if name in reads.cells:
-                self._follow(functools.partial(guards.contents, cell), owned=False)
+                self._follow(functools.partial(contents, cell), owned=False)
         if "__wrapped__" in vars(function):
             self.visit(vars(function)["__wrapped__"], owned)
-        if not self._is_users(names.get("__name__"), owned):
+        if not self._is_user_code(names.get("__name__"), owned):
             return
         self._names |= dict.fromkeys(reads.attributes)
         self._passes_self |= reads.passes_self
         self._holders.append(function)
         self.visit((function.__defaults__, *(function.__kwdefaults__ or {}).values()))
         for name in reads.globals:
-            if name in names and not self._is_libraries(names[name]):
-                self._follow(guards.entry(names, name), owned=False)
+            if name in names and not self._is_library_module(names[name]):
+                self._follow(entry(names, name), owned=False)
 
-    def _is_libraries(self, value: object) -> bool:
-        return isinstance(value, ModuleType) and not self._is_users(value.__name__, owned=False)
+    def _is_library_module(self, value: object) -> bool:
+        return isinstance(value, ModuleType) and not self._is_user_code(value.__name__, owned=False)
 
     def _follow(self, read: Callable[[], object], owned: bool) -> None:
         value = read()
         self._selves.discard(id(value))
-        self._found.guards.append(guards.same_reading(read, value))
+        self._found.guards.append(same_reading(read, value))
         self.visit(value, owned)
 
     def _visit_container(self, container: Any, owned: bool) -> None:
         pairs = list(container.items() if isinstance(container, dict) else enumerate(container))
-        if id(container) in self._logs or (len(pairs) > _MOST_ITEMS and not owned):
-            self._visit_state_in(container, pairs[:_MOST_ITEMS])
+        if id(container) in self._mutated or (len(pairs) > _MAX_ITEMS and not owned):
+            self._visit_state_in(container, pairs[:_MAX_ITEMS])
             return
         self._key.append((type(container), *(name for name, _ in pairs)))
-        self._guard_contents(container, guards.same_items(container), owned)
+        self._guard_contents(container, same_items(container), owned)
         for _, item in pairs:
             self.visit(item, owned)
 
@@ -217,7 +263,7 @@ class _Search:
     def _visit_state_in(self, container: object, pairs: Iterable[tuple[object, object]]) -> None:
         held = [(place, item) for place, item in pairs if _leads_to_state(item)]
         if held and not isinstance(container, set):
-            self._found.guards.append(guards.same_places(container, held))
+            self._found.guards.append(same_places(container, held))
             self.visit(tuple(item for _, item in held))
 
     def follow_attributes(self) -> None:
@@ -241,7 +287,7 @@ def _reader(holder: object, name: str) -> Callable[[], object] | None:
     """What gives the holder's own value for an attribute. It runs none of the user's code."""
     own: Mapping[str, object] = getattr(holder, "__dict__", {})
     if name in own:
-        return guards.entry(own, name)
+        return entry(own, name)
     if isinstance(holder, type | ModuleType | FunctionType) or name.startswith("__"):
         return None
     kind = next((x for x in type(holder).__mro__ if name in vars(x)), None)
@@ -251,8 +297,8 @@ def _reader(holder: object, name: str) -> Callable[[], object] | None:
     ours = isinstance(member, property) and is_ours(package_of(kind.__module__))
     if ours or isinstance(member, MemberDescriptorType):  # As `trainer.step`, or a slot.
         read = functools.partial(getattr, holder, name, UNBOUND)
-        return read if guards.same_reading(read, read())() else None
-    return None if callable(member) else guards.entry(own, name)  # It may come to hide the class's.
+        return read if same_reading(read, read())() else None
+    return None if callable(member) else entry(own, name)  # It may come to hide the class's.
 
 
 def _mark(member: object) -> object:

@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike
 from rl_toolkit.autodiff import tape
 from rl_toolkit.autodiff.context import context, scope
 from rl_toolkit.autodiff.gradients import Gradients
-from rl_toolkit.autodiff.scanning import replay
+from rl_toolkit.autodiff.scan import evaluate_on_tensors
 from rl_toolkit.autodiff.stateful import Stateful
 from rl_toolkit.autodiff.tensor import Tensor, as_tensor, full, record, saved_tensors, tensor
 from rl_toolkit.autodiff.tracing import Trace
@@ -20,7 +20,7 @@ def _origin(x: Tensor) -> tape.Node | Tensor:
     return x._node or x
 
 
-def _pull(
+def _pull_back(
     nodes: Sequence[tape.Node],
     outputs: Sequence[Tensor],
     seeds: Sequence[Tensor],
@@ -30,10 +30,10 @@ def _pull(
     roots, types = [_origin(y) for y in outputs], [y._type for y in outputs]
     program = tape.transpose(nodes, roots, types, [_origin(x) for x in targets])
     device = outputs[0].device
-    return replay(program, [*seeds, *saved_tensors(nodes, device)], device)
+    return evaluate_on_tensors(program, [*seeds, *saved_tensors(nodes, device)], device)
 
 
-def _unit(y: Tensor, caller: str) -> Tensor:
+def _unit_cotangent(y: Tensor, caller: str) -> Tensor:
     if not isinstance(y, Tensor) or y.size != 1:
         found = f"shape {y.shape}" if isinstance(y, Tensor) else type(y).__name__
         raise AutodiffError(f"`{caller}` needs a scalar tensor, not {found}. Use `sum` or `mean`.")
@@ -42,7 +42,7 @@ def _unit(y: Tensor, caller: str) -> Tensor:
 
 
 def backward(loss: Tensor, into: Gradients | None) -> Gradients:
-    seed, device = _unit(loss, "backward"), loss.device
+    seed, device = _unit_cotangent(loss, "backward"), loss.device
     if not loss.requires_grad:
         raise AutodiffError(
             "This loss depends on no trainable parameter and no tensor with requires_grad=True. "
@@ -52,7 +52,7 @@ def backward(loss: Tensor, into: Gradients | None) -> Gradients:
     if context.trace:
         context.trace.differentiates(nodes, leaves, whole=True)
         with scope(grad_enabled=False):
-            parts = _pull(nodes, [loss], [seed], leaves)
+            parts = _pull_back(nodes, [loss], [seed], leaves)
     else:
         program = tape.transpose(nodes, [_origin(loss)], [loss._type], leaves)
         saved = [data for node in nodes for data in node.saved]
@@ -79,13 +79,15 @@ def _cotangents(
     reached = {id(item) for item in (*nodes, *leaves)}
     targets = [x for x in inputs if id(_origin(x)) in reached]
     found = (
-        dict(zip(targets, _pull(nodes, outputs, seeds, targets), strict=True)) if targets else {}
+        dict(zip(targets, _pull_back(nodes, outputs, seeds, targets), strict=True))
+        if targets
+        else {}
     )
     tape.run_effects(nodes)
     return [found.get(x) for x in inputs]
 
 
-def when_differentiated(x: Tensor, effect: Callable[[], None]) -> Tensor:
+def on_backward(x: Tensor, effect: Callable[[], None]) -> Tensor:
     """The same values. The first derivative that is taken through them calls `effect`."""
     marked = x.reshape(x.shape)
     if marked._node:
@@ -108,7 +110,7 @@ def grad(
     depend on is an error, or None with `allow_unused`.
     """
     listed = [inputs] if isinstance(inputs, Tensor) else list(inputs)
-    results = _cotangents([output], [_unit(output, "grad")], listed)
+    results = _cotangents([output], [_unit_cotangent(output, "grad")], listed)
     for x, result in zip(listed, results, strict=True):
         if result is None and not allow_unused:
             cause = "" if x.requires_grad else ", which was made without requires_grad=True"
@@ -119,7 +121,7 @@ def grad(
     return results[0] if isinstance(inputs, Tensor) else results
 
 
-def _watched(value: ArrayLike) -> Tensor:
+def _fresh_input(value: ArrayLike) -> Tensor:
     """The same values under a new identity, so nested derivatives cannot confuse their inputs."""
     x = as_tensor(value)
     return x.reshape(x.shape) if x.requires_grad else tensor(x, requires_grad=True)
@@ -146,7 +148,7 @@ def vjp(
 ) -> tuple[Tensor, Callable[[ArrayLike], tuple[Tensor, ...]]]:
     """`function(*primals)`, and a function from a cotangent to one cotangent per primal."""
     with scope(grad_enabled=True):
-        inputs = [_watched(x) for x in primals]
+        inputs = [_fresh_input(x) for x in primals]
         output = function(*inputs)
 
     def pullback(cotangent: ArrayLike) -> tuple[Tensor, ...]:
@@ -166,7 +168,7 @@ def jvp(
     # The pullback is linear, so its own pullback is the forward derivative.
     with scope(grad_enabled=True):
         output, pullback = vjp(function, *primals)
-        probe = _watched(full(output.shape, 0, output.dtype, output.device))
+        probe = _fresh_input(full(output.shape, 0, output.dtype, output.device))
         pulled = pullback(probe)
     seeds = [_seed(tangent, x) for tangent, x in zip(tangents, pulled, strict=True)]
     return output, _or_zeros(_cotangents(pulled, seeds, [probe]), [probe])[0]
@@ -181,7 +183,7 @@ def value_and_grad(function: Callable[..., Tensor]) -> Callable[..., tuple[Tenso
     @functools.wraps(function)
     def both(first: Stateful | ArrayLike, *args: object, **kwargs: object) -> tuple[Tensor, Any]:
         with scope(grad_enabled=True):
-            subject = first if isinstance(first, Stateful) else _watched(first)
+            subject = first if isinstance(first, Stateful) else _fresh_input(first)
             value = function(subject, *args, **kwargs)
         if isinstance(subject, Stateful):
             return value, value.backward().select(subject)

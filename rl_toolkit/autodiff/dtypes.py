@@ -7,7 +7,7 @@ from collections.abc import Iterable
 import numpy as np
 from numpy.typing import DTypeLike
 
-from rl_toolkit.errors import InputError, brief
+from rl_toolkit.errors import InputError, short_repr
 from rl_toolkit.program.ir import DTYPES, FLOAT32, FLOAT64, Array, DType, Shape
 
 Axes = int | tuple[int, ...] | None
@@ -25,7 +25,7 @@ def as_array(data: object, dtype: DTypeLike | None = None) -> Array:
     """A contiguous copy. Python floats become float32, and arrays keep their dtype."""
     array = np.array(data, dtype=dtype, order="C")
     if array.dtype.kind not in _RANK:
-        raise TypeError(f"A tensor holds numbers, but got {brief(data)}.")
+        raise TypeError(f"A tensor holds numbers, but got {short_repr(data)}.")
     if dtype is None and array.dtype == FLOAT64 and not hasattr(data, "dtype"):
         first = data
         while isinstance(first, list | tuple) and first:
@@ -51,7 +51,7 @@ def as_shape(shape: int | Iterable[int]) -> Shape:
         sizes = (-1,)
     if any(n < 0 for n in sizes):
         raise InputError(
-            f"A shape is a whole number from 0, or a tuple of them, not {brief(shape)}."
+            f"A shape is a whole number from 0, or a tuple of them, not {short_repr(shape)}."
         )
     return sizes
 

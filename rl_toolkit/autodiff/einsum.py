@@ -9,13 +9,13 @@ from typing import NamedTuple
 from numpy.typing import ArrayLike
 
 from rl_toolkit.autodiff.indexing import take_rows
-from rl_toolkit.autodiff.tensor import Tensor, arange, settled
-from rl_toolkit.errors import InputError, brief
+from rl_toolkit.autodiff.tensor import Tensor, arange, unify_strong
+from rl_toolkit.errors import InputError, short_repr
 
 _TERM = re.compile(r"[a-zA-Z]*(\.\.\.)?[a-zA-Z]*")
 
 
-class _Named(NamedTuple):
+class _LabelledTensor(NamedTuple):
     """A tensor, and a letter for each axis. Those of an ellipsis are below any real letter."""
 
     x: Tensor
@@ -27,10 +27,10 @@ class _Named(NamedTuple):
         turned = self.x.transpose([self.names.index(name) for group in groups for name in group])
         return turned.reshape([math.prod(sizes[name] for name in group) for group in groups])
 
-    def summed(self, kept: str) -> "_Named":
+    def summed(self, kept: str) -> "_LabelledTensor":
         axes = tuple(i for i, name in enumerate(self.names) if name not in kept)
         names = "".join(name for name in self.names if name in kept)
-        return _Named(self.x.sum(axes).astype(self.x.dtype), names) if axes else self
+        return _LabelledTensor(self.x.sum(axes).astype(self.x.dtype), names) if axes else self
 
 
 def einsum(subscripts: str, *operands: ArrayLike) -> Tensor:
@@ -39,8 +39,10 @@ def einsum(subscripts: str, *operands: ArrayLike) -> Tensor:
     It multiplies them from the left, and looks for no better order.
     """
     if not isinstance(subscripts, str) or not operands:
-        raise InputError(f"`einsum` takes text, then tensors, but got {brief(subscripts)} first.")
-    given = settled(*operands)
+        raise InputError(
+            f"`einsum` takes text, then tensors, but got {short_repr(subscripts)} first."
+        )
+    given = unify_strong(*operands)
     terms, output = _parsed(subscripts, [x.ndim for x in given])
     sizes: dict[str, int] = {}
     for term, x in zip(terms, given, strict=True):
@@ -49,7 +51,7 @@ def einsum(subscripts: str, *operands: ArrayLike) -> Tensor:
                 shapes = " and ".join(str(y.shape) for y in given)
                 raise InputError(f"Shapes {shapes} do not agree on the axes of '{subscripts}'.")
     result, *rest = (
-        _diagonal(_Named(x.broadcast_to([sizes.get(name, 1) for name in term]), term))
+        _diagonal(_LabelledTensor(x.broadcast_to([sizes.get(name, 1) for name in term]), term))
         for term, x in zip(terms, given, strict=True)
     )
     for i, other in enumerate(rest, 2):
@@ -64,7 +66,7 @@ def _parsed(subscripts: str, ranks: Sequence[int]) -> tuple[list[str], str]:
     fits = all(n == 0 or (n > 0 and "..." in term) for term, n in zip(terms, spare, strict=False))
     if not (len(terms) == len(ranks) and fits and all(map(_TERM.fullmatch, [*terms, output]))):
         raise InputError(
-            f"{brief(subscripts)} must have a letter for each axis of each operand, as in "
+            f"{short_repr(subscripts)} must have a letter for each axis of each operand, as in "
             f"'ij,jk->ik'. The operands have {list(ranks)} axes."
         )
     hidden = "".join(map(chr, range(max(spare))))
@@ -75,13 +77,13 @@ def _parsed(subscripts: str, ranks: Sequence[int]) -> tuple[list[str], str]:
     output = output.replace("...", hidden)
     if len(set(output)) < len(output) or not set(hidden) <= set(output) <= set(counts):
         raise InputError(
-            f"The result of {brief(subscripts)} must have distinct letters of the operands, and "
+            f"The result of {short_repr(subscripts)} must have distinct letters of the operands, and "
             "any ellipsis of theirs."
         )
     return terms, output
 
 
-def _diagonal(named: _Named) -> _Named:
+def _diagonal(named: _LabelledTensor) -> _LabelledTensor:
     """No name twice."""
     x, names = named
     for first, name in enumerate(names):
@@ -91,11 +93,11 @@ def _diagonal(named: _Named) -> _Named:
                 n * n, *(x.shape[i] for i in others)
             )
             along = take_rows(square, arange(n, x.device) * (n + 1))
-            return _diagonal(_Named(along, name + "".join(names[i] for i in others)))
+            return _diagonal(_LabelledTensor(along, name + "".join(names[i] for i in others)))
     return named
 
 
-def _product(a: _Named, b: _Named, kept: str) -> _Named:
+def _product(a: _LabelledTensor, b: _LabelledTensor, kept: str) -> _LabelledTensor:
     a, b = a.summed(kept + b.names), b.summed(kept + a.names)
     sizes = dict(zip(a.names + b.names, a.x.shape + b.x.shape, strict=True))
     batch = [name for name in a.names if name in b.names and name in kept]
@@ -103,4 +105,4 @@ def _product(a: _Named, b: _Named, kept: str) -> _Named:
     rows, columns = ([x for x in p.names if x not in q.names] for p, q in ((a, b), (b, a)))
     product = a.arranged(batch, rows, inner) @ b.arranged(batch, inner, columns)
     names = "".join(batch + rows + columns)
-    return _Named(product.reshape([sizes[name] for name in names]), names)
+    return _LabelledTensor(product.reshape([sizes[name] for name in names]), names)

@@ -8,30 +8,30 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 from numpy.typing import ArrayLike
 
-from rl_toolkit.autodiff.habits import with_numpys_keywords
-from rl_toolkit.autodiff.tensor import Tensor, arange, as_tensor, bind, settled, unify
+from rl_toolkit.autodiff.tensor import Tensor, arange, as_tensor, bind, unify, unify_strong
+from rl_toolkit.autodiff.torch_compat import with_numpy_keywords
 from rl_toolkit.program import elementwise, products, shaping
 from rl_toolkit.program.ir import Shape
 
 
 def maximum(x: ArrayLike, y: ArrayLike) -> Tensor:
     """The larger of each pair from `x` and `y`, which are broadcast. A tie splits the gradient."""
-    return bind(elementwise.maximum, settled(x, y))
+    return bind(elementwise.maximum, unify_strong(x, y))
 
 
 def minimum(x: ArrayLike, y: ArrayLike) -> Tensor:
     """The smaller of each pair from `x` and `y`, which are broadcast. A tie splits the gradient."""
-    return bind(elementwise.minimum, settled(x, y))
+    return bind(elementwise.minimum, unify_strong(x, y))
 
 
-@with_numpys_keywords
+@with_numpy_keywords
 def concatenate(tensors: Iterable[ArrayLike], axis: int = 0) -> Tensor:
     """Join `tensors` along `axis`. They must agree on every other."""
     parts = _operands(tensors)
     return bind(shaping.concatenate, parts, (normalize_axis_index(axis, parts[0].ndim),))
 
 
-@with_numpys_keywords
+@with_numpy_keywords
 def stack(tensors: Iterable[ArrayLike], axis: int = 0) -> Tensor:
     """Join `tensors` of one shape along a new `axis`."""
     parts = _operands(tensors)
@@ -42,10 +42,10 @@ def stack(tensors: Iterable[ArrayLike], axis: int = 0) -> Tensor:
 def _operands(tensors: Iterable[ArrayLike]) -> list[Tensor]:
     if not (parts := list(tensors)):
         raise ValueError("There must be at least one tensor to join.")
-    return list(settled(*parts))
+    return list(unify_strong(*parts))
 
 
-@with_numpys_keywords
+@with_numpy_keywords
 def split(x: ArrayLike, sections: int | Sequence[int], axis: int = 0) -> list[Tensor]:
     """A list of parts of `x` along `axis`: as many as `sections`, or between its positions."""
     x = as_tensor(x)

@@ -13,7 +13,7 @@ from rl_toolkit.autodiff.functions import minimum
 from rl_toolkit.autodiff.stateful import Stateful
 from rl_toolkit.autodiff.tensor import Tensor, as_tensor, full, tensor
 from rl_toolkit.devices import find_device
-from rl_toolkit.errors import GradientMismatchError, GradientNotFoundError, TraceError, brief
+from rl_toolkit.errors import GradientMismatchError, GradientNotFoundError, TraceError, short_repr
 
 _RAISE = object()
 
@@ -111,7 +111,7 @@ class Gradients(MutableMapping[Tensor, Tensor]):
     def _absent(self, leaf: object) -> GradientNotFoundError:
         if not isinstance(leaf, Tensor):
             return GradientNotFoundError(
-                f"Gradients are looked up by tensor, not by {brief(leaf)}. "
+                f"Gradients are looked up by tensor, not by {short_repr(leaf)}. "
                 "For paths, use `grads.named(model)`."
             )
         if not leaf.requires_grad:
@@ -127,7 +127,7 @@ class Gradients(MutableMapping[Tensor, Tensor]):
 
     def __setitem__(self, leaf: Tensor, gradient: ArrayLike) -> None:
         if not isinstance(leaf, Tensor):
-            raise TypeError(f"Gradients are stored by tensor, not by {brief(leaf)}.")
+            raise TypeError(f"Gradients are stored by tensor, not by {short_repr(leaf)}.")
         value = as_tensor(gradient, leaf.device)
         if value._type != leaf._type or value.device is not leaf.device:
             raise GradientMismatchError(

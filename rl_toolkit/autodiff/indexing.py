@@ -10,8 +10,8 @@ from numpy.lib.array_utils import normalize_axis_index
 from numpy.typing import ArrayLike
 
 from rl_toolkit.autodiff.context import no_grad
-from rl_toolkit.autodiff.habits import with_numpys_keywords
 from rl_toolkit.autodiff.tensor import Tensor, arange, as_tensor, bind, where
+from rl_toolkit.autodiff.torch_compat import with_numpy_keywords
 from rl_toolkit.errors import InputError
 from rl_toolkit.program import ir, shaping
 
@@ -50,7 +50,7 @@ def _gather(x: Tensor, indices: Sequence[Tensor]) -> Tensor:
     return take_rows(x if len(indices) == 1 else x.reshape(math.prod(leading), *rest), flat)
 
 
-@with_numpys_keywords
+@with_numpy_keywords
 def take_along_axis(x: ArrayLike, indices: ArrayLike, axis: int = -1) -> Tensor:
     """For each position of the other axes, the elements of `x` at `indices` along `axis`."""
     x = as_tensor(x)
@@ -63,11 +63,11 @@ def take_along_axis(x: ArrayLike, indices: ArrayLike, axis: int = -1) -> Tensor:
     return _gather(x, grid)
 
 
-class _LoneTruthError(InputError, IndexError):
+class _BooleanIndexError(InputError, IndexError):
     """NumPy takes it for a mask over a new axis, where most people mean 0 or 1."""
 
 
-def _is_truth(part: object) -> bool:
+def _is_scalar_bool(part: object) -> bool:
     if isinstance(part, Tensor | np.ndarray):
         return not part.ndim and part.dtype == ir.BOOL
     return isinstance(part, bool | np.bool_)
@@ -79,8 +79,8 @@ def _parts(x: Tensor, index: object) -> list[Any]:
     for part in index if isinstance(index, tuple) else (index,):
         if part is None or part is Ellipsis or isinstance(part, slice):
             parts.append(part)
-        elif _is_truth(part):
-            raise _LoneTruthError(
+        elif _is_scalar_bool(part):
+            raise _BooleanIndexError(
                 "A single True or False is no index here. Use `int` of it, or None for a new axis."
             )
         elif not isinstance(part, Tensor | np.ndarray | list | tuple):
@@ -89,7 +89,8 @@ def _parts(x: Tensor, index: object) -> list[Any]:
             parts.append(array)
         else:
             parts += [
-                _Found(at, n) for at, n in zip(array.numpy().nonzero(), array.shape, strict=True)
+                _MaskPositions(at, n)
+                for at, n in zip(array.numpy().nonzero(), array.shape, strict=True)
             ]
     ellipses = sum(part is Ellipsis for part in parts)
     if ellipses > 1 or sum(part is not None for part in parts) - ellipses > x.ndim:
@@ -97,7 +98,7 @@ def _parts(x: Tensor, index: object) -> list[Any]:
     return parts if ellipses else [*parts, Ellipsis]
 
 
-class _Found:
+class _MaskPositions:
     """Where a boolean mask holds along one of its axes."""
 
     def __init__(self, positions: ir.Array, length: int) -> None:
@@ -107,7 +108,7 @@ class _Found:
 def select(x: Tensor, index: object) -> Tensor:
     parts = _parts(x, index)
     skipped = x.ndim - sum(part is not None and part is not Ellipsis for part in parts)
-    fancy = [i for i, part in enumerate(parts) if isinstance(part, Tensor | _Found)]
+    fancy = [i for i, part in enumerate(parts) if isinstance(part, Tensor | _MaskPositions)]
     spans: list[range] = []
     shape: list[int] = []
     lookups: dict[int, Tensor] = {}
@@ -127,7 +128,7 @@ def select(x: Tensor, index: object) -> Tensor:
                     )
                 spans.append(range(span[piece], span[piece] + 1))
                 continue
-            elif isinstance(piece, _Found):
+            elif isinstance(piece, _MaskPositions):
                 if piece.length != length:
                     raise IndexError(f"A mask of length {piece.length} met an axis of {length}.")
                 lookups[len(shape)] = as_tensor(piece.positions, x.device)

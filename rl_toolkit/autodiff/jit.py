@@ -15,20 +15,27 @@ from types import MethodType
 from typing import Any
 
 from rl_toolkit.autodiff import trees
-from rl_toolkit.autodiff.calls import Call, Data, Traced, as_eager, describe, trace_call
+from rl_toolkit.autodiff.calls import (
+    Call,
+    DataArgument,
+    Traced,
+    as_eager,
+    describe_argument,
+    trace_call,
+)
 from rl_toolkit.autodiff.context import context, scope
 from rl_toolkit.autodiff.dependencies import Dependencies
 from rl_toolkit.autodiff.stateful import Stateful
 from rl_toolkit.autodiff.tracing import Retrace
-from rl_toolkit.autodiff.trees import Outline, Tree
+from rl_toolkit.autodiff.trees import Tree, TreeDef
 from rl_toolkit.autodiff.variable import Structure, Variable
 from rl_toolkit.devices import Device
 from rl_toolkit.errors import TraceError
 from rl_toolkit.program.cache import Cache
 
-_MOST_OWNERS = 4096
+_MAX_OWNERS = 4096
 _MANY_RETRACES = 30
-_UNSETTLED = 3
+_MAX_UNSTABLE_TRACES = 3
 _ATTRIBUTE_SET = (
     "A module or optimizer had an attribute set inside a `jit` function, which would happen on the "
     "first call only. Keep changing values in a Variable and `assign` them, set modes before the "
@@ -49,18 +56,20 @@ class Jit:
         self._function = function
         self._threads = threads
         self._traces: Cache[Traced] = Cache(64)
-        self._calls: Cache[Cache[list[Call]]] = Cache(_MOST_OWNERS)
+        self._calls: Cache[Cache[list[Call]]] = Cache(_MAX_OWNERS)
         """By the modules among the arguments, then by all else."""
-        self._logs: Cache[object] = Cache(256)
+        self._mutated: Cache[object] = Cache(256)
         self._said_eager = False
 
     def __call__(self, *args: Tree, **kwargs: Tree) -> Tree:
         if context.trace or context.uncompiled:
             return self._function(*args, **kwargs)
         call, leaves, described = self._find(args, kwargs)
-        if call.traced.reach.is_cut_short(leaves, call.dependencies.variables):
+        if call.traced.reach.needs_eager(leaves, call.dependencies.variables):
             return self._eagerly(call.traced.device, args, kwargs)
-        return call([x for x, kind in zip(leaves, described, strict=True) if type(kind) is Data])
+        return call(
+            [x for x, kind in zip(leaves, described, strict=True) if type(kind) is DataArgument]
+        )
 
     def _eagerly(self, device: Device, args: Tree, kwargs: Tree) -> Tree:
         if not self._said_eager:
@@ -83,16 +92,16 @@ class Jit:
 
     def _find(self, args: Tree, kwargs: Tree) -> tuple[Call, list[object], tuple[Hashable, ...]]:
         leaves: list[object] = []
-        outline = trees.flatten((args, kwargs), leaves)
-        described = tuple([describe(leaf) for leaf in leaves])
+        treedef = trees.flatten((args, kwargs), leaves)
+        described = tuple([describe_argument(leaf) for leaf in leaves])
         objects = [x for x, kind in zip(leaves, described, strict=True) if type(kind) is int]
         owners = tuple([id(x) for x in objects if isinstance(x, Stateful | Variable)])
-        key = outline, described, context.grad_enabled, context.mode, threading.get_ident()
+        key = treedef, described, context.grad_enabled, context.mode, threading.get_ident()
         calls = self._calls.get(owners, _few_calls)
         slot = calls.get(key, list)
         if not slot or not slot[0].current():
             epoch = Structure.epoch
-            call = self._bind(slot[0] if slot else None, outline, leaves, described)
+            call = self._bind(slot[0] if slot else None, treedef, leaves, described)
             # Forget the call with its objects: it holds their state, and its keys hold their ids.
             call.watchers = [
                 _watch(x, self._calls, owners) if id(x) in owners else _watch(x, calls, key)
@@ -105,22 +114,24 @@ class Jit:
     def _bind(
         self,
         old: Call | None,
-        outline: Outline,
+        treedef: TreeDef,
         leaves: Sequence[object],
         described: Sequence[object],
     ) -> Call:
-        fixed = [x for x, kind in zip(leaves, described, strict=True) if type(kind) is not Data]
+        fixed = [
+            x for x, kind in zip(leaves, described, strict=True) if type(kind) is not DataArgument
+        ]
         unreached = list(old.traced.unreached) if old else []
 
         code = getattr(self._function, "__code__", None)
         this = leaves[0] if leaves and code and code.co_varnames[:1] == ("self",) else None
 
         def search(*more: object) -> Dependencies:
-            return Dependencies([*fixed, self._function, *unreached, *more], self._logs, this)
+            return Dependencies([*fixed, self._function, *unreached, *more], self._mutated, this)
 
         def key_of(found: Dependencies) -> Hashable:
-            data = tuple(kind if type(kind) is Data else None for kind in described)
-            return outline, data, tuple(found.key), context.grad_enabled, context.mode
+            data = tuple(kind if type(kind) is DataArgument else None for kind in described)
+            return treedef, data, tuple(found.key), context.grad_enabled, context.mode
 
         found = search()
         if old and old.fits(found):
@@ -130,21 +141,21 @@ class Jit:
             return Call(shared, found, self._threads)
 
         try:
-            traced = trace_call(self._function, outline, leaves, found)
+            traced = trace_call(self._function, treedef, leaves, found)
         except Retrace:
-            return self._bind(old, outline, leaves, described)
+            return self._bind(old, treedef, leaves, described)
         settled = self._settle(found, search)
         if settled is None:  # It is right for this call, after which one of its guards fails.
             call = Call(traced._replace(unreached=unreached), found, self._threads)
-            call.unsettled = old.unsettled + 1 if old else 1
-            if call.unsettled >= _UNSETTLED:
+            call.unstable_traces = old.unstable_traces + 1 if old else 1
+            if call.unstable_traces >= _MAX_UNSTABLE_TRACES:
                 raise TraceError(_KEEPS_CHANGING)
             return call
 
         traced = traced.rebased(found, settled)
         unlisted = any(isinstance(x, Variable) for x in traced.cells) or traced.reach.constants
         # A trace that refers to particular objects cannot serve their clones.
-        if not (unlisted or unreached or traced.unreached or trees.has_gradients(traced.outline)):
+        if not (unlisted or unreached or traced.unreached or trees.has_gradients(traced.treedef)):
             self._traces.get(key_of(settled), lambda: traced)
         if traced.unreached:
             traced = traced.rebased(settled, settled := search(*traced.unreached))
@@ -163,14 +174,16 @@ class Jit:
         self, before: Dependencies, search: Callable[[], Dependencies]
     ) -> Dependencies | None:
         """What a new trace rests on. None if the function itself has just changed some of that."""
-        logs = [container for container, unchanged in before.containers if not unchanged()]
-        for container in logs:
-            self._logs.get(id(container), lambda kept=container: kept)  # type: ignore[misc]
+        mutated = [container for container, unchanged in before.containers if not unchanged()]
+        for container in mutated:
+            self._mutated.get(id(container), lambda kept=container: kept)  # type: ignore[misc]
         after = search()
         if any(after.structure.get(key, was) != was for key, was in before.structure.items()):
             raise TraceError(_ATTRIBUTE_SET)
-        of_logs = [guard for container, guard in before.containers if id(container) in self._logs]
-        holds = all(guard() for guard in before.guards if guard not in of_logs)
+        of_mutated = [
+            guard for container, guard in before.containers if id(container) in self._mutated
+        ]
+        holds = all(guard() for guard in before.guards if guard not in of_mutated)
         return after if holds else None
 
     def __get__(self, instance: object, owner: type | None = None) -> Callable[..., Tree]:

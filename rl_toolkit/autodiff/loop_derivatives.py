@@ -61,7 +61,7 @@ class BodyTape:
         if not self._matters:
             return
         self._found, self._length, self._reverse = [x._type for x in found], length, reverse
-        fork = tape.Fork(
+        fork = tape.MultiOutputNode(
             self.derivative,
             [*map(_origin, self._given), *(origin for origin, _ in self._outside)],
             [version for node in self._nodes for version in node.versions],
@@ -69,7 +69,7 @@ class BodyTape:
         assert context.trace
         for slot, (x, like) in enumerate(zip(found, self._slots, strict=True)):
             if like._tracked:
-                x._node, x._tracked = tape.Branch(fork, slot), True
+                x._node, x._tracked = tape.OutputNode(fork, slot), True
                 context.trace.note(x)
         stacks = found[len(found) - len(self.residuals) :]
         fork.kept = [*stacks, *self._sequences.values(), *self._fixed.values()]

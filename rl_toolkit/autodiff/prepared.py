@@ -30,7 +30,7 @@ class Owner(Protocol):
     def __execution__(self) -> Execution: ...
 
 
-def beside(owner: Owner, device: Device) -> Execution:
+def execution_on(owner: Owner, device: Device) -> Execution:
     """For functions that use the owner through `call`, and also state on `device`.
 
     No program spans two devices, so there they run eagerly, and only their calls are compiled.
@@ -54,7 +54,7 @@ def call(function: Callable[..., Tree], owner: Owner, *arguments: object) -> Tre
     return function(owner, *as_tensors(arguments, device))
 
 
-class Prepared:
+class PreparedCall:
     """The same call, to be run many times by one thread with the least Python in between.
 
     The arrays among `arguments` give the first values, and fix the shapes and dtypes. The owner and

@@ -130,7 +130,7 @@ class RandomStream(Variable):
         return passed.sum(-1)
 
 
-class LaneStreams(RandomStream):
+class PerEnvStreams(RandomStream):
     """A key for each lane, then one counter.
 
     In a draw with a row for each lane, a row does not depend on how many other lanes there are.

@@ -4,18 +4,27 @@ import operator
 from collections.abc import Callable, Sequence
 
 from rl_toolkit.autodiff.calls import Call
-from rl_toolkit.autodiff.guards import Guard
-from rl_toolkit.autodiff.prepared import Prepared
+from rl_toolkit.autodiff.dependencies import Guard
+from rl_toolkit.autodiff.prepared import PreparedCall
 from rl_toolkit.autodiff.variable import Structure
-from rl_toolkit.devices import CPU, flow
+from rl_toolkit.devices import CPU
 from rl_toolkit.devices.base import WholeLoop
-from rl_toolkit.devices.flow import FUEL, If, While
-from rl_toolkit.devices.itinerary import AT, FUEL_LEFT, MARKS, Itinerary
+from rl_toolkit.devices.control_flow import (
+    FUEL,
+    If,
+    Statement,
+    While,
+    cost_of,
+    map_tasks,
+    tasks_in,
+    to_jumps,
+)
+from rl_toolkit.devices.jump_table import AT, FUEL_LEFT, MARKS, JumpTable
 
-Work = Prepared | Callable[[], object]
+LoopStep = PreparedCall | Callable[[], object]
 """A call without array arguments, or plain Python. As a test, it gives one boolean."""
-Steps = Sequence[Work | If | While]
-_PYTHONS_COST = 100_000
+LoopSteps = Sequence[LoopStep | If | While]
+_PYTHON_COST = 100_000
 
 
 class Routine:
@@ -24,24 +33,26 @@ class Routine:
     Calls are compiled when they are first reached, and again when what they rest on has changed.
     """
 
-    def __init__(self, steps: Steps) -> None:
+    def __init__(self, steps: LoopSteps) -> None:
         self._loops: list[_DeviceLoop] = []
-        rows = flow.laid_out(self._with_device_loops(steps))
+        rows = to_jumps(self._with_device_loops(steps))
         assert len(rows) < 64, "Each row's mark is one bit of a word."
-        self._rows = [(x.leaf, isinstance(x.leaf, Prepared), x.yes, x.no, x.loops) for x in rows]
-        visits = not all(isinstance(row.leaf, Prepared) for row in rows)
-        self._itinerary = Itinerary(rows, brief_visits=visits)
+        self._rows = [
+            (x.leaf, isinstance(x.leaf, PreparedCall), x.yes, x.no, x.loops) for x in rows
+        ]
+        visits = not all(isinstance(row.leaf, PreparedCall) for row in rows)
+        self._jumps = JumpTable(rows, brief_visits=visits)
         self._calls: dict[int, Call] = {}
         self._guards: list[Guard] = []
         self._epoch: object = None
 
     def leave(self) -> None:
         """End `run` at the next `While`. A step or a signal handler may ask for that."""
-        self._itinerary.head[FUEL_LEFT] = -1
+        self._jumps.head[FUEL_LEFT] = -1
 
     def run(self) -> bool:
         """Gives whether it reached its end, which it may not after some hundredths of a second."""
-        head = self._itinerary.head
+        head = self._jumps.head
         for loop in self._loops:
             loop.begin(head)
         try:
@@ -50,15 +61,15 @@ class Routine:
             head[FUEL_LEFT] = FUEL  # Only now, so that no `leave` from before the start is lost.
 
     def _follow(self) -> bool:
-        rows, itinerary, guards = self._rows, self._itinerary, self._guards
-        head, at, end = itinerary.head, 0, len(rows)
+        rows, jumps, guards = self._rows, self._jumps, self._guards
+        head, at, end = jumps.head, 0, len(rows)
         while True:
             if self._epoch is not Structure.epoch or (
                 guards and not all(map(operator.call, guards))
             ):
                 self._forget_calls()
             head[AT] = at
-            at = itinerary.follow()
+            at = jumps.follow()
             if head[MARKS]:
                 self._count_writes()
             if at == end:
@@ -69,36 +80,36 @@ class Routine:
             answer = self._run_call(at, work) if is_call else work()
             at = yes if yes == no or answer else no
 
-    def _run_call(self, at: int, work: Prepared) -> object:
+    def _run_call(self, at: int, work: PreparedCall) -> object:
         results = work.run()
-        self._itinerary.head[FUEL_LEFT] -= _PYTHONS_COST
+        self._jumps.head[FUEL_LEFT] -= _PYTHON_COST
         if at not in self._calls and (call := work.bound()) and call.runner.addresses:
             self._calls[at] = call
             self._guards += call.dependencies.guards
-            cost = flow.cost_of(call.traced.task.program)
-            self._itinerary.enter(at, call.runner, cost, mark=1 << at if call.written else 0)
+            cost = cost_of(call.traced.task.program)
+            self._jumps.enter(at, call.runner, cost, mark=1 << at if call.written else 0)
         return results[0] if results else None
 
     def _forget_calls(self) -> None:
         self._epoch = Structure.epoch
-        self._itinerary.clear()
+        self._jumps.clear()
         self._calls.clear()
         self._guards.clear()
 
     def _count_writes(self) -> None:
-        head = self._itinerary.head
+        head = self._jumps.head
         marks, head[MARKS] = head[MARKS], 0
         while marks:
             self._calls[(at := marks.bit_length() - 1)].count_writes()
             marks ^= 1 << at
 
-    def _with_device_loops(self, steps: Steps) -> Steps:
+    def _with_device_loops(self, steps: LoopSteps) -> LoopSteps:
         return [self._offered(x) if isinstance(x, If | While) else x for x in steps]
 
-    def _offered(self, step: If | While) -> flow.Step:
+    def _offered(self, step: If | While) -> Statement:
         """A loop that is all on one accelerator is first offered to that, whole."""
-        calls = [x for x in flow.leaves_in([step]) if isinstance(x, Prepared)]
-        places = {isinstance(x, Prepared) and x.compiles_for() for x in flow.leaves_in([step])}
+        calls = [x for x in tasks_in([step]) if isinstance(x, PreparedCall)]
+        places = {isinstance(x, PreparedCall) and x.compiles_for() for x in tasks_in([step])}
         if isinstance(step, If) or len(places) > 1 or places & {False, None, CPU}:
             return type(step)(step.test, self._with_device_loops(step.body))
         self._loops.append(loop := _DeviceLoop(step, calls))
@@ -106,7 +117,7 @@ class Routine:
 
 
 class _DeviceLoop:
-    def __init__(self, loop: While, calls: Sequence[Prepared]) -> None:
+    def __init__(self, loop: While, calls: Sequence[PreparedCall]) -> None:
         self._loop, self._prepared = loop, calls
         self._calls: list[Call | None] = []
         self._whole: WholeLoop | None = None
@@ -134,4 +145,4 @@ class _DeviceLoop:
         devices = {call and call.traced.device for call in calls}
         if len(devices) > 1 or not (device := devices.pop()):
             return None
-        return device.whole_loop(flow.mapped(lambda _: next(runners), self._loop))
+        return device.whole_loop(map_tasks(lambda _: next(runners), self._loop))

@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, ClassVar, Self
 import numpy as np
 from numpy.typing import ArrayLike
 
-from rl_toolkit.autodiff.habits import missing
 from rl_toolkit.autodiff.random import RandomStream
+from rl_toolkit.autodiff.torch_compat import attribute_error
 from rl_toolkit.autodiff.variable import Structure, Variable
 from rl_toolkit.devices import find_device
 from rl_toolkit.errors import InputError
@@ -35,7 +35,7 @@ class Stateful:
         def __getattr__(self, name: str) -> object:
             if hasattr(type(self), name):  # A property has failed, and its own error says why.
                 return object.__getattribute__(self, name)
-            raise missing(self, name)
+            raise attribute_error(self, name)
 
     def __delattr__(self, name: str) -> None:
         super().__delattr__(name)
@@ -81,7 +81,7 @@ class Stateful:
 
     def load_state_dict(self, state: Mapping[str, ArrayLike]) -> None:
         """Take on `state`, as `state_dict` gives it. Unless all fits, nothing changes."""
-        for variable, array in matched(self._variables(), state, type(self).__name__):
+        for variable, array in match_state(self._variables(), state, type(self).__name__):
             variable.assign(array)
 
     def clone(self) -> Self:
@@ -96,7 +96,7 @@ class Stateful:
         return self
 
 
-def parts_in(owner: Stateful) -> Iterator[tuple[str, Variable | Stateful]]:
+def members_in(owner: Stateful) -> Iterator[tuple[str, Variable | Stateful]]:
     """The owner, and every Variable and Stateful inside, once each, by its first path."""
     return owner._walk()
 
@@ -114,7 +114,7 @@ def reseed(owner: Stateful, seed: int) -> None:
             variable._restart(generator)
 
 
-def matched(
+def match_state(
     variables: Mapping[str, Variable], state: Mapping[str, ArrayLike], owner: str
 ) -> list[tuple[Variable, Array]]:
     """Each variable with its new value, or one error that lists all that does not fit."""

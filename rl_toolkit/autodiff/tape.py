@@ -65,7 +65,7 @@ class Node:
         self.effect: Callable[[], None] | None = None  # Runs when a derivative first passes.
 
 
-class Finished(Node):
+class JitResultNode(Node):
     """Stands for the tape of a `jit` call, which is gone once the call returns."""
 
     __slots__ = ("leaves",)
@@ -76,8 +76,8 @@ class Finished(Node):
         """All that its results may have come from."""
 
 
-class Fork(Node):
-    """A traced operation with several results, each of which is a `Branch` of it."""
+class MultiOutputNode(Node):
+    """A traced operation with several results, each of which is a `OutputNode` of it."""
 
     __slots__ = ("derivative", "kept")
 
@@ -92,10 +92,10 @@ class Fork(Node):
         self.derivative, self.kept = derivative, list[Any]()  # The tensors that it saves.
 
 
-class Branch(Node):
+class OutputNode(Node):
     __slots__ = ("slot",)
 
-    def __init__(self, fork: Fork, slot: int) -> None:
+    def __init__(self, fork: MultiOutputNode, slot: int) -> None:
         super().__init__(None, [fork], (), ())
         self.slot = slot
 
@@ -137,7 +137,7 @@ def _walk(
 def sources(root: object) -> set[object]:
     """The leaves behind a node, also those behind finished calls."""
     nodes, leaves = _walk([root])
-    return set(leaves).union(*(node.leaves for node in nodes if isinstance(node, Finished)))
+    return set(leaves).union(*(node.leaves for node in nodes if isinstance(node, JitResultNode)))
 
 
 def bytes_saved(x: Any) -> int:
@@ -150,7 +150,7 @@ def history(roots: Sequence[Any]) -> tuple[list[Node], list[Any]]:
     """The nodes that led to `roots`, latest first, and the leaves that they started from."""
     nodes, leaves = _walk(roots)
     nodes.sort(key=lambda node: -node.serial)
-    if Finished in map(type, nodes):
+    if JitResultNode in map(type, nodes):
         raise AutodiffError(
             "This value came out of a `jit` function, whose tape ends with the call. "
             "Call `backward` or `grad` inside that function, or `detach()` its result."
@@ -196,7 +196,7 @@ def transpose(
         steps.append(tuple(step))
     seeds = tuple(zip([number.get(id(root)) for root in roots], types, strict=True))
     key = tuple(steps), seeds, tuple([number[id(target)] for target in targets])
-    if Fork in map(type, nodes):  # No other tape has the same one.
+    if MultiOutputNode in map(type, nodes):  # No other tape has the same one.
         return _accumulate(*key)
     return _derivatives.get(key, lambda: _accumulate(*key))
 
@@ -215,10 +215,10 @@ def _accumulate(steps: Sequence[Any], seeds: Sequence[Any], targets: Sequence[in
     for (root, _), seed in zip(seeds, inputs, strict=True):
         contribute(root, seed)
     for node, pullback, *parents in steps:
-        if isinstance(pullback, Branch):
+        if isinstance(pullback, OutputNode):
             by_slot.setdefault(parents[0], {})[pullback.slot] = cotangents[node]
             continue
-        if isinstance(pullback, Fork):
+        if isinstance(pullback, MultiOutputNode):
             program, given = pullback.derivative(tuple(by_slot[node])), [*by_slot[node].values()]
         else:
             program, given = pullback.program, [cotangents[node]]

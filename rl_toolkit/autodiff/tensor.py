@@ -11,12 +11,12 @@ from numpy.typing import ArrayLike, DTypeLike
 
 from rl_toolkit.autodiff.context import context
 from rl_toolkit.autodiff.dtypes import as_array, promote
-from rl_toolkit.autodiff.habits import missing
 from rl_toolkit.autodiff.methods.axes import AlongAxes
 from rl_toolkit.autodiff.methods.elementwise import Elementwise
 from rl_toolkit.autodiff.methods.operators import Operators
 from rl_toolkit.autodiff.methods.shapes import Shapes
-from rl_toolkit.autodiff.tape import Fork, Node, Pullback, type_and_pullback
+from rl_toolkit.autodiff.tape import MultiOutputNode, Node, Pullback, type_and_pullback
+from rl_toolkit.autodiff.torch_compat import attribute_error
 from rl_toolkit.devices import CPU, Device, find_device
 from rl_toolkit.errors import AutodiffError, DeviceError, traced_value_error
 from rl_toolkit.program import elementwise as ew
@@ -96,7 +96,7 @@ def saved_tensors(nodes: Sequence[Node], device: Device) -> list[Tensor]:
     """Saved values, each joined again to the node that made it, so derivatives of them follow."""
     tensors = []
     for node in nodes:
-        if isinstance(node, Fork):
+        if isinstance(node, MultiOutputNode):
             tensors += node.kept
         elif node.pullback:
             origins, (program, saves) = [*node.parents, node], node.pullback
@@ -109,16 +109,16 @@ def saved_tensors(nodes: Sequence[Node], device: Device) -> list[Tensor]:
 
 
 def _on_one_device(operands: Sequence[Tensor]) -> list[Tensor]:
-    placed = list(map(at_home, operands))
+    placed = list(map(to_default_device, operands))
     for x in placed:
         if x._device is not placed[0]._device:
             raise mixed_devices(placed[0]._device, x._device)
     return placed
 
 
-def at_home(x: Tensor) -> Tensor:
-    """On `context.home`, if there is one and `x` is a plain value on the processor."""
-    home = context.home
+def to_default_device(x: Tensor) -> Tensor:
+    """On `context.default_device`, if there is one and `x` is a plain value on the processor."""
+    home = context.default_device
     if home is None or x._device is not CPU or x._mutable or x._tracked:
         return x
     moved = Tensor(x._data if context.trace else home.put(x._data), x._type, home)
@@ -159,7 +159,7 @@ def tensor(
     return result
 
 
-def memory_of(x: Tensor) -> Array:
+def host_array(x: Tensor) -> Array:
     """The array behind a tensor, or off the processor a copy. Writing to it goes unseen."""
     array: Array = x._data if x._device is CPU else np.array(x._data)
     return array
@@ -170,7 +170,7 @@ def as_tensor(value: ArrayLike, device: Device = CPU) -> Tensor:
     return value if isinstance(value, Tensor) else tensor(value, device=device)
 
 
-def as_number(x: Tensor) -> Tensor:
+def as_weak_scalar(x: Tensor) -> Tensor:
     """A scalar that takes the other operand's dtype, as a Python number does."""
     number = x.detach()
     number._weak = True
@@ -190,7 +190,7 @@ def where(condition: ArrayLike, x: ArrayLike, y: ArrayLike) -> Tensor:
     """`x` where `condition` holds, and `y` elsewhere, with all three broadcast together."""
     device = next((v._device for v in (x, y, condition) if isinstance(v, Tensor)), CPU)
     return bind(
-        ew.where, (as_tensor(condition, device).astype(BOOL), *settled(x, y, device=device))
+        ew.where, (as_tensor(condition, device).astype(BOOL), *unify_strong(x, y, device=device))
     )
 
 
@@ -218,7 +218,7 @@ def unify(*values: Any, device: Device = CPU) -> Sequence[Tensor]:
     return [_adapted(x, dtype, device) for x in items]
 
 
-def settled(*values: ArrayLike, device: Device = CPU) -> Sequence[Tensor]:
+def unify_strong(*values: ArrayLike, device: Device = CPU) -> Sequence[Tensor]:
     """Like `unify`, but where all are Python floats, they become float32."""
     operands = unify(*values, device=device)
     if all(x._weak for x in operands):
@@ -333,7 +333,7 @@ class Tensor(Operators, Elementwise, AlongAxes, Shapes):
     if not TYPE_CHECKING:
 
         def __getattr__(self, name: str) -> NoReturn:
-            raise missing(self, name)
+            raise attribute_error(self, name)
 
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> Array:
         return np.asarray(self.numpy(), dtype)

@@ -11,7 +11,7 @@ from rl_toolkit.autodiff.stateful import Stateful
 T = TypeVar("T")
 Tree = Any
 """A leaf, or containers of leaves to any depth."""
-Outline: TypeAlias = "tuple[type, Any, tuple[Outline, ...]] | None"
+TreeDef: TypeAlias = "tuple[type, Any, tuple[TreeDef, ...]] | None"
 """A container's type, its children's names if they have any, and their outlines. None is a leaf."""
 _Opener = Callable[[Tree], tuple[type, object, Iterable[Tree]]]
 
@@ -43,7 +43,7 @@ def records(kind: type) -> _Opener | None:
 
 def flatten(
     tree: Tree, leaves: list[Tree], containers: Callable[[type], _Opener | None] = _any_container
-) -> Outline:
+) -> TreeDef:
     """Append the leaves to `leaves`, and give the tree's outline."""
     opener = containers(type(tree))
     if opener is None:
@@ -59,20 +59,20 @@ def leaves_of(tree: Tree) -> list[Tree]:
     return leaves
 
 
-def pick(outline: Outline, tree: Tree) -> list[Tree]:
+def pick(treedef: TreeDef, tree: Tree) -> list[Tree]:
     """What `tree` holds at each leaf of an outline of records. It may hold more besides."""
-    if outline is None:
+    if treedef is None:
         return [tree]
-    _, names, outlines = outline
-    children = enumerate(outlines) if names is None else zip(names, outlines, strict=True)
+    _, names, treedefs = treedef
+    children = enumerate(treedefs) if names is None else zip(names, treedefs, strict=True)
     return [leaf for key, child in children for leaf in pick(child, tree[key])]
 
 
-def unflatten(outline: Outline, leaves: Iterator[object]) -> Tree:
-    if outline is None:
+def unflatten(treedef: TreeDef, leaves: Iterator[object]) -> Tree:
+    if treedef is None:
         return next(leaves)
-    kind, names, outlines = outline
-    children = [unflatten(child, leaves) for child in outlines]
+    kind, names, treedefs = treedef
+    children = [unflatten(child, leaves) for child in treedefs]
     if names is None:
         return kind(*children) if hasattr(kind, "_fields") else kind(children)
     if kind is Gradients:
@@ -87,8 +87,8 @@ def unflatten(outline: Outline, leaves: Iterator[object]) -> Tree:
     return instance
 
 
-def has_gradients(outline: Outline) -> bool:
-    return outline is not None and (outline[0] is Gradients or any(map(has_gradients, outline[2])))
+def has_gradients(treedef: TreeDef) -> bool:
+    return treedef is not None and (treedef[0] is Gradients or any(map(has_gradients, treedef[2])))
 
 
 def map_leaves(function: Callable[[Tree], object], tree: T) -> T:

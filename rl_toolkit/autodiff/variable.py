@@ -6,9 +6,9 @@ from numpy.typing import ArrayLike, DTypeLike
 
 from rl_toolkit.autodiff.context import context
 from rl_toolkit.autodiff.dtypes import as_array
-from rl_toolkit.autodiff.tensor import Tensor, as_tensor, at_home, mixed_devices
+from rl_toolkit.autodiff.tensor import Tensor, as_tensor, mixed_devices, to_default_device
 from rl_toolkit.devices import CPU, Device, find_device
-from rl_toolkit.devices.base import aligned
+from rl_toolkit.devices.base import aligned_zeros
 from rl_toolkit.errors import TraceError
 from rl_toolkit.program.ir import Array, DType, Shape, Type
 
@@ -53,7 +53,7 @@ class Variable(Tensor):
 
     def _place(self, array: Array, device: Device) -> None:
         if device is CPU:
-            self._data = aligned(array.shape, array.dtype)
+            self._data = aligned_zeros(array.shape, array.dtype)
             self._data[...] = array
         else:
             self._data = device.put(array)
@@ -70,7 +70,7 @@ class Variable(Tensor):
         """Take on `value`, which must have its shape. The dtype and the device stay."""
         if not isinstance(value, Tensor):
             value = as_tensor(as_array(value, self.dtype), self._device)
-        if (value := at_home(value)).device is not self._device:
+        if (value := to_default_device(value)).device is not self._device:
             raise mixed_devices(self._device, value.device)
         if value.shape != self.shape:
             raise ValueError(f"{self._label()} has shape {self.shape}, but got {value.shape}.")
@@ -101,14 +101,14 @@ def version_of(variable: Variable) -> int:
     return variable._version
 
 
-def unwritten_zeros(shape: Shape, dtype: DType) -> Variable:
+def lazy_zeros(shape: Shape, dtype: DType) -> Variable:
     """Zeros on the processor, which take up memory only as they are written."""
     variable = Variable(0, dtype)
-    variable._data, variable._type = aligned(shape, dtype), Type(shape, dtype)
+    variable._data, variable._type = aligned_zeros(shape, dtype), Type(shape, dtype)
     return variable
 
 
-def lodge(variable: Variable, memory: Array, device: Device) -> None:
+def set_memory(variable: Variable, memory: Array, device: Device) -> None:
     """Make `memory` the variable's own on the processor, or give it a copy on another device."""
     if device is not variable._device:
         Structure.changed()

@@ -13,13 +13,13 @@ from rl_toolkit.agents.files import AGENT_FILE
 from rl_toolkit.cli.output import say
 from rl_toolkit.envs import infos
 from rl_toolkit.envs.blueprints import Blueprint
-from rl_toolkit.errors import InputError, plain, require
+from rl_toolkit.errors import InputError, format_number, import_optional
 from rl_toolkit.runs.books import book_of
 from rl_toolkit.runs.config import asked_keys
 from rl_toolkit.runs.findings import Finding
 from rl_toolkit.runs.folder import RECIPE_FILE, new_folder
 from rl_toolkit.runs.recipe import Recipe, clean, unfitted_auto
-from rl_toolkit.settings import number, refuse_zero_group
+from rl_toolkit.settings import parse_number, refuse_zero_group
 from rl_toolkit.storage.archive import Document
 from rl_toolkit.training import running, saved, video
 from rl_toolkit.training.evaluation import Evaluation
@@ -70,7 +70,7 @@ def _folder(args: Namespace, recipe: Recipe, *resuming: str) -> Iterator[Path]:
     extra = [x for x in resuming if x not in args.typed]
     if args.out is None:
         extra += ["--out", str(out)]
-    args.again = "To go on, run: " + shell.joined(["rl-toolkit", *args.typed, *extra])
+    args.again = "To go on, run: " + shell.command_line(["rl-toolkit", *args.typed, *extra])
     try:
         yield out
     except BaseException as error:
@@ -90,7 +90,9 @@ def _score(evaluation: Evaluation, keys: Sequence[str]) -> Result:
     for key in keys:
         if key not in means:
             say(infos.absence(key, evaluation.infos[-1]))
-    asked = [f"Mean {x}: {plain(means[x])}" for x in keys if x in means and x != infos.SUCCESS]
+    asked = [
+        f"Mean {x}: {format_number(means[x])}" for x in keys if x in means and x != infos.SUCCESS
+    ]
     return "\n".join([f"Score: {evaluation}", *asked]), {
         "mean_return": evaluation.mean,
         "ci": evaluation.ci,
@@ -205,7 +207,7 @@ def _record(args: Namespace) -> Result:
     )
     data.save(args.out)
     mean, episodes = float(data.returns.mean()), len(data.returns)
-    text = f"Wrote {len(data):,} steps to {args.out}. Their episodes' mean return is {plain(mean)}."
+    text = f"Wrote {len(data):,} steps to {args.out}. Their episodes' mean return is {format_number(mean)}."
     return text, {"out": args.out, "steps": len(data), "episodes": episodes, "mean_return": mean}
 
 
@@ -213,14 +215,14 @@ def _eval(args: Namespace) -> Result:
     agent, plan, settings = _open_saved(args)
     seed, cap = (
         settings.get("seed", 0),
-        args.max_steps and number("max_steps", args.max_steps, int, 1),
+        args.max_steps and parse_number("max_steps", args.max_steps, int, 1),
     )
     epsilon = settings.get("eval_epsilon", 0.0)
     opponent = args.opponent and saved.open_agent(args.opponent, clean(args.settings))
     if args.video:
         video.film(agent, plan, args.video, derive_seeds(1, seed, USER)[0], cap, epsilon, opponent)
     if args.render:
-        require("pygame", "video", "Rendering")
+        import_optional("pygame", "video", "Rendering")
     with closing(plan(render_mode="human") if args.render else plan()) as env:
         result = rl.evaluate(
             agent, env, args.episodes, seed, cap, epsilon=epsilon, progress=True, opponent=opponent

@@ -9,13 +9,13 @@ import sys
 _CONTROLS = re.compile("[\x00-\x09\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
-def inert(text: str) -> str:
+def escape_controls(text: str) -> str:
     """Control characters in users' text are shown, not obeyed."""
     return _CONTROLS.sub(lambda found: ascii(found[0])[1:-1], text)
 
 
 def say(text: str) -> None:
-    print(inert(text), file=sys.stderr, flush=True)
+    print(escape_controls(text), file=sys.stderr, flush=True)
 
 
 def _finite(value: object) -> object:
@@ -27,7 +27,7 @@ def _finite(value: object) -> object:
 
 
 def report(text: str, data: dict[str, object], as_json: bool) -> None:
-    line = json.dumps(_finite(data), default=str) if as_json else inert(text)
+    line = json.dumps(_finite(data), default=str) if as_json else escape_controls(text)
     encoding = sys.stdout.encoding or "utf-8"
     print(line.encode(encoding, "backslashreplace").decode(encoding))
 

@@ -7,7 +7,7 @@ import typing
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
-from rl_toolkit.errors import InputError, suggestion
+from rl_toolkit.errors import InputError, did_you_mean
 from rl_toolkit.runs.fields import FIELDS, NESTED
 from rl_toolkit.settings import Field
 from rl_toolkit.version import __version__
@@ -65,7 +65,7 @@ def _add_settings(parser: Parser, names: Sequence[str]) -> None:
             add(f"--{flag}", help=text, nargs="+" if name in ("net_arch", "info_keys") else None)
 
 
-def build() -> Parser:
+def build_parser() -> Parser:
     parser = Parser(prog="rl-toolkit", description="Train and evaluate DQN agents, fast.")
     parser.add_argument("--version", action="version", version=f"rl-toolkit {__version__}")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
@@ -205,7 +205,7 @@ def parse(arguments: Sequence[str]) -> argparse.Namespace:
             f"The shell has kept the single quote in {quoted[0][:80]}, as cmd.exe does. Put double "
             'quotes around the value, and none inside it: "{is_slippery: false}".'
         )
-    parser = build()
+    parser = build_parser()
     found, rest = parser.parse_known_args(_normalised(arguments))
     if rest:
         names = [
@@ -213,7 +213,7 @@ def parse(arguments: Sequence[str]) -> argparse.Namespace:
             for name in (*FIELDS, *NESTED, "resume", "recipe", "out", "episodes")
         ]
         given = rest[0].partition("=")[0]
-        ending = suggestion(given, set(names) - {given}) if given.startswith("-") else "."
+        ending = did_you_mean(given, set(names) - {given}) if given.startswith("-") else "."
         raise InputError(f"`{given[:80]}` is not an argument of `{found.command}`{ending}")
     return found
 

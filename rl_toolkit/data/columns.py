@@ -12,9 +12,9 @@ import numpy as np
 from rl_toolkit.envs.actions import MAX_ACTIONS
 from rl_toolkit.envs.kinds import Raw
 from rl_toolkit.envs.spaces import Space
-from rl_toolkit.errors import InputError, brief
+from rl_toolkit.errors import InputError, short_repr
 from rl_toolkit.program.ir import DTYPES, Array
-from rl_toolkit.settings import TRUTHS
+from rl_toolkit.settings import BOOLEAN_WORDS
 
 Label = str | float | bool
 _NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)(e[+-]?\d+)?", re.IGNORECASE)
@@ -41,11 +41,13 @@ class Column:
             shapes = [np.shape(x) for x in given]
             row = next((i for i, x in enumerate(shapes) if x != shapes[0]), 0)
             raise InputError(
-                f"Column {brief(name)}, row {row}, has shape {shapes[row]}, but the first row has "
+                f"Column {short_repr(name)}, row {row}, has shape {shapes[row]}, but the first row has "
                 f"{shapes[0]}."
             ) from None
         if not self.cells.ndim:
-            raise InputError(f"{brief(name)} must have a value for each row, not {brief(given)}.")
+            raise InputError(
+                f"{short_repr(name)} must have a value for each row, not {short_repr(given)}."
+            )
 
     def __len__(self) -> int:
         return len(self.cells)
@@ -53,8 +55,8 @@ class Column:
     def require(self, fine: Array, problem: str) -> None:
         if not fine.all():
             row = int(np.unravel_index(fine.argmin(), fine.shape)[0])
-            found = brief(self.cells[row : row + 1].tolist()[0])
-            raise InputError(f"Column {brief(self.name)}, row {row}, {problem}: {found}.")
+            found = short_repr(self.cells[row : row + 1].tolist()[0])
+            raise InputError(f"Column {short_repr(self.name)}, row {row}, {problem}: {found}.")
 
     @cached_property
     def coded(self) -> Coded:
@@ -65,7 +67,7 @@ class Column:
         try:
             found = dict.fromkeys(cells)
         except TypeError:
-            raise InputError(f"Column {brief(self.name)} must hold numbers or text.") from None
+            raise InputError(f"Column {short_repr(self.name)} must hold numbers or text.") from None
         plain = [None if _is_missing(x) else _plain(x) for x in found]
         places = {value: i for i, value in enumerate(dict.fromkeys(plain))}
         place_of = dict(zip(found, map(places.get, plain), strict=True))
@@ -97,7 +99,7 @@ class Column:
             array = np.array(read)[codes]
         if array.dtype.kind not in "biuf":
             raise InputError(
-                f"Column {brief(self.name)} holds {array.dtype}. Turn it into numbers or text."
+                f"Column {short_repr(self.name)} holds {array.dtype}. Turn it into numbers or text."
             )
         if array.dtype.kind == "f":
             self.require(~np.isnan(array), _MISSING)
@@ -113,7 +115,7 @@ class Column:
         """With one value in each row."""
         if self.cells.size != len(self):
             raise InputError(
-                f"Column {brief(self.name)} must have one value in each row, but has shape "
+                f"Column {short_repr(self.name)} must have one value in each row, but has shape "
                 f"{self.cells.shape}."
             )
         return self if self.cells.ndim == 1 else Column(self.name, self.cells.reshape(-1))
@@ -123,7 +125,7 @@ class Column:
         array, shape = self.numbers(), (len(self), *space.shape)
         if np.squeeze(array[0]).shape != np.empty(space.shape, bool).squeeze().shape:
             raise InputError(
-                f"Column {brief(self.name)} has rows of shape {array.shape[1:]}, which are not in "
+                f"Column {short_repr(self.name)} has rows of shape {array.shape[1:]}, which are not in "
                 f"{space}."
             )
         array = array.reshape(shape)
@@ -154,7 +156,7 @@ def _as_number(value: object) -> float | None:
     if isinstance(value, str):
         if _NUMBER.fullmatch(value):
             return float(value)
-        return TRUTHS.get(value.lower())
+        return BOOLEAN_WORDS.get(value.lower())
     return float(value) if isinstance(value, numbers.Real | Decimal) else None
 
 
@@ -164,8 +166,8 @@ def same_length(columns: list[Column]) -> int:
         if len(other) != len(first):
             short, long = sorted([first, other], key=len)
             raise InputError(
-                f"Column {brief(short.name)} has no row {len(short)}: it has {len(short):,} rows, "
-                f"and {brief(long.name)} has {len(long):,}."
+                f"Column {short_repr(short.name)} has no row {len(short)}: it has {len(short):,} rows, "
+                f"and {short_repr(long.name)} has {len(long):,}."
             )
     if not len(first):
         raise InputError("The data has no rows.")

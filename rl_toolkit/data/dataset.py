@@ -16,7 +16,7 @@ from rl_toolkit.data.log import Log
 from rl_toolkit.data.tables import Names, Roles
 from rl_toolkit.envs.kinds import Raw
 from rl_toolkit.envs.registry import is_versioned
-from rl_toolkit.errors import FileError, InputError, brief, counted
+from rl_toolkit.errors import FileError, InputError, pluralize, short_repr
 from rl_toolkit.program.ir import Array
 from rl_toolkit.storage import archive
 from rl_toolkit.storage.atomic import PathLike
@@ -94,7 +94,7 @@ class Dataset:
         if hasattr(source, "iterate_episodes"):
             return dataset_of(from_minari(source))
         if not isinstance(source, str | os.PathLike):
-            raise InputError(f"Expected a file or a Minari dataset, not {brief(source)}.")
+            raise InputError(f"Expected a file or a Minari dataset, not {short_repr(source)}.")
         path = Path(source)
         if path.suffix.lower() in _TABLES:
             raise FileError(
@@ -173,7 +173,7 @@ class Dataset:
         return None if self._log.masks is None else self._log.masks[self._log.before + 1]
 
     def __repr__(self) -> str:
-        steps, episodes = counted(len(self), "step"), counted(len(self._log.lengths), "episode")
+        steps, episodes = pluralize(len(self), "step"), pluralize(len(self._log.lengths), "episode")
         return f"<Dataset of {steps} in {episodes}>"
 
 

@@ -13,7 +13,7 @@ from rl_toolkit.data.log import Log, frames_of
 from rl_toolkit.envs.actions import spaces_of
 from rl_toolkit.envs.kinds import Raw
 from rl_toolkit.envs.spaces import MASK_KEY, Spaces
-from rl_toolkit.errors import FileError, InputError, brief, require
+from rl_toolkit.errors import FileError, InputError, import_optional, short_repr
 from rl_toolkit.program.ir import Array
 
 
@@ -91,10 +91,13 @@ def from_minari(dataset: Any) -> Log:
 
 
 def _open_minari(name: str | os.PathLike[str]) -> Any:
-    minari, path = require("minari", "minari", f"Reading {brief(name)} as Minari's"), Path(name)
+    minari, path = (
+        import_optional("minari", "minari", f"Reading {short_repr(name)} as Minari's"),
+        Path(name),
+    )
     try:
         if path.is_dir():
             return minari.MinariDataset(path / "data" if (path / "data").is_dir() else path)
         return minari.load_dataset(str(name))
     except (OSError, ValueError) as error:
-        raise FileError(f"Cannot open {brief(name)} as a Minari dataset: {error}") from error
+        raise FileError(f"Cannot open {short_repr(name)} as a Minari dataset: {error}") from error

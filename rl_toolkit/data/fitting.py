@@ -9,7 +9,7 @@ from rl_toolkit.data.legend import Legend, numbered
 from rl_toolkit.data.log import Log, frames_of
 from rl_toolkit.envs.actions import actions_of
 from rl_toolkit.envs.spaces import Spaces
-from rl_toolkit.errors import InputError, brief
+from rl_toolkit.errors import InputError, short_repr
 from rl_toolkit.program.ir import Array
 
 
@@ -21,7 +21,7 @@ def fitted_to(log: Log, spaces: Spaces, legend: Legend | None) -> Log:
         states, action = log.parts(np.arange(len(log.episode_of_state))), log.action
         if legend and log.legend:
             states, action = _relabelled(log.legend, legend, states, action)
-        elif log.spaces.observations.outline != spaces.observations.outline:
+        elif log.spaces.observations.treedef != spaces.observations.treedef:
             raise InputError("Their observations have other parts.")
         leaves = zip(states, spaces.observations.leaves(), strict=True)
         states = [Column("obs", x).within(leaf) for x, (_, leaf) in leaves]
@@ -64,7 +64,7 @@ def refuse_labels(legend: Legend | None) -> None:
     """For an environment, which numbers its actions in an order that nothing tells."""
     if legend and legend.actions:
         raise InputError(
-            f"The actions are labels, {brief(legend.actions)}, and an environment takes numbers. "
+            f"The actions are labels, {short_repr(legend.actions)}, and an environment takes numbers. "
             "Put its numbers in the table's column, or evaluate a function that turns the agent's "
             "answer into one."
         )

@@ -12,7 +12,7 @@ import numpy as np
 from rl_toolkit.data.columns import Column, Label
 from rl_toolkit.envs.kinds import Raw
 from rl_toolkit.envs.spaces import Space
-from rl_toolkit.errors import InputError, brief, suggestion
+from rl_toolkit.errors import InputError, did_you_mean, short_repr
 from rl_toolkit.program.ir import Array, Shape
 from rl_toolkit.storage.archive import Document
 
@@ -32,7 +32,7 @@ def numbered(column: Column, labels: tuple[Label, ...]) -> Array:
     values, codes = column.coded
     places = {label: i for i, label in enumerate(labels)}
     numbers = np.array([places.get(x, -1) for x in values])[codes]
-    column.require(numbers >= 0, f"is none of the labels {brief(labels)}")
+    column.require(numbers >= 0, f"is none of the labels {short_repr(labels)}")
     return np.asarray(numbers)
 
 
@@ -43,8 +43,8 @@ def cell(table: Raw, name: object) -> Raw:
     except Exception:  # Each library has an error of its own for this.
         known = map(str, table if isinstance(table, Mapping) else getattr(table, "columns", ()))
         raise InputError(
-            f"There is no column {brief(name)} in this {type(table).__name__}"
-            f"{suggestion(str(name), known)}"
+            f"There is no column {short_repr(name)} in this {type(table).__name__}"
+            f"{did_you_mean(str(name), known)}"
         ) from None
 
 
@@ -80,7 +80,9 @@ class Legend:
                 return given
             cells = np.array(given, object)
             if cells.ndim not in (1, 2) or cells.shape[-1] != len(names):
-                raise InputError(f"Expected values for {brief(names)}, not {brief(given)}.")
+                raise InputError(
+                    f"Expected values for {short_repr(names)}, not {short_repr(given)}."
+                )
             given = dict(zip(names, cells.T, strict=True))
         elif isinstance(given, dict) and given.keys() == dict(space.children).keys() != set(names):
             return given

@@ -6,7 +6,7 @@ from rl_toolkit.data.columns import Column
 from rl_toolkit.envs.actions import Actions, Branched, Joint, actions_of
 from rl_toolkit.envs.kinds import Raw
 from rl_toolkit.envs.spaces import Space
-from rl_toolkit.errors import InputError, brief
+from rl_toolkit.errors import InputError, short_repr
 from rl_toolkit.program.ir import Array
 
 
@@ -20,7 +20,7 @@ def read(columns: list[Column], space: Space) -> Array:
     try:
         return actions_of(space, None).mask(parts if len(parts) > 1 else parts[0], len(parts[0]))
     except InputError as error:
-        raise InputError(f"In column {brief(columns[0].name)}, {error}.") from None
+        raise InputError(f"In column {short_repr(columns[0].name)}, {error}.") from None
 
 
 def require_legal(column: Column, action: Array, masks: Array, space: Space) -> None:

@@ -39,7 +39,7 @@ def table_of(
     A window of steps ends before one that is `explored`.
     """
     space, action = log.spaces.observations, np.zeros(actions.space.shape, int)
-    form = RowFormat.like(space.outline, space.zeros(), action, None if legal is None else legal[0])
+    form = RowFormat.like(space.treedef, space.zeros(), action, None if legal is None else legal[0])
     form = replace(form, memory=memory, cuts=explored is not None)
     stores = [_LoggedStore(str(i), x, len(log)) for i, x in enumerate(log.frames)]
     table = Table(form, len(log), stores)

@@ -13,7 +13,7 @@ from rl_toolkit.data.legend import Heading, Legend, cell, numbered
 from rl_toolkit.data.log import Log, frames_of
 from rl_toolkit.envs.kinds import Raw
 from rl_toolkit.envs.spaces import Space, Spaces
-from rl_toolkit.errors import InputError, brief, plain
+from rl_toolkit.errors import InputError, format_number, short_repr
 from rl_toolkit.program.ir import Array
 
 Names = str | int | Iterable[str | int] | None
@@ -45,7 +45,9 @@ class Roles:
         }
         for role in "obs", "action", "reward":
             if not found[role] or (role == "reward" and len(found[role]) > 1):
-                raise InputError(f"`{role}` must name a column, not {brief(getattr(self, role))}.")
+                raise InputError(
+                    f"`{role}` must name a column, not {short_repr(getattr(self, role))}."
+                )
         rows = same_length([x for columns in found.values() for x in columns])
         actions, labels, action, legal = _actions(found["action"], found["mask"])
         legend = Legend(tuple(map(_heading, found["obs"])), labels)
@@ -93,8 +95,8 @@ def _labels(column: Column) -> tuple[Label, ...]:
     values = column.single().coded.values
     if len(values) > MAX_LABELS:
         raise InputError(
-            f"Column {brief(column.name)} has {len(values):,} different values, such as "
-            f"{brief(values[0])}, and the limit for labels is {MAX_LABELS:,}. Put them in groups."
+            f"Column {short_repr(column.name)} has {len(values):,} different values, such as "
+            f"{short_repr(values[0])}, and the limit for labels is {MAX_LABELS:,}. Put them in groups."
         )
     usable = np.array([isinstance(x, str | int | float) for x in values])
     column.require(usable[column.coded.codes], "is neither a number nor text")
@@ -169,6 +171,6 @@ def _note_final_rewards(reward: Array, last: Array) -> None:
             "Episodes' last rows have rewards of about %s in size, and other rows %s. Nothing "
             "follows a last row, so it is not learned from. If episodes are over there, pass "
             "terminated=True or the name of a column.",
-            plain(final.mean()),
-            plain(usual.mean()),
+            format_number(final.mean()),
+            format_number(usual.mean()),
         )

@@ -4,7 +4,7 @@ import functools
 
 from rl_toolkit.devices.base import Device
 from rl_toolkit.devices.cpu import CPU
-from rl_toolkit.errors import DeviceError, brief, install_line
+from rl_toolkit.errors import DeviceError, install_hint, short_repr
 
 __all__ = ["CPU", "Device", "find_device"]
 
@@ -19,7 +19,9 @@ def find_device(name: str | Device) -> Device:
         return _xla("cuda" if name == "cuda:0" else name)
     if isinstance(name, str) and name.startswith("cuda:") and name[5:].isdecimal():
         return _xla(name)
-    raise DeviceError(f"{brief(name)} is not a device. Use 'cpu', 'cuda', 'cuda:N' or 'xla:cpu'.")
+    raise DeviceError(
+        f"{short_repr(name)} is not a device. Use 'cpu', 'cuda', 'cuda:N' or 'xla:cpu'."
+    )
 
 
 @functools.cache
@@ -28,5 +30,5 @@ def _xla(name: str) -> Device:
         from rl_toolkit.devices.xla import XLADevice
     except ImportError as error:
         extra = "xla" if name == "xla:cpu" else "cuda"
-        raise DeviceError(f"Device '{name}' needs JAX ({error}). {install_line(extra)}") from error
+        raise DeviceError(f"Device '{name}' needs JAX ({error}). {install_hint(extra)}") from error
     return XLADevice(name)

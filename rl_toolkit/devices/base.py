@@ -9,17 +9,17 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from rl_toolkit.devices.flow import Step
+from rl_toolkit.devices.control_flow import Statement
 from rl_toolkit.program.ir import Array, DType, Params, Primitive, Program
 
-Buffer = Any
+DeviceArray = Any
 """A device's own kind of array."""
 
 
 class Cell(Protocol):
     """Holds an array that a program reads, and may replace."""
 
-    _data: Buffer
+    _data: DeviceArray
 
 
 class Task(NamedTuple):
@@ -45,13 +45,15 @@ class Runner(ABC):
     """Of a native function that does what `run` does, and of its one argument."""
 
     def __init__(self, task: Task) -> None:
-        self.arguments = [aligned(*type_) for type_ in task.program.inputs[: task.n_arguments]]
-        self.results: list[Buffer] = []
+        self.arguments = [
+            aligned_zeros(*type_) for type_ in task.program.inputs[: task.n_arguments]
+        ]
+        self.results: list[DeviceArray] = []
 
     @abstractmethod
     def run(self) -> None: ...
 
-    def __call__(self, arrays: Sequence[Buffer]) -> list[Buffer]:
+    def __call__(self, arrays: Sequence[DeviceArray]) -> list[DeviceArray]:
         """Run on `arrays`, and give results that are the caller's own."""
         for staged, array in zip(self.arguments, arrays, strict=True):
             staged[...] = array
@@ -68,26 +70,26 @@ class Device(str, ABC):
     """A place to compute. It is also its own name, so `agent.device == "cpu"` holds."""
 
     @abstractmethod
-    def put(self, array: Array) -> Buffer:
+    def put(self, array: Array) -> DeviceArray:
         """The device's form of an array that nobody else will change."""
 
     @abstractmethod
-    def apply(self, op: Primitive, operands: Sequence[Buffer], params: Params) -> Buffer:
+    def apply(self, op: Primitive, operands: Sequence[DeviceArray], params: Params) -> DeviceArray:
         """Compute one primitive now."""
 
     @abstractmethod
     def compile(self, task: Task, threads: int = 1) -> Executable: ...
 
-    def whole_loop(self, loop: Step) -> WholeLoop | None:
+    def whole_loop(self, loop: Statement) -> WholeLoop | None:
         """A loop of this device's runners as one call, if it has a use for that."""
         return None
 
-    def unhurried(self) -> AbstractContextManager[None]:
+    def deferring_checks(self) -> AbstractContextManager[None]:
         """Calls made inside may return before they are done. If a check in one then fails, it has
-        changed nothing, and the next call outside raises, or else `settle`."""
+        changed nothing, and the next call outside raises, or else `raise_deferred`."""
         return nullcontext()
 
-    def settle(self) -> None:
+    def raise_deferred(self) -> None:
         """Raise what an unhurried call has left to be raised."""
 
     def describe(self) -> str:
@@ -100,7 +102,7 @@ class Device(str, ABC):
         return find_device, (str(self),)
 
 
-def aligned(shape: tuple[int, ...], dtype: DType) -> Array:
+def aligned_zeros(shape: tuple[int, ...], dtype: DType) -> Array:
     """Zeros that start on a cache line. The system backs their pages only once they are used."""
     size = int(np.prod(shape, dtype=np.int64)) * dtype.itemsize
     raw = np.zeros(size + 64, np.uint8)

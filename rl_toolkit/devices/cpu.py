@@ -11,7 +11,7 @@ from rl_toolkit.program.ir import Array
 from rl_toolkit.program.loops import on_arrays
 
 executables: Cache[Executable] = Cache(128)
-_told: set[str] = set()
+_reported: set[str] = set()
 
 
 def _on_numpy(task: Task, threads: int) -> Executable:
@@ -39,8 +39,8 @@ def _compiled(task: Task, threads: int) -> Executable:
 
 
 def _fall_back(failure: str, error: Exception) -> None:
-    if failure not in _told:
-        _told.add(failure)
+    if failure not in _reported:
+        _reported.add(failure)
         logging.getLogger("rl_toolkit").warning(
             "LLVM could not %s (%s); running on NumPy, which is slower.",
             failure,

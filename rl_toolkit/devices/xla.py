@@ -1,4 +1,4 @@
-"""Lowers programs to XLA through JAX. Differentiation stays ours: JAX only compiles."""
+"""Joins a loop of tasks into one XLA program, which runs without coming back to the host."""
 
 import functools
 import operator
@@ -7,48 +7,121 @@ import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from rl_toolkit.devices import flow
-from rl_toolkit.devices.base import Buffer, Cell, Device, Executable, Runner, Task, WholeLoop
-from rl_toolkit.devices.flow import Step
-from rl_toolkit.devices.xla_loops import Placed, run_loop
-from rl_toolkit.errors import DeviceError, install_line
+from rl_toolkit.devices.base import Cell, Device, DeviceArray, Executable, Runner, Task, WholeLoop
+from rl_toolkit.devices.control_flow import If, Statement, While, cost_of, map_tasks, tasks_in
+from rl_toolkit.errors import DeviceError, install_hint
 from rl_toolkit.program.cache import Cache
 from rl_toolkit.program.elementwise import uniform_bits
 from rl_toolkit.program.ir import Array, Params, Primitive, Program, Shape, assertion, constant
 from rl_toolkit.program.loops import Loop, checks_in, part, repeat
 from rl_toolkit.program.shaping import as_slices
 
+Lowered = Callable[..., tuple[list[DeviceArray], DeviceArray]]
+"""From a task and its inputs to its outputs, and whether each check passed."""
+_LAUNCH = 100  # The nanoseconds that an instruction may cost a device, however small it is.
+
+
+class PlacedTask(NamedTuple):
+    """A task, and the number of each of its cells among those of the whole loop."""
+
+    task: Task
+    cells: tuple[int, ...]
+
+
+class _LoopState(NamedTuple):
+    values: dict[int, DeviceArray]
+    fuel: DeviceArray
+    sound: DeviceArray
+
+
+def run_loop(
+    lowered: Lowered, loop: Statement, values: Sequence[DeviceArray], fuel: int
+) -> tuple[dict[int, DeviceArray], DeviceArray, DeviceArray]:
+    """The new values of the cells that it writes, the fuel left, and whether all checks passed."""
+    start = _LoopState(dict(enumerate(values)), jnp.int64(fuel), jnp.bool(True))
+    return _only_written(loop, _steps(lowered, [loop], start, may_leave=True))
+
+
+def _only_written(step: Statement, now: _LoopState) -> _LoopState:
+    """XLA may copy what a loop or a branch carries, so it carries no more than it must."""
+    written = {i for x in tasks_in([step]) for i in x.cells[: x.task.n_writes]}
+    return now._replace(values={i: now.values[i] for i in written})
+
+
+def _task(
+    lowered: Lowered, placed: PlacedTask, now: _LoopState
+) -> tuple[_LoopState, list[DeviceArray]]:
+    task, cells = placed
+    outputs, passed = lowered(task, *(now.values[i] for i in cells))
+    values = now.values | dict(zip(cells[: task.n_writes], outputs, strict=False))
+    cost = cost_of(task.program) + _LAUNCH * len(task.program.instructions)
+    return _LoopState(values, now.fuel - cost, now.sound & passed.all()), outputs[task.n_writes :]
+
+
+def _steps(
+    lowered: Lowered, steps: Sequence[Statement], now: _LoopState, may_leave: bool
+) -> _LoopState:
+    """Only a loop that nothing follows may be left for want of fuel."""
+    for i, step in enumerate(steps, 1):
+        if isinstance(step, If | While):
+            now = _nested(lowered, step, now, may_leave and i == len(steps))
+        else:
+            now, _ = _task(lowered, step, now)
+    return now
+
+
+def _nested(lowered: Lowered, step: If | While, before: _LoopState, may_leave: bool) -> _LoopState:
+    def whole(carried: _LoopState) -> _LoopState:
+        return carried._replace(values=before.values | carried.values)
+
+    def body(carried: _LoopState) -> _LoopState:
+        return _only_written(step, _steps(lowered, step.body, whole(carried), may_leave))
+
+    def tested(carried: _LoopState) -> tuple[_LoopState, DeviceArray]:
+        now, (holds,) = _task(lowered, step.test, whole(carried))
+        leaves = may_leave and isinstance(step, While)
+        return _only_written(step, now), holds & now.sound & (now.fuel >= 0 if leaves else True)
+
+    now, holds = tested(before)
+    if isinstance(step, If):
+        return whole(lax.cond(holds, body, lambda x: x, now))
+    return whole(lax.while_loop(lambda x: x[1], lambda x: tested(body(x[0])), (now, holds))[0])
+
+
 # Without this, a GPU multiplies float32 with 10 bits of mantissa.
 _EXACT = lax.Precision.HIGHEST
 # Without this, a GPU adds in any order, and picks its kernels by timing them.
 _OPTIONS = {"xla_gpu_deterministic_ops": True}
-_MOST_UNSETTLED = 64
+_MAX_DEFERRED = 64
 
 
-def _conv(x: Buffer, w: Buffer, stride: Shape) -> Buffer:
+def _conv(x: DeviceArray, w: DeviceArray, stride: Shape) -> DeviceArray:
     return lax.conv_general_dilated(x, w, stride, "VALID", precision=_EXACT)
 
 
-def _conv_input(g: Buffer, w: Buffer, stride: Shape, shape: Shape) -> Buffer:
+def _conv_input(g: DeviceArray, w: DeviceArray, stride: Shape, shape: Shape) -> DeviceArray:
     padding = [(w.shape[i] - 1, shape[i] - (g.shape[i] - 1) * stride[i - 2] - 1) for i in (2, 3)]
     turned = jnp.flip(w, (2, 3)).swapaxes(0, 1)
     return lax.conv_general_dilated(g, turned, (1, 1), padding, stride, precision=_EXACT)
 
 
-def _conv_weight(x: Buffer, g: Buffer, stride: Shape, shape: Shape) -> Buffer:
+def _conv_weight(x: DeviceArray, g: DeviceArray, stride: Shape, shape: Shape) -> DeviceArray:
     out = lax.conv_general_dilated(
         x.swapaxes(0, 1), g.swapaxes(0, 1), (1, 1), "VALID", None, stride, precision=_EXACT
     )
     return out.swapaxes(0, 1)[:, :, : shape[2], : shape[3]]
 
 
-def _put(base: Buffer, rows: Buffer, values: Buffer, accumulate: bool) -> Buffer:
+def _put(
+    base: DeviceArray, rows: DeviceArray, values: DeviceArray, accumulate: bool
+) -> DeviceArray:
     place = base.at[jnp.clip(rows, 0, len(base) - 1)]
     return place.add(values) if accumulate else place.set(values)
 
@@ -56,7 +129,7 @@ def _put(base: Buffer, rows: Buffer, values: Buffer, accumulate: bool) -> Buffer
 _SAME_NAME = (
     "power maximum minimum where absolute floor sqrt exp log log1p tanh sin cos reshape transpose"
 )
-_RULES: dict[str, Callable[..., Buffer]] = {
+_RULES: dict[str, Callable[..., DeviceArray]] = {
     **{name: getattr(jnp, name) for name in _SAME_NAME.split()},
     **{name: getattr(operator, name) for name in ("add", "sub", "mul", "neg", "lt", "le", "eq")},
     "constant": lambda *params: jnp.asarray(constant.kernel(*params)),
@@ -94,8 +167,8 @@ class _Checks(threading.local):
     """Reading whether checks passed waits for the device, so it may be put off."""
 
     def __init__(self) -> None:
-        self.may_wait = False
-        self.unsettled: list[tuple[Buffer, Sequence[Params]]] = []
+        self.may_defer = False
+        self.deferred: list[tuple[DeviceArray, Sequence[Params]]] = []
 
 
 class XLADevice(Device):
@@ -110,60 +183,60 @@ class XLADevice(Device):
         except RuntimeError as error:
             raise DeviceError(
                 f"Device '{name}' is not there: JAX finds no NVIDIA GPU ({error}). It needs a GPU, "
-                f"its driver and JAX's CUDA build. {install_line('cuda')}"
+                f"its driver and JAX's CUDA build. {install_hint('cuda')}"
             ) from error
         if number >= len(found):
             raise DeviceError(f"Device '{name}' is not there: JAX finds {len(found)} GPU(s).")
         self.handle = found[number]
-        self._functions: Cache[Callable[..., Buffer]] = Cache(128)
+        self._functions: Cache[Callable[..., DeviceArray]] = Cache(128)
         self.checks = _Checks()
 
     def describe(self) -> str:
         return f"{self} ({self.handle.device_kind}, JAX {jax.__version__})"
 
     @contextmanager
-    def unhurried(self) -> Iterator[None]:
-        before, self.checks.may_wait = self.checks.may_wait, True
+    def deferring_checks(self) -> Iterator[None]:
+        before, self.checks.may_defer = self.checks.may_defer, True
         try:
             yield
         finally:
-            self.checks.may_wait = before
+            self.checks.may_defer = before
 
-    def settle(self) -> None:
-        unsettled, self.checks.unsettled = self.checks.unsettled, []
-        for passed, checks in unsettled:
+    def raise_deferred(self) -> None:
+        deferred, self.checks.deferred = self.checks.deferred, []
+        for passed, checks in deferred:
             for ok, params in zip(np.asarray(passed), checks, strict=True):
                 assertion.kernel(ok, *params)
 
-    def put(self, array: Array) -> Buffer:
+    def put(self, array: Array) -> DeviceArray:
         if isinstance(array, jax.Array) and array.devices() == {self.handle}:
             return array  # A second object for one buffer would hide that it is shared.
         with jax.enable_x64(True):
             return jax.device_put(array, self.handle)
 
-    def apply(self, op: Primitive, operands: Sequence[Buffer], params: Params) -> Buffer:
+    def apply(self, op: Primitive, operands: Sequence[DeviceArray], params: Params) -> DeviceArray:
         if op is assertion:
             return assertion.kernel(*operands, *params)
         with jax.enable_x64(True), jax.default_device(self.handle):
             return _RULES[op.name](*operands, *params)
 
     def compile(self, task: Task, threads: int = 1) -> Executable:
-        def compiled() -> Callable[..., Buffer]:
+        def compiled() -> Callable[..., DeviceArray]:
             written = range(task.n_arguments, task.n_arguments + task.n_writes)
-            function = functools.partial(_all_or_nothing, task)
+            function = functools.partial(_with_rollback, task)
             return jax.jit(function, donate_argnums=written, compiler_options=_OPTIONS)  # type: ignore[no-any-return]
 
         return functools.partial(XLARunner, self, task, self._functions.get(task, compiled))
 
-    def whole_loop(self, loop: Step) -> WholeLoop:
+    def whole_loop(self, loop: Statement) -> WholeLoop:
         numbers: dict[Cell, int] = {}
 
-        def place(runner: Runner) -> Placed:
+        def place(runner: Runner) -> PlacedTask:
             assert isinstance(runner, XLARunner)
             cells = tuple(numbers.setdefault(x, len(numbers)) for x in runner._cells)
-            return Placed(runner._task, cells)
+            return PlacedTask(runner._task, cells)
 
-        placed, cells = flow.mapped(place, loop), list(numbers)
+        placed, cells = map_tasks(place, loop), list(numbers)
         function = self._functions.get(
             placed,
             lambda: jax.jit(
@@ -183,13 +256,13 @@ class XLADevice(Device):
         return run
 
 
-def _lowered(task: Task, *inputs: Buffer) -> tuple[list[Buffer], Buffer]:
+def _lowered(task: Task, *inputs: DeviceArray) -> tuple[list[DeviceArray], DeviceArray]:
     """The outputs, and whether each check passed."""
     outputs, passed = _evaluated(task.program, inputs)
     return outputs, jnp.array(passed, bool)
 
 
-def _all_or_nothing(task: Task, *inputs: Buffer) -> tuple[list[Buffer], Buffer]:
+def _with_rollback(task: Task, *inputs: DeviceArray) -> tuple[list[DeviceArray], DeviceArray]:
     """The old state's buffers are given up to it, so after a failed check it gives that again."""
     outputs, passed = _lowered(task, *inputs)
     for i in range(task.n_writes if len(passed) else 0):
@@ -197,10 +270,12 @@ def _all_or_nothing(task: Task, *inputs: Buffer) -> tuple[list[Buffer], Buffer]:
     return outputs, passed
 
 
-def _evaluated(program: Program, inputs: Sequence[Buffer]) -> tuple[list[Buffer], list[Buffer]]:
+def _evaluated(
+    program: Program, inputs: Sequence[DeviceArray]
+) -> tuple[list[DeviceArray], list[DeviceArray]]:
     passed = []
 
-    def apply(op: Primitive, operands: list[Buffer], params: Params) -> Buffer:
+    def apply(op: Primitive, operands: list[DeviceArray], params: Params) -> DeviceArray:
         if op is assertion:
             passed.append(operands[0])
             return operands[0]
@@ -213,10 +288,14 @@ def _evaluated(program: Program, inputs: Sequence[Buffer]) -> tuple[list[Buffer]
     return program.evaluate(inputs, apply), passed
 
 
-def _scanned(loop: Loop, operands: Sequence[Buffer]) -> tuple[list[Buffer], list[Buffer]]:
+def _scanned(
+    loop: Loop, operands: Sequence[DeviceArray]
+) -> tuple[list[DeviceArray], list[DeviceArray]]:
     carries, sequences, fixed = loop.split(operands)
 
-    def step(carried: list[Buffer], rows: list[Buffer]) -> tuple[list[Buffer], object]:
+    def step(
+        carried: list[DeviceArray], rows: list[DeviceArray]
+    ) -> tuple[list[DeviceArray], object]:
         outputs, passed = _evaluated(loop.body, [*carried, *rows, *fixed])
         return outputs[: loop.n_carries], (outputs[loop.n_carries :], passed)
 
@@ -226,7 +305,11 @@ def _scanned(loop: Loop, operands: Sequence[Buffer]) -> tuple[list[Buffer], list
 
 class XLARunner(Runner):
     def __init__(
-        self, device: XLADevice, task: Task, function: Callable[..., Buffer], cells: Sequence[Cell]
+        self,
+        device: XLADevice,
+        task: Task,
+        function: Callable[..., DeviceArray],
+        cells: Sequence[Cell],
     ) -> None:
         super().__init__(task)
         self._device, self._function, self._cells = device, function, cells
@@ -236,21 +319,21 @@ class XLARunner(Runner):
     def run(self) -> None:
         self.results = self(self.arguments)
 
-    def __call__(self, arrays: Sequence[Buffer]) -> list[Buffer]:
+    def __call__(self, arrays: Sequence[DeviceArray]) -> list[DeviceArray]:
         device, checks, n = self._device, self._device.checks, self._n_writes
-        if not checks.may_wait or len(checks.unsettled) >= _MOST_UNSETTLED:
-            device.settle()
+        if not checks.may_defer or len(checks.deferred) >= _MAX_DEFERRED:
+            device.raise_deferred()
         # JAX may read a NumPy array after the call has returned, so it gets a copy.
         arrays = [x if isinstance(x, jax.Array) else np.array(x) for x in arrays]
         with jax.enable_x64(True), jax.default_device(device.handle):
-            state = [*map(_given_up, self._cells[:n]), *(cell._data for cell in self._cells[n:])]
+            state = [*map(_donated, self._cells[:n]), *(cell._data for cell in self._cells[n:])]
             outputs, passed = self._function(*arrays, *state)
         for cell, value in zip(self._cells, outputs[:n], strict=False):
             cell._data = value
         if self._checks:
-            checks.unsettled.append((passed, self._checks))
-        if not checks.may_wait:
-            device.settle()
+            checks.deferred.append((passed, self._checks))
+        if not checks.may_defer:
+            device.raise_deferred()
         return list(outputs[n:])
 
 
@@ -265,6 +348,6 @@ def _holders(cell: Cell) -> int:
 _ALONE = _holders(_Probe)
 
 
-def _given_up(cell: Cell) -> Buffer:
+def _donated(cell: Cell) -> DeviceArray:
     """Its buffer, for the call to write into. One that a tensor or a clone shares is copied."""
     return cell._data if _holders(cell) == _ALONE else jnp.copy(cell._data)

@@ -1,15 +1,23 @@
 """`compare`, after Agarwal et al., "Deep RL at the edge of the statistical precipice", 2021."""
 
 import itertools
+import json
+import tomllib
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
+from rl_toolkit.agents.config import DQNConfig
+from rl_toolkit.envs.registry import is_versioned
 from rl_toolkit.errors import InputError
-from rl_toolkit.experiments.groups import find_runs
 from rl_toolkit.program.ir import Array
+from rl_toolkit.runs import documents
+from rl_toolkit.runs.config import TrainConfig
+from rl_toolkit.runs.folder import METRICS_FILE, RECIPE_FILE
+from rl_toolkit.runs.recipe import as_toml
 from rl_toolkit.runs.scores import merit_in, read_score
 from rl_toolkit.storage.atomic import PathLike
 
@@ -17,7 +25,7 @@ RESAMPLES = 2000
 ENOUGH_SEEDS = 10
 
 
-class Estimate(NamedTuple):
+class Interval(NamedTuple):
     """A value with its 95% stratified bootstrap interval."""
 
     value: float
@@ -37,8 +45,8 @@ class Comparison:
 
     runs: dict[str, int]
     mean: dict[str, float]
-    iqm: dict[str, Estimate]
-    improvement: dict[str, dict[str, Estimate]]
+    iqm: dict[str, Interval]
+    improvement: dict[str, dict[str, Interval]]
     """`improvement[a][b]` is the chance that a run of a beats a run of b."""
     notes: list[str]
 
@@ -66,14 +74,16 @@ def probability_of_improvement(strata: Sequence[Array]) -> float:
     return float(np.mean([(1 + np.sign(x[:, None] - y).mean()) / 2 for x, y in pairs]))
 
 
-def bootstrap(statistic: Callable[[Sequence[Array]], float], strata: Sequence[Array]) -> Estimate:
+def bootstrap_interval(
+    statistic: Callable[[Sequence[Array]], float], strata: Sequence[Array]
+) -> Interval:
     """Runs are drawn again within each stratum, which is an environment."""
     generator = np.random.default_rng(0)
     draws = [generator.choice(x, (RESAMPLES, len(x))) for x in strata]
     low, high = np.percentile(
         [statistic(sample) for sample in zip(*draws, strict=True)], [2.5, 97.5]
     )
-    return Estimate(statistic(strata), float(low), float(high))
+    return Interval(statistic(strata), float(low), float(high))
 
 
 def compare(*paths: PathLike) -> Comparison:
@@ -116,10 +126,10 @@ def compare(*paths: PathLike) -> Comparison:
         mean={
             name: float(np.mean([stratum.mean() for stratum in x])) for name, x in scores.items()
         },
-        iqm={name: bootstrap(interquartile_mean, x) for name, x in scores.items()},
+        iqm={name: bootstrap_interval(interquartile_mean, x) for name, x in scores.items()},
         improvement={
             a: {
-                b: bootstrap(probability_of_improvement, scores[a] + scores[b])
+                b: bootstrap_interval(probability_of_improvement, scores[a] + scores[b])
                 for b in scores
                 if b != a
             }
@@ -127,3 +137,36 @@ def compare(*paths: PathLike) -> Comparison:
         },
         notes=notes,
     )
+
+
+Groups = dict[str, dict[str, list[Path]]]
+"""Run folders by variant, then by environment."""
+
+
+def find_runs(paths: tuple[PathLike, ...]) -> Groups:
+    """A sweep's variant keeps its name across environments. Other groups take their first run's."""
+    if not paths:
+        raise InputError("Name at least one sweep, variant or run folder.")
+    defaults = tomllib.loads(as_toml(asdict(DQNConfig()) | asdict(TrainConfig())))
+    found: dict[tuple[str, str], list[Path]] = {}
+    for path in map(Path, paths):
+        files = [x for depth in range(4) for x in sorted(path.glob("*/" * depth + METRICS_FILE))]
+        if not files:
+            raise InputError(f"There is no run in '{path}'.")
+        for run in (file.parent.resolve() for file in files):
+            # The defaults stand in for settings that are newer than a run.
+            settings = defaults | documents.read(run / RECIPE_FILE)
+            variant = run.parent.name if run.name.startswith("seed-") else ""
+            members = found.setdefault(
+                (variant, json.dumps(settings | {"seed": 0}, sort_keys=True)), []
+            )
+            if run not in members:
+                members.append(run)
+    groups: Groups = {}
+    for (variant, settings_text), members in found.items():
+        env = json.loads(settings_text).get("env", "?")
+        env = env.rpartition(":")[2] if is_versioned(env) else env  # With or without its module.
+        home = members[0].parent if variant else members[0]
+        names = (home.name, f"{home.parent.name}/{home.name}", str(home))
+        groups.setdefault(next(x for x in names if env not in groups.get(x, ())), {})[env] = members
+    return groups

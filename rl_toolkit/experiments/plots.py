@@ -5,11 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from rl_toolkit.errors import InputError, counted, require
-from rl_toolkit.experiments.groups import find_runs
+from rl_toolkit.errors import InputError, import_optional, pluralize
+from rl_toolkit.experiments.comparison import find_runs
 from rl_toolkit.runs.folder import METRICS_FILE
 from rl_toolkit.runs.metrics import EVAL_INFO, INFO, Row, read_csv
-from rl_toolkit.storage.atomic import PathLike, replacing
+from rl_toolkit.storage.atomic import PathLike, atomic_path
 
 _RETURNS = {"episode_return": "Training return", "eval_return": "Evaluation return"}
 _LEARNING = {"loss": "Loss", "q": "Mean Q-value", "grad_norm": "Gradient norm"}
@@ -74,7 +74,7 @@ def _draw_environment(part: Any, env: str, variants: dict[str, Runs]) -> None:
             for metric, axes in panels.items():
                 _draw(axes, runs, metric, f"C{i}")
             lines.append(Line2D([], [], color=f"C{i}"))
-            labels.append(f"{name} ({counted(len(runs), 'seed')})" if several else name)
+            labels.append(f"{name} ({pluralize(len(runs), 'seed')})" if several else name)
     for row in rows:
         for metric, title in row.items():
             _finish(panels[metric], metric, title)
@@ -86,7 +86,7 @@ def plot(*paths: PathLike, out: PathLike) -> None:
     """Draw learning curves of the sweep, variant or run folders `paths` to `out`: PNG or SVG."""
     if Path(out).suffix.lower() not in (".png", ".svg"):
         raise InputError(f"A plot's name must end in .png or .svg, but got '{out}'.")
-    figures = require("matplotlib.figure", "plot", "Plotting")
+    figures = import_optional("matplotlib.figure", "plot", "Plotting")
     groups = find_runs(paths)
     by_env = {
         env: {
@@ -100,5 +100,5 @@ def plot(*paths: PathLike, out: PathLike) -> None:
     parts = figure.subfigures(len(heights), 1, squeeze=False, height_ratios=heights)[:, 0]
     for part, (env, variants) in zip(parts, by_env.items(), strict=True):
         _draw_environment(part, env, variants)
-    with replacing(out) as partial:
+    with atomic_path(out) as partial:
         figure.savefig(partial, dpi=100)

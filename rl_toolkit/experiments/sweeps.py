@@ -14,12 +14,12 @@ from typing import Any
 from rl_toolkit import resources
 from rl_toolkit.data.dataset import log_of
 from rl_toolkit.envs.registry import qualified
-from rl_toolkit.errors import InputError, brief, require
+from rl_toolkit.errors import InputError, import_optional, short_repr
 from rl_toolkit.experiments.worker import Job, LocalWorkers, work
 from rl_toolkit.runs.folder import new_folder
 from rl_toolkit.runs.recipe import Recipe, as_before, is_supplied
 from rl_toolkit.runs.scores import merit_in, read_score
-from rl_toolkit.settings import as_seed, number
+from rl_toolkit.settings import as_seed, parse_number
 from rl_toolkit.storage.archive import Document
 from rl_toolkit.storage.atomic import PathLike
 from rl_toolkit.training import running
@@ -63,12 +63,12 @@ def _variants(recipe: Recipe, variants: object, keep: str) -> dict[str, Recipe]:
     for name, changes in variants.items():
         if not isinstance(name, str) or not re.fullmatch(r"\w([\w .,=+-]{0,78}[\w+-])?", name):
             raise InputError(
-                f"{brief(name)} cannot name a variant's folder: use up to 80 letters, digits, "
+                f"{short_repr(name)} cannot name a variant's folder: use up to 80 letters, digits, "
                 "spaces and .,=+-_"
             )
         if not isinstance(changes, Mapping) or "seed" in changes:
             raise InputError(
-                f"The variant {brief(name)} must be a table of settings other than `seed`."
+                f"The variant {short_repr(name)} must be a table of settings other than `seed`."
             )
     if len({name.casefold() for name in variants}) < len(variants):
         raise InputError("Two variants' names differ only in case, so their folders could be one.")
@@ -95,7 +95,7 @@ def _how_many(workers: int | None, runs: int, each: float) -> int:
     fitting = max(1, int(resources.memory() // each))
     if workers is None:
         return min(resources.processors(), fitting)
-    count = min(number("workers", workers, int, 1, 4096), runs)
+    count = min(parse_number("workers", workers, int, 1, 4096), runs)
     what = f"A sweep with {count} runs of {each / 1e9:,.1f} GB at a time"
     resources.require_memory(count * each, what, f"Lower `workers` to {fitting}.")
     return count
@@ -107,11 +107,13 @@ def _workers(count: int, scheduler: str | None) -> Iterator[Callable[[Job], Futu
         with LocalWorkers(count) as pool:
             yield lambda job: pool.submit(pool.work, job)
         return
-    distributed = require("distributed", "dask", "A cluster")
+    distributed = import_optional("distributed", "dask", "A cluster")
     try:
         client = distributed.Client(scheduler, timeout=10, set_as_default=False)
     except (OSError, ValueError) as error:
-        raise InputError(f"Cannot reach a Dask scheduler at {brief(scheduler)}: {error}") from error
+        raise InputError(
+            f"Cannot reach a Dask scheduler at {short_repr(scheduler)}: {error}"
+        ) from error
     with client:
         executor = client.get_executor(pure=False)
         yield lambda job: executor.submit(work, job)
@@ -149,13 +151,13 @@ def sweep(
     ):  # Workers have not imported its module.
         recipe = recipe.replace(env=name)
     counted = isinstance(seeds, str) or not isinstance(seeds, Iterable)
-    listed: Any = range(number("seeds", seeds, int, 1, MAX_SEEDS)) if counted else seeds
+    listed: Any = range(parse_number("seeds", seeds, int, 1, MAX_SEEDS)) if counted else seeds
     listed = [as_seed(seed) for seed, _ in zip(listed, range(MAX_SEEDS + 1), strict=False)]
     if not 0 < len(listed) <= MAX_SEEDS or len(set(listed)) < len(listed):
         raise InputError(f"`seeds` must list 1 to {MAX_SEEDS:,} different seeds.")
     recipes, episodes = (
         _variants(recipe, variants, keep),
-        number("episodes", episodes, int, 1, 10**7),
+        parse_number("episodes", episodes, int, 1, 10**7),
     )
     each = running.rehearse(recipe.replace(device="cpu"))  # What would fail every run fails now.
     for variant in recipes.values() if variants and not scheduler else ():

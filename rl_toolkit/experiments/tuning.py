@@ -9,11 +9,11 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from rl_toolkit.errors import DivergenceError, InputError, ToolkitError, brief, require
+from rl_toolkit.errors import DivergenceError, InputError, ToolkitError, import_optional, short_repr
 from rl_toolkit.runs import documents
 from rl_toolkit.runs.folder import RunFolder, new_folder
 from rl_toolkit.runs.recipe import Recipe, as_before, clean
-from rl_toolkit.settings import normal_name, number, truth
+from rl_toolkit.settings import normalize_name, parse_bool, parse_number
 from rl_toolkit.storage.archive import Document
 from rl_toolkit.storage.atomic import PathLike
 from rl_toolkit.training import running
@@ -59,20 +59,22 @@ class TuneResult:
 def _checked(space: Mapping[str, object]) -> Document:
     checked: Document = {}
     for key, given in space.items():
-        name = normal_name(key)
+        name = normalize_name(key)
         if name in checked or name in ("seed", "env"):
             raise InputError(f"`{name}` is repeated in the search space, or cannot be searched.")
         if isinstance(given, list | tuple) and given:
             checked[name] = [json.dumps(clean({name: choice})[name]) for choice in given]
             continue
-        bounds = {normal_name(k): v for k, v in given.items()} if isinstance(given, Mapping) else {}
+        bounds = (
+            {normalize_name(k): v for k, v in given.items()} if isinstance(given, Mapping) else {}
+        )
         if bounds.keys() - {"log"} != {"low", "high"}:
             raise InputError(
                 f"Search `{name}` over a list of choices, or a table of low, high and log, not "
-                f"{brief(given)}."
+                f"{short_repr(given)}."
             )
         low, high = (clean({name: bounds[side]})[name] for side in ("low", "high"))
-        log = truth("log", bounds.get("log", False))
+        log = parse_bool("log", bounds.get("log", False))
         if type(low) not in (int, float) or not low < high or (log and low <= 0):
             raise InputError(
                 f"The range of `{name}` needs numbers with low < high, and low > 0 for log."
@@ -110,10 +112,13 @@ def tune(
     its last agents on `episodes` episodes, over that many `seeds`. Once five trials are complete,
     one that is behind their median after a seed is pruned. `on_progress` is given a line for each.
     """
-    optuna = require("optuna", "tune", "Tuning")
+    optuna = import_optional("optuna", "tune", "Tuning")
     optuna.logging.set_verbosity(optuna.logging.ERROR)
-    trials, seeds = number("trials", trials, int, 1), number("seeds", seeds, int, 1, 1000)
-    episodes = number("episodes", episodes, int, 1, 10**7)
+    trials, seeds = (
+        parse_number("trials", trials, int, 1),
+        parse_number("seeds", seeds, int, 1, 1000),
+    )
+    episodes = parse_number("episodes", episodes, int, 1, 10**7)
     require_names(recipe)
     running.rehearse(recipe)
     if space is None:

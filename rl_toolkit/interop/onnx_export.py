@@ -4,10 +4,10 @@ import json
 from collections.abc import Sequence
 
 from rl_toolkit.agents.agent import DQNAgent
-from rl_toolkit.errors import InputError, require
+from rl_toolkit.errors import InputError, import_optional
 from rl_toolkit.interop.policy_program import OUTPUTS, policy_program
 from rl_toolkit.program.ir import Type
-from rl_toolkit.storage.atomic import PathLike, replacing
+from rl_toolkit.storage.atomic import PathLike, atomic_path
 from rl_toolkit.version import __version__
 
 OPSET, IR_VERSION = 18, 8
@@ -19,7 +19,7 @@ def export_onnx(agent: DQNAgent, path: PathLike) -> None:
     It gives `q_values` and `action`. An agent that was trained with masks gets the input `mask`.
     One with a memory gets `state`, which is zeros at an episode's start, and gives `next_state`.
     """
-    onnx = require("onnx", "onnx", "Exporting")
+    onnx = import_optional("onnx", "onnx", "Exporting")
     from rl_toolkit.interop.onnx_graph import BATCH_SIZES, FIXED_BATCH, Graph, element_type
 
     (program, names, cells, _), twin = (policy_program(agent, size) for size in BATCH_SIZES)
@@ -50,5 +50,5 @@ def export_onnx(agent: DQNAgent, path: PathLike) -> None:
     if legend := agent.spec.legend:
         onnx.helper.set_model_props(model, {"legend": json.dumps(legend.to_json())})
     onnx.checker.check_model(model)
-    with replacing(path) as partial:
+    with atomic_path(path) as partial:
         partial.write_bytes(model.SerializeToString())

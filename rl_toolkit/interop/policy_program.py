@@ -16,7 +16,7 @@ from rl_toolkit.envs.actions import actions_of
 from rl_toolkit.envs.spaces import MASK_KEY, Spaces
 from rl_toolkit.errors import InputError
 from rl_toolkit.program.ir import BOOL, FLOAT32, Program, Type
-from rl_toolkit.program.loops import unrolled
+from rl_toolkit.program.loops import unroll_loops
 
 OUTPUTS = ("q_values", "action", "next_state")
 
@@ -73,4 +73,4 @@ def policy_program(agent: DQNAgent, size: int, float_boxes: bool = False) -> Pol
         raise InputError(
             "This model changes its state even in eval mode, so it cannot be exported."
         )
-    return PolicyProgram(unrolled(task.program), list(inputs), cells, mask_name)
+    return PolicyProgram(unroll_loops(task.program), list(inputs), cells, mask_name)

@@ -1,10 +1,14 @@
 """Converts a Stable-Baselines3 DQN, or an sb3-contrib QR-DQN, into an agent."""
 
+import base64
 import json
+import logging
 import math
+import pickletools
 import re
 import zipfile
 import zlib
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -19,10 +23,10 @@ from rl_toolkit.agents.spec import Spec
 from rl_toolkit.envs.actions import actions_of, spaces_of
 from rl_toolkit.envs.making import opened
 from rl_toolkit.envs.spaces import Space, Spaces
-from rl_toolkit.errors import FileError, InputError, brief
-from rl_toolkit.interop import vec_normalize
+from rl_toolkit.errors import FileError, InputError, short_repr
 from rl_toolkit.interop.torch_files import member, read_state_dict
-from rl_toolkit.program.ir import DTYPES, Array
+from rl_toolkit.program.ir import DTYPES, Array, Shape
+from rl_toolkit.runs import documents
 from rl_toolkit.runs.zoo import ACTIVATIONS
 from rl_toolkit.storage.archive import Document
 from rl_toolkit.storage.atomic import PathLike
@@ -74,12 +78,12 @@ def import_sb3(
             module = data["policy_class"]["__module__"]
             if module not in _NETWORKS:
                 raise ValueError(
-                    f"its policy comes from {brief(module)}, and only DQN and QR-DQN are converted"
+                    f"its policy comes from {short_repr(module)}, and only DQN and QR-DQN are converted"
                 )
             weights = read_state_dict(member(archive, "policy.pth"), _NETWORKS[module] + ".")
             agent = _convert(data, _NETWORKS[module], weights, spaces, obs_mean is not None)
             if obs_mean is not None and obs_var is not None:
-                vec_normalize.adopt(agent, obs_mean, obs_var, max(1, data.get("num_timesteps", 1)))
+                load_statistics(agent, obs_mean, obs_var, max(1, data.get("num_timesteps", 1)))
     except OSError as error:
         raise FileError(f"Cannot read '{path}': {error.strerror}.") from error
     except (ValueError, InputError) as error:
@@ -94,9 +98,9 @@ def import_sb3(
         RuntimeError,
     ) as error:
         raise FileError(
-            f"'{path}' is damaged, or not an SB3 model ({brief(error, 200)})."
+            f"'{path}' is damaged, or not an SB3 model ({short_repr(error, 200)})."
         ) from error
-    vec_normalize.warn_of_what_is_missing(Path(path), data, obs_mean is not None)
+    warn_of_missing_wrappers(Path(path), data, obs_mean is not None)
     agent.spec = replace(agent.spec, origin={"env": env} if env else {})
     return agent
 
@@ -141,12 +145,14 @@ def _activation(kwargs: Document) -> Any:
         known += ["features_extractor_kwargs"]
     if unknown := [name for name in kwargs if name not in known]:
         raise ValueError(
-            f"its policy has a custom `{unknown[0][:80]}`: {brief(kwargs[unknown[0]])}"
+            f"its policy has a custom `{unknown[0][:80]}`: {short_repr(kwargs[unknown[0]])}"
         )
     given = kwargs.get("activation_fn", "<class 'torch.nn.modules.activation.ReLU'>")
     name = given.removeprefix("<class 'torch.nn.modules.activation.").removesuffix("'>")
     if name not in ACTIVATIONS:
-        raise ValueError(f"its activation {brief(given)} is not one of {', '.join(ACTIVATIONS)}")
+        raise ValueError(
+            f"its activation {short_repr(given)} is not one of {', '.join(ACTIVATIONS)}"
+        )
     return ACTIVATIONS[name]
 
 
@@ -166,7 +172,7 @@ def _convert(
     convolutional = names[:4] == _NATURE
     dense = names[len(_NATURE) :] if convolutional else names
     if dense != [f"{net}.{2 * i}" for i in range(len(dense))] or len(weights) != 2 * len(names):
-        raise ValueError(f"its network has custom layers: {brief(names)}")
+        raise ValueError(f"its network has custom layers: {short_repr(names)}")
     layers = [[weights[f"{name}.weight"], weights[f"{name}.bias"]] for name in names]
     if convolutional and activation != "relu" and len(dense) > 1:
         raise ValueError("it mixes NatureCNN's ReLU with another `activation_fn`")
@@ -210,3 +216,89 @@ def _convert(
     if spaces:
         fit(agent, spaces)
     return agent
+
+
+_LARGE_CHANGE = (
+    0.5  # A move in one step that counts as large: VecNormalize's values have a size near 1.
+)
+_log = logging.getLogger("rl_toolkit")
+
+
+def load_statistics(agent: DQNAgent, mean: ArrayLike, var: ArrayLike, count: int) -> None:
+    """Our classic standardiser has VecNormalize's formula, with its default epsilon and clip."""
+    (statistics,) = agent.encoder.statistics
+    if statistics is None:
+        raise InputError("`obs_mean` and `obs_var` apply only to a Box that is no uint8 image")
+    shape = statistics.mean.shape
+    mean, var = (
+        _checked_statistic("obs_mean", mean, shape),
+        _checked_statistic("obs_var", var, shape),
+    )
+    if (var < 0).any():
+        raise InputError("`obs_var` holds variances, so none can be negative")
+    statistics.load_state_dict({"count": np.float64(count), "mean": mean, "var": var})
+
+
+def _checked_statistic(name: str, given: ArrayLike, shape: Shape) -> Array:
+    with suppress(TypeError, ValueError):
+        array = np.asarray(given, np.float64)
+        if array.shape in (shape, (np.prod(shape),)) and np.isfinite(array).all():
+            return array.reshape(shape)
+    raise InputError(f"`{name}` must be finite numbers of shape {shape}, not {short_repr(given)}")
+
+
+def warn_of_missing_wrappers(path: Path, data: Document, has_statistics: bool) -> None:
+    """Of what stood between the environment and the model, as far as there are signs of it."""
+    folders = path.parent, path.parent / path.stem  # Zoo writes ENV.zip and ENV/config.yml.
+    configs = [*(x / "config.yml" for x in folders), *path.parent.glob("*/config.yml")]
+    config: Document = {}
+    if file := next(filter(Path.is_file, configs), None):
+        with suppress(InputError):
+            config = documents.read(file)
+    if wrapped := [name for name in ("env_wrapper", "frame_stack") if config.get(name)]:
+        _log.warning(
+            "'%s' shows that the model was trained with `%s`. Wrap the environment alike.",
+            file,
+            wrapped[0],
+        )
+    if has_statistics:
+        return
+    if "normalize" in config:
+        setting = str(config["normalize"]).replace(" ", "")
+        off = (
+            not config["normalize"] or "'norm_obs':False" in setting or "norm_obs=False" in setting
+        )
+        sign = None if off else f"'{file}' sets `normalize`"
+    elif saved := [x for folder in folders for x in folder.glob("vec*normalize*.pkl")]:
+        sign = f"there is '{saved[0]}'"
+    else:
+        sign = (
+            "its last observation is unlike the original one" if _looks_normalized(data) else None
+        )
+    if sign:
+        _log.warning(
+            "This model seems to have been trained under VecNormalize: %s. If so, it acts wrongly "
+            "without `obs_mean` and `obs_var` (--obs-mean, --obs-var), from its obs_rms.",
+            sign,
+        )
+
+
+def _looks_normalized(data: Document) -> bool:
+    """Under VecNormalize, the two are one state in two forms. Else they are a step apart."""
+    seen, original = (_floats(data, name) for name in ("_last_obs", "_last_original_obs"))
+    if seen is None or original is None or seen.size != original.size or abs(seen).max() > 10:
+        return False
+    return bool(
+        seen.dtype != original.dtype or (abs(seen - original) > _LARGE_CHANGE).mean() >= 0.5
+    )
+
+
+def _floats(data: Document, name: str) -> Array | None:
+    """The numbers in a pickled array of floats, read without running the pickle."""
+    with suppress(LookupError, TypeError, ValueError, StopIteration):
+        items = [x for _, x, _ in pickletools.genops(base64.b64decode(data[name][":serialized:"]))]
+        dtype = next(x for x in items if x in ("f4", "f8"))
+        return np.frombuffer(
+            max((x for x in items if isinstance(x, bytes | bytearray)), key=len), f"<{dtype}"
+        )
+    return None

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from rl_toolkit.errors import brief
+from rl_toolkit.errors import short_repr
 from rl_toolkit.program.ir import Array
 
 MAX_BYTES = 1 << 30
@@ -62,7 +62,9 @@ def _describe(pickled: bytes) -> Any:
         elif name == "BUILD":
             stack.pop()
         elif name not in ("PROTO", "BINPERSID", "STOP"):
-            raise ValueError(f"its weights hold more than float32 tensors: {brief(value or name)}")
+            raise ValueError(
+                f"its weights hold more than float32 tensors: {short_repr(value or name)}"
+            )
     return stack[-1]
 
 
@@ -82,7 +84,7 @@ def read_state_dict(data: bytes, prefix: str) -> dict[str, Array]:
             raw = member(archive, f"{root}/data/{key[:20]}", budget)
             budget -= len(raw)
             if 4 * math.prod(map(int, shape)) > len(raw):
-                raise ValueError(f"its tensor {brief(name)} is larger than its data")
+                raise ValueError(f"its tensor {short_repr(name)} is larger than its data")
             # NumPy refuses an offset or strides that would leave the buffer.
             view: Array = np.ndarray(
                 shape, ">f4" if big else "<f4", raw, 4 * int(offset), [4 * int(s) for s in strides]

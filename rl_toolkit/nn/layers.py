@@ -12,8 +12,7 @@ from rl_toolkit.autodiff.indexing import ensure
 from rl_toolkit.autodiff.random import RandomStream
 from rl_toolkit.autodiff.tensor import Tensor, as_tensor, where
 from rl_toolkit.nn import init
-from rl_toolkit.nn.modes import Mode
-from rl_toolkit.nn.module import Module, Parameter, positive_size
+from rl_toolkit.nn.module import Mode, Module, Parameter, positive_size
 
 
 class Sequential(Module):

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import textwrap
+from contextlib import AbstractContextManager
+from enum import Enum
 from typing import Any, Self
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from rl_toolkit.autodiff.context import context
+from rl_toolkit.autodiff.context import context, scope
 from rl_toolkit.autodiff.dtypes import as_dtype
 from rl_toolkit.autodiff.gradients import Gradients
 from rl_toolkit.autodiff.stateful import Stateful
@@ -157,3 +159,18 @@ def positive_size(name: str, value: object) -> int:
     if not isinstance(value, int | np.integer) or value < 1:
         raise ValueError(f"`{name}` must be a positive whole number, not {value!r}.")
     return int(value)
+
+
+class Mode(Enum):
+    EVAL = "as if in eval mode"
+    NOISY = "the same, but noisy layers keep their noise"
+
+
+def inference(mode: Mode = Mode.EVAL) -> AbstractContextManager[None]:
+    """Run modules in that mode, and record no derivatives."""
+    return scope(mode=mode, grad_enabled=False)
+
+
+def differentiable_inference() -> AbstractContextManager[None]:
+    """Change no module's state, but record the tape that learning would."""
+    return scope(mode=Mode.EVAL, grad_enabled=True)

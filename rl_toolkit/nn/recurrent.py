@@ -36,7 +36,7 @@ class GRUCell(_Cell):
     _gates = 3
 
     def forward(self, x: Tensor, hx: Tensor | None = None) -> Tensor:
-        return gru_step(self, from_input(self, x), self._zeros(x) if hx is None else hx)
+        return gru_step(self, input_gates(self, x), self._zeros(x) if hx is None else hx)
 
 
 class LSTMCell(_Cell):
@@ -51,10 +51,10 @@ class LSTMCell(_Cell):
     def forward(self, x: Tensor, hx: tuple[Tensor, Tensor] | None = None) -> tuple[Tensor, Tensor]:
         if hx is not None and not (isinstance(hx, tuple | list) and len(hx) == 2):
             raise TypeError("An LSTMCell's state is a pair (h, c).")
-        return lstm_step(self, from_input(self, x), *(hx or [self._zeros(x)] * 2))
+        return lstm_step(self, input_gates(self, x), *(hx or [self._zeros(x)] * 2))
 
 
-def from_input(cell: _Cell, x: Tensor) -> Tensor:
+def input_gates(cell: _Cell, x: Tensor) -> Tensor:
     """The input's share of the gates, which can be worked out for a whole sequence at once."""
     return linear(x, cell.weight_ih, cell.bias_ih)
 

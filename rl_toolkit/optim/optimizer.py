@@ -13,11 +13,11 @@ from numpy.typing import ArrayLike
 
 from rl_toolkit.autodiff.context import context, no_grad, scope
 from rl_toolkit.autodiff.gradients import Gradients
-from rl_toolkit.autodiff.stateful import Stateful, matched
+from rl_toolkit.autodiff.stateful import Stateful, match_state
 from rl_toolkit.autodiff.tensor import Tensor, as_tensor, mixed_devices
 from rl_toolkit.autodiff.tracing import Retrace
 from rl_toolkit.autodiff.variable import Structure, Variable
-from rl_toolkit.errors import GradientNotFoundError, InputError, brief
+from rl_toolkit.errors import GradientNotFoundError, InputError, short_repr
 from rl_toolkit.nn.module import Module, Parameter
 from rl_toolkit.program.ir import FLOAT64, INT64
 
@@ -103,7 +103,7 @@ class Optimizer(Stateful, ABC):
         trainable = {path: x for path, x in model.named_parameters() if x.requires_grad}
         _check_complete(trainable, grads, allow_missing)
         updates = [(path, x, grads[x]) for path, x in trainable.items() if x in grads]
-        self._make_room(model)
+        self._init_state(model)
         if trace := context.trace:
             trace.touched |= {id(self): self, id(model): model}
         with no_grad():
@@ -121,7 +121,7 @@ class Optimizer(Stateful, ABC):
                     state["skipped"].assign(state["skipped"] + 1)
             self._count.assign(self._count + 1)
 
-    def _make_room(self, model: Module) -> None:
+    def _init_state(self, model: Module) -> None:
         """Check that the state fits the model, and create what is not there yet."""
         parameters = dict(model.named_parameters())
         for path, x in parameters.items():
@@ -165,7 +165,7 @@ class Optimizer(Stateful, ABC):
     def load_state_dict(self, state: Mapping[str, ArrayLike]) -> None:
         """Take on `state`, also in an optimizer that has not stepped yet."""
         loaded = self._for_state(state)
-        pairs = matched(loaded._variables(), state, type(self).__name__)
+        pairs = match_state(loaded._variables(), state, type(self).__name__)
         for variable, array in pairs:
             variable.assign(array)
         vars(self).update(vars(loaded))
@@ -225,5 +225,5 @@ def in_range(name: str, value: object, below: float = math.inf) -> float:
         or not 0 <= value < below
     ):
         limit = "" if below == math.inf else f" and below {below}"
-        raise InputError(f"`{name}` must be a number from 0 up{limit}, not {brief(value)}.")
+        raise InputError(f"`{name}` must be a number from 0 up{limit}, not {short_repr(value)}.")
     return float(value)

@@ -5,16 +5,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from rl_toolkit.program.ir import (
-    BOOL,
-    Builder,
-    Params,
-    Primitive,
-    Program,
-    Symbol,
-    Type,
-    assertion,
-)
+from rl_toolkit.program.ir import BOOL, Builder, Params, Primitive, Program, Symbol, Type, assertion
 from rl_toolkit.program.shaping import concatenate, reshape, window
 
 T = TypeVar("T")
@@ -91,7 +82,7 @@ def checks_in(program: Program) -> Iterator[Params]:
             yield from checks_in(params[0].body)
 
 
-def unrolled(program: Program) -> Program:
+def unroll_loops(program: Program) -> Program:
     """The same program in a straight line."""
     builder = Builder()
 

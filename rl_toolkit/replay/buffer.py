@@ -17,7 +17,7 @@ from rl_toolkit.replay.sequences import Sequencing
 from rl_toolkit.replay.table import RowFormat
 from rl_toolkit.replay.transition import Transition
 from rl_toolkit.replay.writers import LaneWriter, RewardRule, Writer
-from rl_toolkit.settings import number
+from rl_toolkit.settings import parse_number
 
 
 class ReplayBuffer:
@@ -48,19 +48,21 @@ class ReplayBuffer:
         sequence_length: int | None = None,
         burn_in: int = 0,
     ) -> None:
-        self.capacity: int = number("capacity", capacity, int, 1)
-        self._n_steps = number("n_steps", n_steps, int, 1, 64)
-        self._gamma: float = number("gamma", gamma, float, 0, 1)
-        self._stack = stacked_frames and number("stacked_frames", stacked_frames, int, 1, 1024)
+        self.capacity: int = parse_number("capacity", capacity, int, 1)
+        self._n_steps = parse_number("n_steps", n_steps, int, 1, 64)
+        self._gamma: float = parse_number("gamma", gamma, float, 0, 1)
+        self._stack = stacked_frames and parse_number(
+            "stacked_frames", stacked_frames, int, 1, 1024
+        )
         priorities = Priorities(
-            alpha=number("priority_alpha", priority_alpha, float, 0, 1),
-            eps=number("priority_eps", priority_eps, float, 0),
+            alpha=parse_number("priority_alpha", priority_alpha, float, 0, 1),
+            eps=parse_number("priority_eps", priority_eps, float, 0),
         )
         self._priorities = priorities if prioritized else None
         self._sequencing = None
         if sequence_length is not None:
-            length = number("sequence_length", sequence_length, int, 1, 4096)
-            self._sequencing = Sequencing(length, number("burn_in", burn_in, int, 0, 4096))
+            length = parse_number("sequence_length", sequence_length, int, 1, 4096)
+            self._sequencing = Sequencing(length, parse_number("burn_in", burn_in, int, 0, 4096))
         elif burn_in:
             raise InputError("`burn_in` comes before a sequence, so it needs `sequence_length`.")
         self._stream, self._may_sample = RandomStream(seed), False
@@ -84,7 +86,7 @@ class ReplayBuffer:
 
     @gamma.setter
     def gamma(self, gamma: float) -> None:
-        self._gamma = number("gamma", gamma, float, 0, 1)
+        self._gamma = parse_number("gamma", gamma, float, 0, 1)
 
     def add(
         self,
@@ -123,8 +125,8 @@ class ReplayBuffer:
 
     def _checked(self, step: Transition) -> Writer:
         """Make the step as the table stores it, or say what is wrong."""
-        outline, step.obs = checking.in_parts(step.obs)
-        next_outline, step.next_obs = checking.in_parts(step.next_obs)
+        treedef, step.obs = checking.in_parts(step.obs)
+        next_treedef, step.next_obs = checking.in_parts(step.next_obs)
         step.action = np.asarray(step.action)
         checking.require_finite(
             obs=step.obs,
@@ -135,9 +137,9 @@ class ReplayBuffer:
         form = (
             self._sampler.table.form
             if self._sampler
-            else RowFormat.like(outline, step.obs, step.action, step.mask)
+            else RowFormat.like(treedef, step.obs, step.action, step.mask)
         )
-        checking.require_same("structure", (outline, next_outline), (form.outline, form.outline))
+        checking.require_same("structure", (treedef, next_treedef), (form.treedef, form.treedef))
         checking.conform(step, form)
         return self._writer or self._open(form, step)
 
@@ -154,9 +156,9 @@ class ReplayBuffer:
     def sample(self, batch_size: int, *, beta: float = 1.0) -> Batch:
         """A `Batch` of `batch_size`, drawn with replacement. `beta` is its weights' exponent."""
         if not (type(batch_size) is int and 0 < batch_size <= 2**24):
-            batch_size = number("batch_size", batch_size, int, 1, 2**24)
+            batch_size = parse_number("batch_size", batch_size, int, 1, 2**24)
         if not (type(beta) is float and 0 <= beta <= 1):
-            beta = number("beta", beta, float, 0, 1)
+            beta = parse_number("beta", beta, float, 0, 1)
         self._may_sample = self._may_sample or len(self) > 0
         if not (self._may_sample and self._sampler):
             raise InputError("The replay buffer is empty: `add` a transition before you sample.")

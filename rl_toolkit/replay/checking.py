@@ -6,19 +6,19 @@ from collections.abc import Sequence
 import numpy as np
 
 from rl_toolkit.autodiff import trees
-from rl_toolkit.errors import InputError, brief
+from rl_toolkit.errors import InputError, short_repr
 from rl_toolkit.program.ir import DTYPES, Array, Type, numbers_in
 from rl_toolkit.replay.table import RowFormat
 from rl_toolkit.replay.transition import Transition
 
 
-def in_parts(obs: trees.Tree) -> tuple[trees.Outline, list[Array]]:
+def in_parts(obs: trees.Tree) -> tuple[trees.TreeDef, list[Array]]:
     """Text under a dict's keys is left out, as it is by the agent."""
     if isinstance(obs, dict):
         obs = {key: value for key, value in obs.items() if not isinstance(value, str)}
     leaves: list[object] = []
-    outline = trees.flatten(obs, leaves, trees.records)
-    return outline, [numbers_in(np.asarray(x)) for x in leaves]
+    treedef = trees.flatten(obs, leaves, trees.records)
+    return treedef, [numbers_in(np.asarray(x)) for x in leaves]
 
 
 def _is_finite(x: Array) -> bool:
@@ -34,7 +34,7 @@ def require_finite(**fields: Sequence[Array]) -> None:
     for name, arrays in fields.items():
         for x in arrays:
             if not _is_finite(x):
-                raise InputError(f"`{name}` must hold finite numbers, but has {brief(x)}.")
+                raise InputError(f"`{name}` must hold finite numbers, but has {short_repr(x)}.")
 
 
 def require_same(name: str, found: object, wanted: object) -> None:
@@ -62,7 +62,7 @@ def _as_stored(array: Array, type_: Type) -> Array:
     stored = array.astype(type_.dtype)
     if stored.dtype.kind != "f" and not np.array_equal(stored, array):
         raise InputError(
-            f"Replay holds {stored.dtype}, as it was first given, which cannot hold {brief(array)}."
+            f"Replay holds {stored.dtype}, as it was first given, which cannot hold {short_repr(array)}."
         )
     return stored
 

@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 
 from rl_toolkit.autodiff.indexing import ensure, take_rows
-from rl_toolkit.autodiff.prepared import Execution, Prepared
+from rl_toolkit.autodiff.prepared import Execution, PreparedCall
 from rl_toolkit.autodiff.stateful import Stateful
-from rl_toolkit.autodiff.tensor import full, memory_of, where
+from rl_toolkit.autodiff.tensor import full, host_array, where
 from rl_toolkit.autodiff.trees import Tree
 from rl_toolkit.autodiff.variable import Variable
 from rl_toolkit.program.ir import BOOL, FLOAT64, INT64, Array, Type
@@ -41,10 +41,10 @@ def _for_leaf(type_: Type) -> Recogniser:
 def _recogniser(form: RowFormat) -> Recogniser:
     """For one array, or for a dict or tuple of them."""
     leaves = list(map(_for_leaf, form.leaves))
-    if form.outline is None:
+    if form.treedef is None:
         return leaves[0]
     container: Any
-    container, names, inner = form.outline
+    container, names, inner = form.treedef
     keys = names or range(len(inner))
 
     def recognise(obs: Tree) -> list[Array] | None:
@@ -69,12 +69,12 @@ class VectorIntake(Stateful):
         self._writer, (shape, dtype) = writer, writer.table.form.leaves[0]
         self._obs = tuple(Variable(np.zeros(shape), dtype) for _ in range(2))
         self._numbers = tuple(Variable([0], dtype) for dtype in (INT64, FLOAT64, BOOL, BOOL))
-        self._views = [memory_of(x).data for x in (*self._obs, *self._numbers)]
-        self._call = Prepared(VectorIntake._store, self)
+        self._views = [host_array(x).data for x in (*self._obs, *self._numbers)]
+        self._call = PreparedCall(VectorIntake._store, self)
 
     @staticmethod
     def suits(form: RowFormat) -> bool:
-        plain = form.outline is None and form.mask is None and form.action == ((), INT64)
+        plain = form.treedef is None and form.mask is None and form.action == ((), INT64)
         return plain and len(form.leaves[0].shape) == 1
 
     def __execution__(self) -> Execution:

@@ -6,7 +6,7 @@ from rl_toolkit.autodiff.functions import maximum, minimum
 from rl_toolkit.autodiff.indexing import ensure, put_rows, take_rows
 from rl_toolkit.autodiff.stateful import Stateful
 from rl_toolkit.autodiff.tensor import Tensor, arange, where
-from rl_toolkit.autodiff.variable import Variable, unwritten_zeros
+from rl_toolkit.autodiff.variable import Variable, lazy_zeros
 from rl_toolkit.errors import InputError
 from rl_toolkit.program.ir import FLOAT64
 
@@ -33,7 +33,7 @@ class SumTree(Stateful):
         size = capacity
         while not levels or size > 1:
             size = -(-size // FAN_OUT)
-            levels.append(unwritten_zeros((size * FAN_OUT,), FLOAT64))
+            levels.append(lazy_zeros((size * FAN_OUT,), FLOAT64))
         self.levels = tuple(levels)
 
     def total(self) -> Tensor:

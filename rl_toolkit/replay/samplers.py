@@ -10,14 +10,14 @@ import numpy as np
 
 from rl_toolkit.autodiff.functions import maximum, minimum, stack
 from rl_toolkit.autodiff.indexing import take_rows
-from rl_toolkit.autodiff.prepared import Execution, Prepared, call
+from rl_toolkit.autodiff.prepared import Execution, PreparedCall, call
 from rl_toolkit.autodiff.random import RandomStream
-from rl_toolkit.autodiff.routines import Routine, Steps
+from rl_toolkit.autodiff.routines import LoopSteps, Routine
 from rl_toolkit.autodiff.stateful import Stateful, variables_in
-from rl_toolkit.autodiff.tensor import Tensor, arange, memory_of, where
+from rl_toolkit.autodiff.tensor import Tensor, arange, host_array, where
 from rl_toolkit.autodiff.trees import Tree, map_leaves, unflatten
 from rl_toolkit.autodiff.variable import Variable
-from rl_toolkit.devices.flow import While
+from rl_toolkit.devices.control_flow import While
 from rl_toolkit.program.ir import FLOAT32, FLOAT64, INT64, Array
 from rl_toolkit.replay.batch import Batch
 from rl_toolkit.replay.observations import stores_for
@@ -34,7 +34,7 @@ class _Drawing:
     key: object
     names: tuple[str, ...]
     """Of the results, up to any observations in parts."""
-    call: Prepared
+    call: PreparedCall
 
 
 class Sampler(Stateful, ABC):
@@ -75,16 +75,16 @@ class Sampler(Stateful, ABC):
         key = size, gamma, n_steps, threading.get_ident()
         if not (drawing := self._drawing) or drawing.key != key:
             names = *self._columns(n_steps), "obs", "next_obs"
-            prepared = Prepared(_draw, self, np.ones(()), _numbers(gamma, n_steps), size, names)
-            plain = names[:-2] if self.table.form.outline else names
+            prepared = PreparedCall(_draw, self, np.ones(()), _numbers(gamma, n_steps), size, names)
+            plain = names[:-2] if self.table.form.treedef else names
             drawing = self._drawing = _Drawing(key, plain, prepared)
         results = drawing.call.run((beta,))
         arrays = map(np.ndarray.copy if type(results[0]) is np.ndarray else np.array, results)
         batch = object.__new__(Batch)  # Its own constructor would take as long as the draw.
         vars(batch).update(_NO_COLUMNS)
         vars(batch).update(zip(drawing.names, arrays, strict=False))
-        if (outline := self.table.form.outline) is not None:
-            vars(batch).update(obs=unflatten(outline, arrays), next_obs=unflatten(outline, arrays))
+        if (treedef := self.table.form.treedef) is not None:
+            vars(batch).update(obs=unflatten(treedef, arrays), next_obs=unflatten(treedef, arrays))
         return batch
 
     def _columns(self, n_steps: int) -> tuple[str, ...]:
@@ -93,7 +93,7 @@ class Sampler(Stateful, ABC):
         windows = ("steps", "gamma") if n_steps > 1 else ()
         return "action", "reward", "terminated", "index", *masks, *windows
 
-    def catching_up(self) -> Steps:
+    def catching_up(self) -> LoopSteps:
         """They take note of the rows that have come and gone, and must come before `draw`."""
         return []
 
@@ -143,8 +143,12 @@ class Prioritized(Sampler):
         weight = share if beta is None else (share.log() * beta.astype(FLOAT32)).exp()
         return rows, weight
 
-    def catching_up(self) -> Steps:
-        return [While(Prepared(Prioritized._is_behind, self), [Prepared(Prioritized._fill, self)])]
+    def catching_up(self) -> LoopSteps:
+        return [
+            While(
+                PreparedCall(Prioritized._is_behind, self), [PreparedCall(Prioritized._fill, self)]
+            )
+        ]
 
     def _columns(self, n_steps: int) -> tuple[str, ...]:
         return *super()._columns(n_steps), "weight"
@@ -175,7 +179,7 @@ class Prioritized(Sampler):
 
     def state(self) -> Document:
         self.catch_up()
-        tree = {path: memory_of(x) for path, x in variables_in(self.tree).items()}
+        tree = {path: host_array(x) for path, x in variables_in(self.tree).items()}
         return super().state() | {"tree": tree}
 
     def load(self, state: Document) -> None:

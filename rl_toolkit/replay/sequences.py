@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from rl_toolkit.autodiff.functions import concatenate
 from rl_toolkit.autodiff.indexing import take_rows
 from rl_toolkit.autodiff.random import RandomStream
-from rl_toolkit.autodiff.scanning import scan
+from rl_toolkit.autodiff.scan import scan
 from rl_toolkit.autodiff.tensor import Tensor, arange, full, where
 from rl_toolkit.autodiff.trees import Tree, leaves_of, map_leaves
 from rl_toolkit.program.ir import BOOL, FLOAT32, INT64

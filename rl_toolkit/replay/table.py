@@ -14,8 +14,8 @@ from rl_toolkit import resources
 from rl_toolkit.autodiff import trees
 from rl_toolkit.autodiff.indexing import take_rows
 from rl_toolkit.autodiff.stateful import Stateful
-from rl_toolkit.autodiff.tensor import Tensor, memory_of, where
-from rl_toolkit.autodiff.variable import Variable, lodge, unwritten_zeros
+from rl_toolkit.autodiff.tensor import Tensor, host_array, where
+from rl_toolkit.autodiff.variable import Variable, lazy_zeros, set_memory
 from rl_toolkit.devices import CPU, Device, find_device
 from rl_toolkit.program.ir import BOOL, DTYPES, FLOAT32, INT64, Array, Shape, Type
 from rl_toolkit.replay.batch import Batch
@@ -31,7 +31,7 @@ Discounts = Sequence[float] | Tensor
 class RowFormat:
     """The shapes and dtypes of one transition."""
 
-    outline: trees.Outline
+    treedef: trees.TreeDef
     leaves: tuple[Type, ...]
     action: Type
     mask: Shape | None
@@ -42,10 +42,10 @@ class RowFormat:
 
     @staticmethod
     def like(
-        outline: trees.Outline, obs: Sequence[Array], action: Array, mask: Array | None
+        treedef: trees.TreeDef, obs: Sequence[Array], action: Array, mask: Array | None
     ) -> RowFormat:
         return RowFormat(
-            outline,
+            treedef,
             tuple(Type(x.shape, x.dtype if x.dtype in DTYPES else FLOAT32) for x in obs),
             Type(action.shape, FLOAT32 if action.dtype.kind == "f" else INT64),
             None if mask is None else mask.shape,
@@ -80,7 +80,7 @@ class Table(Stateful):
         resources.require_memory(self.nbytes, f"Replay for {capacity:,} transitions", remedy)
         self._spare = 0 if self.frame_stores else 1
         self.columns = tuple(
-            (name, unwritten_zeros((rows + self._spare, *rest), dtype))
+            (name, lazy_zeros((rows + self._spare, *rest), dtype))
             for name, ((rows, *rest), dtype) in layout.items()
         )
         self.cursors = Variable([0, 0], INT64)
@@ -107,7 +107,7 @@ class Table(Stateful):
         return layout
 
     def _attach(self) -> None:
-        self._memory = {x: memory_of(x) for x in (self.cursors, *dict(self.columns).values())}
+        self._memory = {x: host_array(x) for x in (self.cursors, *dict(self.columns).values())}
         self.arrays = {name: self._memory[x][: len(x) - self._spare] for name, x in self.columns}
         """The columns' own memory. Off the processor it is a copy: see `fetch` and `editing`."""
         self.counts: memoryview[int] = self._memory[self.cursors].data
@@ -131,7 +131,7 @@ class Table(Stateful):
         if self.device is not CPU:
             named = [column for name, column in self.columns if name in names or not names]
             for variable in self.cursors, *named:
-                self._memory[variable][...] = memory_of(variable)
+                self._memory[variable][...] = host_array(variable)
 
     @contextmanager
     def editing(self, device: Device | None = None) -> Iterator[None]:
@@ -140,7 +140,7 @@ class Table(Stateful):
         yield
         if device or self.device is not CPU:
             for variable, memory in self._memory.items():
-                lodge(variable, memory, device or variable.device)
+                set_memory(variable, memory, device or variable.device)
 
     def to(self, device: str) -> Self:
         if device != self.device:
@@ -208,4 +208,4 @@ class Table(Stateful):
             read_observations(columns, side, str(i), x, rows)
             for i, x in enumerate(self.form.leaves)
         )
-        return trees.unflatten(self.form.outline, leaves)
+        return trees.unflatten(self.form.treedef, leaves)

@@ -10,7 +10,7 @@ import numpy as np
 from rl_toolkit.autodiff.functions import concatenate, maximum, stack
 from rl_toolkit.autodiff.indexing import put_rows
 from rl_toolkit.autodiff.stateful import Stateful
-from rl_toolkit.autodiff.tensor import Tensor, memory_of, where
+from rl_toolkit.autodiff.tensor import Tensor, host_array, where
 from rl_toolkit.autodiff.variable import Variable
 from rl_toolkit.program.ir import INT64, Array
 from rl_toolkit.replay.table import OLDEST, TOTAL, Table
@@ -35,7 +35,7 @@ class Writer:
     def __init__(self, lanes: "LaneWriter", lane: int) -> None:
         self._lanes, self._lane = lanes, lane
         self.table = table = lanes.table
-        self.latest = memory_of(lanes.latest)[lane : lane + 1]
+        self.latest = host_array(lanes.latest)[lane : lane + 1]
         self._scale, self._clip = lanes.rewards
         self._arrays = arrays = table.arrays
         self._cursors, self._capacity = table.counts, table.capacity

@@ -6,7 +6,7 @@ from importlib import resources
 
 from rl_toolkit.agents.config import NETWORK_SETTINGS
 from rl_toolkit.envs.blueprints import arcade_of
-from rl_toolkit.errors import brief
+from rl_toolkit.errors import short_repr
 from rl_toolkit.runs.fields import FIELDS, NESTED, RunConfig
 from rl_toolkit.storage.archive import Document
 
@@ -62,6 +62,6 @@ def _borrowed(book: Document, env: str, algo: str) -> Document:
         source = "the settings for dqn, where they apply"
         settings = {name: value for name, value in book["dqn"].items() if name not in fixed}
     logging.getLogger("rl_toolkit").warning(
-        "There is no built-in %s recipe for %s; using %s.", algo, brief(env), source
+        "There is no built-in %s recipe for %s; using %s.", algo, short_repr(env), source
     )
     return settings

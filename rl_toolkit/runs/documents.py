@@ -6,7 +6,7 @@ import tomllib
 from pathlib import Path
 from typing import Any
 
-from rl_toolkit.errors import InputError, brief
+from rl_toolkit.errors import InputError, short_repr
 from rl_toolkit.runs.plain_data import MAX_DEPTH, TOO_DEEP, check_plain, unique
 from rl_toolkit.settings import read_float
 from rl_toolkit.storage.archive import Document
@@ -46,7 +46,7 @@ def parse(text: str, form: str = ".yaml") -> Any:
         line = lines[min(int(at[-1]) if at else len(lines), len(lines)) - 1].strip()
         has_comma = re.search(r"[=:]\s*\d+,\d|\d,0\d", line)
         hint = " Write decimals with a point, and no thousands separator." if has_comma else ""
-        raise ValueError(f"{message[:300]}: {brief(line)}.{hint}".rstrip(".")) from None
+        raise ValueError(f"{message[:300]}: {short_repr(line)}.{hint}".rstrip(".")) from None
     check_plain(data)
     return data
 

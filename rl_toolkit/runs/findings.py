@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from rl_toolkit.agents.config import DQNConfig
-from rl_toolkit.errors import plain
+from rl_toolkit.errors import format_number
 from rl_toolkit.runs.config import TrainConfig
 from rl_toolkit.runs.metrics import Row
 from rl_toolkit.storage.archive import Document
@@ -127,7 +127,7 @@ def _no_better_than_random(run: Evidence) -> Finding | None:
     return Finding(
         "no_better_than_random",
         "The agent is no better than random play, beyond chance: it gets "
-        f"{plain(samples[0].mean)}, and random play {plain(chance)}.",
+        f"{format_number(samples[0].mean)}, and random play {format_number(chance)}.",
         settings,
     )
 
@@ -153,7 +153,7 @@ def _collapse(run: Evidence) -> Finding | None:
     slower = "final_learning_rate" if run.training.final_learning_rate is None else "learning_rate"
     return Finding(
         "collapse",
-        f"The return collapsed late in the run, from {plain(top)} to {plain(end)}.",
+        f"The return collapsed late in the run, from {format_number(top)} to {format_number(end)}.",
         {slower: _rounded(rate / (3 if slower == "learning_rate" else 50))} | _steadier(run),
     )
 
@@ -171,8 +171,8 @@ def _outside_the_atoms(run: Evidence) -> Finding | None:
     least, most = min(low, endless, 0), max(high, endless, 0)
     return Finding(
         "returns_outside_range",
-        f"Discounted returns run from {plain(low)} to {plain(high)}, but the categorical head "
-        f"holds only {plain(agent.v_min)} to {plain(agent.v_max)}, so Q-values stick at its edge.",
+        f"Discounted returns run from {format_number(low)} to {format_number(high)}, but the categorical head "
+        f"holds only {format_number(agent.v_min)} to {format_number(agent.v_max)}, so Q-values stick at its edge.",
         {"v_min": _rounded(1.2 * least, 2), "v_max": _rounded(1.2 * most, 2)},
     )
 
@@ -209,8 +209,8 @@ def _impossible_values(run: Evidence) -> Finding | None:
         settings["gamma"] = 0.99
     return Finding(
         "impossible_q_values",
-        f"Q-values average {plain(q)}, but the rewards seen allow returns only from {plain(low)} "
-        f"to {plain(high)}.",
+        f"Q-values average {format_number(q)}, but the rewards seen allow returns only from {format_number(low)} "
+        f"to {format_number(high)}.",
         settings | _steadier(run),
     )
 
@@ -225,8 +225,8 @@ def _always_clipped(run: Evidence) -> Finding | None:
     typical = statistics.median(norms)
     return Finding(
         "gradients_clipped",
-        f"Gradients are nearly always clipped: their norm is about {plain(typical)}, and the limit "
-        f"is {plain(limit)}. Large errors then count no more than small ones.",
+        f"Gradients are nearly always clipped: their norm is about {format_number(typical)}, and the limit "
+        f"is {format_number(limit)}. Large errors then count no more than small ones.",
         {"max_grad_norm": _rounded(min(3 * typical, 1e12))},
     )
 
@@ -237,7 +237,7 @@ def _extreme_inputs(run: Evidence) -> Finding | None:
         return None
     return Finding(
         "extreme_inputs",
-        f"The largest input is {plain(size)}, and a network learns best from sizes near 1.",
+        f"The largest input is {format_number(size)}, and a network learns best from sizes near 1.",
         {"normalize_obs": True},
     )
 
@@ -249,7 +249,7 @@ def _extreme_rewards(run: Evidence) -> Finding | None:
         return None
     return Finding(
         "extreme_rewards",
-        f"Rewards have a size of about {plain(size)}, and a network learns best from sizes near 1.",
+        f"Rewards have a size of about {format_number(size)}, and a network learns best from sizes near 1.",
         {"reward_scale": _rounded(min(run.training.reward_scale / size, 1e12))},
     )
 

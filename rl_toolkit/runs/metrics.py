@@ -5,7 +5,7 @@ import io
 import time
 from pathlib import Path
 
-from rl_toolkit.errors import FileError, require
+from rl_toolkit.errors import FileError, import_optional
 
 Row = dict[str, float]
 COLUMNS = (
@@ -55,7 +55,7 @@ def read_csv(path: Path) -> list[Row]:
 
 
 def require_tensorboard() -> None:
-    require("tensorboard.compat.proto.event_pb2", "tensorboard", "`tensorboard`")
+    import_optional("tensorboard.compat.proto.event_pb2", "tensorboard", "`tensorboard`")
 
 
 class EventFile:

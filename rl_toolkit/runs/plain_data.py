@@ -1,6 +1,6 @@
 """The limits on data that is read from a file or typed in."""
 
-from rl_toolkit.errors import brief
+from rl_toolkit.errors import short_repr
 
 MAX_DEPTH = 16
 MAX_VALUES = 20_000
@@ -11,7 +11,7 @@ def unique(pairs: list[tuple[str, object]]) -> dict[str, object]:
     found: dict[str, object] = {}
     for key, value in pairs:
         if key in found:
-            raise ValueError(f"the key {brief(key)} is repeated")
+            raise ValueError(f"the key {short_repr(key)} is repeated")
         found[key] = value
     return found
 
@@ -31,4 +31,4 @@ def check_plain(data: object) -> None:
                 (x, depth + 1) for x in (value.values() if isinstance(value, dict) else value)
             ]
         elif not (value is None or isinstance(value, str | int | float)):
-            raise ValueError(f"{brief(value)} is not text, a number, a list or a table")
+            raise ValueError(f"{short_repr(value)} is not text, a number, a list or a table")

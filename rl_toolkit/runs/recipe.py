@@ -20,7 +20,7 @@ from rl_toolkit.envs.lanes import seats_in
 from rl_toolkit.envs.making import factory_of, opened
 from rl_toolkit.envs.spaces import Spaces
 from rl_toolkit.envs.unplayable import Unplayable
-from rl_toolkit.errors import InputError, brief
+from rl_toolkit.errors import InputError, short_repr
 from rl_toolkit.runs import books, documents, zoo
 from rl_toolkit.runs.auto import (
     auto_settings,
@@ -31,7 +31,7 @@ from rl_toolkit.runs.auto import (
 from rl_toolkit.runs.config import TrainConfig, check_together
 from rl_toolkit.runs.fields import FIELDS, MAY_CHANGE, NESTED, RunConfig
 from rl_toolkit.runs.plain_data import check_plain
-from rl_toolkit.settings import Settings, fields_of, normal_name, parse, refuse_unknown
+from rl_toolkit.settings import Settings, fields_of, normalize_name, parse_setting, refuse_unknown
 from rl_toolkit.storage.archive import Document
 from rl_toolkit.storage.atomic import PathLike, write_text
 
@@ -43,11 +43,13 @@ def clean(given: Mapping[Any, object]) -> Document:
     """Settings under their proper names, with values of their proper types."""
     settings: Document = {}
     for key, value in given.items():
-        name = normal_name(key)
+        name = normalize_name(key)
         refuse_unknown([name], [*FIELDS, *NESTED])
         if name in settings:
-            raise InputError(f"`{name}` is repeated, the second time as {brief(key)}.")
-        settings[name] = parse(FIELDS[name], value) if name in FIELDS else _nested(name, value)
+            raise InputError(f"`{name}` is repeated, the second time as {short_repr(key)}.")
+        settings[name] = (
+            parse_setting(FIELDS[name], value) if name in FIELDS else _nested(name, value)
+        )
     return settings
 
 
@@ -62,7 +64,9 @@ def _nested(name: str, value: object) -> object:
         entries = value or []
         return [_wrapper(x) for x in (entries if isinstance(entries, list) else [entries])]
     if not isinstance(value or {}, dict):
-        raise InputError(f"`env_kwargs` must be a table of names and values, not {brief(value)}.")
+        raise InputError(
+            f"`env_kwargs` must be a table of names and values, not {short_repr(value)}."
+        )
     return value or {}
 
 
@@ -78,7 +82,7 @@ def _wrapper(entry: object) -> Document:
             return {name: kwargs or {}}
     raise InputError(
         "Each of `wrappers` is a name, or a table of one name and its arguments, not "
-        f"{brief(entry)}."
+        f"{short_repr(entry)}."
     )
 
 
@@ -292,7 +296,7 @@ def environment_of(recipe: Recipe) -> EnvLike:
     """What makes its environment, or the one that an auto recipe was given."""
     if not isinstance(recipe, Recipe):
         raise InputError(
-            f"Expected an rl.Recipe, such as Recipe.find('CartPole-v1'), not {brief(recipe)}."
+            f"Expected an rl.Recipe, such as Recipe.find('CartPole-v1'), not {short_repr(recipe)}."
         )
     basis = _basis_of(recipe)
     source = basis.source if basis and basis.source is not None else recipe.env

@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from rl_toolkit.envs.blueprints import arcade_of
-from rl_toolkit.errors import InputError, brief
-from rl_toolkit.settings import number
+from rl_toolkit.errors import InputError, short_repr
+from rl_toolkit.settings import parse_number
 from rl_toolkit.storage.archive import Document
 
 _DQN = {
@@ -66,10 +66,10 @@ def _entry_for(env: str, data: Document) -> Document:
     keys = [env, *same, *(["atari"] if arcade_of(env) == "ALE" else []), "default"]
     key = next((key for key in keys if key in data), None)
     if key is None or not isinstance(data[key], dict):
-        raise InputError(f"There is no entry for {brief(env)}, and no default one.")
+        raise InputError(f"There is no entry for {short_repr(env)}, and no default one.")
     if key == "default":
         logging.getLogger("rl_toolkit").warning(
-            "RL Zoo's file has no entry for %s; using its default one.", brief(env)
+            "RL Zoo's file has no entry for %s; using its default one.", short_repr(env)
         )
     return dict(data[key])
 
@@ -92,13 +92,15 @@ def _policy_settings(kwargs: Any) -> Document:
         )
     except (SyntaxError, ValueError, TypeError, RecursionError, MemoryError):
         raise InputError(
-            f"`policy_kwargs` may hold only plain values, as it is never run: {brief(kwargs)}."
+            f"`policy_kwargs` may hold only plain values, as it is never run: {short_repr(kwargs)}."
         ) from None
     settings = {name: kwargs.pop(name) for name in ("net_arch", "n_quantiles") if name in kwargs}
     if str(kwargs.get("activation_fn")) in ACTIVATIONS:
         settings["activation"] = ACTIVATIONS[kwargs.pop("activation_fn")]
     if kwargs:
-        raise InputError(f"`policy_kwargs` has {brief(kwargs)}, which has no counterpart here.")
+        raise InputError(
+            f"`policy_kwargs` has {short_repr(kwargs)}, which has no counterpart here."
+        )
     return settings
 
 
@@ -117,7 +119,7 @@ def translate(data: Document, file: Path, changes: Document) -> Document:
     settings |= {"algo": algo, "double": False, "steps": given.pop("n_timesteps", 1_000_000)}
     settings |= {"env_kwargs": given.pop("env_kwargs", {})}
     if algo == "qrdqn":
-        size = number("batch_size", changes.get("batch_size", settings["batch_size"]), int, 1)
+        size = parse_number("batch_size", changes.get("batch_size", settings["batch_size"]), int, 1)
         settings |= {"n_quantiles": 200, "optimizer_eps": 0.01 / size}
     settings |= _policy_settings(given.pop("policy_kwargs", {}))
     if given.get("policy") == "MlpPolicy":
@@ -131,8 +133,8 @@ def translate(data: Document, file: Path, changes: Document) -> Document:
     if isinstance(frequency, list) and frequency[1:] == ["step"]:
         frequency = frequency[0]
     # SB3 counts vector steps here, and we count steps summed over the environments.
-    lanes = number("n_envs", changes.get("n_envs", settings["n_envs"]), int, 1)
-    settings["train_freq"] = number("train_freq", frequency, int, 1) * lanes
+    lanes = parse_number("n_envs", changes.get("n_envs", settings["n_envs"]), int, 1)
+    settings["train_freq"] = parse_number("train_freq", frequency, int, 1) * lanes
 
     if atari and given.get("env_wrapper") == _ATARI_WRAPPER and given.get("frame_stack") == 4:
         del given["env_wrapper"], given["frame_stack"]
@@ -141,5 +143,7 @@ def translate(data: Document, file: Path, changes: Document) -> Document:
             "Using our Atari preprocessing, in which a lost life does not end an episode."
         )
     if unknown := [name for name in given if name not in _NO_EFFECT and given[name] is not False]:
-        raise InputError(f"RL Zoo's {brief(unknown[0])} has no counterpart here. See docs/sb3.md.")
+        raise InputError(
+            f"RL Zoo's {short_repr(unknown[0])} has no counterpart here. See docs/sb3.md."
+        )
     return settings

@@ -9,8 +9,8 @@ import numpy as np
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save_file
 
-from rl_toolkit.errors import FileError, brief
-from rl_toolkit.storage.atomic import PathLike, replacing
+from rl_toolkit.errors import FileError, short_repr
+from rl_toolkit.storage.atomic import PathLike, atomic_path
 
 Document = dict[str, Any]
 """JSON's kinds of value, and arrays, by name."""
@@ -61,7 +61,7 @@ def write(path: PathLike, kind: str, document: Document) -> None:
     arrays: Document = {}
     header = {"kind": kind, "version": VERSION, "document": _extract(document, "", arrays)}
     text = json.dumps(header | {"checksum": _checksum(header, arrays)})
-    with replacing(path) as partial:
+    with atomic_path(path) as partial:
         try:
             save_file(arrays, partial, {_KEY: text})
         except SafetensorError as error:
@@ -79,7 +79,7 @@ def read(path: PathLike, kind: str) -> Document:
             header = json.loads(text)
             if header["version"] > VERSION:
                 raise NewerFileError(
-                    f"'{path}' has format version {brief(header['version'])}, which is newer than "
+                    f"'{path}' has format version {short_repr(header['version'])}, which is newer than "
                     f"this release reads ({VERSION}). Upgrade rl-toolkit."
                 )
             arrays = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118

@@ -10,7 +10,7 @@ PathLike = str | os.PathLike[str]
 
 
 @contextmanager
-def replacing(path: PathLike) -> Iterator[Path]:
+def atomic_path(path: PathLike) -> Iterator[Path]:
     """Gives a new file beside `path`, which takes its place once it is written and synced."""
     target = Path(path).resolve()
     target.parent.mkdir(parents=True, exist_ok=True)
@@ -41,5 +41,5 @@ def as_bytes(text: str) -> bytes:
 
 
 def write_text(path: PathLike, text: str) -> None:
-    with replacing(path) as partial:
+    with atomic_path(path) as partial:
         partial.write_bytes(as_bytes(text))

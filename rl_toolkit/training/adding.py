@@ -8,13 +8,13 @@ from rl_toolkit.envs.actions import actions_of
 from rl_toolkit.envs.kinds import Raw
 from rl_toolkit.envs.results import as_reward
 from rl_toolkit.envs.spaces import MASK_KEY, Spaces
-from rl_toolkit.errors import EnvError, InputError, brief
+from rl_toolkit.errors import EnvError, InputError, short_repr
 from rl_toolkit.program.ir import Array
 from rl_toolkit.replay.buffer import ReplayBuffer
 from rl_toolkit.replay.samplers import Sampler
 from rl_toolkit.replay.writers import Writer
 from rl_toolkit.runs.config import TrainConfig
-from rl_toolkit.settings import number
+from rl_toolkit.settings import parse_number
 
 
 class TrainerReplay(ReplayBuffer):
@@ -43,7 +43,7 @@ class TrainerReplay(ReplayBuffer):
     def gamma(self, gamma: float) -> None:
         if self._agent:
             raise InputError("A trainer's replay uses its agent's `gamma`. Replace `agent.config`.")
-        self._gamma = number("gamma", gamma, float, 0, 1)
+        self._gamma = parse_number("gamma", gamma, float, 0, 1)
 
     def __getstate__(self) -> dict[str, object]:
         """A copy belongs to no trainer."""
@@ -67,7 +67,9 @@ class TrainerReplay(ReplayBuffer):
             mask, next_mask = self._mask(mask, obs), self._mask(next_mask, next_obs)
             reward = as_reward(reward)
             if not self._actions.holds(action):
-                raise InputError(f"the action {brief(action)} is not in {self._spaces.actions}")
+                raise InputError(
+                    f"the action {short_repr(action)} is not in {self._spaces.actions}"
+                )
             if self._masked and next_mask is None and ended:
                 next_mask = np.ones(self._actions.n, bool)
             if next_mask is not None and not (ended or next_mask.any()):

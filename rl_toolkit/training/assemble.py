@@ -20,7 +20,7 @@ from rl_toolkit.envs.kinds import SomeEnv, lanes_of
 from rl_toolkit.envs.lanes import InTurn, seats_in
 from rl_toolkit.envs.tensors.adapters import tensor_rules
 from rl_toolkit.envs.unplayable import Unplayable
-from rl_toolkit.optim.description import constant_rate, schedule_of, update_count
+from rl_toolkit.optim.serialization import constant_rate, schedule_of, update_count
 from rl_toolkit.replay.priorities import Priorities
 from rl_toolkit.replay.samplers import Sampler, open_table
 from rl_toolkit.replay.sequences import Sequencing
@@ -227,7 +227,7 @@ def _learner(
 def _sampler(now: Present, config: TrainConfig, stack: int | None, seed: int) -> Sampler:
     mask = None if now.mask is None else np.ones(now.actions.n, bool)
     action = np.zeros(now.actions.space.shape, int)
-    form = RowFormat.like(now.space.outline, now.space.zeros(), action, mask)
+    form = RowFormat.like(now.space.treedef, now.space.zeros(), action, mask)
     width = 0 if now.memory is None else now.memory.shape[1]
     form = replace(form, cuts=config.cut_traces, memory=width)
     sequencing = Sequencing(config.sequence_length, config.burn_in) if width else None

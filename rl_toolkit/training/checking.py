@@ -11,7 +11,7 @@ from gymnasium.vector import AutoresetMode, SyncVectorEnv, VectorEnv
 
 from rl_toolkit.agents.config import DQNConfig
 from rl_toolkit.agents.encoding import require_clear_layouts
-from rl_toolkit.autodiff.prepared import Prepared
+from rl_toolkit.autodiff.prepared import PreparedCall
 from rl_toolkit.envs import infos
 from rl_toolkit.envs.inspection import note_left_out, time_limit
 from rl_toolkit.envs.kinds import EnvLike, Lanes, SomeEnv
@@ -19,9 +19,9 @@ from rl_toolkit.envs.lanes import Lane
 from rl_toolkit.envs.making import opened
 from rl_toolkit.envs.normalizers import statistics_kept
 from rl_toolkit.envs.spaces import MASK_KEY, Space
-from rl_toolkit.errors import InputError, counted, plain
-from rl_toolkit.progress import Status, shown
-from rl_toolkit.settings import as_seed, number
+from rl_toolkit.errors import InputError, format_number, pluralize
+from rl_toolkit.progress import Status, show_progress
+from rl_toolkit.settings import as_seed, parse_number
 from rl_toolkit.storage import archive
 from rl_toolkit.training.present import Present
 from rl_toolkit.training.sources.base import Episode, Needs, Source
@@ -62,7 +62,7 @@ class Report:
     def __str__(self) -> str:
         score = "no episode ended"
         if self.mean_return is not None:
-            score = f"{plain(self.mean_return)} over {counted(self.episodes, 'episode')}"
+            score = f"{format_number(self.mean_return)} over {pluralize(self.episodes, 'episode')}"
         lines = {
             "observations": self.observation_space,
             "their values": _span(self.observation_range) if self.observation_range else "discrete",
@@ -83,7 +83,7 @@ class Report:
         if self.needs_image_layout:
             lines["image layout"] = "ambiguous: training needs `image_layout`"
         if self.stopped_early:
-            lines["stopped early"] = f"after {counted(self.steps, 'step')}, as it is slow"
+            lines["stopped early"] = f"after {pluralize(self.steps, 'step')}, as it is slow"
         return "\n".join(f"{name:14} {value}" for name, value in lines.items())
 
 
@@ -92,7 +92,7 @@ def _count(n: int) -> str:
 
 
 def _span(bounds: Range) -> str:
-    return "from {} to {}".format(*map(plain, bounds))
+    return "from {} to {}".format(*map(format_number, bounds))
 
 
 def check(
@@ -103,9 +103,9 @@ def check(
     Gives a `Report`. It also plays as one of several lanes, and saves and restores an episode as a
     run folder does. `progress` is as in `evaluate`.
     """
-    steps, seed = number("steps", steps, int, 1), as_seed(seed)
+    steps, seed = parse_number("steps", steps, int, 1), as_seed(seed)
     first, again, as_lane = _Walk("playing", steps), _Walk("seeding", 0), _Walk("resuming", 0)
-    with opened(env) as made, shown(lambda: _status(first, again, as_lane), progress):
+    with opened(env) as made, show_progress(lambda: _status(first, again, as_lane), progress):
         note_left_out(made)
         with statistics_kept(made):
             now = first.play(_source(made, seed), seed, PATIENCE).now
@@ -152,7 +152,7 @@ class _Walk:
     def play(self, source: GymnasiumSource, seed: int, patience: float = math.inf) -> Source:
         now, step, generator = source.now, source.now.in_memory(), np.random.default_rng(seed)
         boxes = [x.kind == "box" and MASK_KEY not in path for path, x in now.space.leaves()]
-        deadline, move_on = time.perf_counter() + patience, Prepared(Present.move_on, now)
+        deadline, move_on = time.perf_counter() + patience, PreparedCall(Present.move_on, now)
         while self.taken < self.steps and not (self.episodes and time.perf_counter() > deadline):
             choices = now.choices()
             mask = None if choices is None else choices.numpy()

@@ -11,12 +11,12 @@ from rl_toolkit.agents.memory import blank_memory
 from rl_toolkit.agents.parts import AgentParts, actions_for
 from rl_toolkit.autodiff import trees
 from rl_toolkit.autodiff.indexing import take_rows
-from rl_toolkit.autodiff.prepared import Execution, Prepared
+from rl_toolkit.autodiff.prepared import Execution, PreparedCall
 from rl_toolkit.autodiff.routines import Routine
 from rl_toolkit.autodiff.stateful import Stateful
 from rl_toolkit.autodiff.tensor import Tensor, where
 from rl_toolkit.autodiff.variable import Variable
-from rl_toolkit.devices.flow import While
+from rl_toolkit.devices.control_flow import While
 from rl_toolkit.envs.tensors import conforming
 from rl_toolkit.envs.tensors.adapters import Rules
 from rl_toolkit.envs.tensors.simulation import Simulation, by_lane, key_from
@@ -56,8 +56,8 @@ class CompiledPlay(Stateful):
         self._simulation.seed([key_from(np.random.default_rng(seed)) for seed in padded])
         generators = [generator_for(seed) for seed in padded if self._epsilon]
         self._begin()
-        steps = [Prepared(CompiledPlay._step, self)]
-        routine = Routine([While(Prepared(CompiledPlay._goes_on, self), steps)])
+        steps = [PreparedCall(CompiledPlay._step, self)]
+        routine = Routine([While(PreparedCall(CompiledPlay._goes_on, self), steps)])
         while self._playing.numpy().any():
             self._stop.assign(int(self._time) + (_AHEAD if generators else self._cap))
             if generators:

@@ -3,7 +3,7 @@
 import logging
 
 from rl_toolkit.optim import LinearSchedule, Optimizer
-from rl_toolkit.optim.description import constant_rate, schedule_of, starting_rate, update_count
+from rl_toolkit.optim.serialization import constant_rate, schedule_of, starting_rate, update_count
 
 _log = logging.getLogger("rl_toolkit")
 

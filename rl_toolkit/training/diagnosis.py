@@ -3,7 +3,7 @@
 import os
 from pathlib import Path
 
-from rl_toolkit.errors import InputError, brief
+from rl_toolkit.errors import InputError, short_repr
 from rl_toolkit.runs import documents, metrics
 from rl_toolkit.runs.findings import Evidence, Finding, findings_in
 from rl_toolkit.runs.folder import METRICS_FILE, RECIPE_FILE, RunFolder
@@ -22,7 +22,7 @@ def diagnose(run: Trainer | PathLike) -> list[Finding]:
     if isinstance(run, Trainer):
         return findings_in(evidence_of(run))
     if not isinstance(run, str | os.PathLike):
-        raise InputError(f"Expected a run folder or a trainer, not {brief(run)}.")
+        raise InputError(f"Expected a run folder or a trainer, not {short_repr(run)}.")
     folder = Path(run)
     if not (folder / METRICS_FILE).is_file():
         raise InputError(f"'{folder}' is not a run's folder: it has no {METRICS_FILE}.")

@@ -17,7 +17,7 @@ from rl_toolkit.agents.memory import is_recurrent
 from rl_toolkit.agents.parts import actions_for
 from rl_toolkit.agents.spec import Spec
 from rl_toolkit.autodiff.indexing import take_rows
-from rl_toolkit.autodiff.prepared import Prepared
+from rl_toolkit.autodiff.prepared import PreparedCall
 from rl_toolkit.autodiff.random import RandomStream
 from rl_toolkit.autodiff.routines import Routine
 from rl_toolkit.autodiff.tensor import Tensor, tensor
@@ -27,8 +27,8 @@ from rl_toolkit.data.dataset import Dataset, log_of
 from rl_toolkit.data.fitting import fitted_to
 from rl_toolkit.data.log import Log
 from rl_toolkit.data.replaying import table_of
-from rl_toolkit.devices.flow import While
-from rl_toolkit.errors import InputError, expect_instance, plain
+from rl_toolkit.devices.control_flow import While
+from rl_toolkit.errors import InputError, expect_instance, format_number
 from rl_toolkit.optim import AdamW
 from rl_toolkit.program.ir import FLOAT32, Array
 from rl_toolkit.replay.samplers import Uniform
@@ -36,7 +36,7 @@ from rl_toolkit.replay.sequences import Sequencing
 from rl_toolkit.replay.table import Table
 from rl_toolkit.runs.config import TrainConfig
 from rl_toolkit.runs.coverage import UNIT_FREE, coverage_of
-from rl_toolkit.settings import as_seed, number
+from rl_toolkit.settings import as_seed, parse_number
 from rl_toolkit.storage.atomic import PathLike
 from rl_toolkit.training import decay
 from rl_toolkit.training.hindsight import values_along, values_in
@@ -71,9 +71,9 @@ class Estimate:
     """The share of logged steps where the agent chooses what the log hardly ever does there."""
 
     def __str__(self) -> str:
-        low, high = map(plain, self.ci)
+        low, high = map(format_number, self.ci)
         return (
-            f"estimated discounted return {plain(self.mean)} (95% interval {low} to {high}) with "
+            f"estimated discounted return {format_number(self.mean)} (95% interval {low} to {high}) with "
             f"gamma {self.gamma:g}, from the log alone"
         )
 
@@ -88,7 +88,10 @@ def estimate(
     the log does not cover.
     """
     expect_instance("agent", agent, DQNAgent)
-    updates, generator = number("updates", updates, int, 1), np.random.default_rng(as_seed(seed))
+    updates, generator = (
+        parse_number("updates", updates, int, 1),
+        np.random.default_rng(as_seed(seed)),
+    )
     log = log_of(data)
     agent = agent if agent.spec.spaces else fitted(agent, log.spaces)
     actions = actions_for(agent)
@@ -178,7 +181,7 @@ def _fit(model: DQNAgent, table: Table, weights: Array, updates: int) -> None:
     learner = ReplayLearner(model, sampler, config, source.now.count, Horizon(updates))
     decay.start(model.optimizer, 0.0, updates)
     passes = [*source.stepping(), *learner.syncing(), *learner.learning(None)]
-    routine = Routine([*passes[1:], While(Prepared(Present.is_running, source.now), passes)])
+    routine = Routine([*passes[1:], While(PreparedCall(Present.is_running, source.now), passes)])
     source.now.pause_at(updates)
     while not routine.run():
         pass

@@ -12,10 +12,10 @@ from rl_toolkit.envs import infos
 from rl_toolkit.envs.games import MARGIN_KEY, SEAT_KEY, SEATS
 from rl_toolkit.envs.kinds import EnvLike, Info, SomeEnv
 from rl_toolkit.envs.making import opened
-from rl_toolkit.errors import InputError, brief, counted
+from rl_toolkit.errors import InputError, pluralize, short_repr
 from rl_toolkit.program.ir import Array
-from rl_toolkit.progress import shown
-from rl_toolkit.settings import as_seed, number
+from rl_toolkit.progress import show_progress
+from rl_toolkit.settings import as_seed, parse_number
 from rl_toolkit.training.players import Policy
 from rl_toolkit.training.playing import Match
 from rl_toolkit.training.seeds import USER, derive_seeds
@@ -78,7 +78,7 @@ class Evaluation:
             f"; as {seat} player: " + ", ".join(f"{name} {k:,}" for name, k in counts.items())
             for seat, counts in self.outcomes.items()
         )
-        over = f"over {counted(n, 'episode')}{capped}{success}{seats}"
+        over = f"over {pluralize(n, 'episode')}{capped}{success}{seats}"
         return f"mean return {self.mean:.2f}{interval} {over}"
 
 
@@ -107,18 +107,20 @@ def evaluate(
     for name, given in ("policy", policy), ("opponent", policy if opponent is None else opponent):
         if not isinstance(given, DQNAgent) and not callable(given):
             raise InputError(
-                f"`{name}` must be an agent or a function of (obs, mask), not {brief(given)}."
+                f"`{name}` must be an agent or a function of (obs, mask), not {short_repr(given)}."
             )
     if not (on_step is None or callable(on_step)):
-        raise InputError(f"`on_step` must be a function of a transition, not {brief(on_step)}.")
+        raise InputError(
+            f"`on_step` must be a function of a transition, not {short_repr(on_step)}."
+        )
     match = Match(
-        seeds=derive_seeds(number("episodes", episodes, int, 1, 10**7), as_seed(seed), USER),
-        max_steps=None if max_steps is None else number("max_steps", max_steps, int, 1),
-        epsilon=number("epsilon", epsilon, float, 0, 1),
+        seeds=derive_seeds(parse_number("episodes", episodes, int, 1, 10**7), as_seed(seed), USER),
+        max_steps=None if max_steps is None else parse_number("max_steps", max_steps, int, 1),
+        epsilon=parse_number("epsilon", epsilon, float, 0, 1),
         on_step=on_step,
         opponent=opponent,
     )
-    with opened(env) as made, shown(lambda: match.status("evaluating"), progress):
+    with opened(env) as made, show_progress(lambda: match.status("evaluating"), progress):
         return play(policy, made, match)
 
 

@@ -9,15 +9,15 @@ from rl_toolkit.agents import policy
 from rl_toolkit.agents.branches import branches_of
 from rl_toolkit.agents.parts import AgentParts, actions_for
 from rl_toolkit.autodiff.functions import flatten
-from rl_toolkit.autodiff.prepared import Execution, Prepared, beside, call
-from rl_toolkit.autodiff.routines import Steps
+from rl_toolkit.autodiff.prepared import Execution, PreparedCall, call, execution_on
+from rl_toolkit.autodiff.routines import LoopSteps
 from rl_toolkit.autodiff.stateful import Stateful
 from rl_toolkit.autodiff.tensor import Tensor, where
 from rl_toolkit.autodiff.trees import Tree, map_leaves
 from rl_toolkit.autodiff.variable import Variable
-from rl_toolkit.devices.flow import If
-from rl_toolkit.errors import InputError, brief
-from rl_toolkit.nn.modes import Mode
+from rl_toolkit.devices.control_flow import If
+from rl_toolkit.errors import InputError, short_repr
+from rl_toolkit.nn.module import Mode
 from rl_toolkit.program.ir import BOOL, Array
 from rl_toolkit.training.draws import Draws
 from rl_toolkit.training.epsilon import Epsilon
@@ -48,22 +48,22 @@ class Explorer(Stateful):
         """Which of the present numbers the agent has no say in."""
 
     def __execution__(self) -> Execution:
-        return beside(self._agent, self._now.device)
+        return execution_on(self._agent, self._now.device)
 
-    def acting(self) -> Steps:
+    def acting(self) -> LoopSteps:
         """They put the numbers of the actions to take into the present."""
         chance = None if self.rule else self.epsilon
-        drawing = Prepared(_draw, self._now, self.draws, self._warm_up, chance, self._settled)
-        choosing, remembers = Prepared(Explorer._choose, self), self._now.memory is not None
+        drawing = PreparedCall(_draw, self._now, self.draws, self._warm_up, chance, self._settled)
+        choosing, remembers = PreparedCall(Explorer._choose, self), self._now.memory is not None
         if self.rule:
             return [If(drawing, [self._follow_rule]), *([choosing] if remembers else [])]
         # A memory must also see the steps on which it has no say.
         return [drawing, choosing] if remembers else [If(drawing, [choosing])]
 
-    def hearing(self) -> Steps:
+    def hearing(self) -> LoopSteps:
         """For when some episodes have just ended."""
         lull = self.epsilon.lull
-        return [Prepared(_hear, self._now, self.epsilon)] if lull.matters else []
+        return [PreparedCall(_hear, self._now, self.epsilon)] if lull.matters else []
 
     def _for_agent(self, *more: Tensor) -> tuple[Tree, ...]:
         """The observations' parts, the mask and the memory, and any more."""
@@ -96,7 +96,7 @@ class Explorer(Stateful):
             each = "per component " if now.actions.shape else ""
             raise InputError(
                 f"`exploration` must give one legal action number {each}for each of {len(q)} rows, "
-                f"but at step {now.step} it gave {brief(chosen)}."
+                f"but at step {now.step} it gave {short_repr(chosen)}."
             )
         now.numbers.assign(chosen)
         self._settled.assign(np.ones(chosen.shape))

@@ -14,7 +14,7 @@ from rl_toolkit.autodiff.prepared import as_tensors
 from rl_toolkit.autodiff.stateful import variables_in
 from rl_toolkit.autodiff.tape import bytes_saved
 from rl_toolkit.autodiff.tensor import Tensor
-from rl_toolkit.nn.modes import differentiable_inference
+from rl_toolkit.nn.module import differentiable_inference
 from rl_toolkit.runs.config import TrainConfig
 
 _SMALL = 2e8  # No batch is measured if one copy of the weights for each of its rows is below this.

@@ -4,9 +4,9 @@ import logging
 
 from rl_toolkit.agents.agent import DQNAgent
 from rl_toolkit.agents.files import AGENT_FILE, frozen_paths
-from rl_toolkit.autodiff.stateful import parts_in
+from rl_toolkit.autodiff.stateful import members_in
 from rl_toolkit.nn import Module, Parameter
-from rl_toolkit.optim import description
+from rl_toolkit.optim.serialization import describe_optimizer, restore_optimizer
 from rl_toolkit.replay.chunks import StoredReplay
 from rl_toolkit.runs import metrics
 from rl_toolkit.runs.checkpoints import Checkpoints, Part
@@ -32,14 +32,16 @@ class _Trainable:
 
     def state(self) -> Document:
         resting = [
-            x for x, part in parts_in(self._agent) if isinstance(part, Module) and not part.training
+            x
+            for x, part in members_in(self._agent)
+            if isinstance(part, Module) and not part.training
         ]
         return {"frozen": frozen_paths(self._agent), "resting": resting}
 
     def load(self, state: Document | None) -> None:
         if state is None:
             return
-        for path, part in parts_in(self._agent):
+        for path, part in members_in(self._agent):
             if isinstance(part, Parameter):
                 part.requires_grad = path not in state["frozen"]
             elif isinstance(part, Module):
@@ -51,10 +53,10 @@ class _OptimizerSettings:
         self._agent = agent
 
     def state(self) -> Document:
-        return description.describe(self._agent.optimizer)
+        return describe_optimizer(self._agent.optimizer)
 
     def load(self, state: Document) -> None:
-        description.restore(self._agent.optimizer, state)
+        restore_optimizer(self._agent.optimizer, state)
 
 
 class Keeper:

@@ -2,9 +2,9 @@
 
 from typing import NamedTuple
 
-from rl_toolkit.autodiff.prepared import Prepared
-from rl_toolkit.autodiff.routines import Routine, Steps
-from rl_toolkit.devices.flow import If, While
+from rl_toolkit.autodiff.prepared import PreparedCall
+from rl_toolkit.autodiff.routines import LoopSteps, Routine
+from rl_toolkit.devices.control_flow import If, While
 from rl_toolkit.training.assemble import Parts
 from rl_toolkit.training.learners.base import OnUpdate
 from rl_toolkit.training.present import Present
@@ -14,9 +14,9 @@ from rl_toolkit.training.storing import storing
 class Listeners(NamedTuple):
     """The Python that has to hear of things at once. All else waits for a pause."""
 
-    before_storing: Steps
-    after_episodes: Steps
-    after_step: Steps
+    before_storing: LoopSteps
+    after_episodes: LoopSteps
+    after_step: LoopSteps
     on_update: OnUpdate
 
 
@@ -27,10 +27,10 @@ def training_loop(parts: Parts, listeners: Listeners) -> Routine:
     learn = [*learner.syncing(), *learner.learning(listeners.on_update)]
     gather = _gathering(parts, listeners) if source.acts else source.stepping()
     # What an error or an interrupt left undone comes first.
-    return Routine([*learn, While(Prepared(Present.is_running, source.now), [*gather, *learn])])
+    return Routine([*learn, While(PreparedCall(Present.is_running, source.now), [*gather, *learn])])
 
 
-def _gathering(parts: Parts, listeners: Listeners) -> Steps:
+def _gathering(parts: Parts, listeners: Listeners) -> LoopSteps:
     explorer, source = parts.explorer, parts.source
     others = source.overhearing(parts.writer) if parts.learner.target else []  # Not into rollouts.
     between_episodes = [

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from rl_toolkit.envs import infos
 from rl_toolkit.envs.kinds import Info
-from rl_toolkit.errors import InputError, brief
+from rl_toolkit.errors import InputError, short_repr
 from rl_toolkit.optim import Optimizer
 from rl_toolkit.runs.config import MAX_EPISODE_STEPS
 from rl_toolkit.runs.metrics import COLUMNS, EVAL_INFO, INFO, Row
@@ -65,14 +65,14 @@ class Monitor:
     def add_own(self, name: str, value: float) -> None:
         if not isinstance(name, str) or not 0 < len(name) <= 200 or name in COLUMNS:
             raise InputError(
-                f"{brief(name)} cannot name a metric: use up to 200 characters, and none of "
+                f"{short_repr(name)} cannot name a metric: use up to 200 characters, and none of "
                 f"{', '.join(COLUMNS)}."
             )
         try:
             self._add(name, float(value))
         except (TypeError, ValueError):
             raise InputError(
-                f"The metric {brief(name)} must be one number, not {brief(value)}."
+                f"The metric {short_repr(name)} must be one number, not {short_repr(value)}."
             ) from None
 
     def close_row(self, step: int, figures: Row) -> Row:

@@ -5,9 +5,9 @@ from collections.abc import Iterator
 from types import FunctionType
 
 from rl_toolkit.agents.parts import AgentParts
-from rl_toolkit.autodiff.stateful import parts_in
+from rl_toolkit.autodiff.stateful import members_in
 from rl_toolkit.nn import Module
-from rl_toolkit.optim.description import describe, schedule_of
+from rl_toolkit.optim.serialization import describe_optimizer, schedule_of
 
 
 class OwnCode:
@@ -15,9 +15,9 @@ class OwnCode:
         self._agent, self._exploration = agent, exploration
 
     def state(self) -> dict[str, str]:
-        agent, optimizer = self._agent, describe(self._agent.optimizer)
+        agent, optimizer = self._agent, describe_optimizer(self._agent.optimizer)
         parts = {"loss_fn": agent.loss_fn, "exploration": self._exploration}
-        parts |= {path: x for path, x in parts_in(agent) if isinstance(x, Module)}
+        parts |= {path: x for path, x in members_in(agent) if isinstance(x, Module)}
         if optimizer["schedule"] and not optimizer["schedule"]["kind"]:
             parts["optimizer.lr"] = schedule_of(agent.optimizer)
         if not optimizer["kind"]:

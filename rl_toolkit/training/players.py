@@ -11,7 +11,7 @@ from rl_toolkit.agents.agent import DQNAgent
 from rl_toolkit.agents.building import fit
 from rl_toolkit.agents.memory import blank_memory
 from rl_toolkit.agents.parts import AgentParts
-from rl_toolkit.autodiff.prepared import Prepared
+from rl_toolkit.autodiff.prepared import PreparedCall
 from rl_toolkit.envs.kinds import Info, Raw
 from rl_toolkit.envs.spaces import Spaces
 from rl_toolkit.envs.stepping import Single, Stepper
@@ -55,7 +55,7 @@ class Player:
         self._policy, self._now = policy, stepper
         self.epsilon = 1.0 if policy is None else epsilon
         self._single = isinstance(stepper, Single)
-        self._greedy: Prepared | None = None  # Only a reset shows whether there are masks.
+        self._greedy: PreparedCall | None = None  # Only a reset shows whether there are masks.
         self.memory = (
             blank_memory(policy.model, stepper.lanes) if isinstance(policy, DQNAgent) else None
         )

@@ -5,7 +5,7 @@ import numpy as np
 from rl_toolkit.agents.actions import own_actions
 from rl_toolkit.autodiff.prepared import Execution
 from rl_toolkit.autodiff.stateful import Stateful
-from rl_toolkit.autodiff.tensor import Tensor, memory_of, where
+from rl_toolkit.autodiff.tensor import Tensor, host_array, where
 from rl_toolkit.autodiff.variable import Variable
 from rl_toolkit.devices import Device
 from rl_toolkit.envs.actions import Actions
@@ -54,7 +54,7 @@ class Present(Stateful):
 
     @property
     def step(self) -> int:
-        return int(memory_of(self.count))
+        return int(host_array(self.count))
 
     def pause_at(self, step: int) -> None:
         self._last.assign(step - 1)
@@ -104,14 +104,14 @@ class Present(Stateful):
     def in_memory(self) -> Transition:
         """As arrays, which on the processor change with each step. Actions are still numbers."""
         optional = self.mask, self.next_mask, self.memory
-        mask, next_mask, memory = (x if x is None else memory_of(x) for x in optional)
+        mask, next_mask, memory = (x if x is None else host_array(x) for x in optional)
         return Transition(
-            obs=list(map(memory_of, self.obs)),
-            action=memory_of(self.numbers),
-            reward=memory_of(self.reward),
-            next_obs=list(map(memory_of, self.next_obs)),
-            terminated=memory_of(self.terminated),
-            truncated=memory_of(self.truncated),
+            obs=list(map(host_array, self.obs)),
+            action=host_array(self.numbers),
+            reward=host_array(self.reward),
+            next_obs=list(map(host_array, self.next_obs)),
+            terminated=host_array(self.terminated),
+            truncated=host_array(self.truncated),
             mask=mask,
             next_mask=next_mask,
             memory=memory,

@@ -16,7 +16,7 @@ from rl_toolkit.envs.registry import is_versioned
 from rl_toolkit.envs.unplayable import Unplayable
 from rl_toolkit.errors import InputError
 from rl_toolkit.optim import Optimizer
-from rl_toolkit.optim.description import describe, schedule_of
+from rl_toolkit.optim.serialization import describe_optimizer, schedule_of
 from rl_toolkit.runs.config import TrainConfig
 from rl_toolkit.runs.fields import FIELDS, MAY_CHANGE, NESTED
 from rl_toolkit.runs.folder import RECIPE_FILE, RunFolder
@@ -165,8 +165,12 @@ def passed_in_python(folder: Path) -> list[str]:
 
 def _rule_settings(optimizer: Optimizer) -> Document:
     """The settings that build this optimizer, or none if no settings do."""
-    eps, settings = getattr(optimizer, "eps", 0), describe(optimizer)["settings"]
+    eps, settings = getattr(optimizer, "eps", 0), describe_optimizer(optimizer)["settings"]
     for name, kind in building.OPTIMIZERS.items():
-        if type(optimizer) is kind and eps > 0 and describe(kind(eps=eps))["settings"] == settings:
+        if (
+            type(optimizer) is kind
+            and eps > 0
+            and describe_optimizer(kind(eps=eps))["settings"] == settings
+        ):
             return {"optimizer": name, "optimizer_eps": eps}
     return {}

@@ -26,8 +26,8 @@ from rl_toolkit.envs.inspection import note_left_out, stack_size
 from rl_toolkit.envs.kinds import EnvLike, SomeEnv
 from rl_toolkit.envs.making import opened
 from rl_toolkit.envs.normalizers import statistics_of
-from rl_toolkit.errors import InputError, counted
-from rl_toolkit.progress import shown
+from rl_toolkit.errors import InputError, pluralize
+from rl_toolkit.progress import show_progress
 from rl_toolkit.replay.observations import stores_for
 from rl_toolkit.replay.table import RowFormat, Table
 from rl_toolkit.runs.config import asked_keys
@@ -35,7 +35,7 @@ from rl_toolkit.runs.findings import Finding, findings_in
 from rl_toolkit.runs.folder import RunFolder
 from rl_toolkit.runs.recipe import Recipe, fitted, under_choices
 from rl_toolkit.runs.scores import write_score
-from rl_toolkit.settings import number
+from rl_toolkit.settings import parse_number
 from rl_toolkit.storage.archive import Document
 from rl_toolkit.storage.atomic import PathLike
 from rl_toolkit.training.callbacks import Callback
@@ -147,7 +147,7 @@ def run(
 
 
 def perform(request: Request, options: Options) -> RunResult:
-    episodes = number("episodes", options.episodes, int, 1, 10**7)
+    episodes = parse_number("episodes", options.episodes, int, 1, 10**7)
     if options.out is not None:
         RunFolder(options.out).claim(options.resume)  # Before any simulator starts.
     saved = None if options.init_from is None else SavedAgent(options.init_from)
@@ -226,7 +226,7 @@ def rehearse(recipe: Recipe) -> float:
     with opened(request.env) as env:
         agent = _make_agent(request, env)
         space, actions = spaces_of(env)
-        form = RowFormat.like(space.outline, space.zeros(), np.zeros(actions.shape, int), None)
+        form = RowFormat.like(space.treedef, space.zeros(), np.zeros(actions.shape, int), None)
         rows = min(
             recipe.steps, config.buffer_size if config.q_lambda is None else config.train_freq
         )
@@ -283,14 +283,17 @@ def _score(trainer: Trainer, envs: Environments, seeds: list[int], options: Opti
             epsilon=config.eval_epsilon,
             seconds=seconds,
         )
-        with statistics_of(trainer.env, env), shown(lambda: match.status(verb), options.progress):
+        with (
+            statistics_of(trainer.env, env),
+            show_progress(lambda: match.status(verb), options.progress),
+        ):
             return play(policy, env, match)
 
     evaluation = score(kept, seeds, "scoring")
     if (played := len(evaluation.returns)) < len(seeds):
         logging.getLogger("rl_toolkit").warning(
             "The run is paused and its environment is slow, so scoring stopped early, after %s.",
-            counted(played, "episode"),
+            pluralize(played, "episode"),
         )
     first = seeds[: min(played, _RANDOM_EPISODES)]
     random = score(None, first, "scoring random play") if options.plays_random else None

@@ -12,7 +12,7 @@ from rl_toolkit.agents.spec import Spec
 from rl_toolkit.devices import find_device
 from rl_toolkit.envs import registry
 from rl_toolkit.envs.blueprints import Blueprint
-from rl_toolkit.errors import InputError, brief
+from rl_toolkit.errors import InputError, short_repr
 from rl_toolkit.runs.folder import RECIPE_FILE
 from rl_toolkit.runs.recipe import clean
 from rl_toolkit.storage.archive import Document
@@ -86,12 +86,12 @@ def _require_trust(saved: SavedAgent, plan: Blueprint, named: Document) -> None:
         if recipe.is_file() and not (unconfirmed or "env" in named):
             needed = ["--recipe", str(recipe)]
         else:
-            needed += ["--wrappers", shell.nested(plan.wrappers)]
+            needed += ["--wrappers", shell.data_argument(plan.wrappers)]
     if unconfirmed:
         raise InputError(
             f"'{saved.file}' learned on an environment that was passed in Python, and may have "
             "been changed after it was made. If it was, pass --env with a module:factory that "
-            f"makes it so. If it was not, add: {shell.joined(needed)}"
+            f"makes it so. If it was not, add: {shell.command_line(needed)}"
         )
     if needed:
         raise _untrusted(saved, needed)
@@ -103,7 +103,7 @@ def _with_module(saved: SavedAgent, env: str) -> str:
     if module := registry.known_module(env):
         return f"{module}:{env}"
     raise InputError(
-        f"'{saved.file}' learned on {brief(env)}, but names no module that registers it. Pass "
+        f"'{saved.file}' learned on {short_repr(env)}, but names no module that registers it. Pass "
         "--env with its module:id, or with a module:factory that makes it."
     )
 
@@ -121,5 +121,5 @@ def _model_flags(saved: SavedAgent, named: Document) -> list[str]:
 def _untrusted(saved: SavedAgent, needed: list[str]) -> InputError:
     return InputError(
         f"'{saved.file}' needs code that is not Gymnasium's or ours, and a file alone never makes "
-        f"us import any. If you trust it, add: {shell.joined(needed)}"
+        f"us import any. If you trust it, add: {shell.command_line(needed)}"
     )

@@ -2,20 +2,20 @@
 
 from dataclasses import replace
 
-from rl_toolkit.autodiff.prepared import Prepared
-from rl_toolkit.autodiff.routines import Work
-from rl_toolkit.autodiff.tensor import Tensor, memory_of
+from rl_toolkit.autodiff.prepared import PreparedCall
+from rl_toolkit.autodiff.routines import LoopStep
+from rl_toolkit.autodiff.tensor import Tensor, host_array
 from rl_toolkit.replay.writers import LaneWriter, Writer
 from rl_toolkit.training.present import Present
 
 
-def storing(now: Present, writer: LaneWriter) -> Work:
+def storing(now: Present, writer: LaneWriter) -> LoopStep:
     """It then moves on, and gives whether any episode has ended."""
     if not writer.table.frame_stores:
-        return Prepared(_store, now, writer)
+        return PreparedCall(_store, now, writer)
     writers = [Writer(writer, lane) for lane in range(now.lanes)]
-    steps, move_on = now.in_memory(), Prepared(Present.move_on, now)
-    real, explored = memory_of(now.real), memory_of(now.explored)
+    steps, move_on = now.in_memory(), PreparedCall(Present.move_on, now)
+    real, explored = host_array(now.real), host_array(now.explored)
 
     def store_frames() -> bool:
         """Frames are compared before they are shared, which takes Python."""

@@ -120,7 +120,7 @@ class Stretch:
             raise
         finally:
             self._count_episodes()
-            self._parts.agent.device.settle()
+            self._parts.agent.device.raise_deferred()
 
     def _next_pause(self, stop: int) -> int:
         """The next step at which more than collecting and learning may be due."""

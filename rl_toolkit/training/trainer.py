@@ -15,14 +15,14 @@ from rl_toolkit.data.dataset import Dataset, log_of
 from rl_toolkit.envs.kinds import EnvLike, SomeEnv
 from rl_toolkit.envs.unplayable import Unplayable
 from rl_toolkit.errors import InputError, expect_instance
-from rl_toolkit.progress import check_progress, shown
+from rl_toolkit.progress import check_progress, show_progress
 from rl_toolkit.replay.buffer import ReplayBuffer
 from rl_toolkit.runs import metrics
 from rl_toolkit.runs.config import TrainConfig, check_together
 from rl_toolkit.runs.findings import FEWEST_STEPS, Evidence, Finding, findings_in
 from rl_toolkit.runs.folder import RunFolder
 from rl_toolkit.runs.scores import with_score
-from rl_toolkit.settings import as_seed, differences, number
+from rl_toolkit.settings import as_seed, changed_settings, parse_number
 from rl_toolkit.storage.atomic import PathLike
 from rl_toolkit.training.adding import TrainerReplay
 from rl_toolkit.training.assemble import assemble, undone_on_failure
@@ -83,7 +83,7 @@ class Trainer:
         require_use_for(log, config)
         if resume and out is None:
             raise InputError("`resume` needs a run folder: pass `out`.")
-        plan = Plan(number("steps", steps, int, 1), as_seed(seed), config)
+        plan = Plan(parse_number("steps", steps, int, 1), as_seed(seed), config)
         folder = None if out is None else RunFolder(out)
         if folder:
             folder.claim(resume)
@@ -138,7 +138,7 @@ class Trainer:
     @config.setter
     def config(self, config: TrainConfig) -> None:
         _check_config(config, self.agent, has_folder=self._keeper is not None)
-        if fixed := [x for x in differences(self.config, config) if x not in _READ_AS_IT_RUNS]:
+        if fixed := [x for x in changed_settings(self.config, config) if x not in _READ_AS_IT_RUNS]:
             _refuse("`, `".join(fixed), "Make a new trainer, with the same agent if you like.")
         self._parts.plan.config = config
 
@@ -149,7 +149,7 @@ class Trainer:
 
     @steps.setter
     def steps(self, steps: int) -> None:
-        self._parts.plan.steps = number("steps", steps, int, 0)
+        self._parts.plan.steps = parse_number("steps", steps, int, 0)
 
     @property
     def env(self) -> SomeEnv:
@@ -207,7 +207,7 @@ class Trainer:
 
     def extend(self, steps: int) -> None:
         """Add that many `steps` to the run. Schedules keep the horizon that they started with."""
-        self._parts.plan.steps += number("steps", steps, int, 1)
+        self._parts.plan.steps += parse_number("steps", steps, int, 1)
 
     def close(self) -> None:
         """Close the environments that the trainer made itself, and let go of yours."""
@@ -222,14 +222,14 @@ class Trainer:
         """Advance that many `steps`, or to the end."""
         stop, source = self.steps, self._parts.source
         if steps is not None:
-            stop = min(stop, self.step + number("steps", steps, int, 0))
+            stop = min(stop, self.step + parse_number("steps", steps, int, 0))
         with ExitStack() as stack:
             stack.enter_context(_blas().limit(limits=self.agent.config.threads, user_api="blas"))
             if self._keeper:
                 stack.enter_context(self._keeper.folder.locked())
                 self._keeper.folder.check_unchanged()
             if not self.finished:
-                stack.enter_context(shown(TrainingStatus(self._parts), self._progress))
+                stack.enter_context(show_progress(TrainingStatus(self._parts), self._progress))
             source.reclaim()
             if self._closed and self._parts.envs.borrowed:
                 source.disturbed = True  # Nobody has watched what became of it.

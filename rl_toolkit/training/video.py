@@ -9,8 +9,8 @@ import numpy as np
 
 from rl_toolkit.agents.agent import DQNAgent
 from rl_toolkit.envs.blueprints import Blueprint
-from rl_toolkit.errors import InputError, require
-from rl_toolkit.storage.atomic import PathLike, replacing
+from rl_toolkit.errors import InputError, import_optional
+from rl_toolkit.storage.atomic import PathLike, atomic_path
 from rl_toolkit.training.playing import Match
 
 MAX_FRAMES = 2000
@@ -42,9 +42,9 @@ def film(
     form = Path(path).suffix.lower()
     if form not in (".gif", ".mp4"):
         raise InputError(f"A video's name must end in .gif or .mp4, but got '{path}'.")
-    imageio = require("imageio.v2", "video", "A video")
-    require("pygame", "video", "Rendering")
-    with _offscreen(), closing(plan(render_mode="rgb_array")) as env, replacing(path) as partial:
+    imageio = import_optional("imageio.v2", "video", "A video")
+    import_optional("pygame", "video", "Rendering")
+    with _offscreen(), closing(plan(render_mode="rgb_array")) as env, atomic_path(path) as partial:
         rate = env.metadata.get("render_fps") or 30
         skip = -(-rate // _GIF_RATE) if form == ".gif" else 1
         options: dict[str, float] = (

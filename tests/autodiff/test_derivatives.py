@@ -8,7 +8,7 @@ import pytest
 import rl_toolkit as rl
 from rl_toolkit import nn, optim
 from rl_toolkit.autodiff import tape
-from rl_toolkit.autodiff.derivatives import when_differentiated
+from rl_toolkit.autodiff.derivatives import on_backward
 
 POINTS = np.array([0.3, -0.4])
 
@@ -143,7 +143,7 @@ def test_no_grad_is_per_thread():
 @pytest.mark.parametrize("differentiate", [lambda y, x: y.backward(), rl.grad])
 def test_an_effect_runs_when_a_derivative_first_passes(differentiate):
     x, calls = rl.tensor(2.0, requires_grad=True), []
-    y = when_differentiated(x * x, lambda: calls.append(1)) + 1
+    y = on_backward(x * x, lambda: calls.append(1)) + 1
     differentiate(x * 3, x)
     assert (y.item(), calls) == (5, [])
     differentiate(y, x)

@@ -6,7 +6,7 @@ import pytest
 
 import rl_toolkit as rl
 from rl_toolkit import nn
-from rl_toolkit.autodiff.prepared import Execution, Prepared
+from rl_toolkit.autodiff.prepared import Execution, PreparedCall
 
 
 class Tally(nn.Module):
@@ -23,7 +23,7 @@ def add(tally, first, second):
 
 
 def prepared(tally):
-    return Prepared(add, tally, np.zeros(2, "float32"), np.ones(2, "float32"))
+    return PreparedCall(add, tally, np.zeros(2, "float32"), np.ones(2, "float32"))
 
 
 @pytest.mark.parametrize("jit", [True, False])

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import rl_toolkit as rl
-from rl_toolkit.autodiff.random import LaneStreams
+from rl_toolkit.autodiff.random import PerEnvStreams
 from rl_toolkit.nn import Module, RandomStream
 
 N = 20_000
@@ -64,7 +64,7 @@ def test_compiled_draws_are_the_eager_ones(device):
 
 
 def test_a_lane_draws_the_same_among_others():
-    alone, together = LaneStreams(1), LaneStreams(3)
+    alone, together = PerEnvStreams(1), PerEnvStreams(3)
     alone.assign([8, 0])
     together.assign([7, 8, 9, 0])
     for shape in (), (2,):

@@ -8,10 +8,10 @@ import pytest
 import rl_toolkit as rl
 from rl_toolkit import nn
 from rl_toolkit.autodiff.indexing import ensure, put_rows
-from rl_toolkit.autodiff.prepared import Execution, Prepared
+from rl_toolkit.autodiff.prepared import Execution, PreparedCall
 from rl_toolkit.autodiff.routines import Routine
 from rl_toolkit.devices import find_device
-from rl_toolkit.devices.flow import If, While
+from rl_toolkit.devices.control_flow import If, While
 
 
 class Collatz(nn.Module):
@@ -28,7 +28,7 @@ class Collatz(nn.Module):
 
     def routine(self, *more):
         def call(function):
-            return Prepared(function, self)
+            return PreparedCall(function, self)
 
         halving = While(call(is_even), [call(halve)])
         climbing = If(call(goes_on), [call(climb), *more])
@@ -114,7 +114,7 @@ def count_up(x):
 @pytest.mark.parametrize("device", ["llvm", "xla:cpu"], indirect=True)
 def test_an_endless_loop_makes_many_passes_without_python_and_then_returns(device):
     x, calls = Collatz(2, device), []
-    routine = Routine([While(Prepared(goes_on, x), [Prepared(count_up, x)])])
+    routine = Routine([While(PreparedCall(goes_on, x), [PreparedCall(count_up, x)])])
     assert not routine.run()
     before = int(x.n)
     sys.setprofile(lambda *_: calls.append(None))

@@ -132,7 +132,7 @@ def test_own_code_runs_only_when_it_is_named(wrappers, hint):
     assert json.loads(done.stdout)["steps"] == 1200
     refused = outside("eval", "my run")
     assert (refused.returncode, "imported" in refused.stderr) == (2, False)
-    assert refused.stderr.endswith(shell.joined(hint) + "\n")
+    assert refused.stderr.endswith(shell.command_line(hint) + "\n")
     score = json.loads(outside("eval", "my run", *hint, "--json").stdout)
     assert score["mean_return"] == score["mean_length"] * (2 if wrappers else 1)
 

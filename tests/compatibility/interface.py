@@ -147,7 +147,7 @@ def python():
 
 
 def flags():
-    top = parser.build()
+    top = parser.build_parser()
     commands = next(x for x in top._actions if isinstance(x, argparse._SubParsersAction))
     found = {}
     for name, command in {"rl-toolkit": top, **commands.choices}.items():

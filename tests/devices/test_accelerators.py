@@ -45,13 +45,13 @@ def test_a_synced_target_keeps_its_weights(device):
 
 def test_a_round_of_updates_does_not_wait_for_the_host(device, monkeypatch):
     place, waits = find_device(device), []
-    settle = type(place).settle
+    raise_deferred = type(place).raise_deferred
 
     def counted(self):
-        waits.append(len(self.checks.unsettled))
-        settle(self)
+        waits.append(len(self.checks.deferred))
+        raise_deferred(self)
 
-    monkeypatch.setattr(type(place), "settle", counted)
+    monkeypatch.setattr(type(place), "raise_deferred", counted)
     rl.run(small_recipe(steps=80, train_freq=20, gradient_steps=10, device=device), episodes=1)
     assert max(waits) == 10
 

@@ -13,15 +13,15 @@ from operations import OPERATIONS, gradient_of, operands, scalar
 import rl_toolkit as rl
 from rl_toolkit.agents import DQNAgent, DQNConfig
 from rl_toolkit.devices import cpu
-from rl_toolkit.devices.llvm import engine, team
-from rl_toolkit.devices.native.kernels import Machine
+from rl_toolkit.devices.llvm import engine, thread_pool
+from rl_toolkit.devices.native.kernels import VectorUnit
 from rl_toolkit.program.cache import Cache
 
 MACHINES = {
-    "SSE": Machine(16, 16),
-    "NEON": Machine(16, 32),
-    "AVX2": Machine(32, 16),
-    "AVX-512": Machine(64, 32),
+    "SSE": VectorUnit(16, 16),
+    "NEON": VectorUnit(16, 32),
+    "AVX2": VectorUnit(32, 16),
+    "AVX-512": VectorUnit(64, 32),
 }
 LIBM = {"pow", "exp", "log", "sin", "cos", "fmod", "fma", "floor", "rint"}
 LIBM |= {name + "f" for name in LIBM}
@@ -83,7 +83,7 @@ def test_other_systems_have_every_symbol_that_our_programs_need(name, monkeypatc
         return cpu._on_numpy(task, threads)
 
     compile_with(monkeypatch, compiler)
-    monkeypatch.setattr(team, "_CYCLES_PER_SHARE", 100)
+    monkeypatch.setattr(thread_pool, "_CYCLES_PER_SHARE", 100)
     config = DQNConfig(
         head="implicit", recurrent="gru", threads=2, normalize_obs=True, net_arch=(8,)
     )

@@ -105,13 +105,15 @@ def test_statistics():
     )
     assert comparison.probability_of_improvement([np.array([1, 3]), np.array([1, 2])]) == 0.625
     # Resampling within each stratum cannot move a statistic of constant strata.
-    assert comparison.bootstrap(comparison.interquartile_mean, [np.zeros(4), np.ones(4)]) == (
+    assert comparison.bootstrap_interval(
+        comparison.interquartile_mean, [np.zeros(4), np.ones(4)]
+    ) == (
         0.5,
         0.5,
         0.5,
     )
     scores = np.random.default_rng(0).normal(size=400)
-    _, low, high = comparison.bootstrap(lambda strata: strata[0].mean(), [scores])
+    _, low, high = comparison.bootstrap_interval(lambda strata: strata[0].mean(), [scores])
     assert high - low == pytest.approx(2 * 1.96 * scores.std() / 20, rel=0.1)
 
 

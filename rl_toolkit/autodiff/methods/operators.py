@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING
 import numpy as np
 from numpy.typing import ArrayLike
 
-from rl_toolkit.autodiff.methods import division
 from rl_toolkit.errors import InputError
 from rl_toolkit.program import elementwise as ew
 from rl_toolkit.program import products
@@ -44,16 +43,16 @@ class Operators:
         return self._bind(ew.div, _floats(self._unify(other, self)))
 
     def __floordiv__(self: Tensor, other: ArrayLike) -> Tensor:
-        return division.quotient(*numeric(self._unify(self, other)))
+        return quotient(*numeric(self._unify(self, other)))
 
     def __rfloordiv__(self: Tensor, other: ArrayLike) -> Tensor:
-        return division.quotient(*numeric(self._unify(other, self)))
+        return quotient(*numeric(self._unify(other, self)))
 
     def __mod__(self: Tensor, other: ArrayLike) -> Tensor:
-        return division.remainder(*numeric(self._unify(self, other)))
+        return remainder(*numeric(self._unify(self, other)))
 
     def __rmod__(self: Tensor, other: ArrayLike) -> Tensor:
-        return division.remainder(*numeric(self._unify(other, self)))
+        return remainder(*numeric(self._unify(other, self)))
 
     def __pow__(self: Tensor, exponent: ArrayLike) -> Tensor:
         if type(exponent) is int and exponent > 0 and (exponent <= 4 or self.dtype.kind != "f"):
@@ -99,15 +98,15 @@ class Operators:
         return equal if equal is NotImplemented else ~equal
 
     def __and__(self: Tensor, other: ArrayLike) -> Tensor:
-        return self._bind(ew.minimum, _truths(self._unify(self, other)))
+        return self._bind(ew.minimum, _booleans(self._unify(self, other)))
 
     def __or__(self: Tensor, other: ArrayLike) -> Tensor:
-        return self._bind(ew.maximum, _truths(self._unify(self, other)))
+        return self._bind(ew.maximum, _booleans(self._unify(self, other)))
 
     __rand__, __ror__ = __and__, __or__
 
     def __invert__(self: Tensor) -> Tensor:
-        return self._bind(ew.eq, _truths(self._unify(self, False)))
+        return self._bind(ew.eq, _booleans(self._unify(self, False)))
 
 
 def numeric(operands: Sequence[Tensor]) -> Sequence[Tensor]:
@@ -120,7 +119,7 @@ def _floats(operands: Sequence[Tensor]) -> Sequence[Tensor]:
     return operands if operands[0].dtype.kind == "f" else [x.astype(FLOAT32) for x in operands]
 
 
-def _truths(operands: Sequence[Tensor]) -> Sequence[Tensor]:
+def _booleans(operands: Sequence[Tensor]) -> Sequence[Tensor]:
     if (dtype := operands[0].dtype) != BOOL:
         raise TypeError(f"&, | and ~ take booleans, not {dtype}. Compare first: `x != 0`.")
     return operands
@@ -152,3 +151,27 @@ def _matmul(a: Tensor, b: Tensor) -> Tensor:
         batch = np.broadcast_shapes(a.shape[:-2], b.shape[:-2])
         a, b = (x.broadcast_to(batch + x.shape[-2:]) for x in (a, b))
     return a._bind(products.matmul, (a, b), (False, False))
+
+
+def _towards_zero(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
+    """The exact remainder with the sign of `a`, and where that is not the sign of `b`."""
+    rest = a._bind(ew.fmod, (a, b))
+    return rest, ((rest < 0) & (b > 0)) | ((rest > 0) & (b < 0))
+
+
+def quotient(a: Tensor, b: Tensor) -> Tensor:
+    if a.dtype.kind != "f":
+        return a._bind(ew.floor_divide, (a, b))
+    # Flooring a / b is wrong where that rounds up to a whole number, as 1 / 0.1 does.
+    rest, overshot = _towards_zero(a, b)
+    nearly = (a - rest) / b
+    below = nearly.floor()
+    whole = below + (nearly - below > 0.5) - overshot
+    return a._where(b == 0, (a / b).floor(), whole)
+
+
+def remainder(a: Tensor, b: Tensor) -> Tensor:
+    if a.dtype.kind != "f":
+        return a._where(b == 0, 0, a - quotient(a, b) * b)
+    rest, overshot = _towards_zero(a, b)
+    return a._where(overshot, rest + b, rest)

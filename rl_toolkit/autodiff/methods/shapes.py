@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, SupportsIndex
 from numpy.lib.array_utils import normalize_axis_index
 
 from rl_toolkit.autodiff.dtypes import Axes, as_axes
-from rl_toolkit.autodiff.habits import with_numpys_keywords
+from rl_toolkit.autodiff.torch_compat import with_numpy_keywords
 from rl_toolkit.program import shaping
 from rl_toolkit.program.ir import Shape
 
@@ -51,7 +51,7 @@ class Shapes:
         """With its axes reversed."""
         return self.transpose()
 
-    @with_numpys_keywords
+    @with_numpy_keywords
     def squeeze(self: Tensor, axis: Axes = None) -> Tensor:
         """Without that `axis` of length 1, or by default without all such."""
         ones = tuple(i for i, n in enumerate(self.shape) if n == 1)

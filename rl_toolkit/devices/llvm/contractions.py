@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator, Sequence
 
 from rl_toolkit.devices.llvm.emit import Cursor, Function, Reg, moved
-from rl_toolkit.devices.llvm.loops import computed
+from rl_toolkit.devices.llvm.loops import emit_body
 from rl_toolkit.devices.native.kernels import Axis, Contraction, count
 from rl_toolkit.program.ir import FLOAT64
 
@@ -54,7 +54,7 @@ def _tile(
         if kernel.finish:
             (body, place), strides = kernel.finish, kernel.columns.strides[3:]
             loaded = [x.load(total.lanes, s) for x, s in zip(others, strides, strict=True)]
-            total = computed(body, [*loaded[:place], total, *loaded[place:]])[body.stores[0]]
+            total = emit_body(body, [*loaded[:place], total, *loaded[place:]])[body.stores[0]]
         c.store(total)
 
 

@@ -6,7 +6,7 @@ It is compiled once, since a routine's tasks and jumps are only data to it.
 import ctypes
 import functools
 
-from rl_toolkit.devices.llvm.engine import load
+from rl_toolkit.devices.llvm.engine import load_module
 
 # The layouts are those of `devices.itinerary`. A task that fails has changed nothing, so it is left
 # to Python, which runs it again and raises.
@@ -61,7 +61,7 @@ end:
 
 @functools.cache
 def _loaded() -> tuple[object, int]:
-    return load(_TEXT)
+    return load_module(_TEXT)
 
 
 def driver_for(head: int, *, holds_lock: bool) -> "functools.partial[int]":

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from rl_toolkit.devices.native.kernels import WIDEST_GAP, Axis, Machine
+from rl_toolkit.devices.native.kernels import MAX_DENSE_STRIDE, Axis, VectorUnit
 from rl_toolkit.program.ir import BOOL, INT64, DType
 
 UINT8: DType = np.dtype(np.uint8)
@@ -177,7 +177,7 @@ class Pointer:
     def load(self, lanes: int = 1, stride: int = 1) -> Reg:
         if stride == 0 and lanes > 1:
             return self.load().splat(lanes)
-        if lanes > 1 and 1 < stride <= WIDEST_GAP:
+        if lanes > 1 and 1 < stride <= MAX_DENSE_STRIDE:
             return self.load((lanes - 1) * stride + 1).pick(range(0, lanes * stride, stride))
         type_ = type_name(self._stored, lanes)
         if stride == 1 or lanes == 1:
@@ -242,7 +242,7 @@ def moved(cursors: Sequence[Cursor], axis: Axis, steps: Reg | int) -> list[Curso
 class Function:
     """The body of one function, written top to bottom."""
 
-    def __init__(self, machine: Machine, declarations: dict[str, str]) -> None:
+    def __init__(self, machine: VectorUnit, declarations: dict[str, str]) -> None:
         """`declarations` gathers those of the intrinsics that its module's functions call."""
         self.machine, self._declarations = machine, declarations
         self._lines = ["entry:"]

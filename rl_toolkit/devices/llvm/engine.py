@@ -10,12 +10,12 @@ from typing import NamedTuple
 import llvmlite.binding as llvm
 import numpy as np
 
-from rl_toolkit.devices.base import Buffer, Cell, Runner, Task, aligned
-from rl_toolkit.devices.flow import cost_of
+from rl_toolkit.devices.base import Cell, DeviceArray, Runner, Task, aligned_zeros
+from rl_toolkit.devices.control_flow import cost_of
 from rl_toolkit.devices.llvm.emit import UINT8
 from rl_toolkit.devices.llvm.module import ModuleText
 from rl_toolkit.devices.llvm.systems import system_of
-from rl_toolkit.devices.native.kernels import Machine
+from rl_toolkit.devices.native.kernels import VectorUnit
 from rl_toolkit.devices.native.lowering import lower
 from rl_toolkit.devices.native.memory import plan_arena
 
@@ -25,20 +25,20 @@ _compiling = threading.Lock()
 _IS_OLD = llvm.llvm_version_info < (16,)
 
 
-def _wait_for_llvm() -> None:
+def _acquire_llvm() -> None:
     """A child that is forked while another thread is inside LLVM would inherit its locks, held."""
     _compiling.acquire()
     llvm.ffi.lib._lock.__enter__()
 
 
-def _let_llvm_go_on() -> None:
+def _release_llvm() -> None:
     llvm.ffi.lib._lock.__exit__(None, None, None)
     _compiling.release()
 
 
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(
-        before=_wait_for_llvm, after_in_parent=_let_llvm_go_on, after_in_child=_let_llvm_go_on
+        before=_acquire_llvm, after_in_parent=_release_llvm, after_in_child=_release_llvm
     )
 
 
@@ -46,7 +46,7 @@ class Host(NamedTuple):
     triple: str
     cpu: str
     features: str
-    machine: Machine
+    machine: VectorUnit
 
 
 @functools.cache
@@ -58,11 +58,11 @@ def host() -> Host:
     llvm.check_jit_execution()
     triple, features = llvm.get_process_triple(), llvm.get_host_cpu_features()
     if features.get("avx512f"):
-        machine = Machine(64, 32)
+        machine = VectorUnit(64, 32)
     elif features.get("avx"):
-        machine = Machine(32, 16)
+        machine = VectorUnit(32, 16)
     else:
-        machine = Machine(16, 16 if triple.startswith("x86") else 32)
+        machine = VectorUnit(16, 16 if triple.startswith("x86") else 32)
     return Host(triple, llvm.get_host_cpu_name(), features.flatten(), machine)
 
 
@@ -92,7 +92,7 @@ def _parsed(text: str, target: Host) -> llvm.ModuleRef:
     return module
 
 
-def load(text: str, target: Host | None = None) -> tuple[object, int]:
+def load_module(text: str, target: Host | None = None) -> tuple[object, int]:
     """The engine, with which the code dies, and the address of the module's `run`."""
     target = target or host()
     code = object_code(text, target)
@@ -116,7 +116,7 @@ class NativeCode:
     def __init__(self, task: Task, threads: int = 1, target: Host | None = None) -> None:
         self.task, target = task, target or host()
         text, self.arena_size, self.failures = text_of(task, threads, target)
-        self._engine, self.address = load(text, target)
+        self._engine, self.address = load_module(text, target)
         # Letting go of the GIL costs more than other threads could gain from a tiny program.
         tiny = cost_of(task.program) < 15_000
         self.function = (ctypes.PYFUNCTYPE if tiny else ctypes.CFUNCTYPE)(
@@ -134,12 +134,17 @@ class NativeRunner(Runner):
         super().__init__(code.task)
         program, n_arguments, n_writes = code.task
         types = program.types
-        self.results = [aligned(*types[value]) for value in program.outputs[n_writes:]]
+        self.results = [aligned_zeros(*types[value]) for value in program.outputs[n_writes:]]
         held = [cell._data for cell in cells]
         for array, type_ in zip(held, program.inputs[n_arguments:], strict=True):
             if (array.shape, array.dtype) != type_ or not array.flags.c_contiguous:
                 raise ValueError(f"Compiled code expects a contiguous {type_} array.")
-        self._arrays = [aligned((code.arena_size,), UINT8), *self.arguments, *held, *self.results]
+        self._arrays = [
+            aligned_zeros((code.arena_size,), UINT8),
+            *self.arguments,
+            *held,
+            *self.results,
+        ]
         self._table = np.array([array.ctypes.data for array in self._arrays], np.uint64)
         self._code, self.addresses = code, (code.address, self._table.ctypes.data)
         self._has_large = any(x.nbytes >= 1 << 18 for x in self.arguments)
@@ -150,7 +155,7 @@ class NativeRunner(Runner):
             error, message = self._code.failures[status - 1]
             raise error(message)
 
-    def __call__(self, arrays: Sequence[Buffer]) -> list[Buffer]:
+    def __call__(self, arrays: Sequence[DeviceArray]) -> list[DeviceArray]:
         """Large arguments are read where they lie."""
         if not self._has_large:
             return super().__call__(arrays)

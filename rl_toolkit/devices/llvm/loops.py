@@ -1,15 +1,20 @@
 """Emits fused elementwise loops, and their reductions."""
 
+from __future__ import annotations
+
 import functools
 import math
+from typing import Any
+
+import numpy as np
 
 from rl_toolkit.devices.llvm.arithmetic import RULES
 from rl_toolkit.devices.llvm.emit import Cursor, Function, Reg
-from rl_toolkit.devices.llvm.totals import Total, total_for
-from rl_toolkit.devices.native.kernels import Axis, Body, Loop, Scan, count
+from rl_toolkit.devices.native.kernels import Axis, Body, CumulativeSum, LoopKernel, count
+from rl_toolkit.program.ir import BOOL, FLOAT32, FLOAT64, DType
 
 
-def computed(body: Body, loaded: list[Reg]) -> list[Reg]:
+def emit_body(body: Body, loaded: list[Reg]) -> list[Reg]:
     """All of a body's values."""
     values = list(loaded)
     for name, operands, params in body.steps:
@@ -18,13 +23,13 @@ def computed(body: Body, loaded: list[Reg]) -> list[Reg]:
 
 
 def _run(body: Body, at: list[Cursor], lanes: int, axis: Axis) -> list[Reg]:
-    values = computed(body, [at[i].load(lanes, axis.strides[i]) for i in range(body.n_loads)])
+    values = emit_body(body, [at[i].load(lanes, axis.strides[i]) for i in range(body.n_loads)])
     for i, value in enumerate(body.stores, body.n_loads):
         at[i].store(values[value], axis.strides[i])
     return values
 
 
-def emit_loop(f: Function, loop: Loop, cursors: list[Cursor]) -> None:
+def emit_loop(f: Function, loop: LoopKernel, cursors: list[Cursor]) -> None:
     if loop.across:
         with f.nest(loop.kept, cursors) as at:
             at[-1].store(_reduce_across(f, loop, at))
@@ -38,21 +43,21 @@ def emit_loop(f: Function, loop: Loop, cursors: list[Cursor]) -> None:
                 _run(loop.body, at, lanes, inner)
 
 
-def _reduce_along(f: Function, loop: Loop, cursors: list[Cursor], lanes: int) -> Reg:
+def _reduce_along(f: Function, loop: LoopKernel, cursors: list[Cursor], lanes: int) -> Reg:
     assert loop.reduction
     (combine, value), length = loop.reduction, count(loop.reduced)
-    total = total_for(combine, cursors[-1].dtype, length)
+    total = accumulator_for(combine, cursors[-1].dtype, length)
     registers = total.start(f, lanes)
     with f.nest(loop.reduced, cursors, registers) as at:
         registers[:] = total.take(registers, _run(loop.body, at, lanes, loop.kept[-1])[value])
     return total.result(registers)
 
 
-def _reduce_across(f: Function, loop: Loop, cursors: list[Cursor]) -> Reg:
+def _reduce_across(f: Function, loop: LoopKernel, cursors: list[Cursor]) -> Reg:
     assert loop.reduction
     (combine, value), (*outer, inner) = loop.reduction, loop.reduced
     length = count(outer) * math.ceil(inner.size / loop.width)
-    total = total_for(combine, cursors[-1].dtype, length)
+    total = accumulator_for(combine, cursors[-1].dtype, length)
     registers, places = list[Reg](), dict[int, slice]()
     for lanes in sorted({min(loop.width, inner.size), inner.size % loop.width} - {0}):
         start = total.start(f, lanes)
@@ -66,7 +71,7 @@ def _reduce_across(f: Function, loop: Loop, cursors: list[Cursor]) -> Reg:
     return functools.reduce(total.rule, ends)
 
 
-def _folded(x: Reg, total: Total) -> Reg:
+def _folded(x: Reg, total: Accumulator) -> Reg:
     """The lanes combined into one."""
     while x.lanes > 1:
         half = 1 << (x.lanes - 1).bit_length() - 1
@@ -74,7 +79,7 @@ def _folded(x: Reg, total: Total) -> Reg:
     return x
 
 
-def emit_scan(f: Function, scan: Scan, cursors: list[Cursor]) -> None:
+def emit_cumsum(f: Function, scan: CumulativeSum, cursors: list[Cursor]) -> None:
     *outer, inner = scan.others or (Axis(1, (0, 0)),)
     with f.nest(outer, cursors) as row:
         for at, lanes in f.chunks(inner, f.machine.lanes(cursors[1].dtype), row):
@@ -82,3 +87,65 @@ def emit_scan(f: Function, scan: Scan, cursors: list[Cursor]) -> None:
             with f.nest([scan.along], at, total) as (source, target):
                 total[0] = total[0] + source.load(lanes, inner.strides[0])
                 target.store(total[0], inner.strides[1])
+
+
+_SHORT = 256  # Up to this many additions in a row, rounding errors stay near NumPy's.
+
+
+def _identity(combine: str, dtype: DType) -> Any:
+    if combine == "add":
+        return 0
+    if dtype == BOOL:
+        return combine == "minimum"
+    if dtype.kind == "f":
+        return math.inf if combine == "minimum" else -math.inf
+    return np.iinfo(dtype).max if combine == "minimum" else np.iinfo(dtype).min
+
+
+class Accumulator:
+    def __init__(self, combine: str, dtype: DType) -> None:
+        self.rule, self.identity, self.dtype = RULES[combine], _identity(combine, dtype), dtype
+
+    def start(self, f: Function, lanes: int) -> list[Reg]:
+        return [f.literal(self.identity, self.dtype, lanes)]
+
+    def take(self, registers: list[Reg], x: Reg) -> list[Reg]:
+        return [self.rule(registers[0], x)]
+
+    def result(self, registers: list[Reg]) -> Reg:
+        return registers[0]
+
+
+class _Widened(Accumulator):
+    def start(self, f: Function, lanes: int) -> list[Reg]:
+        return [f.literal(0, FLOAT64, lanes)]
+
+    def take(self, registers: list[Reg], x: Reg) -> list[Reg]:
+        return [registers[0] + x.cast(FLOAT64)]
+
+    def result(self, registers: list[Reg]) -> Reg:
+        return registers[0].cast(self.dtype)
+
+
+class _Compensated(Accumulator):
+    """Also sums what each addition rounds off, which Knuth's TwoSum gives exactly."""
+
+    def start(self, f: Function, lanes: int) -> list[Reg]:
+        return 2 * super().start(f, lanes)
+
+    def take(self, registers: list[Reg], x: Reg) -> list[Reg]:
+        total, lost = registers
+        new = total + x
+        taken = new - total
+        return [new, lost + ((total - (new - taken)) + (x - taken))]
+
+    def result(self, registers: list[Reg]) -> Reg:
+        total, lost = registers
+        return lost.equals(lost).select(total + lost, total)  # An infinite total loses NaN.
+
+
+def accumulator_for(combine: str, dtype: DType, length: int) -> Accumulator:
+    """`length` elements are combined one after another."""
+    if combine != "add" or dtype.kind != "f" or length <= _SHORT:
+        return Accumulator(combine, dtype)
+    return _Widened(combine, dtype) if dtype == FLOAT32 else _Compensated(combine, dtype)

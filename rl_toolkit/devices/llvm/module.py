@@ -7,7 +7,7 @@ from contextlib import nullcontext
 
 import numpy as np
 
-from rl_toolkit.devices.llvm import contractions, loops, moves, team
+from rl_toolkit.devices.llvm import contractions, loops, moves, thread_pool
 from rl_toolkit.devices.llvm.emit import (
     INT32,
     UINT8,
@@ -22,10 +22,10 @@ from rl_toolkit.devices.llvm.systems import System
 from rl_toolkit.devices.native.kernels import (
     Assertion,
     Contraction,
+    CumulativeSum,
     Kernel,
-    Loop,
+    LoopKernel,
     MoveRows,
-    Scan,
     Sort,
     Transposition,
 )
@@ -35,8 +35,8 @@ from rl_toolkit.program.ir import INT64
 
 _LINES = 400  # LLVM's time grows faster than a function's length.
 _EMITTERS: dict[type[Kernel], Callable[..., None]] = {
-    Loop: loops.emit_loop,
-    Scan: loops.emit_scan,
+    LoopKernel: loops.emit_loop,
+    CumulativeSum: loops.emit_cumsum,
     Contraction: contractions.emit_contraction,
     MoveRows: moves.emit_rows,
     Sort: moves.emit_sort,
@@ -52,7 +52,7 @@ class ModuleText:
         bits = self._machine.vector_bytes * 8
         self._parts = [f'attributes #0 = {{ nounwind "min-legal-vector-width"="{bits}" }}']
         self._parts.append(system.denormals)
-        divided = [team.divide(launch, threads) for launch in schedule.launches]
+        divided = [thread_pool.divide(launch, threads) for launch in schedule.launches]
         undoing = [launch for _, launch in schedule.undoing]
         self._uses = collections.Counter(_key(x) for shares in (*divided, undoing) for x in shares)
         self._n_stages = itertools.count()
@@ -71,7 +71,7 @@ class ModuleText:
         """Denormals, as in Adam's moments, can be slow: flush them for this call only."""
         f = self._function()
         mode = f.value("call i64 @flush_denormals()", INT64)
-        with team.assembled(f, helpers) if helpers else nullcontext("null") as address:
+        with thread_pool.running_pool(f, helpers) if helpers else nullcontext("null") as address:
             status = f.first_status([f"call i32 {x}(ptr %table, ptr {address})" for x in stages])
         if undoes:
             f.when(status > 0, f"call void @undo(ptr %table, {status})")
@@ -94,7 +94,7 @@ class ModuleText:
                 self._parts.append(f.text(f"internal i32 {stages[-1]}(ptr %table, ptr %team)"))
                 f = self._function()
         if names:
-            self._parts += self._system.threads, team.runtime(names)
+            self._parts += self._system.threads, thread_pool.runtime(names)
         return stages
 
     def _undo(self, launches: Sequence[tuple[int, Launch]]) -> None:

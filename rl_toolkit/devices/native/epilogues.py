@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from rl_toolkit.devices.native.fusion import length_of
-from rl_toolkit.devices.native.kernels import Axis, Body, Contraction, Loop
+from rl_toolkit.devices.native.kernels import Axis, Body, Contraction, LoopKernel
 from rl_toolkit.devices.native.schedule import Launch, Schedule
 from rl_toolkit.devices.native.views import View
 
@@ -25,7 +25,7 @@ def fuse_epilogues(schedule: Schedule, outputs: list[View]) -> None:
     }
     moved = set()
     for at, (kernel, views) in enumerate(launches):
-        if not (isinstance(kernel, Loop) and _is_short(kernel)):
+        if not (isinstance(kernel, LoopKernel) and _is_short(kernel)):
             continue
         for load, view in enumerate(views[:-1]):
             product = products.get(view.source)
@@ -38,7 +38,7 @@ def fuse_epilogues(schedule: Schedule, outputs: list[View]) -> None:
     schedule.launches = [x for i, x in enumerate(launches) if i not in moved]
 
 
-def _is_short(loop: Loop) -> bool:
+def _is_short(loop: LoopKernel) -> bool:
     length = sum(length_of(step.name) for step in loop.body.steps)
     return not loop.reduction and len(loop.body.stores) == 1 and length <= _LONGEST
 

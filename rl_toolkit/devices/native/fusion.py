@@ -1,8 +1,12 @@
 """Decides which elementwise steps share a loop."""
 
+import functools
+from collections.abc import Sequence
 from typing import NamedTuple
 
-from rl_toolkit.program.ir import Program, Shape
+from rl_toolkit.program import elementwise
+from rl_toolkit.program.ir import Builder, Params, Primitive, Program, Shape, Symbol
+from rl_toolkit.program.shaping import concatenate
 
 COMBINE = {"sum": "add", "max": "maximum", "min": "minimum"}
 """The reductions, and the rule by which each combines two elements."""
@@ -45,3 +49,23 @@ def fuse(program: Program) -> Fusion:
         for operand in operands:
             readers.setdefault(operand, set()).add(home)
     return Fusion({last: groups[last][::-1] for last in sorted(groups)}, readers)
+
+
+_MAX_PARTS = 16
+
+
+def fuse_stack_reductions(program: Program) -> Program:
+    """A reduction across a stack, as in pooling, combines its parts and never builds it."""
+    builder, stacks = Builder(), dict[tuple[int, Params], Sequence[Symbol]]()
+
+    def apply(op: Primitive, operands: Sequence[Symbol], params: Params) -> Symbol:
+        if op.name in COMBINE and (parts := stacks.get((operands[0].index, params[0]))):
+            return functools.reduce(getattr(elementwise, COMBINE[op.name]), parts)
+        result = builder.record(op, operands, params)
+        few = op is concatenate and len(operands) <= _MAX_PARTS
+        if few and all(x.shape[params[0]] == 1 for x in operands):
+            stacks[result.index, params] = operands
+        return result
+
+    inputs = list(map(builder.input, program.inputs))
+    return builder.finish(program.evaluate(inputs, apply), inputs)[0]

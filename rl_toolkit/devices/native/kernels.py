@@ -9,11 +9,11 @@ from typing import NamedTuple
 
 from rl_toolkit.program.ir import DType, Params
 
-WIDEST_GAP = 4
+MAX_DENSE_STRIDE = 4
 """Up to this stride, a load reads the gaps too, which is quicker than a gather."""
 
 
-class Machine(NamedTuple):
+class VectorUnit(NamedTuple):
     vector_bytes: int
     registers: int
 
@@ -36,7 +36,7 @@ def count(axes: Iterable[Axis]) -> int:
     return math.prod(axis.size for axis in axes)
 
 
-class Step(NamedTuple):
+class BodyOp(NamedTuple):
     """One operation of a body."""
 
     name: str
@@ -48,7 +48,7 @@ class Body(NamedTuple):
     """Fused elementwise steps. Values are numbered: the loads, then the steps."""
 
     n_loads: int
-    steps: tuple[Step, ...]
+    steps: tuple[BodyOp, ...]
     stores: tuple[int, ...]
 
 
@@ -68,7 +68,7 @@ class Kernel:
 
 
 @dataclass(frozen=True)
-class Loop(Kernel):
+class LoopKernel(Kernel):
     """Runs a body, one of whose values may feed a reduction.
 
     The cursors are the loads, then the stores, then the reduction's result.
@@ -87,7 +87,7 @@ class Loop(Kernel):
         moves = count(self.kept + self.reduced) * (self.body.n_loads + len(self.body.stores))
         return (self.kept[0], moves / 4) if self.kept else None
 
-    def shortened(self, size: int) -> Loop:
+    def shortened(self, size: int) -> LoopKernel:
         return replace(self, kept=(self.kept[0]._replace(size=size), *self.kept[1:]))
 
 
@@ -140,7 +140,7 @@ class MoveRows(Kernel):
 
 
 @dataclass(frozen=True)
-class Scan(Kernel):
+class CumulativeSum(Kernel):
     """Running sums along one axis, for a vector of other positions at a time."""
 
     others: tuple[Axis, ...]

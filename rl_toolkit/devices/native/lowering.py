@@ -11,10 +11,17 @@ import numpy as np
 from rl_toolkit.devices.base import Task
 from rl_toolkit.devices.native import products
 from rl_toolkit.devices.native.epilogues import fuse_epilogues
-from rl_toolkit.devices.native.fusion import COMBINE, fuse
-from rl_toolkit.devices.native.kernels import Assertion, Axis, Machine, MoveRows, Scan, Sort, Step
-from rl_toolkit.devices.native.memory import deliver, plan_arena
-from rl_toolkit.devices.native.rewriting import without_stacks
+from rl_toolkit.devices.native.fusion import COMBINE, fuse, fuse_stack_reductions
+from rl_toolkit.devices.native.kernels import (
+    Assertion,
+    Axis,
+    BodyOp,
+    CumulativeSum,
+    MoveRows,
+    Sort,
+    VectorUnit,
+)
+from rl_toolkit.devices.native.memory import assign_outputs, plan_arena
 from rl_toolkit.devices.native.schedule import Reduction, Repetition, Schedule
 from rl_toolkit.devices.native.views import IOTA, View, axes_of
 from rl_toolkit.program.ir import DType, Instruction, Params, Program, Shape, Type
@@ -22,12 +29,12 @@ from rl_toolkit.program.loops import Loop, part, repeat
 from rl_toolkit.program.shaping import Spans
 
 
-def lower(task: Task, machine: Machine) -> tuple[Schedule, list[Params]]:
+def lower(task: Task, machine: VectorUnit) -> tuple[Schedule, list[Params]]:
     """The schedule, and the error and message of each failure status from 1 on.
 
     The pointer table holds the arena, the program's inputs, then its results.
     """
-    program, failures = without_stacks(task.program), list[Params]()
+    program, failures = fuse_stack_reductions(task.program), list[Params]()
     inputs = [View.fresh(x, slot=i) for i, x in enumerate(program.inputs, 1)]
     lowering = _Lowering(program, inputs, machine, failures, row_major=True)
     results = enumerate(lowering.results[task.n_writes :], len(inputs) + 1)
@@ -43,7 +50,7 @@ class _Lowering:
         self,
         program: Program,
         inputs: Sequence[View],
-        machine: Machine,
+        machine: VectorUnit,
         failures: list[Params],
         *,
         row_major: bool,
@@ -61,7 +68,7 @@ class _Lowering:
 
     def finish(self, homes: Sequence[View], n_writes: int) -> None:
         fuse_epilogues(self.schedule, self.results)
-        deliver(self.schedule, list(zip(self.results, homes, strict=True)), n_writes)
+        assign_outputs(self.schedule, list(zip(self.results, homes, strict=True)), n_writes)
 
     def _lower(self, last: int, members: dict[int, Instruction]) -> None:
         op, operands, params, type_ = members[last]
@@ -87,7 +94,7 @@ class _Lowering:
         body = {value: x for value, x in members.items() if x.op.elementwise}
         number = {value: i for i, value in enumerate([*loads, *body])}
         steps = [
-            Step(x.op.name, tuple(number[i] for i in x.operands), x.params) for x in body.values()
+            BodyOp(x.op.name, tuple(number[i] for i in x.operands), x.params) for x in body.values()
         ]
         stored = [value for value in body if self.readers[value] != {last}]
         stores = [
@@ -107,7 +114,7 @@ class _Lowering:
 
     def _repeat(self, loop: Loop, operands: Sequence[View]) -> list[View]:
         """The body's table holds its arena, its inputs, then a row of each stack."""
-        schedule, program, n = self.schedule, without_stacks(loop.body), loop.n_carries
+        schedule, program, n = self.schedule, fuse_stack_reductions(loop.body), loop.n_carries
         first, sequences, fixed = loop.split(operands)
         sequences = [x if x.in_memory else schedule.dense(x) for x in sequences]
 
@@ -186,7 +193,7 @@ class _Lowering:
         others = [i for i in x.order() if i != axis]
         result = View.fresh(out, [axis, *others])
         along = Axis(out.shape[axis], (x.strides[axis], result.strides[axis]))
-        self.schedule.launch(Scan(tuple(axes_of([x, result], others)), along), [x, result])
+        self.schedule.launch(CumulativeSum(tuple(axes_of([x, result], others)), along), [x, result])
         return result
 
     def argsort(self, out: Type, x: View) -> View:

@@ -3,12 +3,12 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from rl_toolkit.devices.native.kernels import Axis, Loop
+from rl_toolkit.devices.native.kernels import Axis, LoopKernel
 from rl_toolkit.devices.native.schedule import Launch, Schedule
 from rl_toolkit.devices.native.views import Buffer, View
 
 
-def deliver(schedule: Schedule, outputs: Sequence[tuple[View, View]], n_writes: int) -> None:
+def assign_outputs(schedule: Schedule, outputs: Sequence[tuple[View, View]], n_writes: int) -> None:
     """Get each value to its destination: by computing it there if that is safe, or by a copy.
 
     The first `n_writes` are state, which is overwritten only after the last read of its old value.
@@ -32,7 +32,7 @@ def deliver(schedule: Schedule, outputs: Sequence[tuple[View, View]], n_writes: 
             first, last_read = uses[buffer][0], max(uses.get(home, [-1]))
             whole = (buffer.nbytes, value.strides) == (home.nbytes, target.strides)
             early = number < n_writes and first <= max(checks, default=-1)
-            in_step = last_read == first and _in_step(launches[first], home, buffer)
+            in_step = last_read == first and _can_run_in_place(launches[first], home, buffer)
             only_copies = in_step and _only_copies(launches[first])
             if whole and ((in_step and not only_copies) if early else in_step or last_read < first):
                 buffer.slot = home.slot
@@ -50,10 +50,10 @@ def deliver(schedule: Schedule, outputs: Sequence[tuple[View, View]], n_writes: 
         schedule.copy(value, target)
 
 
-def _in_step(launch: Launch, read: Buffer, written: Buffer) -> bool:
+def _can_run_in_place(launch: Launch, read: Buffer, written: Buffer) -> bool:
     """Whether it is a loop that writes each element of one buffer as it reads that of another."""
     kernel, views = launch
-    if not isinstance(kernel, Loop) or read.nbytes != written.nbytes:
+    if not isinstance(kernel, LoopKernel) or read.nbytes != written.nbytes:
         return False
     both = [v for v in views if v.source in (read, written)]
     places = {(v.strides, v.offset, v.dtype.itemsize) for v in both}
@@ -64,13 +64,13 @@ def _in_step(launch: Launch, read: Buffer, written: Buffer) -> bool:
 
 def _only_copies(launch: Launch) -> bool:
     kernel = launch.kernel
-    return isinstance(kernel, Loop) and not kernel.body.steps and kernel.body.n_loads == 1
+    return isinstance(kernel, LoopKernel) and not kernel.body.steps and kernel.body.n_loads == 1
 
 
 def _keep_old(schedule: Schedule, index: int, state: View, passed: int) -> None:
     """Give the loop one more store, of the state as it reads it. `passed` checks come before it."""
     kernel, views = schedule.launches[index]
-    assert isinstance(kernel, Loop)
+    assert isinstance(kernel, LoopKernel)
     load = next(i for i, view in enumerate(views) if view.source is state.source)
     kept, at = View.fresh(state.type), kernel.body.n_loads
 
@@ -103,7 +103,7 @@ def plan_arena(schedule: Schedule) -> int:
         alive = sorted((b for b in alive if lives[b][1] >= born), key=lambda b: b.offset)
         # Writing over what a loop has just read for the last time finds the line in cache.
         dying = (b for b in alive if lives[b][0] < born == lives[b][1])
-        if spent := next((b for b in dying if _in_step(launches[born], b, buffer)), None):
+        if spent := next((b for b in dying if _can_run_in_place(launches[born], b, buffer)), None):
             alive.remove(spent)
             buffer.offset = spent.offset
         else:

@@ -3,17 +3,17 @@
 import math
 from collections.abc import Sequence
 
-from rl_toolkit.devices.native.kernels import Axis, Contraction, Step
+from rl_toolkit.devices.native.kernels import Axis, BodyOp, Contraction
 from rl_toolkit.devices.native.schedule import Reduction, Schedule
 from rl_toolkit.devices.native.views import View, merged
 from rl_toolkit.program.ir import Shape, Type
 
 _CHANNELS_LAST = (0, 2, 3, 1)
 _BLOCK_BYTES, _BLOCK_DEPTH = 256 << 10, 256  # Half of a small second cache.
-_TURNING = 0.5  # Cycles to transpose one element.
+_TRANSPOSE_CYCLES = 0.5  # Cycles to transpose one element.
 
 
-def _turned(view: View) -> View:
+def _transposed(view: View) -> View:
     n = len(view.shape)
     return view.transpose([*range(n - 2), n - 1, n - 2])
 
@@ -35,11 +35,11 @@ def _cycles(a: View, b: View, lanes: int) -> float:
     moved = depth * columns * (b.strides[-1] != 1)
     if _is_wide(a, b):
         moved += depth * columns + 2 * rows * depth * (a.strides[-1] != 1)
-    return rows * depth * math.ceil(columns / lanes) / 2 + moved * _TURNING
+    return rows * depth * math.ceil(columns / lanes) / 2 + moved * _TRANSPOSE_CYCLES
 
 
 def matmul(schedule: Schedule, out: Type, a: View, b: View, flip_a: bool, flip_b: bool) -> View:
-    a, b = _turned(a) if flip_a else a, _turned(b) if flip_b else b
+    a, b = _transposed(a) if flip_a else a, _transposed(b) if flip_b else b
     if not a.shape[-1]:
         return schedule.zeros(out)
     if min(out.shape[-2:]) == 1 or out.dtype.kind != "f":
@@ -55,8 +55,10 @@ def matmul(schedule: Schedule, out: Type, a: View, b: View, flip_a: bool, flip_b
         later = 0
     else:
         later = -size // 4 if flip_b else -size
-    if _cycles(_turned(b), _turned(a), lanes) + later * _TURNING < _cycles(a, b, lanes):
-        return _turned(_product(schedule, _turned(b), _turned(a)))
+    if _cycles(_transposed(b), _transposed(a), lanes) + later * _TRANSPOSE_CYCLES < _cycles(
+        a, b, lanes
+    ):
+        return _transposed(_product(schedule, _transposed(b), _transposed(a)))
     return _product(schedule, a, b)
 
 
@@ -103,7 +105,7 @@ def _dots(schedule: Schedule, out: Type, a: View, b: View) -> View:
     assert right
     result = Type((*batch, rows, 1, shape[-1]), out.dtype)
     total = Reduction("add", 2, (len(shape) - 2,), result)
-    view = schedule.loop(shape, [left, right], [Step("mul", (0, 1))], [], total)[0].reshape(
+    view = schedule.loop(shape, [left, right], [BodyOp("mul", (0, 1))], [], total)[0].reshape(
         out.shape
     )
     assert view

@@ -11,14 +11,14 @@ import numpy as np
 
 from rl_toolkit.devices.native.fusion import length_of
 from rl_toolkit.devices.native.kernels import (
-    WIDEST_GAP,
+    MAX_DENSE_STRIDE,
     Axis,
     Body,
+    BodyOp,
     Kernel,
-    Loop,
-    Machine,
-    Step,
+    LoopKernel,
     Transposition,
+    VectorUnit,
 )
 from rl_toolkit.devices.native.views import View, axes_of
 from rl_toolkit.program.ir import Shape, Type
@@ -36,7 +36,7 @@ class Reduction(NamedTuple):
     result: Type
 
 
-def _turns(source: View, target: View) -> tuple[int, int] | None:
+def _transposition_axes(source: View, target: View) -> tuple[int, int] | None:
     """The axes along which each is contiguous, if those differ and are worth a `Transposition`."""
     fits = source.in_memory and source.dtype.itemsize == 4 and source.distinct == target.type.size
     if not (fits and target.type.size >= 128 and 1 in source.strides and 1 in target.strides):
@@ -46,14 +46,14 @@ def _turns(source: View, target: View) -> tuple[int, int] | None:
     return (read, written) if read != written and long_enough else None
 
 
-def _vectors_at_once(available: int, steps: Sequence[Step], across: bool) -> int:
+def _vectors_at_once(available: int, steps: Sequence[BodyOp], across: bool) -> int:
     """Several hide an addition's latency and a loop's own cost, and fill whole cache lines."""
     short = sum(length_of(step.name) for step in steps) <= 8
     return 4 if short and available >= (16 if across else 4) else 1
 
 
 class Schedule:
-    def __init__(self, machine: Machine) -> None:
+    def __init__(self, machine: VectorUnit) -> None:
         self.machine = machine
         self.launches: list[Launch] = []
         self.undoing: list[tuple[int, Launch]] = []
@@ -66,7 +66,7 @@ class Schedule:
         self,
         shape: Shape,
         loads: Sequence[View],
-        steps: Sequence[Step],
+        steps: Sequence[BodyOp],
         stores: Sequence[tuple[int, View | Type]],
         reduction: Reduction | None = None,
     ) -> list[View]:
@@ -93,14 +93,14 @@ class Schedule:
             inner = reduced[-1] if across else kept[-1]
             lanes = min(width, inner.size)
             strided = sum(
-                min(s, lanes) if i < len(loads) and 1 < s <= WIDEST_GAP else lanes
+                min(s, lanes) if i < len(loads) and 1 < s <= MAX_DENSE_STRIDE else lanes
                 for i, s in enumerate(inner.strides)
                 if views[i].in_memory and s not in (0, 1)
             )
             vectors = math.prod(shape) / inner.size * math.ceil(inner.size / width)
             cost = vectors * (len(steps) + len(views) + strided)
             cost += 8 * math.prod(axis.size for axis in kept) * across
-            kernel = Loop(
+            kernel = LoopKernel(
                 tuple(kept),
                 tuple(reduced),
                 across,
@@ -117,14 +117,15 @@ class Schedule:
         if steps and shape:  # Turning a large operand first is quicker than gathering from it.
             fresh = [View.fresh(view.type, order) for view in loads]
             loads = [
-                self.copy(x, y) if _turns(x, y) else x for x, y in zip(loads, fresh, strict=True)
+                self.copy(x, y) if _transposition_axes(x, y) else x
+                for x, y in zip(loads, fresh, strict=True)
             ]
         _, launch, written = plan(order)
         self.launches.append(launch)
         return written
 
     def copy(self, source: View, target: View) -> View:
-        if axes := _turns(source.broadcast(target.shape), target):
+        if axes := _transposition_axes(source.broadcast(target.shape), target):
             views = [source, target]
             outer = axes_of(views, [i for i in target.order() if i not in axes])
             (read,), (written,) = (axes_of(views, [axis]) for axis in axes)

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 import numpy as np
 
-from rl_toolkit.interop.c import spelling
+from rl_toolkit.interop.c import syntax
 from rl_toolkit.program.ir import Array, Shape, Type
 
 _TEMPORARY = re.compile(r"@\d+")
@@ -54,7 +54,7 @@ class Code:
         return name
 
     def constant(self, hint: str, values: Array) -> str:
-        name = spelling.identifier(hint, self._constants)
+        name = syntax.identifier(hint, self._constants)
         self._constants[name] = values
         return name
 
@@ -67,7 +67,7 @@ class Code:
         for i, text in enumerate(texts):
             for name in dict.fromkeys(x for x in _TEMPORARY.findall(text) if x not in names):
                 type_ = self._temporaries[name]
-                kind, size = spelling.type_name(type_.dtype), max(type_.size, 1)
+                kind, size = syntax.type_name(type_.dtype), max(type_.size, 1)
                 free = [k for k, x in enumerate(arrays) if x[0] == kind and x[2] < i]
                 k = min(free, key=lambda k: abs(arrays[k][1] - size), default=len(arrays))
                 arrays[k : k + 1] = [(kind, max(size, arrays[k][1] if free else 1), last[name])]
@@ -79,13 +79,13 @@ class Code:
     def definitions(self) -> list[str]:
         """The constants and helpers that the statements use."""
         used = set(re.findall(r"\w+", "\n".join(x for block in self._blocks for x in block)))
-        helpers = [text for name, text in spelling.HELPERS.items() if name in used]
+        helpers = [text for name, text in syntax.HELPERS.items() if name in used]
         return [*(_defined(k, x) for k, x in self._constants.items() if k in used), *helpers]
 
 
 def _defined(name: str, values: Array) -> str:
-    numbers: Sequence[str] = [spelling.literal(np.asarray(x)) for x in values.flat]
+    numbers: Sequence[str] = [syntax.literal(np.asarray(x)) for x in values.flat]
     rows = (", ".join(numbers[i : i + 6]) for i in range(0, len(numbers), 6))
-    head = f"static const {spelling.type_name(values.dtype)} {name}[{values.size}]"
+    head = f"static const {syntax.type_name(values.dtype)} {name}[{values.size}]"
     shape = f" /* {' x '.join(map(str, values.shape))} */" if values.ndim > 1 else ""
     return f"{head} = {{{shape}\n" + "".join(f"{INDENT}{row},\n" for row in rows) + "};"

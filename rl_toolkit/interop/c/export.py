@@ -11,7 +11,7 @@ from rl_toolkit.autodiff.tensor import Tensor
 from rl_toolkit.errors import InputError
 from rl_toolkit.interop.c.code import INDENT, Code
 from rl_toolkit.interop.c.rendering import Renderer, Value, in_array
-from rl_toolkit.interop.c.spelling import converted, identifier, remark
+from rl_toolkit.interop.c.syntax import comment_text, converted, identifier
 from rl_toolkit.interop.policy_program import PolicyProgram, policy_program
 from rl_toolkit.program.ir import INT64, Type
 from rl_toolkit.storage.atomic import PathLike, write_text
@@ -64,7 +64,7 @@ def _parameters(traced: PolicyProgram) -> list[_Parameter]:
             found.append(_Parameter(kind, name, type_, about))
         else:
             own = name if re.match(r"obs(\.|$)", name) else f"obs {name}"
-            about = f"{remark(name)}, {shape or [1]}" + (", row by row" if shape[1:] else "")
+            about = f"{comment_text(name)}, {shape or [1]}" + (", row by row" if shape[1:] else "")
             found.append(_Parameter(kind, identifier(own, [x.name for x in found]), type_, about))
     return found
 
@@ -97,10 +97,10 @@ class _Policy:
         notes = [f"{x.name}: {x.about}" for x in self._parameters]
         if legend:
             for name, _, labels in legend.headings:
-                kind = f"by its place in {remark(labels)}" if labels else "as a number"
-                notes.append(f"The column {remark(name)} comes {kind}.")
+                kind = f"by its place in {comment_text(labels)}" if labels else "as a number"
+                notes.append(f"The column {comment_text(name)} comes {kind}.")
         if labels := self._agent.spec.labels:
-            notes.append(f"The action is a place in {remark(labels)}.")
+            notes.append(f"The action is a place in {comment_text(labels)}.")
         sizes = {x.name.upper(): x.type.size for x in self._parameters}
         sizes |= {"Q": self._q.size, "ACTION": self._action.size}
         lines = [

@@ -8,9 +8,9 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from rl_toolkit.errors import InputError
-from rl_toolkit.interop.c import spelling
+from rl_toolkit.interop.c import syntax
 from rl_toolkit.interop.c.code import Code
-from rl_toolkit.interop.c.spelling import bare, linear, place, type_name
+from rl_toolkit.interop.c.syntax import flat_index, linear_index, type_name, without_brackets
 from rl_toolkit.program.ir import BOOL, Array, Instruction, Program, Shape, Type
 from rl_toolkit.program.loops import on_arrays
 
@@ -33,7 +33,7 @@ class Value:
 
 
 def in_array(name: Callable[[], str], type_: Type) -> Value:
-    return Value(type_, lambda index: f"{name()}[{place(type_.shape, index)}]", name)
+    return Value(type_, lambda index: f"{name()}[{flat_index(type_.shape, index)}]", name)
 
 
 class Renderer:
@@ -45,7 +45,7 @@ class Renderer:
         if values.size and (values != values.flat[0]).any():
             name = functools.cache(lambda: self._code.constant(hint or "table", values))
             return replace(in_array(name, type_), known=values, hint=hint)
-        text = spelling.literal(
+        text = syntax.literal(
             np.asarray(values.flat[0] if values.size else np.zeros((), values.dtype))
         )
         return Value(
@@ -75,8 +75,8 @@ class Renderer:
         self, name: str, shape: Shape, value: Value, moved: Callable[[Index], Index], cast: str = ""
     ) -> None:
         with self._code.loops(value.type.shape) as index:
-            element = cast + value.at(index) if cast else bare(value.at(index))
-            self._code.line(f"{name}[{place(shape, moved(index))}] = {element};")
+            element = cast + value.at(index) if cast else without_brackets(value.at(index))
+            self._code.line(f"{name}[{flat_index(shape, moved(index))}] = {element};")
 
     def _new(self, type_: Type, remark: str = "") -> tuple[str, Value]:
         self._code.block(remark)
@@ -115,8 +115,8 @@ class Renderer:
             if op.name == "broadcast":
                 return operands[0]
             if op.name == "cast":
-                return spelling.converted(operands[0], dtype, type_.dtype)
-            if (text := spelling.operation(op, operands, dtype)) is None:
+                return syntax.converted(operands[0], dtype, type_.dtype)
+            if (text := syntax.operation(op, operands, dtype)) is None:
                 raise InputError(f"The model uses `{op.name}`, which cannot be exported.")
             return text
 
@@ -175,12 +175,12 @@ class Renderer:
             code.line(f"{type_name(type_.dtype)} sum = 0;")
             with code.loops(inner) as more:
                 code.line(f"sum += {term(index, more)};")
-            code.line(f"{name}[{place(type_.shape, index)}] = sum;")
+            code.line(f"{name}[{flat_index(type_.shape, index)}] = sum;")
         return result
 
     def _sum(self, type_: Type, x: Value, axes: Shape) -> Value:
         inner = tuple(n if i in axes else 1 for i, n in enumerate(x.type.shape))
-        return self._totals(type_, inner, lambda a, b: bare(x.at(_merged(a, b))))
+        return self._totals(type_, inner, lambda a, b: without_brackets(x.at(_merged(a, b))))
 
     def _cumsum(self, type_: Type, x: Value, axis: int) -> Value:
         def term(index: Index, more: Index) -> str:
@@ -201,7 +201,7 @@ class Renderer:
 
     def _conv(self, type_: Type, x: Value, w: Value, stride: Shape) -> Value:
         def term(index: Index, more: Index) -> str:
-            pixel = (linear((stride[i], index[2 + i]), (1, more[1 + i])) for i in range(2))
+            pixel = (linear_index((stride[i], index[2 + i]), (1, more[1 + i])) for i in range(2))
             return f"{x.at([index[0], more[0], *pixel])} * {w.at([index[1], *more])}"
 
         x, w = self._ready(x), self._ready(w)
@@ -212,11 +212,11 @@ class Renderer:
         kind = "int" if type_.dtype == BOOL else type_name(type_.dtype)
         inner = tuple(n if i in axes else 1 for i, n in enumerate(x.type.shape))
         with code.loops(type_.shape, scoped=True) as index:
-            code.line(f"{kind} best = {bare(x.at(index))};")
+            code.line(f"{kind} best = {without_brackets(x.at(index))};")
             with code.loops(inner) as more:
-                code.line(f"const {kind} x = {bare(x.at(_merged(index, more)))};")
+                code.line(f"const {kind} x = {without_brackets(x.at(_merged(index, more)))};")
                 code.line(f"best = x {beats} best ? x : best;")
-            code.line(f"{name}[{place(type_.shape, index)}] = best;")
+            code.line(f"{name}[{flat_index(type_.shape, index)}] = best;")
         return result
 
     _max = functools.partialmethod(_extreme, beats=">")
@@ -252,7 +252,7 @@ def _within(shape: Shape, index: Index) -> Index:
 
 
 def _along(spans: Sequence[range], index: Index) -> Index:
-    return [linear((x.step, i), (x.start, "1")) for x, i in zip(spans, index, strict=True)]
+    return [linear_index((x.step, i), (x.start, "1")) for x, i in zip(spans, index, strict=True)]
 
 
 def _merged(outer: Index, inner: Index) -> Index:

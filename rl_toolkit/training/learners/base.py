@@ -10,8 +10,8 @@ from rl_toolkit.agents import learning
 from rl_toolkit.agents.agent import DQNAgent
 from rl_toolkit.agents.learning import Summary
 from rl_toolkit.autodiff.functions import stack
-from rl_toolkit.autodiff.prepared import Execution, Prepared, beside, call
-from rl_toolkit.autodiff.routines import Steps
+from rl_toolkit.autodiff.prepared import Execution, PreparedCall, call, execution_on
+from rl_toolkit.autodiff.routines import LoopSteps
 from rl_toolkit.autodiff.stateful import Stateful
 from rl_toolkit.autodiff.tensor import Tensor
 from rl_toolkit.autodiff.trees import T, map_leaves
@@ -102,25 +102,25 @@ class Learner(Stateful, ABC):
         self.counters = Counters(step, first_round, first_sync)
 
     def __execution__(self) -> Execution:
-        return beside(self.agent, self.step.device)
+        return execution_on(self.agent, self.step.device)
 
-    def syncing(self) -> Steps:
+    def syncing(self) -> LoopSteps:
         """They bring any target up to date, if that is due."""
         return []
 
     @abstractmethod
-    def learning(self, on_update: OnUpdate) -> Steps:
+    def learning(self, on_update: OnUpdate) -> LoopSteps:
         """They make the updates that are due."""
 
     @abstractmethod
     def updates_in(self, steps: int) -> int:
         """How many updates a run of that length makes."""
 
-    def _updating(self, function: Callable[[Self], Summary], hook: OnUpdate) -> Steps:
+    def _updating(self, function: Callable[[Self], Summary], hook: OnUpdate) -> LoopSteps:
         # On one device the program is the same with a hook, or its last bits might differ.
         if self.agent.device is not self.step.device and not (hook or self.config.prioritized):
-            return [Prepared(_unheard, self, function)]
-        update = Prepared(function, self)
+            return [PreparedCall(_unheard, self, function)]
+        update = PreparedCall(function, self)
         return [update, lambda: hook(learning.as_result(update.results))] if hook else [update]
 
     def _update(self, batch: Batch, target: DQNAgent) -> Summary:
@@ -154,5 +154,5 @@ class Learner(Stateful, ABC):
 
 def _unheard(learner: SomeLearner, update: Callable[[SomeLearner], Summary]) -> None:
     """Nobody reads its results, so the host need not wait for an accelerator."""
-    with learner.agent.device.unhurried():
+    with learner.agent.device.deferring_checks():
         update(learner)

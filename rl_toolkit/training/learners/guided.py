@@ -9,11 +9,11 @@ from dataclasses import replace
 from rl_toolkit.agents import learning
 from rl_toolkit.agents.agent import DQNAgent
 from rl_toolkit.agents.learning import Summary
-from rl_toolkit.autodiff.prepared import Prepared, call
-from rl_toolkit.autodiff.routines import Steps
+from rl_toolkit.autodiff.prepared import PreparedCall, call
+from rl_toolkit.autodiff.routines import LoopSteps
 from rl_toolkit.autodiff.tensor import Tensor
 from rl_toolkit.autodiff.variable import Variable
-from rl_toolkit.devices.flow import If, While
+from rl_toolkit.devices.control_flow import If, While
 from rl_toolkit.program.ir import FLOAT32
 from rl_toolkit.replay.batch import Batch
 from rl_toolkit.replay.joining import joined, parted
@@ -40,16 +40,19 @@ class GuidedLearner(ReplayLearner):
     def updates_in(self, steps: int) -> int:
         return self.config.pretrain_updates + super().updates_in(steps)
 
-    def learning(self, on_update: OnUpdate) -> Steps:
+    def learning(self, on_update: OnUpdate) -> LoopSteps:
         config = self.config
         interval = max(1, config.target_update_interval * self._round // config.train_freq)
         early = [
-            If(Prepared(_is_round, self.counters, interval), [Prepared(GuidedLearner._copy, self)]),
+            If(
+                PreparedCall(_is_round, self.counters, interval),
+                [PreparedCall(GuidedLearner._copy, self)],
+            ),
             *self._updating(GuidedLearner._pretrain, on_update),
         ]
         return [
             *self._shown.catching_up(),
-            While(Prepared(_is_before, self.counters, config.pretrain_updates), early),
+            While(PreparedCall(_is_before, self.counters, config.pretrain_updates), early),
             *super().learning(on_update),
         ]
 

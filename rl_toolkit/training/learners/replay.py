@@ -3,11 +3,11 @@
 from rl_toolkit.agents import learning
 from rl_toolkit.agents.agent import DQNAgent
 from rl_toolkit.agents.learning import Summary
-from rl_toolkit.autodiff.prepared import Prepared, call
-from rl_toolkit.autodiff.routines import Steps
+from rl_toolkit.autodiff.prepared import PreparedCall, call
+from rl_toolkit.autodiff.routines import LoopSteps
 from rl_toolkit.autodiff.tensor import Tensor, tensor, where
 from rl_toolkit.autodiff.variable import Variable
-from rl_toolkit.devices.flow import If, While
+from rl_toolkit.devices.control_flow import If, While
 from rl_toolkit.program.ir import FLOAT32
 from rl_toolkit.replay.batch import Batch
 from rl_toolkit.replay.samplers import Sampler
@@ -39,12 +39,12 @@ class ReplayLearner(Learner):
     def updates_in(self, steps: int) -> int:
         return (steps - self.config.learning_starts) // self.config.train_freq * self._round
 
-    def syncing(self) -> Steps:
-        due = Prepared(Counters.sync_is_due, self.counters)
-        return [If(due, [Prepared(ReplayLearner._sync, self)])]
+    def syncing(self) -> LoopSteps:
+        due = PreparedCall(Counters.sync_is_due, self.counters)
+        return [If(due, [PreparedCall(ReplayLearner._sync, self)])]
 
-    def learning(self, on_update: OnUpdate) -> Steps:
-        owes = Prepared(_owes_update, self.counters, self.config.train_freq, self._round)
+    def learning(self, on_update: OnUpdate) -> LoopSteps:
+        owes = PreparedCall(_owes_update, self.counters, self.config.train_freq, self._round)
         update = self._updating(type(self).sample_and_learn, on_update)
         return [While(owes, [*self.sampler.catching_up(), *update])]
 

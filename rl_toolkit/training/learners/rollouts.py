@@ -14,11 +14,11 @@ from rl_toolkit.agents.losses import greedy_policy
 from rl_toolkit.agents.parts import actions_for
 from rl_toolkit.autodiff.functions import maximum
 from rl_toolkit.autodiff.indexing import take_rows
-from rl_toolkit.autodiff.prepared import Prepared, call
-from rl_toolkit.autodiff.routines import Steps, Work
+from rl_toolkit.autodiff.prepared import PreparedCall, call
+from rl_toolkit.autodiff.routines import LoopStep, LoopSteps
 from rl_toolkit.autodiff.tensor import Tensor, arange, where
 from rl_toolkit.autodiff.variable import Variable
-from rl_toolkit.devices.flow import If, While
+from rl_toolkit.devices.control_flow import If, While
 from rl_toolkit.program.ir import FLOAT32, FLOAT64, INT64
 from rl_toolkit.replay.batch import Batch
 from rl_toolkit.replay.samplers import Sampler
@@ -59,14 +59,14 @@ class RolloutLearner(Learner):
     def updates_in(self, steps: int) -> int:
         return steps // self.config.train_freq * len(self._order)
 
-    def learning(self, on_update: OnUpdate) -> Steps:
-        shuffle: Work = self._shuffle_in_numpy
+    def learning(self, on_update: OnUpdate) -> LoopSteps:
+        shuffle: LoopStep = self._shuffle_in_numpy
         if self._stays_compiled:
-            shuffle = Prepared(RolloutLearner._shuffle, self)
-        due = Prepared(Counters.round_is_due, self.counters)
-        owes = Prepared(Counters.owes_update, self.counters)
+            shuffle = PreparedCall(RolloutLearner._shuffle, self)
+        due = PreparedCall(Counters.round_is_due, self.counters)
+        owes = PreparedCall(Counters.owes_update, self.counters)
         return [
-            If(due, [shuffle, Prepared(RolloutLearner._begin_round, self)]),
+            If(due, [shuffle, PreparedCall(RolloutLearner._begin_round, self)]),
             While(owes, self._updating(RolloutLearner._fit, on_update)),
         ]
 

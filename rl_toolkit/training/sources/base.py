@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from typing import NamedTuple, Self
 
-from rl_toolkit.autodiff.routines import Steps
+from rl_toolkit.autodiff.routines import LoopSteps
 from rl_toolkit.devices import Device
 from rl_toolkit.envs.actions import actions_of
 from rl_toolkit.envs.kinds import Info
@@ -55,14 +55,14 @@ class Source(ABC):
         """Whether the episodes in progress are lost, so that it must `restart`."""
 
     @abstractmethod
-    def stepping(self) -> Steps:
+    def stepping(self) -> LoopSteps:
         """They take the actions that `now` has, and put there what those led to."""
 
     @abstractmethod
-    def advancing(self) -> Steps:
+    def advancing(self) -> LoopSteps:
         """They note the episodes that the step has ended, and begin new ones."""
 
-    def overhearing(self, lanes: LaneWriter) -> Steps:
+    def overhearing(self, lanes: LaneWriter) -> LoopSteps:
         """They store, as `lanes` would, what others went through in the episodes that ended."""
         return []
 

@@ -2,8 +2,8 @@
 
 from abc import abstractmethod
 
-from rl_toolkit.autodiff.routines import Steps
-from rl_toolkit.autodiff.tensor import memory_of
+from rl_toolkit.autodiff.routines import LoopSteps
+from rl_toolkit.autodiff.tensor import host_array
 from rl_toolkit.envs.kinds import Info, SomeEnv
 from rl_toolkit.envs.stepping import Stepper
 from rl_toolkit.envs.watching import UseDetector
@@ -22,7 +22,7 @@ class GymnasiumSource(Source):
         super().__init__(stepper.spaces, now)
         self._seed, self._detector = seed, UseDetector(env)
         self._arrays, self._episodes = self.now.in_memory(), list[tuple[int, Episode]]()
-        self._returns, self._lengths = memory_of(self.now.returns), memory_of(self.now.lengths)
+        self._returns, self._lengths = host_array(self.now.returns), host_array(self.now.lengths)
 
     @abstractmethod
     def take_step(self) -> None:
@@ -46,10 +46,10 @@ class GymnasiumSource(Source):
     def _restore(self, snapshot: Snapshot) -> str | None:
         """Gives the reason, if that fails."""
 
-    def stepping(self) -> Steps:
+    def stepping(self) -> LoopSteps:
         return [self.take_step]
 
-    def advancing(self) -> Steps:
+    def advancing(self) -> LoopSteps:
         return [self.advance]
 
     def infos(self) -> list[Info]:

@@ -1,7 +1,7 @@
 """The source of an offline run. All its experience is there already, so a step only counts."""
 
-from rl_toolkit.autodiff.prepared import Prepared
-from rl_toolkit.autodiff.routines import Steps
+from rl_toolkit.autodiff.prepared import PreparedCall
+from rl_toolkit.autodiff.routines import LoopSteps
 from rl_toolkit.devices import Device
 from rl_toolkit.envs.kinds import Info
 from rl_toolkit.envs.spaces import Spaces
@@ -15,10 +15,10 @@ class OfflineSource(Source):
     def __init__(self, spaces: Spaces, masked: bool, needs: Needs) -> None:
         super().__init__(spaces, needs.present(spaces, 1, masked))
 
-    def stepping(self) -> Steps:
-        return [Prepared(_count, self.now)]
+    def stepping(self) -> LoopSteps:
+        return [PreparedCall(_count, self.now)]
 
-    def advancing(self) -> Steps:
+    def advancing(self) -> LoopSteps:
         return []
 
     def take_episodes(self) -> list[tuple[int, Episode]]:

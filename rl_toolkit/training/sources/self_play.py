@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from rl_toolkit.autodiff.routines import Steps
+from rl_toolkit.autodiff.routines import LoopSteps
 from rl_toolkit.envs.kinds import SomeEnv
 from rl_toolkit.envs.lanes import seats_in
 from rl_toolkit.replay.writers import LaneWriter, Writer
@@ -34,7 +34,7 @@ class SelfPlaySource(InTurnSource):
     def _ended_lanes(self) -> list[int]:
         return list(np.flatnonzero(self._arrays.terminated | self._arrays.truncated))
 
-    def overhearing(self, lanes: LaneWriter) -> Steps:
+    def overhearing(self, lanes: LaneWriter) -> LoopSteps:
         writer = Writer(LaneWriter(lanes.table, lanes.rewards, 1), 0)
 
         def store_the_other_sides() -> None:

@@ -6,12 +6,12 @@ from rl_toolkit.agents.actions import own_actions
 from rl_toolkit.agents.parts import AgentParts
 from rl_toolkit.autodiff import trees
 from rl_toolkit.autodiff.indexing import put_rows
-from rl_toolkit.autodiff.prepared import Execution, Prepared, call
-from rl_toolkit.autodiff.routines import Steps
+from rl_toolkit.autodiff.prepared import Execution, PreparedCall, call
+from rl_toolkit.autodiff.routines import LoopSteps
 from rl_toolkit.autodiff.stateful import Stateful
-from rl_toolkit.autodiff.tensor import Tensor, memory_of, where
+from rl_toolkit.autodiff.tensor import Tensor, host_array, where
 from rl_toolkit.autodiff.trees import Tree
-from rl_toolkit.autodiff.variable import Variable, unwritten_zeros
+from rl_toolkit.autodiff.variable import Variable, lazy_zeros
 from rl_toolkit.devices import Device
 from rl_toolkit.envs.attributes import attributes, set_attributes
 from rl_toolkit.envs.kinds import Info
@@ -31,9 +31,9 @@ from rl_toolkit.training.sources.base import Episode, Needs, Source
 def rows_of(tree: Tree, rows: range) -> list[Tree]:
     """From a tree of tensors, a tree of copies for each of these rows."""
     leaves: list[Tensor] = []
-    outline = trees.flatten(tree, leaves)
-    columns = [memory_of(x)[: rows.stop].copy() for x in leaves]
-    return [trees.unflatten(outline, (x[row] for x in columns)) for row in rows]
+    treedef = trees.flatten(tree, leaves)
+    columns = [host_array(x)[: rows.stop].copy() for x in leaves]
+    return [trees.unflatten(treedef, (x[row] for x in columns)) for row in rows]
 
 
 class _EpisodeLog(Stateful):
@@ -41,10 +41,8 @@ class _EpisodeLog(Stateful):
 
     def __init__(self, capacity: int, example: Tree) -> None:
         self.count, leaves = Variable(0, INT64), list[Tensor]()
-        self._outline = trees.flatten(example, leaves)
-        self._columns = tuple(
-            unwritten_zeros((capacity + 1, *x.shape[1:]), x.dtype) for x in leaves
-        )
+        self._treedef = trees.flatten(example, leaves)
+        self._columns = tuple(lazy_zeros((capacity + 1, *x.shape[1:]), x.dtype) for x in leaves)
 
     def __execution__(self) -> Execution:
         return Execution(device=self.count.device)
@@ -59,8 +57,8 @@ class _EpisodeLog(Stateful):
         if not (count := int(self.count)):
             return []
         self.count.assign(0)
-        *figures, infos = trees.unflatten(self._outline, iter(self._columns))
-        steps, returns, lengths = (memory_of(x)[:count].tolist() for x in figures)
+        *figures, infos = trees.unflatten(self._treedef, iter(self._columns))
+        steps, returns, lengths = (host_array(x)[:count].tolist() for x in figures)
         infos = rows_of(infos, range(count)) if infos else [None] * count
         return list(zip(steps, map(Episode, returns, lengths, infos), strict=True))
 
@@ -135,11 +133,11 @@ class TensorSource(Source):
         self.now.forget()
         self.disturbed = False
 
-    def stepping(self) -> Steps:
-        return [Prepared(_World.step, self._world)]
+    def stepping(self) -> LoopSteps:
+        return [PreparedCall(_World.step, self._world)]
 
-    def advancing(self) -> Steps:
-        return [Prepared(_World.advance, self._world)]
+    def advancing(self) -> LoopSteps:
+        return [PreparedCall(_World.advance, self._world)]
 
     def take_episodes(self) -> list[tuple[int, Episode]]:
         return self._world.log.take()

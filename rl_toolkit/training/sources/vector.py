@@ -2,7 +2,7 @@
 
 from gymnasium.vector import AsyncVectorEnv
 
-from rl_toolkit.autodiff.tensor import memory_of
+from rl_toolkit.autodiff.tensor import host_array
 from rl_toolkit.envs.attributes import attributes, set_attributes
 from rl_toolkit.envs.kinds import Info, Lanes, layers
 from rl_toolkit.envs.vectors import Vector
@@ -16,7 +16,7 @@ class VectorSource(GymnasiumSource):
         stepper.reset(seed)
         super().__init__(env, stepper, seed, needs)
         self._show(stepper, slice(None))
-        self._real, self._ended = memory_of(self.now.real), list[int]()
+        self._real, self._ended = host_array(self.now.real), list[int]()
 
     def take_step(self) -> None:
         stepper, arrays = self._stepper, self._arrays

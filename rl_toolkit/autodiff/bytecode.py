@@ -17,7 +17,7 @@ _INSTALLED = tuple(
 _STANDARD = os.path.join(os.path.dirname(os.__file__), "")
 
 
-class Mention(NamedTuple):
+class AttributeRead(NamedTuple):
     """An attribute that code reads."""
 
     name: str
@@ -26,12 +26,12 @@ class Mention(NamedTuple):
     of_self: bool = True
 
 
-class Reads(NamedTuple):
+class CodeReads(NamedTuple):
     """Names that matter to the result. One that is only set, or only counted up, does not."""
 
     globals: tuple[str, ...]
     cells: frozenset[str]
-    attributes: tuple[Mention, ...]
+    attributes: tuple[AttributeRead, ...]
     passes_self: bool
     """Whether `self` may come to have another name."""
 
@@ -40,7 +40,7 @@ _ATTRIBUTES = ("LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR")
 
 
 @functools.lru_cache(maxsize=4096)
-def reads_of(code: CodeType) -> Reads:
+def reads_of(code: CodeType) -> CodeReads:
     """Nested code included."""
     steps = [x for x in _instructions(code) if x.opname not in ("COPY", "SWAP", "EXTENDED_ARG")]
     counted = Counter(
@@ -52,17 +52,17 @@ def reads_of(code: CodeType) -> Reads:
 
     outer, names, pairs = read("LOAD_GLOBAL"), read(*_ATTRIBUTES), list(itertools.pairwise(steps))
     attributes = [
-        Mention(x.argval, x.opname == "LOAD_METHOD" or "NULL" in x.argrepr, _is_self(before))
+        AttributeRead(x.argval, x.opname == "LOAD_METHOD" or "NULL" in x.argrepr, _is_self(before))
         for before, x in pairs
         if x.opname in _ATTRIBUTES and x.argval in names
     ]
     if "getattr" in outer:
         texts = (x.argval for x in steps if x.opname == "LOAD_CONST" and type(x.argval) is str)
-        attributes += map(Mention, texts)
+        attributes += map(AttributeRead, texts)
     passes = any(
         _is_self(x) and after.opname not in (*_ATTRIBUTES, "STORE_ATTR") for x, after in pairs
     )
-    return Reads(tuple(outer), frozenset(read("LOAD_DEREF")), tuple(attributes), passes)
+    return CodeReads(tuple(outer), frozenset(read("LOAD_DEREF")), tuple(attributes), passes)
 
 
 def _is_self(step: dis.Instruction) -> bool:

@@ -19,7 +19,7 @@ FUEL = 20_000_000
 @dataclass(frozen=True)
 class If:
     test: Leaf
-    body: Sequence[Step]
+    body: Sequence[Statement]
 
 
 @dataclass(frozen=True)
@@ -27,29 +27,29 @@ class While:
     """Its test may change state, but asking twice in a row must be the same as asking once."""
 
     test: Leaf
-    body: Sequence[Step]
+    body: Sequence[Statement]
 
 
-Step: TypeAlias = Leaf | If | While
+Statement: TypeAlias = Leaf | If | While
 
 
-def leaves_in(steps: Sequence[Step]) -> Iterator[Leaf]:
+def tasks_in(steps: Sequence[Statement]) -> Iterator[Leaf]:
     for step in steps:
         if isinstance(step, If | While):
             yield step.test
-            yield from leaves_in(step.body)
+            yield from tasks_in(step.body)
         else:
             yield step
 
 
-def mapped(function: Callable[[Leaf], Leaf], step: Step) -> Step:
+def map_tasks(function: Callable[[Leaf], Leaf], step: Statement) -> Statement:
     if isinstance(step, If | While):
         kind = If if isinstance(step, If) else While
-        return kind(function(step.test), tuple(mapped(function, x) for x in step.body))
+        return kind(function(step.test), tuple(map_tasks(function, x) for x in step.body))
     return function(step)
 
 
-class Row(NamedTuple):
+class Jump(NamedTuple):
     """A leaf, and the rows to go on to if it gives true, and false."""
 
     leaf: Leaf
@@ -58,19 +58,19 @@ class Row(NamedTuple):
     loops: bool = False
 
 
-def laid_out(steps: Sequence[Step], first: int = 0, then: int | None = None) -> list[Row]:
+def to_jumps(steps: Sequence[Statement], first: int = 0, then: int | None = None) -> list[Jump]:
     """The steps as rows from number `first`, which lead on to `then` or else past their end."""
-    rows: list[Row] = []
+    rows: list[Jump] = []
     for i, step in enumerate(steps, 1):
         at = first + len(rows)
-        after = at + len(list(leaves_in([step]))) if then is None or i < len(steps) else then
+        after = at + len(list(tasks_in([step]))) if then is None or i < len(steps) else then
         if isinstance(step, If | While):
             loops = isinstance(step, While)
             onward = at if loops else after
-            rows.append(Row(step.test, at + 1 if step.body else onward, after, loops))
-            rows += laid_out(step.body, at + 1, onward)
+            rows.append(Jump(step.test, at + 1 if step.body else onward, after, loops))
+            rows += to_jumps(step.body, at + 1, onward)
         else:
-            rows.append(Row(step, after, after))
+            rows.append(Jump(step, after, after))
     return rows
 
 

@@ -14,9 +14,9 @@ _OPTIMIZERS = {x.__name__: x for x in (SGD, Adagrad, Adam, AdamW, RAdam, RMSprop
 _SCHEDULES = {x.__name__: x for x in (CosineSchedule, ExponentialSchedule, LinearSchedule)}
 
 
-def make_room(optimizer: Optimizer, model: Module) -> None:
+def init_state(optimizer: Optimizer, model: Module) -> None:
     """Create the optimizer's state for a model now, and not at its first step."""
-    optimizer._make_room(model)
+    optimizer._init_state(model)
 
 
 def update_count(optimizer: Optimizer) -> int:
@@ -44,7 +44,7 @@ def _described_schedule(schedule: object) -> Document:
     return {"kind": None, "settings": {}}
 
 
-def describe(optimizer: Optimizer) -> Document:
+def describe_optimizer(optimizer: Optimizer) -> Document:
     """A kind of None stands for the user's own class or function."""
     ours = type(optimizer) in _OPTIMIZERS.values()
     return {
@@ -55,12 +55,12 @@ def describe(optimizer: Optimizer) -> Document:
     }
 
 
-def rebuild(described: Document) -> Optimizer:
+def rebuild_optimizer(described: Document) -> Optimizer:
     """A new optimizer of a built-in kind. `restore` brings back its schedule."""
     return _OPTIMIZERS[described["kind"]](**described["settings"])
 
 
-def restore(optimizer: Optimizer, described: Document) -> None:
+def restore_optimizer(optimizer: Optimizer, described: Document) -> None:
     """Settings that are no Variables: a callback may have changed them since the run began."""
     schedule = described["schedule"]
     if schedule is None:

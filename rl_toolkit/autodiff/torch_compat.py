@@ -9,7 +9,7 @@ T = TypeVar("T")
 
 _GRADIENTS = "`grads = loss.backward()` gives the gradients, and `grads[parameter]` one of them"
 _FRESH = "nothing: each `loss.backward()` gives new gradients, for `optimizer.step(model, grads)`"
-_OURS = {
+_EQUIVALENTS = {
     "unsqueeze": "`x[:, None]`, with None where the new axis goes",
     "view": "`reshape`",
     "view_as": "`x.reshape(other.shape)`",
@@ -45,14 +45,14 @@ _OURS = {
 _KEYWORDS = {"dim": "axis", "keepdim": "keepdims", "unbiased": "ddof", "correction": "ddof"}
 
 
-def missing(owner: object, name: str) -> AttributeError:
+def attribute_error(owner: object, name: str) -> AttributeError:
     """The error for an attribute that it does not have."""
     text = f"'{type(owner).__name__}' object has no attribute '{name}'"
-    advice = f". Here that is {_OURS[name]}." if name in _OURS else ""
+    advice = f". Here that is {_EQUIVALENTS[name]}." if name in _EQUIVALENTS else ""
     return AttributeError(text + advice, name=name, obj=owner)
 
 
-def with_numpys_keywords(function: Callable[P, T]) -> Callable[P, T]:
+def with_numpy_keywords(function: Callable[P, T]) -> Callable[P, T]:
     """`np.mean(x)` calls `x.mean` with empty `dtype` and `out`, and PyTorch says `dim`."""
 
     @functools.wraps(function)

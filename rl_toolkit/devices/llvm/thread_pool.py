@@ -81,7 +81,7 @@ def runtime(shares: Sequence[str]) -> str:
 
 
 @contextmanager
-def assembled(f: Function, helpers: int) -> Iterator[str]:
+def running_pool(f: Function, helpers: int) -> Iterator[str]:
     """Gives the team's address. Its helpers run from the start of the block to its end."""
     team, started = f.scratch(4, INT64), []
     for i in range(3):

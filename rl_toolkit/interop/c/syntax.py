@@ -31,7 +31,7 @@ _OPERATORS = {
     "where": "({0} ? {1} : {2})",
 }
 # In these, {f} is the suffix that libm's functions have for floats.
-_FOR_REALS = {
+_FOR_FLOATS = {
     **{x: x + "{f}({0})" for x in ("floor", "sqrt", "exp", "log", "log1p", "tanh", "sin", "cos")},
     "absolute": "fabs{f}({0})",
     "power": "pow{f}({0}, {1})",
@@ -52,7 +52,7 @@ _FOR_INTEGERS = {
     "minimum": "smaller({0}, {1})",
     "relu": "larger({0}, 0)",
 }
-_FOR_TRUTHS = {
+_FOR_BOOLEANS = {
     **dict.fromkeys(("maximum", "add"), "({0} || {1})"),
     **dict.fromkeys(("minimum", "mul"), "({0} && {1})"),
     "lt": "(!{0} && {1})",
@@ -88,8 +88,8 @@ def converted(x: str, source: DType, dtype: DType) -> str:
 
 def operation(op: Primitive, operands: Sequence[str], dtype: DType) -> str | None:
     """`dtype` is the operands'. None if C has no such operation."""
-    forms = _OPERATORS | (_FOR_REALS if dtype.kind == "f" else _FOR_INTEGERS)
-    forms |= _FOR_TRUTHS if dtype == BOOL else {}
+    forms = _OPERATORS | (_FOR_FLOATS if dtype.kind == "f" else _FOR_INTEGERS)
+    forms |= _FOR_BOOLEANS if dtype == BOOL else {}
     if op.name not in forms:
         return None
     compares = op.name in ("lt", "le", "eq")
@@ -100,7 +100,7 @@ def operation(op: Primitive, operands: Sequence[str], dtype: DType) -> str | Non
     return converted(text, INT64, dtype) if narrow else text
 
 
-def linear(*terms: tuple[int, str]) -> str:
+def linear_index(*terms: tuple[int, str]) -> str:
     """The sum of these factors times these indices."""
     offset = sum(factor * int(x) for factor, x in terms if x.isdecimal())
     parts = [
@@ -111,12 +111,12 @@ def linear(*terms: tuple[int, str]) -> str:
     return " + ".join([*parts, str(offset)] if offset or not parts else parts)
 
 
-def place(shape: Shape, index: Sequence[str]) -> str:
+def flat_index(shape: Shape, index: Sequence[str]) -> str:
     """Of an element in a contiguous array."""
-    return linear(*((math.prod(shape[i + 1 :]), x) for i, x in enumerate(index)))
+    return linear_index(*((math.prod(shape[i + 1 :]), x) for i, x in enumerate(index)))
 
 
-def bare(expression: str) -> str:
+def without_brackets(expression: str) -> str:
     """Without brackets around the whole."""
     depth = 0
     for i, character in enumerate(expression, 1):
@@ -133,6 +133,6 @@ def identifier(text: str, taken: Collection[str] = ()) -> str:
     return next(x for x in itertools.chain([name], numbered) if x not in taken)
 
 
-def remark(value: object) -> str:
+def comment_text(value: object) -> str:
     """A user's name or label in a form that cannot end a comment, or make a trigraph."""
     return re.sub(r"[*?/]", lambda x: f"\\u{ord(x[0]):04x}", json.dumps(value))

@@ -1,4 +1,6 @@
-"""The rows of a routine as a table of numbers, which native code can follow."""
+"""New."""
+
+from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
@@ -6,15 +8,17 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from rl_toolkit.devices.base import Runner
-from rl_toolkit.devices.flow import FUEL, Row
+from rl_toolkit.devices.control_flow import FUEL, Jump
 
 AT, FUEL_LEFT, MARKS = range(3)
 """The places in `Itinerary.head`."""
+
+
 _FUNCTION, _POINTERS, _ANSWER, _YES, _NO, _LEAST_FUEL, _COST, _MARK = range(8)
 
 
-class Itinerary:
-    def __init__(self, rows: Sequence[Row], *, brief_visits: bool) -> None:
+class JumpTable:
+    def __init__(self, rows: Sequence[Jump], *, brief_visits: bool) -> None:
         """`brief_visits` says that Python has a turn every few microseconds."""
         self._memory = np.zeros(3 + 8 * (len(rows) + 1), np.int64)
         self._table = self._memory[3:].reshape(-1, 8)
