@@ -8,7 +8,7 @@ from rl_toolkit.autodiff.functions import flatten
 from rl_toolkit.autodiff.indexing import ensure, take_rows
 from rl_toolkit.autodiff.random import RandomStream
 from rl_toolkit.autodiff.tensor import Tensor, tensor, where
-from rl_toolkit.envs.actions import Actions, Branched
+from rl_toolkit.envs.actions import ActionIndexer, BranchedIndexer
 from rl_toolkit.errors import InputError
 from rl_toolkit.program.ir import INT64, Shape
 
@@ -36,20 +36,20 @@ def shuffled_by_chance(q: Tensor, epsilon: Tensor, stream: RandomStream) -> Tens
     return where(chance < epsilon, noise, q)
 
 
-def own_actions(numbers: Tensor, actions: Actions) -> Tensor:
+def own_actions(numbers: Tensor, actions: ActionIndexer) -> Tensor:
     """A batch of the environment's own actions, from their numbers."""
     table = tensor(actions.table, device=numbers.device)
     return take_rows(table, numbers).reshape(len(numbers), *actions.space.shape)
 
 
-def taken_action(action: Tensor, actions: Actions | None, q_shape: Shape) -> Tensor:
+def taken_action(action: Tensor, actions: ActionIndexer | None, q_shape: Shape) -> Tensor:
     """The numbers of a batch of the environment's own actions."""
     expect_shape(q_shape[:1] + (actions.space.shape if actions else ()), action=action)
     sizes, starts = (actions.sizes, actions.starts) if actions else (q_shape[1:], (0,))
     if action.dtype.kind == "f":
         ensure(action == action.floor(), InputError, "Actions must be whole numbers.")
     digits, number = flatten(action).astype(INT64), None
-    if isinstance(actions, Branched):
+    if isinstance(actions, BranchedIndexer):
         first, count = (tensor(np.array(x), device=action.device) for x in (starts, sizes))
         message = f"An action in the batch is out of range: expected one in {actions.space}."
         ensure((digits >= first) & (digits < first + count), IndexError, message)

@@ -3,32 +3,52 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Mapping
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 
 from rl_toolkit import nn, optim
-from rl_toolkit.agents import building, files, inputs, learning, policy, reconfiguring
-from rl_toolkit.agents.acting import SingleActor, layout_of
+from rl_toolkit.agents import inputs
+from rl_toolkit.agents.action_selection import choose, distribution, q_values
 from rl_toolkit.agents.actions import taken_action
-from rl_toolkit.agents.actor import Actor
+from rl_toolkit.agents.actor import Actor, SingleActor, layout_of
+from rl_toolkit.agents.base import (
+    AgentSpec,
+    BaseAgent,
+    LossFunction,
+    indexer_of,
+    mark_masked,
+    to_user_actions,
+)
+from rl_toolkit.agents.builder import (
+    CustomParts,
+    build_agent,
+    default_optimizer,
+    reconfigure,
+    refuse_network_settings,
+)
+from rl_toolkit.agents.call_cache import CallCache
 from rl_toolkit.agents.config import DQNConfig
-from rl_toolkit.agents.encoding import require_clear_layouts
+from rl_toolkit.agents.encoders import Encoder, require_clear_layouts
 from rl_toolkit.agents.networks import Features
-from rl_toolkit.agents.parts import AgentParts, LossFunction, actions_for, answers, mark_masked
-from rl_toolkit.agents.shortcuts import Shortcuts
-from rl_toolkit.agents.spec import Spec
+from rl_toolkit.agents.serialization import save_agent
+from rl_toolkit.agents.update import (
+    UpdateResult,
+    apply_gradients,
+    as_update_result,
+    loss_without_side_effects,
+)
 from rl_toolkit.autodiff.gradients import Gradients
 from rl_toolkit.autodiff.prepared import as_tensors, call
 from rl_toolkit.autodiff.stateful import reseed
 from rl_toolkit.autodiff.tensor import Tensor
-from rl_toolkit.data.dataset import Dataset, log_of
+from rl_toolkit.datasets.dataset import Dataset, episodes_of
 from rl_toolkit.devices import find_device
 from rl_toolkit.envs.actions import spaces_of
-from rl_toolkit.envs.inspection import note_left_out
-from rl_toolkit.envs.kinds import EnvLike, Raw
-from rl_toolkit.envs.making import opened
+from rl_toolkit.envs.factory import opened_env
+from rl_toolkit.envs.inspection import warn_of_ignored_parts
+from rl_toolkit.envs.spaces import Spaces
+from rl_toolkit.envs.types import EnvLike, Raw
 from rl_toolkit.errors import InputError, expect_instance
 from rl_toolkit.optim.serialization import init_state
 from rl_toolkit.program.ir import Array
@@ -37,7 +57,7 @@ from rl_toolkit.settings import parse_number
 from rl_toolkit.storage.atomic import PathLike
 
 
-class DQNAgent(AgentParts):
+class DQNAgent(BaseAgent):
     """A `model`, an `optimizer` and a `device`. A target network is a clone.
 
     Built directly, it takes float arrays and gives action numbers; `for_env` adds the spaces. The
@@ -47,7 +67,7 @@ class DQNAgent(AgentParts):
     """
 
     _unlisted = frozenset({"_local"})
-    _local: Shortcuts
+    _local: CallCache
 
     def __init__(
         self,
@@ -61,10 +81,10 @@ class DQNAgent(AgentParts):
     ) -> None:
         config = DQNConfig() if config is None else config
         expect_instance("config", config, DQNConfig)
-        optimizer = building.default_optimizer(config) if optimizer is None else optimizer
+        optimizer = default_optimizer(config) if optimizer is None else optimizer
         expect_instance("model", model, nn.Module)
         expect_instance("optimizer", optimizer, optim.Optimizer)
-        building.refuse_network_settings(model, config)
+        refuse_network_settings(model, config)
         place = model.device if device is None else find_device(device)
         super().__init__(model, optimizer, config, loss_fn)
         self.to(place)
@@ -92,21 +112,19 @@ class DQNAgent(AgentParts):
         weights. `config`, `optimizer`, `device` and `loss_fn` are the constructor's.
         """
         if isinstance(env, Dataset):
-            spaces, legend = log_of(env).spaces, log_of(env).legend
+            spaces, table_schema = episodes_of(env).spaces, episodes_of(env).table_schema
         else:
-            with opened(env) as made:
-                spaces, legend = spaces_of(made), None
-                note_left_out(made)
+            with opened_env(env) as made:
+                spaces, table_schema = spaces_of(made), None
+                warn_of_ignored_parts(made)
         if model is not None and features is not None:
             raise InputError("Give `model`, which is the whole network, or `features`, not both.")
         config = DQNConfig() if config is None else config
         expect_instance("config", config, DQNConfig)
         require_clear_layouts(spaces.observations, config)
-        own = building.OwnParts(
-            model=model, features=features, optimizer=optimizer, loss_fn=loss_fn
-        )
-        spec = Spec(spaces, network=own.network, legend=legend)
-        return building.build(cls, spec, config, own, device=device, seed=seed)
+        own = CustomParts(model=model, features=features, optimizer=optimizer, loss_fn=loss_fn)
+        spec = AgentSpec(spaces, network=own.network, table_schema=table_schema)
+        return build_agent(cls, spec, config, own, device=device, seed=seed)
 
     def act(self, obs: Raw, epsilon: float = 0.0, mask: Raw = None) -> Raw:
         """The best legal action for one `obs`, or an array of them for a batch.
@@ -127,8 +145,8 @@ class DQNAgent(AgentParts):
                 actor = self._local.actor = SingleActor(self, parts, legal)
             return actor.act(parts if legal is None else [*parts, legal], epsilon)
         chance = np.array(epsilon) if epsilon else None
-        numbers = call(policy.choose, self, parts, legal, chance).numpy()
-        return answers(self, numbers)
+        numbers = call(choose, self, parts, legal, chance).numpy()
+        return to_user_actions(self, numbers)
 
     def actor(self, n: int | None = None) -> Actor:
         """What acts for it through an episode, or through one in each of `n` lanes.
@@ -144,7 +162,7 @@ class DQNAgent(AgentParts):
         to end; an action's is their mean.
         """
         parts, single = inputs.observations(self.spec, obs)
-        q: Array = call(policy.q_values, self, parts).numpy()
+        q: Array = call(q_values, self, parts).numpy()
         return q[0] if single else q
 
     def action_index(self, action: Raw) -> Raw:
@@ -155,7 +173,7 @@ class DQNAgent(AgentParts):
         given = inputs.action(self.spec, action)
         if not given.ndim:
             raise InputError("`action` must be a batch of actions, along its first axis.")
-        index = taken_action(given, actions_for(self), (len(given), sys.maxsize))
+        index = taken_action(given, indexer_of(self), (len(given), sys.maxsize))
         return index if given is action else index.numpy()
 
     def distribution(self, obs: Raw) -> tuple[Array, Array]:
@@ -166,12 +184,12 @@ class DQNAgent(AgentParts):
                 "`head`."
             )
         parts, single = inputs.observations(self.spec, obs)
-        returns, probabilities = (x.numpy() for x in call(policy.distribution, self, parts))
+        returns, probabilities = (x.numpy() for x in call(distribution, self, parts))
         return (returns[0], probabilities[0]) if single else (returns, probabilities)
 
-    def update(self, batch: Batch, target: DQNAgent) -> learning.UpdateResult:
+    def update(self, batch: Batch, target: DQNAgent) -> UpdateResult:
         """One compiled step of learning from `batch`, towards `target`. Gives an `UpdateResult`."""
-        return learning.as_result(self._local.update(self, batch, _peer(target)))
+        return as_update_result(self._local.update(self, batch, _peer(target)))
 
     def loss(self, batch: Batch, target: DQNAgent) -> Tensor:
         """The scalar that `update` minimises for `batch` and `target`, on the tape.
@@ -180,11 +198,11 @@ class DQNAgent(AgentParts):
         differentiate this loss.
         """
         tensors = as_tensors(inputs.batch(self, batch), self.device)
-        return learning.loss_without_marks(self, tensors, _peer(target))
+        return loss_without_side_effects(self, tensors, _peer(target))
 
     def apply(self, grads: Gradients) -> None:
         """Clip `grads` and step the optimizer, as `update` does."""
-        learning.descend(self, grads)
+        apply_gradients(self, grads)
 
     def sync(self, source: DQNAgent, tau: float = 1.0) -> None:
         """Move a share `tau` of the way to `source`, but for the optimizer and random state."""
@@ -202,20 +220,28 @@ class DQNAgent(AgentParts):
 
     def save(self, path: PathLike) -> None:
         """Write the agent, optimizer included, to the safetensors file `path`, for `rl.load`."""
-        files.save(self, path)
+        save_agent(self, path)
 
     def __setattr__(self, name: str, value: object) -> None:
         if name == "config" and hasattr(self, "spec"):  # Once it is built.
-            reconfiguring.make_ready(self, value)
+            reconfigure(self, value)
         if name == "spec":
-            self._local = Shortcuts()  # What `act` had prepared was for the old one.
+            self._local = CallCache()  # What `act` had prepared was for the old one.
         super().__setattr__(name, value)
 
     def __getstate__(self) -> dict[str, object]:
         return {name: value for name, value in vars(self).items() if name != "_local"}
 
-    def __setstate__(self, state: Mapping[str, object]) -> None:
-        vars(self).update(state, _local=Shortcuts())
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if "spec" not in state:  # The first release had neither a spec nor a return normaliser.
+            config, space = DQNConfig(**vars(state["config"])), state["_observation_space"]
+            super().__init__(state["model"], state["optimizer"], config, state["loss_fn"])
+            self.encoder, self.stream = Encoder(space, config), state["stream"]
+            self.encoder.statistics = state["encoder"].statistics
+            spaces = space and Spaces(space, state["_action_space"])
+            self.spec = AgentSpec(spaces, state["_masked"], state["_network"], state["_origin"])
+        else:
+            vars(self).update(state, _local=CallCache())
 
     def __repr__(self) -> str:
         return f"DQNAgent({self.model!r}, {self.optimizer!r}, device='{self.device}')"

@@ -10,7 +10,7 @@ from rl_toolkit.agents.actions import best_action, expect_shape, legal_values
 from rl_toolkit.autodiff.functions import one_hot
 from rl_toolkit.autodiff.indexing import take_rows
 from rl_toolkit.autodiff.tensor import Tensor, full, tensor
-from rl_toolkit.envs.actions import Actions, Branched
+from rl_toolkit.envs.actions import ActionIndexer, BranchedIndexer
 from rl_toolkit.program.ir import INT64, Array
 
 
@@ -49,7 +49,7 @@ class Branches:
 class Several(Branches):
     """Shorter branches are padded with illegal actions."""
 
-    def __init__(self, actions: Branched) -> None:
+    def __init__(self, actions: BranchedIndexer) -> None:
         self._offsets, sizes = actions.offsets, np.array(actions.sizes)[:, None]
         self._count, self._width = len(sizes), int(sizes.max())
         self._real = np.arange(self._width) < sizes
@@ -99,5 +99,5 @@ def _columns_of(x: Tensor, columns: Array) -> Tensor:
     return take_rows(x.transpose(1, 0), tensor(columns, device=x.device)).transpose(1, 0)
 
 
-def branches_of(actions: Actions | None) -> Branches:
-    return Several(actions) if isinstance(actions, Branched) else Branches()
+def branches_of(actions: ActionIndexer | None) -> Branches:
+    return Several(actions) if isinstance(actions, BranchedIndexer) else Branches()

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from rl_toolkit.agents import losses
 from rl_toolkit.agents.config import DQNConfig
-from rl_toolkit.agents.encoding import Encoded
+from rl_toolkit.agents.encoders import Encoded
 from rl_toolkit.autodiff.context import scope
 from rl_toolkit.autodiff.random import RandomStream
 from rl_toolkit.autodiff.tensor import Tensor, arange
@@ -15,7 +15,9 @@ from rl_toolkit.nn.losses import huber
 
 Network = Callable[..., object]
 """A model, or what stands for one along sequences."""
-_REACH = 6.0  # Of the atoms, in units that follow the returns: one more than any recent target.
+_NORMALIZED_RANGE = (
+    6.0  # Of the atoms, in units that follow the returns: one more than any recent target.
+)
 
 
 class Prediction(NamedTuple):
@@ -29,7 +31,7 @@ class Prediction(NamedTuple):
     """(batch, width): which quantiles the outputs are."""
 
 
-def weigh(weights: Tensor, outputs: Tensor) -> Tensor:
+def weighted_sum(weights: Tensor, outputs: Tensor) -> Tensor:
     """The sum over actions of (batch, actions) weights times (batch, actions, width) outputs."""
     return (weights[:, :, None] * outputs).sum(1)
 
@@ -59,7 +61,7 @@ class Head(ABC):
 
     def mixture(self, policy: Tensor, outputs: Tensor) -> tuple[Tensor, Tensor]:
         """The distribution of the return under a policy."""
-        return self.distribution(weigh(policy, outputs))
+        return self.distribution(weighted_sum(policy, outputs))
 
     def even_fractions(self, n: int, x: Encoded) -> tuple[Tensor, ...]:
         """What a model takes besides its input, when it acts."""
@@ -87,15 +89,15 @@ class ScalarHead(Head):
     def loss(
         self, prediction: Prediction, taken: Tensor, returns: Tensor, probabilities: Tensor
     ) -> Tensor:
-        error = (weigh(taken, prediction.outputs) - returns)[:, 0]
+        error = (weighted_sum(taken, prediction.outputs) - returns)[:, 0]
         return huber(error, self.config.huber_delta) if self.config.loss == "huber" else error**2
 
 
 class CategoricalHead(Head):
     def __init__(self, config: DQNConfig) -> None:
         super().__init__(config)
-        self.low = -_REACH if config.v_min is None else config.v_min
-        self.high = _REACH if config.v_max is None else config.v_max
+        self.low = -_NORMALIZED_RANGE if config.v_min is None else config.v_min
+        self.high = _NORMALIZED_RANGE if config.v_max is None else config.v_max
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -115,7 +117,7 @@ class CategoricalHead(Head):
         atoms, probabilities = self.distribution(outputs)
         # With no legal action, any distribution will do: its discount is 0.
         spare = (1 - policy.sum(1, keepdims=True)) / self.config.n_atoms
-        return atoms[:, 0], weigh(policy, probabilities) + spare.relu()
+        return atoms[:, 0], weighted_sum(policy, probabilities) + spare.relu()
 
     def loss(
         self, prediction: Prediction, taken: Tensor, returns: Tensor, probabilities: Tensor
@@ -128,9 +130,11 @@ class CategoricalHead(Head):
             n_atoms=self.config.n_atoms,
         )
         if not self.config.branching:
-            return losses.categorical_loss(logits_t=weigh(taken, prediction.outputs), target=target)
+            return losses.categorical_loss(
+                logits_t=weighted_sum(taken, prediction.outputs), target=target
+            )
         # Distributions do not add up as values do, so each component's own is fitted to the target.
-        mean_log = weigh(taken, prediction.outputs.log_softmax(2))
+        mean_log = weighted_sum(taken, prediction.outputs.log_softmax(2))
         return (target * (target.clip(min=1e-30).log() - mean_log)).sum(1)
 
 
@@ -150,7 +154,7 @@ class QuantileHead(Head):
     def loss(
         self, prediction: Prediction, taken: Tensor, returns: Tensor, probabilities: Tensor
     ) -> Tensor:
-        outputs, fractions = weigh(taken, prediction.outputs), prediction.fractions
+        outputs, fractions = weighted_sum(taken, prediction.outputs), prediction.fractions
         assert fractions is not None
         delta = self.config.huber_delta
         return losses.quantile_loss(

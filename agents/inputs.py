@@ -2,13 +2,12 @@
 
 import numpy as np
 
-from rl_toolkit.agents.parts import AgentParts, actions_for
-from rl_toolkit.agents.spec import Spec
+from rl_toolkit.agents.base import AgentSpec, BaseAgent, indexer_of
 from rl_toolkit.autodiff.tensor import Tensor, tensor
-from rl_toolkit.data.columns import Column
-from rl_toolkit.data.legend import numbered
-from rl_toolkit.envs.kinds import Raw
+from rl_toolkit.datasets.schema import label_indices
+from rl_toolkit.datasets.validation import Column
 from rl_toolkit.envs.spaces import MASK_KEY
+from rl_toolkit.envs.types import Raw
 from rl_toolkit.errors import InputError, short_repr
 from rl_toolkit.program.ir import Array, numbers_in
 from rl_toolkit.replay.batch import Batch
@@ -25,13 +24,13 @@ def _array(name: str, value: Raw) -> Array:
     return array.astype(np.float32) if array.dtype == np.float16 else array
 
 
-def observations(spec: Spec, obs: Raw) -> tuple[list[Array], bool]:
+def observations(spec: AgentSpec, obs: Raw) -> tuple[list[Array], bool]:
     """The parts, each with a batch axis, and whether they were one observation without it."""
     space = spec.observations
     if space is None:
         array = _array("obs", obs).astype(np.float32)
         return [np.atleast_2d(array)], array.ndim <= 1
-    obs = spec.legend.observation(obs) if spec.legend else obs
+    obs = spec.table_schema.observation(obs) if spec.table_schema else obs
     leaves = [leaf for _, leaf in space.leaves()]
     parts = [_array("obs", part) for part in space.split(obs)]
     single = parts[0].shape == leaves[0].shape
@@ -54,8 +53,8 @@ def observations(spec: Spec, obs: Raw) -> tuple[list[Array], bool]:
     return [part[None] for part in parts] if single else parts, single
 
 
-def _mask(agent: AgentParts, obs: Raw, given: Raw, *batch: int) -> Raw:
-    space, actions = agent.spec.observations, actions_for(agent)
+def _mask(agent: BaseAgent, obs: Raw, given: Raw, *batch: int) -> Raw:
+    space, actions = agent.spec.observations, indexer_of(agent)
     if given is None and obs is not None and space and space.mask_space:
         given = obs[MASK_KEY]
     if given is None or isinstance(given, Tensor):
@@ -68,7 +67,7 @@ def _mask(agent: AgentParts, obs: Raw, given: Raw, *batch: int) -> Raw:
     return actions.mask(given, *batch)
 
 
-def mask(agent: AgentParts, obs: Raw, given: Raw, size: int, single: bool) -> Array | None:
+def mask(agent: BaseAgent, obs: Raw, given: Raw, size: int, single: bool) -> Array | None:
     found = _mask(agent, obs, given, *(() if single else (size,)))
     if found is None:
         if agent.spec.masked:
@@ -83,16 +82,16 @@ def mask(agent: AgentParts, obs: Raw, given: Raw, size: int, single: bool) -> Ar
     return legal
 
 
-def action(spec: Spec, given: Raw) -> Tensor:
+def action(spec: AgentSpec, given: Raw) -> Tensor:
     """Numbers stay as they are, since a batch has them in place of labels."""
     if isinstance(given, Tensor):
         return given
     if spec.labels and np.asarray(given).dtype.kind not in "iu":
-        given = numbered(Column("action", given), spec.labels)
+        given = label_indices(Column("action", given), spec.labels)
     return tensor(_array("action", given))
 
 
-def batch(agent: AgentParts, given: object) -> Batch:
+def batch(agent: BaseAgent, given: object) -> Batch:
     if not isinstance(given, Batch):
         raise InputError(
             f"Expected an rl.Batch, as `replay.sample` gives, not {type(given).__name__}."

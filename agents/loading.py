@@ -8,12 +8,11 @@ from pathlib import Path
 
 from rl_toolkit import nn, optim
 from rl_toolkit.agents.agent import DQNAgent
-from rl_toolkit.agents.building import OwnParts, build
+from rl_toolkit.agents.base import AgentSpec, LossFunction
+from rl_toolkit.agents.builder import CustomParts, build_agent
 from rl_toolkit.agents.config import DQNConfig
-from rl_toolkit.agents.files import AGENT_FILE
 from rl_toolkit.agents.networks import Features
-from rl_toolkit.agents.parts import LossFunction
-from rl_toolkit.agents.spec import Spec
+from rl_toolkit.agents.serialization import AGENT_FILE
 from rl_toolkit.devices import find_device
 from rl_toolkit.errors import FileError, InputError
 from rl_toolkit.optim.serialization import rebuild_optimizer, restore_optimizer, schedule_of
@@ -37,7 +36,7 @@ def load(
     file's weights and state are loaded into those.
     """
     place = find_device(device)
-    own = OwnParts(model=model, features=features, optimizer=optimizer, loss_fn=loss_fn)
+    own = CustomParts(model=model, features=features, optimizer=optimizer, loss_fn=loss_fn)
     return SavedAgent(path).restore(own).to(place)
 
 
@@ -48,17 +47,17 @@ class SavedAgent:
         self.file = Path(path, AGENT_FILE) if Path(path).is_dir() else Path(path)
         self._document = archive.read(self.file, "agent")
         with self._blaming_the_file():
-            self.spec = Spec.from_document(self._document)
+            self.spec = AgentSpec.from_document(self._document)
             self.config = DQNConfig(**self._document["config"])
             self.state: dict[str, Array] = self._document["state"]
 
-    def restore(self, own: OwnParts) -> DQNAgent:
+    def restore(self, own: CustomParts) -> DQNAgent:
         with self._blaming_the_file():
             optimizer = self._document["optimizer"]
             # The file's own size bounds the network, whatever its settings claim.
             size = sum(array.size for array in self.state.values())
             own = self._completed(own)
-            agent = build(DQNAgent, self.spec, self.config, own, seed=0, max_parameters=size)
+            agent = build_agent(DQNAgent, self.spec, self.config, own, seed=0, max_parameters=size)
             agent.load_state_dict(self.state)
             for path, parameter in agent.model.named_parameters():
                 if f"model.{path}" in self._document.get("frozen", ()):
@@ -71,7 +70,7 @@ class SavedAgent:
             )
         return agent
 
-    def _completed(self, own: OwnParts) -> OwnParts:
+    def _completed(self, own: CustomParts) -> CustomParts:
         """With what the file can build in place of the parts that were not passed."""
         network, optimizer = self.spec.network, self._document["optimizer"]
         whole = own.model is not None or own.model_factory is not None

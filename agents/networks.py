@@ -9,9 +9,10 @@ import numpy as np
 
 from rl_toolkit import nn, resources
 from rl_toolkit.agents.config import DQNConfig
-from rl_toolkit.agents.cores import Core, State
-from rl_toolkit.agents.encoding import Encoded, InputShapes, is_large
+from rl_toolkit.agents.encoders import Encoded, InputShapes, is_large
 from rl_toolkit.agents.heads import head_of
+from rl_toolkit.agents.recurrent import CoreState, RecurrentCore
+from rl_toolkit.aliases import released_names
 from rl_toolkit.autodiff.functions import concatenate
 from rl_toolkit.autodiff.tensor import Tensor, arange, tensor
 from rl_toolkit.errors import InputError
@@ -31,7 +32,7 @@ ACTIVATIONS: dict[str, Callable[[], nn.Module]] = {
 Features = Callable[[Any], nn.Module]
 """From the encoded input's shape, or a dict of them, to a module that gives (batch, width)."""
 MAX_PARAMETERS = 500_000_000
-_NARROWEST = 64  # A memory's width, where there is no hidden layer to go by.
+_DEFAULT_RNN_WIDTH = 64  # A memory's width, where there is no hidden layer to go by.
 
 
 class ChannelNorm(nn.Module):
@@ -62,7 +63,7 @@ def _convolutions(shape: Shape, config: DQNConfig) -> tuple[nn.Module, int]:
     return nn.Sequential(*layers, nn.Flatten()), channels * math.prod(sides)
 
 
-class Branches(nn.Module):
+class DictFeatures(nn.Module):
     """One module per key of the input, with their outputs joined."""
 
     def __init__(self, branches: dict[str, nn.Module]) -> None:
@@ -78,11 +79,11 @@ class Branches(nn.Module):
 def _features(shapes: InputShapes, config: DQNConfig) -> tuple[nn.Module, int]:
     if isinstance(shapes, dict):
         modules, widths = zip(*(_features(x, config) for x in shapes.values()), strict=True)
-        return Branches(dict(zip(shapes, modules, strict=True))), sum(widths)
+        return DictFeatures(dict(zip(shapes, modules, strict=True))), sum(widths)
     return _convolutions(shapes, config) if len(shapes) == 3 else (nn.Identity(), shapes[0])
 
 
-def _measured(features: nn.Module, shapes: InputShapes) -> int:
+def _output_width(features: nn.Module, shapes: InputShapes) -> int:
     def blank(shape: Shape) -> Tensor:
         return tensor(np.zeros((2, *shape), np.float32), device=features.device)
 
@@ -97,7 +98,7 @@ def _measured(features: nn.Module, shapes: InputShapes) -> int:
     return out.shape[1]
 
 
-def _usual_widths(images: Sequence[Shape]) -> tuple[int, ...]:
+def _default_widths(images: Sequence[Shape]) -> tuple[int, ...]:
     if not images:
         return 64, 64
     return (512,) if any(map(is_large, images)) else (128,)
@@ -146,7 +147,7 @@ class QNetwork(nn.Module):
         config: DQNConfig,
         features: Features | None = None,
         max_parameters: int = MAX_PARAMETERS,
-        core: Callable[[int, int], Core] | None = None,
+        core: Callable[[int, int], RecurrentCore] | None = None,
     ) -> None:
         """`core` makes a memory from its input's width and its own."""
         linear = _LinearLayers(config, max_parameters)
@@ -155,19 +156,19 @@ class QNetwork(nn.Module):
         usual: tuple[int, ...] = ()
         if features:
             self.features = features(shapes)
-            width = _measured(self.features, shapes)
+            width = _output_width(self.features, shapes)
         else:
             for channels, *sides in itertools.filterfalse(is_large, images):
                 linear.reserve(channels * min(config.conv_kernel, *sides) ** 2, config.conv_filters)
             self.features, width = _features(shapes, config)
-            usual = _usual_widths(images)
+            usual = _default_widths(images)
         widths = [width, *(usual if config.net_arch is None else config.net_arch)]
         # On plain vectors, the first layer stands in for features: it has no noise, and it comes
         # before the implicit head's fractions.
         n_early = int(bool(core or not (images or features)) and len(widths) > 1)
         self.encode = linear.stack(widths[: n_early + 1], noisy=False)
         if core:
-            size = widths[1] if n_early else _NARROWEST
+            size = widths[1] if n_early else _DEFAULT_RNN_WIDTH
             linear.reserve(widths[n_early] + n_actions + size, 3 * size)
             self.core = core(widths[n_early], size)
             widths[n_early] = self.core.width
@@ -206,21 +207,26 @@ class QNetwork(nn.Module):
 class RecurrentQNetwork(QNetwork):
     """The same with a core, so it is called as a recurrent model of one's own is."""
 
-    def initial_state(self, n: int) -> State:
+    def initial_state(self, n: int) -> CoreState:
         return self.core.initial_state(n)
 
     def forward(  # type: ignore[override]
-        self, x: Encoded, state: State, fractions: Tensor | None = None
-    ) -> tuple[Tensor, State]:
+        self, x: Encoded, state: CoreState, fractions: Tensor | None = None
+    ) -> tuple[Tensor, CoreState]:
         h, state = self.core(self.encode(self.features(x)), state)
         return self._values(h, fractions), state
 
     def unroll(
-        self, x: Encoded, state: State, numbers: Tensor, fractions: Tensor | None = None
+        self, x: Encoded, state: CoreState, action_index: Tensor, fractions: Tensor | None = None
     ) -> Tensor:
         """The outputs of `forward` along sequences. All but the core takes them as one batch."""
-        h = self.core.unroll(self.encode(self.features(x)), state, numbers)
+        h = self.core.unroll(self.encode(self.features(x)), state, action_index)
         return self._values(h, fractions)
 
-    def warm(self, x: Encoded, state: State, numbers: Tensor, real: Tensor) -> State:
-        return self.core.warm(self.encode(self.features(x)), state, numbers, real)
+    def burn_in(
+        self, x: Encoded, state: CoreState, action_index: Tensor, valid: Tensor
+    ) -> CoreState:
+        return self.core.burn_in(self.encode(self.features(x)), state, action_index, valid)
+
+
+__getattr__ = released_names(__name__)

@@ -11,10 +11,10 @@ import torch
 
 import rl_toolkit as rl
 from rl_toolkit.agents import DQNAgent
-from rl_toolkit.envs.blueprints import Blueprint
+from rl_toolkit.envs.factory import EnvFactory
 
 torch.set_num_threads(1)
-CARTPOLE = Blueprint("CartPole-v1")
+CARTPOLE = EnvFactory("CartPole-v1")
 # Under SB3's names, and given to every contender. Epsilon is constant, so the state is steady.
 COMMON = {
     "learning_rate": 1e-3,

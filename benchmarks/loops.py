@@ -13,9 +13,9 @@ import stable_baselines3 as sb3
 
 import rl_toolkit as rl
 from rl_toolkit.agents import DQNAgent, DQNConfig
-from rl_toolkit.envs.blueprints import Blueprint
+from rl_toolkit.envs.factory import EnvFactory
 
-TENSOR_CARTPOLE = Blueprint("rl_toolkit/CartPole-v1")
+TENSOR_CARTPOLE = EnvFactory("rl_toolkit/CartPole-v1")
 
 
 def rejaxs(kind, steps, per_iteration, **settings):

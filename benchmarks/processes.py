@@ -15,7 +15,7 @@ from timing import alternate, report, run_named
 import numpy as np
 
 import rl_toolkit as rl
-from rl_toolkit.runs.checkpoints import Checkpoints
+from rl_toolkit.training.checkpointer import Checkpoints
 
 COMMAND = [sys.executable, "-m", "rl_toolkit"]
 TENSOR = "rl_toolkit/CartPole-v1"

@@ -32,7 +32,7 @@ from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
 import rl_toolkit as rl
 from rl_toolkit import nn
 from rl_toolkit.agents import DQNAgent
-from rl_toolkit.envs.blueprints import Blueprint
+from rl_toolkit.envs.factory import EnvFactory
 
 
 def workloads():
@@ -244,8 +244,8 @@ class MinAtarFeatures(BaseFeaturesExtractor):
 
 def pixels():
     minatar, pong, small = (
-        Blueprint("MinAtar/Breakout-v0"),
-        Blueprint("ALE/Pong-v5"),
+        EnvFactory("MinAtar/Breakout-v0"),
+        EnvFactory("ALE/Pong-v5"),
         {"buffer_size": 10_000},
     )
     network = {"features_extractor_class": MinAtarFeatures, "net_arch": [128]}
@@ -261,7 +261,7 @@ def pixels():
 
 def threads():
     def updating(count):
-        trainer = trainer_for(Blueprint("ALE/Pong-v5"), buffer_size=1000, threads=count)
+        trainer = trainer_for(EnvFactory("ALE/Pong-v5"), buffer_size=1000, threads=count)
         trainer.run(100)
         batch = trainer.replay.sample(32)
         return repeated(lambda: trainer.agent.update(batch, trainer.target), 20)

@@ -24,12 +24,12 @@ RESULTS = [
     "experiments.comparison.Comparison",
     "experiments.sweeps.SweepResult",
     "experiments.tuning.TuneResult",
-    "runs.findings.Finding",
-    "training.checking.Report",
-    "training.estimation.Estimate",
-    "training.running.RunResult",
-    "training.sources.base.Episode",
-    "training.steps.Step",
+    "workflows.diagnose.Finding",
+    "workflows.check.Report",
+    "workflows.fqe.Estimate",
+    "workflows.run.RunResult",
+    "training.collectors.base.Episode",
+    "evaluation.rollout.Step",
 ]
 
 
@@ -70,7 +70,7 @@ def on_page_markdown(markdown, **_):
         (r"\]\((\.\./)?examples/(\w+)\.py", r"](examples/\2.md"),
         (r"\]\(\.\./README\.md", "](index.md"),
         (r"\]\(CONTRIBUTING\.md", "](contributing.md"),
-        (r"\[([^]]+)\]\((\.\./(agents|benchmarks)[^)]*|LICENSE)\)", r"\1"),
+        (r"\[([^]]+)\]\((\.\./(rl_toolkit|benchmarks)[^)]*|LICENSE)\)", r"\1"),
     ):
         markdown = re.sub(old, new, markdown)
     return markdown

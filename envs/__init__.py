@@ -2,18 +2,18 @@
 
 import gymnasium as gym
 
-from rl_toolkit.envs.catch import Catch
-from rl_toolkit.envs.gridworld import GridWorld
-from rl_toolkit.envs.probes import (
+from rl_toolkit.envs.builtin import classic
+from rl_toolkit.envs.builtin.catch import Catch
+from rl_toolkit.envs.builtin.tabular import (
     ActionReward,
     CoinFlip,
     ConstantReward,
     DelayedReward,
+    GridWorld,
     ObservationReward,
     TimeLimited,
 )
-from rl_toolkit.envs.tensors import classic
-from rl_toolkit.envs.tensors.base import TensorEnv
+from rl_toolkit.envs.tensor.base import TensorEnv
 
 __all__ = [
     "ActionReward",

@@ -10,8 +10,8 @@ from gymnasium import spaces
 from gymnasium.vector import VectorEnv
 
 from rl_toolkit import shell
-from rl_toolkit.envs.kinds import Env, Raw, SomeEnv, TensorRules
 from rl_toolkit.envs.spaces import OLD_GYM, Space, Spaces, is_old_gym
+from rl_toolkit.envs.types import AnyEnv, Env, Raw, TensorEnvLike
 from rl_toolkit.errors import InputError, UnsupportedEnvError, short_repr
 from rl_toolkit.program.ir import Array, Shape, numbers_in
 
@@ -31,7 +31,7 @@ def action_space_of(space: object) -> Space:
             f"The action space {short_repr(space)} is not Discrete, MultiDiscrete or MultiBinary."
         )
     found = Space.of(space)
-    actions_of(found, None)
+    action_indexer(found, None)
     return found
 
 
@@ -63,7 +63,7 @@ def needs_branching(space: Space) -> bool:
     return len(sizes) > 1 and math.prod(sizes) > MAX_ACTIONS
 
 
-class Actions(ABC):
+class ActionIndexer(ABC):
     """Action numbers are the columns of Q. An action has one number in each branch of those."""
 
     shape: Shape
@@ -75,7 +75,7 @@ class Actions(ABC):
         self.space, self.sizes = space, sizes_of(space)
         self.starts = space.starts or (0,) * len(self.sizes)
         self.branches, self.n = branches, sum(branches)
-        self.own: Actions | list[Raw] = self
+        self.own: ActionIndexer | list[Raw] = self
         """Indexed as this is, but for single numbers at the speed of a list."""
 
     def __getitem__(self, numbers: int | Array) -> Raw:
@@ -111,7 +111,7 @@ class Actions(ABC):
         return [np.shape(x)[-1:] for x in mask] == [(n,) for n in self.sizes]
 
 
-class Joint(Actions):
+class JointIndexer(ActionIndexer):
     """One number for each combination, with the last component changing fastest."""
 
     shape = ()
@@ -157,7 +157,7 @@ class Joint(Actions):
         return np.reshape(joined.astype(bool)[..., self.components].all(-1), (*batch, self.n))
 
 
-class Branched(Actions):
+class BranchedIndexer(ActionIndexer):
     """One branch for each component, end to end."""
 
     def __init__(self, space: Space) -> None:
@@ -213,7 +213,7 @@ def _legal_at(fractions: Array, mask: Array) -> Array:
 
 
 @functools.lru_cache(maxsize=32)
-def actions_of(space: Space, branching: bool | None) -> Actions:
+def action_indexer(space: Space, branching: bool | None) -> ActionIndexer:
     """None is for players without Q-values, and branches only where it must."""
     if not 0 < sum(sizes_of(space)) <= MAX_ACTIONS:
         raise InputError(
@@ -227,10 +227,10 @@ def actions_of(space: Space, branching: bool | None) -> Actions:
             "`branching`, which gives each component its own values."
         )
     branched = len(sizes_of(space)) > 1 and (branching or needs_branching(space))
-    return Branched(space) if branched else Joint(space)
+    return BranchedIndexer(space) if branched else JointIndexer(space)
 
 
-def spaces_of(env: SomeEnv | TensorRules) -> Spaces:
+def spaces_of(env: AnyEnv | TensorEnvLike) -> Spaces:
     try:
         if isinstance(env, VectorEnv):
             observations, actions = env.single_observation_space, env.single_action_space

@@ -8,17 +8,16 @@ import gymnasium as gym
 import numpy as np
 
 from rl_toolkit.autodiff.trees import leaves_of
-from rl_toolkit.envs.kinds import Info, Raw
-from rl_toolkit.envs.results import as_reward, detached
 from rl_toolkit.envs.spaces import MASK_KEY, Space
-from rl_toolkit.envs.stepping import Single
+from rl_toolkit.envs.stepping import SingleStepper, as_reward, copy_arrays
+from rl_toolkit.envs.types import Info, Raw
 from rl_toolkit.errors import EnvError, UnsupportedEnvError, short_repr
 
 SEATS = "first", "second"
 """In the order of the game's `possible_agents`."""
 SEAT_KEY, MARGIN_KEY = "game_seat", "game_margin"
 """In a game's last `info`: the seat's number, and its return less the other player's."""
-_MOST_IN_A_ROW = 100_000
+_MAX_CONSECUTIVE_MOVES = 100_000
 Game = Any
 
 
@@ -37,7 +36,7 @@ class Turn(NamedTuple):
         return self.terminated or self.truncated
 
 
-class Opponent(Protocol):
+class OpponentLike(Protocol):
     def begin(self, seed: int) -> None:
         """A game starts, in which its random draws are to follow from this seed."""
 
@@ -68,7 +67,7 @@ def _players_of(game: Game) -> list[Any]:
     return players
 
 
-class Seat(gym.Env[Any, Any]):
+class GameEnv(gym.Env[Any, Any]):
     """A step is one of its moves, and all of the other player's until its next turn.
 
     An even seed gives it the first seat, an odd one the second, and no seed either.
@@ -79,12 +78,12 @@ class Seat(gym.Env[Any, Any]):
         self.observation_space = game.observation_space(self._players[0])
         self.action_space = game.action_space(self._players[0])
         self.metadata = dict(getattr(game, "metadata", {}))
-        self.opponent: Opponent = _AtRandom(self)
+        self.opponent: OpponentLike = _RandomOpponent(self)
         self._seat, self._returns, self._told = 0, [0.0, 0.0], 0.0
         self._turns: list[Turn | None] = [None, None]
 
     @contextmanager
-    def facing(self, opponent: Opponent) -> Iterator[None]:
+    def facing(self, opponent: OpponentLike) -> Iterator[None]:
         before, self.opponent = self.opponent, opponent
         try:
             yield
@@ -104,7 +103,7 @@ class Seat(gym.Env[Any, Any]):
             if not turn.over:
                 return turn.obs, turn.info
             if seed is not None:
-                return _with_a_free_choice(turn)
+                return _with_all_actions_legal(turn)
         raise EnvError("1,000 games in a row ended before this player's first turn")
 
     def step(self, action: Raw) -> tuple[Raw, float, bool, bool, Info]:
@@ -121,7 +120,7 @@ class Seat(gym.Env[Any, Any]):
     def _play_on(self) -> Turn:
         """To this seat's next turn. If that is its last, the other player finishes too."""
         game = self.game
-        for _ in range(_MOST_IN_A_ROW):
+        for _ in range(_MAX_CONSECUTIVE_MOVES):
             if not game.agents:
                 if (last := self._turns[self._seat]) and last.over:
                     return last
@@ -132,12 +131,14 @@ class Seat(gym.Env[Any, Any]):
             if seat == self._seat and not turn.over:
                 return turn
             game.step(None if seat == self._seat else self.opponent.reply(turn))
-        raise EnvError(f"one player has moved {_MOST_IN_A_ROW:,} times in a row")
+        raise EnvError(f"one player has moved {_MAX_CONSECUTIVE_MOVES:,} times in a row")
 
     def _look(self, before: Turn | None) -> Turn:
         obs, reward, terminated, truncated, info = self.game.last()
-        obs = before.obs if obs is None and before else detached(obs)
-        return Turn(obs, as_reward(reward), bool(terminated), bool(truncated), detached(dict(info)))
+        obs = before.obs if obs is None and before else copy_arrays(obs)
+        return Turn(
+            obs, as_reward(reward), bool(terminated), bool(truncated), copy_arrays(dict(info))
+        )
 
     def is_as_left(self) -> bool:
         """Whether the game still waits for this seat's move."""
@@ -154,7 +155,7 @@ class Seat(gym.Env[Any, Any]):
         self.game.close()
 
 
-def _with_a_free_choice(turn: Turn) -> tuple[Raw, Info]:
+def _with_all_actions_legal(turn: Turn) -> tuple[Raw, Info]:
     """An episode cannot end at its reset, so it gets one step, whose action is ignored."""
 
     def freed(holder: Raw) -> Raw:
@@ -164,9 +165,9 @@ def _with_a_free_choice(turn: Turn) -> tuple[Raw, Info]:
     return freed(turn.obs), freed(turn.info)
 
 
-class _AtRandom:
-    def __init__(self, seat: Seat) -> None:
-        self._view = Single(seat)
+class _RandomOpponent:
+    def __init__(self, seat: GameEnv) -> None:
+        self._view = SingleStepper(seat)
 
     def begin(self, seed: int) -> None:
         self._generator = np.random.default_rng(seed)
@@ -175,5 +176,5 @@ class _AtRandom:
         if turn.over:
             return None
         view, actions = self._view, self._view.actions
-        view.see(turn.obs, turn.info, ended=False)
+        view.observe(turn.obs, turn.info, ended=False)
         return actions[actions.at(self._generator.random((1, *actions.shape)), view.choices())[0]]

@@ -4,8 +4,8 @@ import math
 import statistics
 from collections.abc import Iterable, Iterator, Sequence
 
-from rl_toolkit.envs.kinds import Info
-from rl_toolkit.envs.results import as_number
+from rl_toolkit.envs.stepping import as_float
+from rl_toolkit.envs.types import Info
 from rl_toolkit.errors import did_you_mean
 
 SUCCESS = "is_success"
@@ -18,7 +18,7 @@ def number_in(info: Info, key: str) -> float | None:
     if key not in info:
         outer, _, rest = key.partition(".")
         return number_in(info[outer], rest) if isinstance(info.get(outer), dict) else None
-    found = as_number(info[key])
+    found = as_float(info[key])
     return found if found is not None and math.isfinite(found) else None
 
 
@@ -26,7 +26,7 @@ def numeric_keys(info: Info, depth: int = _MAX_DEPTH) -> Iterator[str]:
     for key, value in info.items():
         if isinstance(key, str) and isinstance(value, dict) and depth:
             yield from (f"{key}.{inner}" for inner in numeric_keys(value, depth - 1))
-        elif isinstance(key, str) and as_number(value) is not None:
+        elif isinstance(key, str) and as_float(value) is not None:
             yield key
 
 
@@ -39,7 +39,7 @@ def means(infos: Sequence[Info], keys: Iterable[str]) -> dict[str, float]:
     return found
 
 
-def absence(key: str, info: Info) -> str:
+def missing_key_message(key: str, info: Info) -> str:
     """Says that no episode had this key, and what one of them had."""
     keys = list(numeric_keys(info))
     has = f"It has numbers for {', '.join(keys[:20])}" if keys else "It has no numbers at all"

@@ -1,25 +1,28 @@
 """What an environment's spec and wrappers tell about it."""
 
 import logging
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 
 import gymnasium as gym
 from gymnasium.envs.registration import EnvSpec
 from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv, VectorEnv
+from gymnasium.wrappers.utils import RunningMeanStd
 
-from rl_toolkit.envs.kinds import SomeEnv, layers
-from rl_toolkit.envs.recording import Recorder
-from rl_toolkit.envs.spaces import left_out
-from rl_toolkit.envs.tensors.adapters import TensorVector
+from rl_toolkit.envs.snapshot import EpisodeRecorder, plain_attributes, set_attributes
+from rl_toolkit.envs.spaces import ignored_parts
+from rl_toolkit.envs.tensor.adapters import TensorVectorEnv
+from rl_toolkit.envs.types import AnyEnv, wrapper_stack
 
 
-def spec_of(env: SomeEnv) -> EnvSpec | None:
+def spec_of(env: AnyEnv) -> EnvSpec | None:
     """That of one lane, if it tells all that was done to the environment."""
     if isinstance(env, gym.vector.VectorWrapper):
         return spec_of(env.env) if type(env).__name__ == "RecordEpisodeStatistics" else None
     if isinstance(env, SyncVectorEnv):
         first = env.envs[0]
-        return spec_of(first.env if isinstance(first, Recorder) else first)
+        return spec_of(first.env if isinstance(first, EpisodeRecorder) else first)
     spec = env.get_attr("spec")[0] if isinstance(env, AsyncVectorEnv) else env.spec
     if not isinstance(spec, EnvSpec):  # EnvPool has a kind of its own.
         return None
@@ -30,25 +33,25 @@ def spec_of(env: SomeEnv) -> EnvSpec | None:
     return spec
 
 
-def stack_size(env: SomeEnv) -> int:
+def stack_size(env: AnyEnv) -> int:
     """How many frames the environment stacks, as far as its wrappers show."""
     inner = env.unwrapped
     if isinstance(inner, AsyncVectorEnv):
-        return int(inner.get_attr("stack_size")[0]) if _lanes_have(inner, "stack_size") else 1
-    found = layers(inner.envs[0] if isinstance(inner, SyncVectorEnv) else env)
+        return int(inner.get_attr("stack_size")[0]) if _sub_envs_have(inner, "stack_size") else 1
+    found = wrapper_stack(inner.envs[0] if isinstance(inner, SyncVectorEnv) else env)
     return next(
         (x.stack_size for x in found if isinstance(x, gym.wrappers.FrameStackObservation)), 1
     )
 
 
-def note_left_out(env: SomeEnv) -> None:
+def warn_of_ignored_parts(env: AnyEnv) -> None:
     """Say which parts of the observations no network can take."""
     if not isinstance(env, VectorEnv):
-        parts = list(left_out(env.observation_space))
-    elif isinstance(env, SyncVectorEnv | AsyncVectorEnv) and _lanes_have(env, "left_out"):
+        parts = list(ignored_parts(env.observation_space))
+    elif isinstance(env, SyncVectorEnv | AsyncVectorEnv) and _sub_envs_have(env, "left_out"):
         parts = env.get_attr("left_out")[0]
     else:
-        parts = list(left_out(env.single_observation_space))
+        parts = list(ignored_parts(env.single_observation_space))
     if parts:
         logging.getLogger("rl_toolkit").warning(
             "The agent will not see %s, which a network cannot take. To use it, turn it into "
@@ -57,20 +60,60 @@ def note_left_out(env: SomeEnv) -> None:
         )
 
 
-def _lanes_have(env: SyncVectorEnv | AsyncVectorEnv, name: str) -> bool:
+def _sub_envs_have(env: SyncVectorEnv | AsyncVectorEnv, name: str) -> bool:
     return bool(env.call("has_wrapper_attr", name)[0])
 
 
-def time_limit(env: SomeEnv) -> int | None:
+def time_limit(env: AnyEnv) -> int | None:
     if isinstance(env, VectorEnv):
         inner = env.unwrapped
         if isinstance(inner, SyncVectorEnv):
             return time_limit(inner.envs[0])
-        if isinstance(inner, TensorVector):
+        if isinstance(inner, TensorVectorEnv):
             return inner.max_episode_steps
         described = spec_of(inner) or getattr(inner.spec, "config", None)  # EnvPool's.
         limit = getattr(described, "max_episode_steps", None)
         return None if limit == 2**31 - 1 else limit
     # Its `spec` has the limit too, but is None for an environment that was never registered.
-    limits = (x for x in layers(env) if isinstance(x, gym.wrappers.TimeLimit))
+    limits = (x for x in wrapper_stack(env) if isinstance(x, gym.wrappers.TimeLimit))
     return min((x._max_episode_steps for x in limits), default=None)  # noqa: SLF001
+
+
+def _wrapper_stacks(env: AnyEnv) -> list[list[AnyEnv]]:
+    """The layers of each lane that this process can reach, under those that all lanes share."""
+    sub_envs = env.unwrapped.envs if isinstance(env.unwrapped, SyncVectorEnv) else []
+    return [wrapper_stack(env) + wrapper_stack(sub_env) for sub_env in sub_envs] or [
+        wrapper_stack(env)
+    ]
+
+
+def _normalizers(stack: list[AnyEnv]) -> list[AnyEnv]:
+    return [layer for layer in stack if hasattr(layer, "obs_rms")]
+
+
+@contextmanager
+def preserving_statistics(env: AnyEnv) -> Iterator[None]:
+    """Whatever is played inside, the statistics are as before when it ends."""
+    # Not through `vars`, after which Python is slower to read an object's attributes.
+    found = (layer for stack in _wrapper_stacks(env) for layer in stack)
+    values = (getattr(layer, name, None) for layer in found for name in ("obs_rms", "return_rms"))
+    before = {x: plain_attributes(x) for x in values if isinstance(x, RunningMeanStd)}
+    try:
+        yield
+    finally:
+        for statistics, saved in before.items():
+            set_attributes(statistics, saved)
+
+
+@contextmanager
+def sharing_statistics(training: AnyEnv, env: AnyEnv) -> Iterator[None]:
+    """Lend `env` the training environment's observation statistics, frozen."""
+    lenders = _normalizers(_wrapper_stacks(training)[0])
+    with ExitStack() as undo:
+        for stack in _wrapper_stacks(env):
+            for lender, layer in zip(lenders, _normalizers(stack), strict=False):
+                lent = {"obs_rms": lender.obs_rms, "update_running_mean": False}  # type: ignore[union-attr]
+                for name, value in lent.items():
+                    undo.callback(setattr, layer, name, getattr(layer, name, True))
+                    setattr(layer, name, value)
+        yield

@@ -12,7 +12,7 @@ from types import ModuleType
 import gymnasium as gym
 from gymnasium.envs.registration import EnvSpec
 
-from rl_toolkit.envs.tensors.base import TensorEnv
+from rl_toolkit.envs.tensor.base import TensorEnv
 
 # The start of an id, the module that registers it, and that module's package.
 _PACKAGES = (

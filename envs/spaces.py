@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import asdict, dataclass
 from typing import ClassVar, NamedTuple
 
@@ -11,15 +11,14 @@ import numpy as np
 from gymnasium import spaces
 
 from rl_toolkit.autodiff import trees
-from rl_toolkit.envs.kinds import Raw
-from rl_toolkit.errors import EnvError, InputError, UnsupportedEnvError, short_repr
-from rl_toolkit.program.ir import DTYPES, Array, DType, Shape, numbers_in
+from rl_toolkit.envs.types import Raw
+from rl_toolkit.errors import InputError, UnsupportedEnvError, short_repr
+from rl_toolkit.program.ir import DTYPES, Array, DType, Shape
 from rl_toolkit.settings import fields_of
 from rl_toolkit.storage.archive import Document
 
 MASK_KEY = "action_mask"
 Key = str | int
-Reader = Callable[[Raw], list[Array]]
 OLD_GYM = (
     "of the old `gym` package. Write `import gymnasium as gym` and `from gymnasium import spaces`, "
     "or wrap the environment with Shimmy."
@@ -167,43 +166,6 @@ class Space:
             for _, x in self.leaves()
         ]
 
-    def reader(self, *batch: int) -> Reader:
-        """A function that checks what an environment returned, and copies it into arrays."""
-        readers = [_reader(path, leaf, batch) for path, leaf in self.leaves()]
-        if not self.children:
-            return _quick_reader(readers[0], batch + self.shape, self.storage)
-
-        def read(obs: Raw) -> list[Array]:
-            try:
-                parts = self.split(obs)
-            except InputError:
-                raise EnvError(f"the observation {short_repr(obs)} is not in {self}") from None
-            return [reader(part) for reader, part in zip(readers, parts, strict=True)]
-
-        return read
-
-    def reader_into(self, places: list[Array]) -> Reader:
-        """As `reader`, but it fills these arrays, and gives them."""
-        read = self.reader()
-
-        def fill(obs: Raw) -> list[Array]:
-            for place, part in zip(places, read(obs), strict=True):
-                place[...] = part
-            return places
-
-        if self.children or not _is_short_vector(self.shape, self.storage):
-            return fill
-        memory = places[0].data
-
-        def fill_short_vector(obs: Raw) -> list[Array]:
-            try:
-                memory[:] = obs  # It takes only the same shape and dtype.
-            except (TypeError, ValueError):
-                return fill(obs)
-            return places if math.isfinite(sum(memory.tolist())) else fill(obs)
-
-        return fill_short_vector
-
 
 def is_old_gym(value: object) -> bool:
     return any(kind.__module__.startswith("gym.") for kind in type(value).__mro__)
@@ -219,13 +181,13 @@ def is_unusable(space: object) -> bool:
     return isinstance(space, spaces.Space) and not isinstance(space, usable)
 
 
-def left_out(space: object, path: str = "obs") -> Iterator[str]:
+def ignored_parts(space: object, path: str = "obs") -> Iterator[str]:
     """Describes each part of a Dict that `Space.of` leaves out."""
     if is_unusable(space):
         yield f"{path} ({type(space).__name__})"
     elif isinstance(space, spaces.Dict | spaces.Tuple):
         for key, part in space.items() if isinstance(space, spaces.Dict) else enumerate(space):
-            yield from left_out(part, f"{path}[{key!r}]")
+            yield from ignored_parts(part, f"{path}[{key!r}]")
 
 
 class Spaces(NamedTuple):
@@ -239,59 +201,3 @@ class Spaces(NamedTuple):
 
     def __str__(self) -> str:
         return f"observations {self.observations} and actions {self.actions}"
-
-
-def _is_short_vector(shape: Shape, dtype: DType) -> bool:
-    """Summing one in Python is several times quicker than any NumPy call."""
-    return len(shape) == 1 and shape[0] <= 64 and dtype.kind == "f"
-
-
-def _quick_reader(read: Callable[[Raw], Array], shape: Shape, dtype: DType) -> Reader:
-    if not _is_short_vector(shape, dtype):
-        return lambda value: [read(value)]
-
-    def read_short_vector(value: Raw) -> list[Array]:
-        usual = type(value) is np.ndarray and value.dtype is dtype and value.shape == shape
-        return [value.copy() if usual and math.isfinite(sum(value.tolist())) else read(value)]
-
-    return read_short_vector
-
-
-def _reader(path: tuple[Key, ...], space: Space, batch: Shape) -> Callable[[Raw], Array]:
-    shape, dtype = batch + space.shape, space.storage
-    name = "the observation" + "".join(f"[{key!r}]" for key in path)
-    real = dtype.kind == "f"
-    low = np.reshape(space.starts, space.shape) if space.starts else None
-    high = None if low is None else low + np.reshape(space.sizes, space.shape)
-    states = (
-        range(int(low), int(high)) if low is not None and high is not None and not shape else None
-    )
-
-    def read(value: Raw) -> Array:
-        try:
-            array = np.array(value)
-            if array.dtype != dtype:
-                array = numbers_in(array)
-                if array.dtype.kind not in "biuf":
-                    raise TypeError
-                with np.errstate(all="ignore"):
-                    array, given = array.astype(dtype), array
-                if not real and not np.array_equal(array, given):
-                    raise TypeError
-        except (TypeError, ValueError):
-            raise EnvError(f"{name} is {short_repr(value)}, which is not in {space}") from None
-        if array.shape != shape:
-            raise EnvError(
-                f"{name} has shape {array.shape}, but its space has {shape}: {short_repr(value)}"
-            )
-        if real:
-            if not np.isfinite(array).all():
-                at = tuple(np.argwhere(~np.isfinite(array))[0].tolist())
-                raise EnvError(f"{name} holds {array[at]} at index {at}: {short_repr(value)}")
-        elif low is not None and not (
-            array.item() in states if states else ((array >= low) & (array < high)).all()
-        ):
-            raise EnvError(f"{name} is {short_repr(value)}, which is outside {space}")
-        return array
-
-    return read

@@ -7,6 +7,10 @@ import os
 
 import lazy_loader
 
+from rl_toolkit.aliases import install_import_hook
+
+install_import_hook()
+
 # Where Git has checked the links to agents/ and envs/ out as text files, look beside the package.
 if os.path.isfile(os.path.join(__path__[0], "agents")):
     __path__.append(os.path.dirname(__path__[0]))

@@ -1,5 +1,7 @@
 """Frozen settings that accept values as people type them, and explain what they refuse."""
 
+from __future__ import annotations
+
 import dataclasses
 import importlib
 import itertools
@@ -22,8 +24,8 @@ _ZERO_GROUP = re.compile(r"\d,0\d", re.ASCII)
 # By name, since they lie in higher layers, and may not have been imported.
 _KINDS = (
     ("rl_toolkit.agents.config", "DQNConfig"),
-    ("rl_toolkit.runs.config", "TrainConfig"),
-    ("rl_toolkit.runs.fields", "RunConfig"),
+    ("rl_toolkit.recipes.config", "TrainConfig"),
+    ("rl_toolkit.recipes.config", "RunConfig"),
 )
 BOOLEAN_WORDS = {"true": True, "yes": True, "on": True, "1": True}
 BOOLEAN_WORDS |= {"false": False, "no": False, "off": False, "0": False}
@@ -204,3 +206,39 @@ def parse_number(
 
 def as_seed(value: object) -> int:
     return int(parse_number("seed", value, int, 0, 2**63 - 1))
+
+
+MAX_DEPTH = 16
+
+
+MAX_VALUES = 20_000
+
+
+TOO_DEEP = f"it is nested more than {MAX_DEPTH} levels deep"
+
+
+def unique(pairs: list[tuple[str, object]]) -> dict[str, object]:
+    found: dict[str, object] = {}
+    for key, value in pairs:
+        if key in found:
+            raise ValueError(f"the key {short_repr(key)} is repeated")
+        found[key] = value
+    return found
+
+
+def check_plain(data: object) -> None:
+    """Counts values as they are expanded, so YAML's aliases cannot multiply a small file."""
+    pending, count = [(data, 0)], 0
+    while pending:
+        value, depth = pending.pop()
+        count += 1
+        if depth > MAX_DEPTH or count > MAX_VALUES:
+            raise ValueError(
+                TOO_DEEP if depth > MAX_DEPTH else f"it has more than {MAX_VALUES:,} values"
+            )
+        if isinstance(value, dict | list | tuple):
+            pending += [
+                (x, depth + 1) for x in (value.values() if isinstance(value, dict) else value)
+            ]
+        elif not (value is None or isinstance(value, str | int | float)):
+            raise ValueError(f"{short_repr(value)} is not text, a number, a list or a table")

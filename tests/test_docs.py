@@ -14,9 +14,9 @@ from helpers import outside
 import rl_toolkit as rl
 from rl_toolkit.cli.parser import parse
 from rl_toolkit.devices.cpu import executables
-from rl_toolkit.runs.fields import FIELDS
+from rl_toolkit.recipes.config import FIELDS
+from rl_toolkit.recipes.recipe import parse_settings
 from rl_toolkit.runs.metrics import COLUMNS
-from rl_toolkit.runs.recipe import clean
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -83,7 +83,7 @@ def test_pages(page, capsys):
     assert all(text in printed for text in blocks(page, "text"))
     for line in "".join(blocks(page, "sh")).replace("\\\n", "").splitlines():
         if line.startswith("rl-toolkit "):
-            clean(getattr(parse(shlex.split(line, comments=True)[1:]), "settings", {}))
+            parse_settings(getattr(parse(shlex.split(line, comments=True)[1:]), "settings", {}))
     for text in blocks(page, "toml"):
         Path("recipe.toml").write_text(text)
         assert rl.Recipe.load("recipe.toml").env

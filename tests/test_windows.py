@@ -11,7 +11,7 @@ from helpers import small_recipe
 import rl_toolkit as rl
 from rl_toolkit import shell
 from rl_toolkit.cli.main import main
-from rl_toolkit.runs.recipe import clean
+from rl_toolkit.recipes.recipe import parse_settings
 
 ROOT = Path(__file__).parents[1]
 
@@ -53,7 +53,7 @@ def test_printed_commands_have_no_single_quotes_around_them(monkeypatch):
     )
     wrappers = [{"my:Own": {"name": "1e3", "path": "a b", "on": True}}]
     assert '"' not in shell.data_argument(wrappers)
-    assert clean({"wrappers": shell.data_argument(wrappers)})["wrappers"] == wrappers
+    assert parse_settings({"wrappers": shell.data_argument(wrappers)})["wrappers"] == wrappers
 
 
 def test_quotes_that_cmd_has_kept_are_explained(capsys):
@@ -63,4 +63,7 @@ def test_quotes_that_cmd_has_kept_are_explained(capsys):
 
 @pytest.mark.parametrize("text", ["[my_module:Shaped]", "[{DiscretizeAction: {bins: 5}}, a:B]"])
 def test_the_documented_form_needs_no_inner_quotes(text):
-    assert next(iter(clean({"wrappers": text})["wrappers"][-1])) in ("my_module:Shaped", "a:B")
+    assert next(iter(parse_settings({"wrappers": text})["wrappers"][-1])) in (
+        "my_module:Shaped",
+        "a:B",
+    )

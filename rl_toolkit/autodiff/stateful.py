@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Iterable, Iterator, Mapping
-from typing import TYPE_CHECKING, ClassVar, Self
+from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -79,7 +79,7 @@ class Stateful:
         """A copy of all state, as arrays by path."""
         return {path: variable.numpy() for path, variable in self._variables().items()}
 
-    def load_state_dict(self, state: Mapping[str, ArrayLike]) -> None:
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Take on `state`, as `state_dict` gives it. Unless all fits, nothing changes."""
         for variable, array in match_state(self._variables(), state, type(self).__name__):
             variable.assign(array)

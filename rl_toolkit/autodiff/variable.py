@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from numpy.typing import ArrayLike, DTypeLike
 
+from rl_toolkit.aliases import released_names
 from rl_toolkit.autodiff.context import context
 from rl_toolkit.autodiff.dtypes import as_array
 from rl_toolkit.autodiff.tensor import Tensor, as_tensor, mixed_devices, to_default_device
@@ -123,3 +124,6 @@ def _rebuilt(kind: type[Variable], array: Array, device: str, tracked: bool, nam
     Variable.__init__(variable, array, device=device)
     variable._tracked, variable._name = tracked, name
     return variable
+
+
+__getattr__ = released_names(__name__)

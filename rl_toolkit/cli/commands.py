@@ -9,23 +9,24 @@ from typing import Any
 
 import rl_toolkit as rl
 from rl_toolkit import shell
-from rl_toolkit.agents.files import AGENT_FILE
+from rl_toolkit.agents.serialization import AGENT_FILE
 from rl_toolkit.cli.output import say
+from rl_toolkit.cli.saved import SavedSetup, open_agent, open_saved
 from rl_toolkit.envs import infos
-from rl_toolkit.envs.blueprints import Blueprint
+from rl_toolkit.envs.factory import EnvFactory
 from rl_toolkit.errors import InputError, format_number, import_optional
-from rl_toolkit.runs.books import book_of
-from rl_toolkit.runs.config import asked_keys
-from rl_toolkit.runs.findings import Finding
+from rl_toolkit.evaluation.evaluate import USER_SEEDS, Evaluation, derive_seeds
+from rl_toolkit.evaluation.record import record_video
+from rl_toolkit.recipes.builtin import builtin_recipe
+from rl_toolkit.recipes.config import logged_info_keys
+from rl_toolkit.recipes.recipe import Recipe, parse_settings, unfitted_auto
 from rl_toolkit.runs.folder import RECIPE_FILE, new_folder
-from rl_toolkit.runs.recipe import Recipe, clean, unfitted_auto
 from rl_toolkit.settings import parse_number, refuse_zero_group
 from rl_toolkit.storage.archive import Document
-from rl_toolkit.training import running, saved, video
-from rl_toolkit.training.evaluation import Evaluation
-from rl_toolkit.training.provenance import passed_in_python
-from rl_toolkit.training.requests import Request, resolve
-from rl_toolkit.training.seeds import USER, derive_seeds
+from rl_toolkit.training.run_settings import passed_in_python
+from rl_toolkit.workflows.diagnose import Finding
+from rl_toolkit.workflows.request import Request, make_request
+from rl_toolkit.workflows.run import Options, RunResult, perform
 
 Result = tuple[str, Document]
 
@@ -39,7 +40,7 @@ def _recipe(args: Namespace, auto: Callable[[str, Document], Recipe] = _fitted_a
     if args.recipe and not _forces_auto(args):
         return Recipe.load(args.recipe, **settings)
     if not args.env and "dataset" in settings:
-        if not clean(settings).get("offline"):
+        if not parse_settings(settings).get("offline"):
             raise InputError(
                 "Add --offline to learn from the dataset alone, or name an environment to take it "
                 "as demonstrations."
@@ -49,7 +50,7 @@ def _recipe(args: Namespace, auto: Callable[[str, Document], Recipe] = _fitted_a
         raise InputError(
             f"Name an environment, as in `rl-toolkit {args.command} CartPole-v1`, or pass --recipe."
         )
-    if args.recipe or not book_of(args.env.strip()):
+    if args.recipe or not builtin_recipe(args.env.strip()):
         return auto(args.env, args.settings)
     return Recipe.find(**settings)
 
@@ -89,7 +90,7 @@ def _score(evaluation: Evaluation, keys: Sequence[str]) -> Result:
     means = infos.means(evaluation.infos, dict.fromkeys([*keys, *every]))
     for key in keys:
         if key not in means:
-            say(infos.absence(key, evaluation.infos[-1]))
+            say(infos.missing_key_message(key, evaluation.infos[-1]))
     asked = [
         f"Mean {x}: {format_number(means[x])}" for x in keys if x in means and x != infos.SUCCESS
     ]
@@ -118,10 +119,10 @@ def _request(args: Namespace) -> Request:
         if not args.env and (folder / RECIPE_FILE).is_file():
             # A time budget is one command's, not the run's.
             recipe = Recipe.load(folder, **{"time_budget": None} | args.settings)
-            return resolve(recipe, {}, resumed=folder)
+            return make_request(recipe, {}, resumed=folder)
     if args.env and not args.recipe:
-        return resolve(args.env, args.settings, resumed=folder)
-    return resolve(_recipe(args, auto=unfitted_auto), {}, resumed=folder)
+        return make_request(args.env, args.settings, resumed=folder)
+    return make_request(_recipe(args, auto=unfitted_auto), {}, resumed=folder)
 
 
 def _refuse_what_python_began(folder: Path, env_named: bool, data_named: bool) -> None:
@@ -147,7 +148,7 @@ def _train(args: Namespace) -> Result:
     request = _request(args)
     recipe = request.recipe
     with _folder(args, recipe, "--resume") as out:
-        options = running.Options(
+        options = Options(
             out=out,
             resume=args.resume,
             init_from=args.init_from,
@@ -156,7 +157,7 @@ def _train(args: Namespace) -> Result:
             progress=True,
             plays_random=True,
         )
-        result = running.perform(request, options)
+        result = perform(request, options)
     trainer, file = result.trainer, out / AGENT_FILE
     kept = "last" if result.agent is trainer.agent else "best"
     if not trainer.finished:
@@ -176,17 +177,17 @@ def _train(args: Namespace) -> Result:
     }
 
 
-def _outcome(result: running.RunResult) -> Result:
+def _outcome(result: RunResult) -> Result:
     if result.estimate:
         found = dataclasses.asdict(result.estimate)
         return f"No environment, so no score: {result.estimate}", {"estimate": found}
     assert result.evaluation and result.random
-    score, figures = _score(result.evaluation, asked_keys(result.trainer.config))
+    score, figures = _score(result.evaluation, logged_info_keys(result.trainer.config))
     return f"{score}\nRandom play: {result.random}", figures | {"random_return": result.random.mean}
 
 
-def _open_saved(args: Namespace) -> saved.Saved:
-    named = clean(args.settings)
+def _open_saved(args: Namespace) -> SavedSetup:
+    named = parse_settings(args.settings)
     if args.recipe:
         recipe = Recipe.load(args.recipe, **named).to_dict()
         named = {
@@ -194,7 +195,7 @@ def _open_saved(args: Namespace) -> saved.Saved:
             for k in ("env", "env_kwargs", "wrappers", "model")
             if recipe[k] is not None
         } | named
-    return saved.open_saved(args.path, named, named.get("device", "cpu"))
+    return open_saved(args.path, named, named.get("device", "cpu"))
 
 
 def _record(args: Namespace) -> Result:
@@ -218,9 +219,11 @@ def _eval(args: Namespace) -> Result:
         args.max_steps and parse_number("max_steps", args.max_steps, int, 1),
     )
     epsilon = settings.get("eval_epsilon", 0.0)
-    opponent = args.opponent and saved.open_agent(args.opponent, clean(args.settings))
+    opponent = args.opponent and open_agent(args.opponent, parse_settings(args.settings))
     if args.video:
-        video.film(agent, plan, args.video, derive_seeds(1, seed, USER)[0], cap, epsilon, opponent)
+        record_video(
+            agent, plan, args.video, derive_seeds(1, seed, USER_SEEDS)[0], cap, epsilon, opponent
+        )
     if args.render:
         import_optional("pygame", "video", "Rendering")
     with closing(plan(render_mode="human") if args.render else plan()) as env:
@@ -237,9 +240,9 @@ def _repeats(games: Evaluation) -> bool:
 
 
 def _check(args: Namespace) -> Result:
-    settings = clean(args.settings | {"env": args.env})
+    settings = parse_settings(args.settings | {"env": args.env})
     seed = settings.pop("seed", 0)
-    report = rl.check(Blueprint(**settings), seed=seed, progress=True)
+    report = rl.check(EnvFactory(**settings), seed=seed, progress=True)
     return str(report), dataclasses.asdict(report)
 
 
@@ -271,7 +274,7 @@ def _sweep(args: Namespace) -> Result:
             workers=args.workers,
             scheduler=args.scheduler,
             episodes=args.episodes,
-            keep=clean(args.settings).get("keep", "last"),
+            keep=parse_settings(args.settings).get("keep", "last"),
             on_progress=announce,
         )
     return f"{result}\nSaved to {out}", dataclasses.asdict(result)
@@ -310,7 +313,7 @@ def _import(args: Namespace) -> Result:
 
 def _export(args: Namespace) -> Result:
     _refuse_overwrite(args.path, args.out)
-    agent, out = saved.open_agent(args.path, clean(args.settings)), Path(args.out)
+    agent, out = open_agent(args.path, parse_settings(args.settings)), Path(args.out)
     if out.suffix.lower() not in (".c", ".h"):
         rl.export_onnx(agent, out)
         return f"Wrote {args.out}", {"out": args.out}

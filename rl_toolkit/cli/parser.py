@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import Any, NoReturn
 
 from rl_toolkit.errors import InputError, did_you_mean
-from rl_toolkit.runs.fields import FIELDS, NESTED
+from rl_toolkit.recipes.config import FIELDS, NESTED
 from rl_toolkit.settings import Field
 from rl_toolkit.version import __version__
 

@@ -11,14 +11,14 @@ from typing import NamedTuple
 import numpy as np
 
 from rl_toolkit.agents.config import DQNConfig
+from rl_toolkit.aliases import released_names
 from rl_toolkit.envs.registry import is_versioned
 from rl_toolkit.errors import InputError
 from rl_toolkit.program.ir import Array
-from rl_toolkit.runs import documents
-from rl_toolkit.runs.config import TrainConfig
-from rl_toolkit.runs.folder import METRICS_FILE, RECIPE_FILE
-from rl_toolkit.runs.recipe import as_toml
-from rl_toolkit.runs.scores import merit_in, read_score
+from rl_toolkit.recipes.config import TrainConfig
+from rl_toolkit.recipes.parsing import read_document
+from rl_toolkit.recipes.recipe import as_toml
+from rl_toolkit.runs.folder import METRICS_FILE, RECIPE_FILE, read_score, score_in
 from rl_toolkit.storage.atomic import PathLike
 
 RESAMPLES = 2000
@@ -96,7 +96,7 @@ def compare(*paths: PathLike) -> Comparison:
     scores: dict[str, list[Array]] = {}
     for name, group in groups.items():
         found = [[read_score(run) for run in group.get(env, [])] for env in envs]
-        scores[name] = [np.array([merit_in(x) for x in stratum if x]) for stratum in found]
+        scores[name] = [np.array([score_in(x) for x in stratum if x]) for stratum in found]
         if lacking := [env for env, x in zip(envs, scores[name], strict=True) if not len(x)]:
             raise InputError(
                 f"'{name}' has no finished and scored run on {lacking[0]}, so it cannot be "
@@ -155,7 +155,7 @@ def find_runs(paths: tuple[PathLike, ...]) -> Groups:
             raise InputError(f"There is no run in '{path}'.")
         for run in (file.parent.resolve() for file in files):
             # The defaults stand in for settings that are newer than a run.
-            settings = defaults | documents.read(run / RECIPE_FILE)
+            settings = defaults | read_document(run / RECIPE_FILE)
             variant = run.parent.name if run.name.startswith("seed-") else ""
             members = found.setdefault(
                 (variant, json.dumps(settings | {"seed": 0}, sort_keys=True)), []
@@ -170,3 +170,6 @@ def find_runs(paths: tuple[PathLike, ...]) -> Groups:
         names = (home.name, f"{home.parent.name}/{home.name}", str(home))
         groups.setdefault(next(x for x in names if env not in groups.get(x, ())), {})[env] = members
     return groups
+
+
+__getattr__ = released_names(__name__)

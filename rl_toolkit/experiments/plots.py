@@ -8,12 +8,12 @@ import numpy as np
 from rl_toolkit.errors import InputError, import_optional, pluralize
 from rl_toolkit.experiments.comparison import find_runs
 from rl_toolkit.runs.folder import METRICS_FILE
-from rl_toolkit.runs.metrics import EVAL_INFO, INFO, Row, read_csv
+from rl_toolkit.runs.metrics import EVAL_INFO, INFO, MetricsRow, read_csv
 from rl_toolkit.storage.atomic import PathLike, atomic_path
 
 _RETURNS = {"episode_return": "Training return", "eval_return": "Evaluation return"}
 _LEARNING = {"loss": "Loss", "q": "Mean Q-value", "grad_norm": "Gradient norm"}
-Runs = list[list[Row]]
+Runs = list[list[MetricsRow]]
 
 
 def _plain(value: float, position: object = None) -> str:

@@ -12,19 +12,18 @@ from pathlib import Path
 from typing import Any
 
 from rl_toolkit import resources
-from rl_toolkit.data.dataset import log_of
+from rl_toolkit.datasets.dataset import episodes_of
 from rl_toolkit.envs.registry import qualified
 from rl_toolkit.errors import InputError, import_optional, short_repr
 from rl_toolkit.experiments.worker import Job, LocalWorkers, work
-from rl_toolkit.runs.folder import new_folder
-from rl_toolkit.runs.recipe import Recipe, as_before, is_supplied
-from rl_toolkit.runs.scores import merit_in, read_score
+from rl_toolkit.recipes.recipe import Recipe, as_before, is_supplied
+from rl_toolkit.runs.folder import new_folder, read_score, score_in
 from rl_toolkit.settings import as_seed, parse_number
 from rl_toolkit.storage.archive import Document
 from rl_toolkit.storage.atomic import PathLike
-from rl_toolkit.training import running
-from rl_toolkit.training.provenance import settings_begun_with
-from rl_toolkit.training.requests import require_names
+from rl_toolkit.training.run_settings import settings_begun_with
+from rl_toolkit.workflows.request import require_names
+from rl_toolkit.workflows.run import rehearse
 
 _PROCESS_BYTES = 1e8  # Python, NumPy and LLVM.
 MAX_SEEDS = 10_000
@@ -159,10 +158,10 @@ def sweep(
         _variants(recipe, variants, keep),
         parse_number("episodes", episodes, int, 1, 10**7),
     )
-    each = running.rehearse(recipe.replace(device="cpu"))  # What would fail every run fails now.
+    each = rehearse(recipe.replace(device="cpu"))  # What would fail every run fails now.
     for variant in recipes.values() if variants and not scheduler else ():
         with suppress(Exception):  # That variant's runs will say what is wrong with it.
-            each = max(each, running.rehearse(variant.replace(device="cpu")))
+            each = max(each, rehearse(variant.replace(device="cpu")))
     count = 0 if scheduler else _how_many(workers, len(recipes) * len(listed), each)
 
     with _workers(count, scheduler) as submit:
@@ -171,12 +170,12 @@ def sweep(
         pending, failures = {}, {}
         for name, planned in recipes.items():
             variant = _as_begun(planned, folder / name)
-            data = variant.dataset and log_of(variant.dataset).digest
+            data = variant.dataset and episodes_of(variant.dataset).digest
             for seed in listed:
                 seeded, place = variant.replace(seed=seed), folder / name / f"seed-{seed}"
                 done = read_score(place)
                 if done and _is_for(done, seeded, episodes, data):
-                    scores[name][seed] = merit_in(done)
+                    scores[name][seed] = score_in(done)
                 else:
                     path = (
                         [os.path.abspath(entry) for entry in sys.path]

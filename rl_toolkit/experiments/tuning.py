@@ -10,14 +10,14 @@ from types import ModuleType
 from typing import Any
 
 from rl_toolkit.errors import DivergenceError, InputError, ToolkitError, import_optional, short_repr
-from rl_toolkit.runs import documents
+from rl_toolkit.recipes.parsing import read_document
+from rl_toolkit.recipes.recipe import Recipe, as_before, parse_settings
 from rl_toolkit.runs.folder import RunFolder, new_folder
-from rl_toolkit.runs.recipe import Recipe, as_before, clean
 from rl_toolkit.settings import normalize_name, parse_bool, parse_number
 from rl_toolkit.storage.archive import Document
 from rl_toolkit.storage.atomic import PathLike
-from rl_toolkit.training import running
-from rl_toolkit.training.requests import require_names, resolve
+from rl_toolkit.workflows.request import make_request, require_names
+from rl_toolkit.workflows.run import Options, perform, rehearse, score_of
 
 _FRESH_SEEDS = 1_000_000  # Where the seeds that score the winner begin.
 _EVERY_ALGO = {
@@ -63,7 +63,7 @@ def _checked(space: Mapping[str, object]) -> Document:
         if name in checked or name in ("seed", "env"):
             raise InputError(f"`{name}` is repeated in the search space, or cannot be searched.")
         if isinstance(given, list | tuple) and given:
-            checked[name] = [json.dumps(clean({name: choice})[name]) for choice in given]
+            checked[name] = [json.dumps(parse_settings({name: choice})[name]) for choice in given]
             continue
         bounds = (
             {normalize_name(k): v for k, v in given.items()} if isinstance(given, Mapping) else {}
@@ -73,7 +73,7 @@ def _checked(space: Mapping[str, object]) -> Document:
                 f"Search `{name}` over a list of choices, or a table of low, high and log, not "
                 f"{short_repr(given)}."
             )
-        low, high = (clean({name: bounds[side]})[name] for side in ("low", "high"))
+        low, high = (parse_settings({name: bounds[side]})[name] for side in ("low", "high"))
         log = parse_bool("log", bounds.get("log", False))
         if type(low) not in (int, float) or not low < high or (log and low <= 0):
             raise InputError(
@@ -120,12 +120,12 @@ def tune(
     )
     episodes = parse_number("episodes", episodes, int, 1, 10**7)
     require_names(recipe)
-    running.rehearse(recipe)
+    rehearse(recipe)
     if space is None:
         space = _EVERY_ALGO | (_WITH_REPLAY if recipe.q_lambda is None else _WITH_ROLLOUTS)
         if recipe.offline:  # Estimates with different discounts could not be compared.
             space = {"learning_rate": _EVERY_ALGO["learning_rate"]} | _OFFLINE
-    searched = _checked(space if isinstance(space, Mapping) else documents.read(Path(space)))
+    searched = _checked(space if isinstance(space, Mapping) else read_document(Path(space)))
 
     def score(changes: Document, seed: int) -> float:
         quiet = {
@@ -136,8 +136,8 @@ def tune(
             "select_by": None,
             "tensorboard": False,
         }
-        request = resolve(recipe, changes | quiet)
-        return running.merit_of(running.perform(request, running.Options(episodes=episodes)))
+        request = make_request(recipe, changes | quiet)
+        return score_of(perform(request, Options(episodes=episodes)))
 
     def objective(trial: Any) -> float:
         changes, scores = _suggest(trial, searched), []

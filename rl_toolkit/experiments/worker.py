@@ -15,10 +15,10 @@ from pathlib import Path
 from threadpoolctl import threadpool_limits
 
 from rl_toolkit.errors import ToolkitError
-from rl_toolkit.runs.recipe import Recipe
+from rl_toolkit.recipes.recipe import Recipe
 from rl_toolkit.storage.archive import Document
-from rl_toolkit.training.requests import resolve
-from rl_toolkit.training.running import Options, merit_of, perform
+from rl_toolkit.workflows.request import make_request
+from rl_toolkit.workflows.run import Options, perform, score_of
 
 Job = Document
 ATTEMPTS = 3
@@ -29,7 +29,7 @@ def work(job: Job) -> Document:
     """Start or resume the run. A failure is a result like any other."""
     sys.path += [entry for entry in job["path"] if entry not in sys.path]
     try:
-        request = resolve(Recipe(**job["recipe"]), {}, resumed=Path(job["out"]))
+        request = make_request(Recipe(**job["recipe"]), {}, resumed=Path(job["out"]))
         options = Options(out=job["out"], resume=True, episodes=job["episodes"])
         with threadpool_limits(request.recipe.threads, "blas"):  # While scoring, too.
             result = perform(request, options)
@@ -37,7 +37,7 @@ def work(job: Job) -> Document:
         return {"error": str(error) if isinstance(error, ToolkitError) else traceback.format_exc()}
     if not result.trainer.finished:
         return {"error": "Its time budget ran out."}
-    return {"merit": merit_of(result)}
+    return {"merit": score_of(result)}
 
 
 class LocalWorkers(ThreadPoolExecutor):

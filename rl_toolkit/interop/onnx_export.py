@@ -47,8 +47,8 @@ def export_onnx(agent: DQNAgent, path: PathLike) -> None:
         producer_name="rl-toolkit",
         producer_version=__version__,
     )
-    if legend := agent.spec.legend:
-        onnx.helper.set_model_props(model, {"legend": json.dumps(legend.to_json())})
+    if table_schema := agent.spec.table_schema:
+        onnx.helper.set_model_props(model, {"legend": json.dumps(table_schema.to_json())})
     onnx.checker.check_model(model)
     with atomic_path(path) as partial:
         partial.write_bytes(model.SerializeToString())

@@ -4,15 +4,15 @@ from typing import NamedTuple
 
 import numpy as np
 
-from rl_toolkit.agents import policy
+from rl_toolkit.agents.action_selection import forward, remember
 from rl_toolkit.agents.agent import DQNAgent
 from rl_toolkit.agents.branches import branches_of
-from rl_toolkit.agents.memory import blank_memory
+from rl_toolkit.agents.recurrent import zero_rnn_state
 from rl_toolkit.autodiff.context import scope
 from rl_toolkit.autodiff.indexing import take_rows
 from rl_toolkit.autodiff.tensor import Tensor, tensor
 from rl_toolkit.autodiff.tracing import Trace
-from rl_toolkit.envs.actions import actions_of
+from rl_toolkit.envs.actions import action_indexer
 from rl_toolkit.envs.spaces import MASK_KEY, Spaces
 from rl_toolkit.errors import InputError
 from rl_toolkit.program.ir import BOOL, FLOAT32, Program, Type
@@ -41,8 +41,8 @@ def spaces_to_export(agent: DQNAgent) -> Spaces:
 def policy_program(agent: DQNAgent, size: int, float_boxes: bool = False) -> PolicyProgram:
     """For a batch of that size. With `float_boxes`, every Box but a mask comes as float32."""
     space, action_space = spaces_to_export(agent)
-    trace, actions, inputs = Trace(), actions_of(action_space, agent.config.branching), {}
-    blank = blank_memory(agent.model, size)
+    trace, actions, inputs = Trace(), action_indexer(action_space, agent.config.branching), {}
+    blank = zero_rnn_state(agent.model, size)
     taken = (*OUTPUTS[:2], "mask") if blank is None else (*OUTPUTS, "mask", "state")
     with scope(trace=trace):
         for path, leaf in space.leaves():
@@ -61,12 +61,12 @@ def policy_program(agent: DQNAgent, size: int, float_boxes: bool = False) -> Pol
             raise InputError("Only a mask with one entry per action can be exported.")
         if blank is not None:
             memory = inputs["state"] = trace.argument(Type(blank.shape, blank.dtype), agent.device)
-        prediction, state = policy.think(agent, parts, memory)
-        q = agent.units.to_environment(prediction.q)
+        prediction, state = forward(agent, parts, memory)
+        q = agent.units.denormalize(prediction.q)
         numbers = branches_of(actions).best(q, mask)
         table = tensor(actions.table.astype(np.int64), device=agent.device)
         outputs = [q, take_rows(table, numbers.reshape(-1)).reshape(size, *action_space.shape)]
-        if (remembered := policy.remember(agent, state, numbers)) is not None:
+        if (remembered := remember(agent, state, numbers)) is not None:
             outputs.append(remembered)
         task, cells = trace.finish(outputs)
     if task.n_writes:

@@ -17,17 +17,17 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from rl_toolkit.agents.agent import DQNAgent
-from rl_toolkit.agents.building import build, fit
+from rl_toolkit.agents.base import AgentSpec
+from rl_toolkit.agents.builder import bind_spaces, build_agent
 from rl_toolkit.agents.config import DQNConfig
-from rl_toolkit.agents.spec import Spec
-from rl_toolkit.envs.actions import actions_of, spaces_of
-from rl_toolkit.envs.making import opened
+from rl_toolkit.envs.actions import action_indexer, spaces_of
+from rl_toolkit.envs.factory import opened_env
 from rl_toolkit.envs.spaces import Space, Spaces
 from rl_toolkit.errors import FileError, InputError, short_repr
 from rl_toolkit.interop.torch_files import member, read_state_dict
 from rl_toolkit.program.ir import DTYPES, Array, Shape
-from rl_toolkit.runs import documents
-from rl_toolkit.runs.zoo import ACTIVATIONS
+from rl_toolkit.recipes.parsing import read_document
+from rl_toolkit.recipes.zoo import ACTIVATIONS
 from rl_toolkit.storage.archive import Document
 from rl_toolkit.storage.atomic import PathLike
 
@@ -63,7 +63,7 @@ def import_sb3(
         raise InputError("Give both `obs_mean` and `obs_var`, or neither.")
     spaces = None
     if env is not None:
-        with opened(env) as made:
+        with opened_env(env) as made:
             spaces = spaces_of(made)
     try:
         with zipfile.ZipFile(path) as archive:
@@ -163,7 +163,7 @@ def _convert(
     activation = _activation(kwargs)
     observations = _space(data["observation_space"], spaces.observations if spaces else None)
     actions = _space(data["action_space"], spaces.actions if spaces else None)
-    shape, n_actions = observations.shape, actions_of(actions, False).n
+    shape, n_actions = observations.shape, action_indexer(actions, False).n
     # SB3 moves an image's channels to the front before it notes the shape.
     real_shape = spaces.observations.shape if spaces else shape
     turned = real_shape != shape and real_shape == shape[1:] + shape[:1]
@@ -208,13 +208,13 @@ def _convert(
         double=False,
         normalize_obs=normalized and not observations.pixels,
     )
-    spec = Spec(Spaces(observations, actions), network="built-in")
+    spec = AgentSpec(Spaces(observations, actions), network="built-in")
     size = sum(x.size for x in weights.values())
-    agent = build(DQNAgent, spec, config, seed=0, max_parameters=size)
+    agent = build_agent(DQNAgent, spec, config, seed=0, max_parameters=size)
     arrays = (x for layer in layers for x in layer)
     agent.model.load_state_dict(dict(zip(agent.model.state_dict(), arrays, strict=True)))
     if spaces:
-        fit(agent, spaces)
+        bind_spaces(agent, spaces)
     return agent
 
 
@@ -254,7 +254,7 @@ def warn_of_missing_wrappers(path: Path, data: Document, has_statistics: bool) -
     config: Document = {}
     if file := next(filter(Path.is_file, configs), None):
         with suppress(InputError):
-            config = documents.read(file)
+            config = read_document(file)
     if wrapped := [name for name in ("env_wrapper", "frame_stack") if config.get(name)]:
         _log.warning(
             "'%s' shows that the model was trained with `%s`. Wrap the environment alike.",

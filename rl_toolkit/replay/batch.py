@@ -3,28 +3,28 @@
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-Column = Any
+BatchField = Any
 """An array or a tensor, or for observations also a dict or tuple of those."""
 
 
-class Steps(NamedTuple):
+class SequenceSteps(NamedTuple):
     """Consecutive steps. Each field begins with the axes (time, sequence)."""
 
-    obs: Column
-    action: Column
-    real: Column
+    obs: BatchField
+    action: BatchField
+    valid: BatchField
     """False where a step only fills up a sequence."""
 
 
 class History(NamedTuple):
-    steps: Steps
-    before: Steps | None
+    steps: SequenceSteps
+    before: SequenceSteps | None
     """The burn-in, whose real steps are its last."""
-    memory: Column
+    memory: BatchField
     """What the agent remembered at each sequence's first real step. None for a blank memory."""
-    place: Column
+    place: BatchField
     """Each transition's among `steps`, counted time by time."""
-    next_place: Column
+    next_place: BatchField
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,26 +36,26 @@ class Batch:
     `history` may be None.
     """
 
-    obs: Column
-    action: Column
-    reward: Column
+    obs: BatchField
+    action: BatchField
+    reward: BatchField
     """For n steps, their discounted sum."""
-    next_obs: Column
+    next_obs: BatchField
     """None makes `reward` the whole target."""
-    terminated: Column
-    next_mask: Column = None
+    terminated: BatchField
+    next_mask: BatchField = None
     """The legal actions in `next_obs`."""
-    steps: Column = None
+    steps: BatchField = None
     """The exponent of gamma; 1 if left out."""
-    weight: Column = None
+    weight: BatchField = None
     """Each transition's factor in the loss."""
-    index: Column = None
+    index: BatchField = None
     """Each transition's place in replay, for `update_priorities`."""
-    mask: Column = None
+    mask: BatchField = None
     """The legal actions in `obs`."""
-    gamma: Column = None
+    gamma: BatchField = None
     """The discount that summed each n-step `reward`. It must be the agent's."""
     history: History | None = None
     """From a buffer with `sequence_length`: the sequences that the transitions lie in."""
-    caution: Column = None
+    caution: BatchField = None
     """Each transition's factor in the conservative penalty; 1 if left out."""

@@ -1,22 +1,24 @@
 """`ReplayBuffer`."""
 
+import math
+from collections.abc import Sequence
+
 import numpy as np
 from numpy.typing import ArrayLike
 
 from rl_toolkit.autodiff import trees
 from rl_toolkit.autodiff.prepared import call
 from rl_toolkit.autodiff.random import RandomStream
-from rl_toolkit.errors import InputError
-from rl_toolkit.program.ir import INT64
-from rl_toolkit.replay import checking
+from rl_toolkit.errors import InputError, short_repr
+from rl_toolkit.program.ir import DTYPES, INT64, Array, Type, numbers_in
 from rl_toolkit.replay.batch import Batch
 from rl_toolkit.replay.intake import Intake, VectorIntake
-from rl_toolkit.replay.priorities import Priorities
 from rl_toolkit.replay.samplers import Sampler, open_table
-from rl_toolkit.replay.sequences import Sequencing
-from rl_toolkit.replay.table import RowFormat
-from rl_toolkit.replay.transition import Transition
-from rl_toolkit.replay.writers import LaneWriter, RewardRule, Writer
+from rl_toolkit.replay.schema import Transition
+from rl_toolkit.replay.storage import RowSchema
+from rl_toolkit.replay.sum_tree import Priorities
+from rl_toolkit.replay.transforms import Sequencing
+from rl_toolkit.replay.writer import LaneWriter, RewardScaling, Writer
 from rl_toolkit.settings import parse_number
 
 
@@ -125,10 +127,10 @@ class ReplayBuffer:
 
     def _checked(self, step: Transition) -> Writer:
         """Make the step as the table stores it, or say what is wrong."""
-        treedef, step.obs = checking.in_parts(step.obs)
-        next_treedef, step.next_obs = checking.in_parts(step.next_obs)
+        treedef, step.obs = in_parts(step.obs)
+        next_treedef, step.next_obs = in_parts(step.next_obs)
         step.action = np.asarray(step.action)
-        checking.require_finite(
+        require_finite(
             obs=step.obs,
             next_obs=step.next_obs,
             reward=[np.asarray(step.reward)],
@@ -137,18 +139,18 @@ class ReplayBuffer:
         form = (
             self._sampler.table.form
             if self._sampler
-            else RowFormat.like(treedef, step.obs, step.action, step.mask)
+            else RowSchema.like(treedef, step.obs, step.action, step.mask)
         )
-        checking.require_same("structure", (treedef, next_treedef), (form.treedef, form.treedef))
-        checking.conform(step, form)
+        require_same("structure", (treedef, next_treedef), (form.treedef, form.treedef))
+        conform(step, form)
         return self._writer or self._open(form, step)
 
-    def _open(self, form: RowFormat, first: Transition) -> Writer:
-        stack = self._stack or max(map(checking.evident_stack, first.obs, first.next_obs))
+    def _open(self, form: RowSchema, first: Transition) -> Writer:
+        stack = self._stack or max(map(evident_stack, first.obs, first.next_obs))
         self._sampler = open_table(
             form, self.capacity, stack, self._stream, self._priorities, self._sequencing
         )
-        lane = LaneWriter(self._sampler.table, RewardRule(), 1)
+        lane = LaneWriter(self._sampler.table, RewardScaling(), 1)
         self._writer, self._intake = Writer(lane, 0), Intake(form)
         self._vectors = VectorIntake(lane) if VectorIntake.suits(form) else None
         return self._writer
@@ -181,3 +183,68 @@ class ReplayBuffer:
         if self._sampler and rows.size:
             self._sampler.catch_up()
             call(type(self._sampler).reprioritize, self._sampler, rows, values)
+
+
+def in_parts(obs: trees.Tree) -> tuple[trees.TreeDef, list[Array]]:
+    """Text under a dict's keys is left out, as it is by the agent."""
+    if isinstance(obs, dict):
+        obs = {key: value for key, value in obs.items() if not isinstance(value, str)}
+    leaves: list[object] = []
+    treedef = trees.flatten(obs, leaves, trees.records)
+    return treedef, [numbers_in(np.asarray(x)) for x in leaves]
+
+
+def _is_finite(x: Array) -> bool:
+    if x.dtype.kind != "f":
+        return x.dtype in DTYPES
+    # For a few numbers, Python is several times quicker than NumPy.
+    return (
+        all(map(math.isfinite, x.ravel().tolist())) if x.size < 32 else bool(np.isfinite(x).all())
+    )
+
+
+def require_finite(**fields: Sequence[Array]) -> None:
+    for name, arrays in fields.items():
+        for x in arrays:
+            if not _is_finite(x):
+                raise InputError(f"`{name}` must hold finite numbers, but has {short_repr(x)}.")
+
+
+def require_same(name: str, found: object, wanted: object) -> None:
+    if found != wanted:
+        raise InputError(f"This transition does not fit in its {name}: {found}, not {wanted}.")
+
+
+def conform(step: Transition, form: RowSchema) -> None:
+    """Give the step's observations the table's dtypes, once all of it is seen to fit."""
+    shapes = [x.shape for x in form.leaves]
+    require_same("shapes", [x.shape for x in (*step.obs, *step.next_obs)], shapes + shapes)
+    require_same("action", step.action.shape, form.action.shape)
+    require_same("reward", np.shape(step.reward), ())
+    for mask in step.next_mask, step.mask:
+        require_same("mask", () if mask is None else mask.shape, form.mask or ())
+    step.obs = list(map(_as_stored, step.obs, form.leaves))
+    step.next_obs = list(map(_as_stored, step.next_obs, form.leaves))
+    step.action = step.action.astype(form.action.dtype)[()]
+    step.reward = float(step.reward)
+
+
+def _as_stored(array: Array, type_: Type) -> Array:
+    if array.dtype == type_.dtype:
+        return array
+    stored = array.astype(type_.dtype)
+    if stored.dtype.kind != "f" and not np.array_equal(stored, array):
+        raise InputError(
+            f"Replay holds {stored.dtype}, as it was first given, which cannot hold {short_repr(array)}."
+        )
+    return stored
+
+
+def evident_stack(obs: Array, next_obs: Array) -> int:
+    """How many frames an observation stacks, if this step shifts them by one."""
+    if obs.dtype != np.uint8 or obs.ndim < 3:
+        return 1
+    frames, height, width = obs.shape[:3]
+    # Three planes are taken for colours, which a blank screen would also seem to shift.
+    screens = frames != 3 and frames <= 16 and min(height, width) > 32
+    return frames if screens and np.array_equal(obs[1:], next_obs[:-1]) else 1

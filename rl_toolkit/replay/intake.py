@@ -13,9 +13,9 @@ from rl_toolkit.autodiff.tensor import full, host_array, where
 from rl_toolkit.autodiff.trees import Tree
 from rl_toolkit.autodiff.variable import Variable
 from rl_toolkit.program.ir import BOOL, FLOAT64, INT64, Array, Type
-from rl_toolkit.replay.table import RowFormat
-from rl_toolkit.replay.transition import Transition
-from rl_toolkit.replay.writers import LaneWriter
+from rl_toolkit.replay.schema import Transition
+from rl_toolkit.replay.storage import RowSchema
+from rl_toolkit.replay.writer import LaneWriter
 
 Recogniser = Callable[[Tree], list[Array] | None]
 """From an observation to its parts, or to None if it needs a closer look."""
@@ -38,7 +38,7 @@ def _for_leaf(type_: Type) -> Recogniser:
     return recognise
 
 
-def _recogniser(form: RowFormat) -> Recogniser:
+def _recogniser(form: RowSchema) -> Recogniser:
     """For one array, or for a dict or tuple of them."""
     leaves = list(map(_for_leaf, form.leaves))
     if form.treedef is None:
@@ -73,7 +73,7 @@ class VectorIntake(Stateful):
         self._call = PreparedCall(VectorIntake._store, self)
 
     @staticmethod
-    def suits(form: RowFormat) -> bool:
+    def suits(form: RowSchema) -> bool:
         plain = form.treedef is None and form.mask is None and form.action == ((), INT64)
         return plain and len(form.leaves[0].shape) == 1
 
@@ -114,7 +114,7 @@ class VectorIntake(Stateful):
 
 
 class Intake:
-    def __init__(self, form: RowFormat) -> None:
+    def __init__(self, form: RowSchema) -> None:
         self._form, self._recognise, self._mask = form, _recogniser(form), form.mask
         self._actions = _INTEGERS if form.action == ((), INT64) else frozenset()
 

@@ -2,9 +2,9 @@
 
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import cast
+from typing import Any, cast
 
 import numpy as np
 
@@ -20,10 +20,10 @@ from rl_toolkit.autodiff.variable import Variable
 from rl_toolkit.devices.control_flow import While
 from rl_toolkit.program.ir import FLOAT32, FLOAT64, INT64, Array
 from rl_toolkit.replay.batch import Batch
-from rl_toolkit.replay.observations import stores_for
-from rl_toolkit.replay.priorities import FILL_WIDTH, Priorities, SumTree
-from rl_toolkit.replay.sequences import Sequencing
-from rl_toolkit.replay.table import OLDEST, TOTAL, Discounts, RowFormat, Table, discounts_for
+from rl_toolkit.replay.frames import stores_for
+from rl_toolkit.replay.storage import OLDEST, TOTAL, Discounts, RowSchema, Storage, discounts_for
+from rl_toolkit.replay.sum_tree import FILL_WIDTH, Priorities, SumTree
+from rl_toolkit.replay.transforms import Sequencing
 from rl_toolkit.storage.archive import Document
 
 _NO_COLUMNS = dict.fromkeys(Batch.__annotations__)
@@ -40,7 +40,7 @@ class _Drawing:
 class Sampler(Stateful, ABC):
     _unlisted = frozenset({"_drawing", "_routine"})
 
-    def __init__(self, table: Table, stream: RandomStream, sequencing: Sequencing | None) -> None:
+    def __init__(self, table: Storage, stream: RandomStream, sequencing: Sequencing | None) -> None:
         self.table, self.stream, self.sequencing = table, stream, sequencing
         self._drawing: _Drawing | None = None
         self._routine: Routine | None = None
@@ -93,7 +93,7 @@ class Sampler(Stateful, ABC):
         windows = ("steps", "gamma") if n_steps > 1 else ()
         return "action", "reward", "terminated", "index", *masks, *windows
 
-    def catching_up(self) -> LoopSteps:
+    def build_refresh_steps(self) -> LoopSteps:
         """They take note of the rows that have come and gone, and must come before `draw`."""
         return []
 
@@ -103,15 +103,15 @@ class Sampler(Stateful, ABC):
     def reprioritize(self, rows: Tensor, priorities: Tensor) -> None:
         """Hear how much there was to learn from rows that were drawn."""
 
-    def state(self) -> Document:
+    def state_dict(self) -> Document:
         return {"stream": self.stream.numpy(), "tree": None}
 
-    def load(self, state: Document) -> None:
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """The table comes first."""
         self.stream.assign(state["stream"])
 
 
-class Uniform(Sampler):
+class UniformSampler(Sampler):
     def _pick(self, size: int, beta: Tensor | None) -> tuple[Tensor, Tensor | None]:
         table, fractions = self.table, self.stream.uniform((size,), FLOAT64)
         oldest, total = table.cursors[OLDEST], table.cursors[TOTAL]
@@ -119,12 +119,12 @@ class Uniform(Sampler):
         return where(rows < table.capacity, rows, rows - table.capacity), None
 
 
-class Prioritized(Sampler):
+class PrioritizedSampler(Sampler):
     """Schaul et al., "Prioritized experience replay", 2016."""
 
     def __init__(
         self,
-        table: Table,
+        table: Storage,
         stream: RandomStream,
         sequencing: Sequencing | None,
         priorities: Priorities,
@@ -143,10 +143,11 @@ class Prioritized(Sampler):
         weight = share if beta is None else (share.log() * beta.astype(FLOAT32)).exp()
         return rows, weight
 
-    def catching_up(self) -> LoopSteps:
+    def build_refresh_steps(self) -> LoopSteps:
         return [
             While(
-                PreparedCall(Prioritized._is_behind, self), [PreparedCall(Prioritized._fill, self)]
+                PreparedCall(PrioritizedSampler._is_behind, self),
+                [PreparedCall(PrioritizedSampler._fill, self)],
             )
         ]
 
@@ -154,7 +155,7 @@ class Prioritized(Sampler):
         return *super()._columns(n_steps), "weight"
 
     def catch_up(self) -> None:
-        self._routine = self._routine or Routine(self.catching_up())
+        self._routine = self._routine or Routine(self.build_refresh_steps())
         while not self._routine.run():
             pass
 
@@ -177,13 +178,13 @@ class Prioritized(Sampler):
     def reprioritize(self, rows: Tensor, priorities: Tensor) -> None:
         self.tree.update(rows, priorities)
 
-    def state(self) -> Document:
+    def state_dict(self) -> Document:
         self.catch_up()
         tree = {path: host_array(x) for path, x in variables_in(self.tree).items()}
-        return super().state() | {"tree": tree}
+        return super().state_dict() | {"tree": tree}
 
-    def load(self, state: Document) -> None:
-        super().load(state)
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        super().load_state_dict(state)
         self.tree.load_state_dict(state["tree"])
         self._known.assign(self.table.cursors)
 
@@ -205,7 +206,7 @@ def _draw(sampler: Sampler, beta: Tensor, numbers: Tensor, size: int, names: Seq
 
 
 def open_table(
-    form: RowFormat,
+    form: RowSchema,
     capacity: int,
     frames: int | None,
     stream: RandomStream,
@@ -214,13 +215,16 @@ def open_table(
 ) -> Sampler:
     """A new table, under the sampler that reads it."""
     extra = 0 if priorities is None else SumTree.BYTES_PER_ROW * capacity
-    table = Table(form, capacity, stores_for(form.leaves, capacity, frames), extra)
+    table = Storage(form, capacity, stores_for(form.leaves, capacity, frames), extra)
     return sampler_for(table, stream, priorities, sequencing)
 
 
 def sampler_for(
-    table: Table, stream: RandomStream, priorities: Priorities | None, sequencing: Sequencing | None
+    table: Storage,
+    stream: RandomStream,
+    priorities: Priorities | None,
+    sequencing: Sequencing | None,
 ) -> Sampler:
     if priorities is None:
-        return Uniform(table, stream, sequencing)
-    return Prioritized(table, stream, sequencing, priorities)
+        return UniformSampler(table, stream, sequencing)
+    return PrioritizedSampler(table, stream, sequencing, priorities)

@@ -1,6 +1,7 @@
 """The run folder: its lock, its checkpoints, and the files that people read."""
 
 import itertools
+import json
 import logging
 import re
 from collections.abc import Iterator
@@ -9,13 +10,14 @@ from pathlib import Path
 
 import filelock
 
-from rl_toolkit.agents.files import AGENT_FILE
+from rl_toolkit.agents.serialization import AGENT_FILE
 from rl_toolkit.errors import FileError, InputError
-from rl_toolkit.replay.chunks import files_of
-from rl_toolkit.runs.recipe import Recipe
+from rl_toolkit.recipes.parsing import read_document
+from rl_toolkit.recipes.recipe import Recipe
+from rl_toolkit.replay.checkpoint import chunk_files
 from rl_toolkit.storage import archive
 from rl_toolkit.storage.archive import Document
-from rl_toolkit.storage.atomic import PathLike
+from rl_toolkit.storage.atomic import PathLike, write_text
 
 RECIPE_FILE, METRICS_FILE, LAST_FILE = "recipe.toml", "metrics.csv", "last.safetensors"
 _UNFINISHED = (".partial-*", ".tmp" + "[0-9A-Za-z]" * 6)  # Ours, and those of safetensors.
@@ -85,7 +87,7 @@ class RunFolder:
         for path in reversed(self._seen):
             try:
                 state = archive.read(path, "checkpoint")
-                chunks = files_of(state["replay"], self.replay)
+                chunks = chunk_files(state["replay"], self.replay)
                 for chunk in chunks:
                     archive.read(chunk, "replay")  # Damage must show before anything is restored.
             except archive.NewerFileError:
@@ -112,7 +114,7 @@ class RunFolder:
         number = int(self._seen[-1].stem) + 1 if self._seen else 1
         path = self._checkpoints / f"{number:08}.safetensors"
         archive.write(path, "checkpoint", state)
-        before, self._kept = self._kept, [path, *files_of(state["replay"], self.replay)]
+        before, self._kept = self._kept, [path, *chunk_files(state["replay"], self.replay)]
         needed = {*before, *self._kept}
         for old in (*self._listed(), *self.replay.glob("rows-*"), *self.replay.glob("frames*")):
             if old.is_file() and old not in needed:
@@ -135,3 +137,26 @@ def new_folder(recipe: Recipe, parent: PathLike = "runs") -> Path:
             (path := Path(parent, f"{stem}-{count}")).mkdir(parents=True)
             return path
     raise AssertionError
+
+
+SCORE_FILE = "score.json"
+
+
+def read_score(folder: Path) -> Document | None:
+    """What `run` found for a finished run. None if it is unfinished, or has been extended since."""
+    try:
+        score = dict(json.loads((folder / SCORE_FILE).read_bytes()))
+        current = score["recipe"]["steps"] == read_document(folder / RECIPE_FILE)["steps"]
+    except (OSError, ValueError, LookupError, TypeError):
+        return None
+    return score if current else None
+
+
+def score_in(score: Document) -> float:
+    """The mean return, or for a run that had no environment its estimate."""
+    return float(score["estimate" if "estimate" in score else "mean_return"])
+
+
+def write_score(folder: Path, score: Document) -> None:
+    if score != read_score(folder):
+        write_text(folder / SCORE_FILE, json.dumps(score, indent=1))

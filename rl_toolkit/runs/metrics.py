@@ -7,7 +7,7 @@ from pathlib import Path
 
 from rl_toolkit.errors import FileError, import_optional
 
-Row = dict[str, float]
+MetricsRow = dict[str, float]
 COLUMNS = (
     "step",
     "seconds",
@@ -33,7 +33,7 @@ def as_cell(text: str) -> str:
     return "'" + text if text.startswith(_FORMULA_STARTS) else text
 
 
-def as_csv(rows: list[Row]) -> str:
+def as_csv(rows: list[MetricsRow]) -> str:
     names = list(dict.fromkeys([*COLUMNS, *(name for row in rows for name in row)]))
     text = io.StringIO()
     writer = csv.writer(text)
@@ -42,7 +42,7 @@ def as_csv(rows: list[Row]) -> str:
     return text.getvalue()
 
 
-def read_csv(path: Path) -> list[Row]:
+def read_csv(path: Path) -> list[MetricsRow]:
     try:
         with path.open(newline="", encoding="utf-8-sig") as file:
             rows = list(csv.DictReader(file))
@@ -66,7 +66,7 @@ class EventFile:
         self._path = folder / f"events.out.tfevents.{time.time_ns()}.rl-toolkit"
         self._written = 0
 
-    def write(self, history: list[Row]) -> None:
+    def write(self, history: list[MetricsRow]) -> None:
         """Append the rows that it lacks."""
         from tensorboard.compat.proto.event_pb2 import Event
         from tensorboard.compat.proto.summary_pb2 import Summary

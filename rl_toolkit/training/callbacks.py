@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from rl_toolkit.agents.learning import UpdateResult
-from rl_toolkit.training.evaluation import Evaluation
-from rl_toolkit.training.sources.base import Episode
-from rl_toolkit.training.steps import Step
+from rl_toolkit.agents.update import UpdateResult
+from rl_toolkit.evaluation.evaluate import Evaluation
+from rl_toolkit.evaluation.rollout import Step
+from rl_toolkit.training.collectors.base import Episode
 
 if TYPE_CHECKING:
     from rl_toolkit.training.trainer import Trainer

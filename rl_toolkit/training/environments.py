@@ -4,16 +4,15 @@ import logging
 from contextlib import ExitStack, suppress
 from typing import cast
 
-from rl_toolkit.envs import naming
-from rl_toolkit.envs.blueprints import Blueprint
+from rl_toolkit.envs.factory import EnvFactory, as_env, factory_of
 from rl_toolkit.envs.games import is_game
-from rl_toolkit.envs.kinds import EnvLike, SomeEnv, lanes_of
-from rl_toolkit.envs.lanes import vectorize
-from rl_toolkit.envs.making import as_given, factory_of
-from rl_toolkit.envs.tensors.adapters import tensor_rules
+from rl_toolkit.envs.identify import describe_by_spec, reproduces
+from rl_toolkit.envs.tensor.adapters import tensor_task_of
+from rl_toolkit.envs.types import AnyEnv, EnvLike, num_envs_of
 from rl_toolkit.envs.unplayable import Unplayable
+from rl_toolkit.envs.vectorize import vectorize
 from rl_toolkit.errors import InputError
-from rl_toolkit.runs.config import TrainConfig
+from rl_toolkit.recipes.config import TrainConfig
 from rl_toolkit.runs.folder import RunFolder
 from rl_toolkit.storage.archive import Document
 from rl_toolkit.storage.atomic import PathLike
@@ -46,11 +45,11 @@ class Environments:
         self.vectorized = bool(self._factory) and config.n_envs > 1
         if self._factory and self.vectorized:
             native = resumed is not None and _began_native(RunFolder(resumed))
-            lanes = vectorize(self._factory, config.n_envs, config.vectorization, native)
-            self.training = self._own(lanes)
+            vector = vectorize(self._factory, config.n_envs, config.vectorization, native)
+            self.training = self._own(vector)
         else:
-            self.training = self._own(self._factory()) if self._factory else as_given(env)
-        if config.n_envs not in (1, lanes_of(self.training)):
+            self.training = self._own(self._factory()) if self._factory else as_env(env)
+        if config.n_envs not in (1, num_envs_of(self.training)):
             raise InputError(
                 f"`n_envs` is {config.n_envs}, so pass an id, a class, a factory, or a vector "
                 "environment of that size."
@@ -62,17 +61,17 @@ class Environments:
         """Whether there is one to evaluate on."""
         return self.eval_env_given or not isinstance(self.training, Unplayable)
 
-    def _own(self, env: SomeEnv) -> SomeEnv:
+    def _own(self, env: AnyEnv) -> AnyEnv:
         self._owned.callback(env.close)
         return env
 
-    def for_evaluation(self) -> SomeEnv:
+    def for_evaluation(self) -> AnyEnv:
         """The training one itself, if evaluation takes turns on it."""
         if self._takes_turns:
             return self.training
         factory = self._factory if self._eval_env is None else factory_of(self._eval_env)
         try:
-            env = factory() if factory else as_given(cast(EnvLike, self._eval_env))
+            env = factory() if factory else as_env(cast(EnvLike, self._eval_env))
         except Exception as error:
             if self._eval_env is not None:
                 raise
@@ -87,7 +86,7 @@ class Environments:
             return self.training if self._eval_env is None else env
         return self._own(env) if factory else env
 
-    def for_scoring(self) -> SomeEnv:
+    def for_scoring(self) -> AnyEnv:
         """Once training is over. Those made so far are closed before a new one is."""
         if not self._takes_turns:
             self.close()
@@ -99,24 +98,24 @@ class Environments:
         named = factory.to_document() if factory else {}
         if factory and (self.named or factory.env_kwargs or factory.wrappers):
             return named
-        if not (described := naming.described_by_spec(self.training)):
+        if not (described := describe_by_spec(self.training)):
             return named
-        blueprint = Blueprint(**described)
+        twin = EnvFactory(**described)
         # Someone else's simulator may not bear a second of its kind, so that needs a reason.
         may_compare = in_folder and config.eval_every and not (named or self.eval_env_given)
-        comparable = not config.eval_in_turns and (may_compare or not blueprint.foreign())
-        if comparable and self._is_made_by(blueprint, seed):
+        comparable = not config.eval_in_turns and (may_compare or not twin.third_party_names())
+        if comparable and self._is_made_by(twin, seed):
             return described
         return named or described | {UNCONFIRMED: True}
 
-    def _is_made_by(self, blueprint: Blueprint, seed: int) -> bool:
-        if self._config.offline or tensor_rules(self.training):  # A trainer never steps those.
+    def _is_made_by(self, factory: EnvFactory, seed: int) -> bool:
+        if self._config.offline or tensor_task_of(self.training):  # A trainer never steps those.
             self.training.reset(seed=seed)
         if not (self._factory and self.vectorized and self._config.vectorization == "async"):
-            return naming.makes(blueprint, self.training, seed)
+            return reproduces(factory, self.training, seed)
         sample = self._own(vectorize(self._factory, 1, "sync"))
         sample.reset(seed=seed)
-        return naming.makes(blueprint, sample, seed)
+        return reproduces(factory, sample, seed)
 
     def close(self) -> None:
         """Close those that were made here."""

@@ -1,14 +1,18 @@
 """Chooses the actions of training."""
 
+from __future__ import annotations
+
+import math
 from collections.abc import Callable
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from rl_toolkit.agents import policy
+from rl_toolkit.agents.action_selection import act, q_values
+from rl_toolkit.agents.base import BaseAgent, indexer_of
 from rl_toolkit.agents.branches import branches_of
-from rl_toolkit.agents.parts import AgentParts, actions_for
 from rl_toolkit.autodiff.functions import flatten
+from rl_toolkit.autodiff.indexing import take_rows
 from rl_toolkit.autodiff.prepared import Execution, PreparedCall, call, execution_on
 from rl_toolkit.autodiff.routines import LoopSteps
 from rl_toolkit.autodiff.stateful import Stateful
@@ -18,12 +22,11 @@ from rl_toolkit.autodiff.variable import Variable
 from rl_toolkit.devices.control_flow import If
 from rl_toolkit.errors import InputError, short_repr
 from rl_toolkit.nn.module import Mode
-from rl_toolkit.program.ir import BOOL, Array
-from rl_toolkit.training.draws import Draws
-from rl_toolkit.training.epsilon import Epsilon
-from rl_toolkit.training.present import Present
+from rl_toolkit.program.ir import BOOL, Array, Shape
+from rl_toolkit.training.schedules import EpsilonSchedule
+from rl_toolkit.training.step_state import StepState
 
-Rule = Callable[[Array, Array, int, np.random.Generator], ArrayLike]
+ExplorationRule = Callable[[Array, Array, int, np.random.Generator], ArrayLike]
 """(Q-values, legal actions, step, generator) to action numbers, with one row per environment."""
 
 
@@ -34,17 +37,17 @@ class Explorer(Stateful):
 
     def __init__(
         self,
-        agent: AgentParts,
-        now: Present,
-        epsilon: Epsilon,
-        draws: Draws,
+        agent: BaseAgent,
+        current: StepState,
+        epsilon: EpsilonSchedule,
+        draws: ExplorationNoise,
         *,
         warm_up: int,
-        rule: Rule | None,
+        rule: ExplorationRule | None,
     ) -> None:
         self.epsilon, self.draws, self.rule = epsilon, draws, rule
-        self._agent, self._now, self._warm_up = agent, now, warm_up
-        self._settled = Variable(np.zeros(now.numbers.shape), BOOL)
+        self._agent, self._now, self._warm_up = agent, current, warm_up
+        self._settled = Variable(np.zeros(current.numbers.shape), BOOL)
         """Which of the present numbers the agent has no say in."""
 
     def __execution__(self) -> Execution:
@@ -67,61 +70,127 @@ class Explorer(Stateful):
 
     def _for_agent(self, *more: Tensor) -> tuple[Tree, ...]:
         """The observations' parts, the mask and the memory, and any more."""
-        now, device = self._now, self._agent.device
-        given = now.obs, now.choices(), now.memory, *more
+        current, device = self._now, self._agent.device
+        given = current.obs, current.choices(), current.memory, *more
         return map_leaves(lambda x: x if x is None else x.detach().to(device), given)
 
     def _choose(self) -> None:
-        now = self._now
-        inputs = self._for_agent(where(self._settled, now.numbers, -1))
-        numbers, memory = call(policy.act, self._agent, *inputs, Mode.NOISY)
-        now.numbers.assign(numbers.to(now.device))
-        if now.next_memory is not None:
-            now.next_memory.assign(memory.to(now.device))
+        current = self._now
+        inputs = self._for_agent(where(self._settled, current.numbers, -1))
+        numbers, memory = call(act, self._agent, *inputs, Mode.NOISY)
+        current.numbers.assign(numbers.to(current.device))
+        if current.next_memory is not None:
+            current.next_memory.assign(memory.to(current.device))
 
     def _follow_rule(self) -> None:
         assert self.rule
-        now, (parts, mask, memory) = self._now, self._for_agent()
+        current, (parts, mask, memory) = self._now, self._for_agent()
         q, best = (x.numpy() for x in call(_values, self._agent, parts, mask, memory))
         legal = np.ones(q.shape, bool) if mask is None else mask.numpy()
-        generator = np.random.default_rng([self.draws.seed, now.step, 1])
-        chosen = np.asarray(self.rule(q, legal.copy(), now.step, generator))
-        ends = np.cumsum(now.actions.branches)
+        generator = np.random.default_rng([self.draws.seed, current.step, 1])
+        chosen = np.asarray(self.rule(q, legal.copy(), current.step, generator))
+        ends = np.cumsum(current.actions.branches)
         if not (
             chosen.shape == best.shape
             and chosen.dtype.kind in "iu"
-            and ((chosen >= ends - now.actions.branches) & (chosen < ends)).all()
+            and ((chosen >= ends - current.actions.branches) & (chosen < ends)).all()
             and np.take_along_axis(legal, chosen.reshape(len(q), -1), 1).all()
         ):
-            each = "per component " if now.actions.shape else ""
+            each = "per component " if current.actions.shape else ""
             raise InputError(
                 f"`exploration` must give one legal action number {each}for each of {len(q)} rows, "
-                f"but at step {now.step} it gave {short_repr(chosen)}."
+                f"but at step {current.step} it gave {short_repr(chosen)}."
             )
-        now.numbers.assign(chosen)
+        current.numbers.assign(chosen)
         self._settled.assign(np.ones(chosen.shape))
-        now.explored.assign((chosen != best).reshape(len(q), -1).any(1))
+        current.explored.assign((chosen != best).reshape(len(q), -1).any(1))
 
 
 def _draw(
-    now: Present, draws: Draws, warm_up: int, epsilon: Epsilon | None, settled: Variable
+    current: StepState,
+    draws: ExplorationNoise,
+    warm_up: int,
+    epsilon: EpsilonSchedule | None,
+    settled: Variable,
 ) -> Tensor:
     """Choose random actions, and where to take them. Gives whether the agent has a say."""
-    chance, place = draws.at(now.count)
-    warming = now.count < warm_up
-    explores = warming | (chance < (epsilon.at(now.count) if epsilon else 0))
-    now.numbers.assign(branches_of(now.actions).at(place, now.choices(), now.actions.n))
-    now.explored.assign(flatten(explores).any(1))
+    chance, place = draws.at(current.count)
+    warming = current.count < warm_up
+    explores = warming | (chance < (epsilon.at(current.count) if epsilon else 0))
+    current.numbers.assign(
+        branches_of(current.actions).at(place, current.choices(), current.actions.n)
+    )
+    current.explored.assign(flatten(explores).any(1))
     settled.assign(explores)
     return ~explores[0] if explores.shape == (1,) else ~warming
 
 
-def _hear(now: Present, epsilon: Epsilon) -> None:
-    epsilon.lull.hear(now.returns, now.ended(), now.count)
+def _hear(current: StepState, epsilon: EpsilonSchedule) -> None:
+    epsilon.lull.hear(current.returns, current.ended(), current.count)
 
 
 def _values(
-    agent: AgentParts, parts: list[Tensor], mask: Tensor | None, memory: Tensor | None
+    agent: BaseAgent, parts: list[Tensor], mask: Tensor | None, memory: Tensor | None
 ) -> tuple[Tensor, Tensor]:
-    q = policy.q_values(agent, parts, Mode.NOISY, memory)
-    return q, branches_of(actions_for(agent)).best(q, mask)
+    q = q_values(agent, parts, Mode.NOISY, memory)
+    return q, branches_of(indexer_of(agent)).best(q, mask)
+
+
+_BLOCK = 4096
+_FEWEST_AHEAD = 64
+
+
+def steps_drawn_ahead(n_envs: int) -> int:
+    """How many steps of each lane are drawn for at once. The loop takes no more without a pause."""
+    size = max(1, _BLOCK // n_envs)
+    return math.ceil(_FEWEST_AHEAD / size) * size
+
+
+class ExplorationNoise(Stateful):
+    """They come in blocks that depend on the seed and the step alone, so they need no saving."""
+
+    _unlisted = frozenset({"seed", "_window"})
+
+    def __init__(self, shape: Shape, longest_hold: int, seed: int) -> None:
+        """`shape` is that of all lanes' action numbers. Each branch explores by itself."""
+        self.seed, self._shape, self._longest = seed, shape, longest_hold
+        self._envs, self._reach, self._window = shape[0], steps_drawn_ahead(shape[0]), -1
+        self._numbers = Variable(np.zeros((self._reach, 2, *shape)))
+
+    def at(self, step: Tensor) -> tuple[Tensor, Tensor]:
+        """What to compare epsilon with, and how far along the legal actions a random one lies."""
+        chance, place = take_rows(self._numbers, step // self._envs % self._reach)
+        return chance, place
+
+    def reach_from(self, step: int) -> int:
+        """Draw for this step and some more. Gives the first step that is not drawn for."""
+        window, size = step // self._envs // self._reach, max(1, _BLOCK // self._envs)
+        if window != self._window:
+            count = self._reach // size
+            blocks = [self._block(window * count + i, size) for i in range(count)]
+            self._numbers.assign(np.concatenate(blocks).reshape(self._numbers.shape))
+            self._window = window
+        return (window + 1) * self._reach * self._envs
+
+    def _block(self, block: int, size: int) -> Array:
+        generator = np.random.default_rng([self.seed, block])
+        numbers = generator.random((2, size, math.prod(self._shape)))
+        if self._longest > 1:
+            # Long holds gather momentum, but in a maze they are spent against walls.
+            longest = math.ceil(self._longest / 8) if block % 2 else self._longest
+            first = _starts_of_holds(generator, numbers.shape[1:], longest)
+            numbers = np.take_along_axis(numbers, first[None], 1)
+        return numbers.swapaxes(0, 1)
+
+
+def _starts_of_holds(generator: np.random.Generator, shape: Shape, longest: int) -> Array:
+    """Cuts each column into stretches, of length n with odds 1/n². Gives each row's first row.
+
+    Dabney, Ostrovski and Barreto, "Temporally-extended epsilon-greedy exploration", 2021.
+    """
+    lengths = np.arange(1, longest + 1)
+    odds = 1 / lengths**2
+    ends = generator.choice(lengths, shape, p=odds / odds.sum()).cumsum(0)
+    starts = np.zeros((shape[0] + 1, shape[1]), int)
+    np.put_along_axis(starts, ends.clip(max=shape[0]), ends, 0)
+    return np.maximum.accumulate(starts[:-1], 0)

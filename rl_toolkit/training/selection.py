@@ -2,30 +2,37 @@
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
 
 from rl_toolkit.agents.agent import DQNAgent
-from rl_toolkit.agents.building import fit
+from rl_toolkit.agents.builder import bind_spaces
 from rl_toolkit.envs import infos
 from rl_toolkit.envs.actions import spaces_of
-from rl_toolkit.envs.kinds import SomeEnv
-from rl_toolkit.envs.normalizers import statistics_of
-from rl_toolkit.envs.tensors.adapters import tensor_rules
+from rl_toolkit.envs.games import MARGIN_KEY
+from rl_toolkit.envs.inspection import sharing_statistics
+from rl_toolkit.envs.tensor.adapters import tensor_task_of
+from rl_toolkit.envs.types import AnyEnv
 from rl_toolkit.errors import InputError
-from rl_toolkit.runs.config import TrainConfig, criterion_of
-from rl_toolkit.runs.metrics import Row
+from rl_toolkit.evaluation.evaluate import (
+    SELECTION_SEEDS,
+    Evaluation,
+    ReturnSample,
+    derive_seeds,
+    play,
+)
+from rl_toolkit.evaluation.rollout import Rollouts
+from rl_toolkit.recipes.config import TrainConfig, criterion_of
+from rl_toolkit.runs.metrics import MetricsRow
 from rl_toolkit.storage.archive import Document
-from rl_toolkit.training.evaluation import Evaluation, play
-from rl_toolkit.training.playing import Match
-from rl_toolkit.training.seeds import SELECTION, derive_seeds
-from rl_toolkit.training.sources.base import Source
+from rl_toolkit.training.collectors.base import Collector
 
 
 class Selector:
     def __init__(
         self,
         agent: DQNAgent,
-        training: SomeEnv,
-        env: SomeEnv | None,
+        training: AnyEnv,
+        env: AnyEnv | None,
         config: TrainConfig,
         seed: int,
     ) -> None:
@@ -33,18 +40,18 @@ class Selector:
         self._agent, self._training_env, self._config, self._seed = agent, training, config, seed
         self.env = env
         shared = env is not None and env.unwrapped is training.unwrapped
-        self.takes_turns = shared and not tensor_rules(training)  # Those hold no episode.
+        self.takes_turns = shared and not tensor_task_of(training)  # Those hold no episode.
         self.best: DQNAgent | None = None
         self._merit: tuple[float, float] = -math.inf, -math.inf
         """The best agent's: by `select_by`, then by return."""
         self._highest_return = -math.inf
         self.due = math.inf if env is None else config.eval_every
-        self.match: Match | None = None
+        self.match: Rollouts | None = None
         """The evaluation in progress."""
-        self.figures: Row = {}
+        self.figures: MetricsRow = {}
         """Any further metrics of the last one."""
         if env is not None:
-            fit(agent, spaces_of(env))
+            bind_spaces(agent, spaces_of(env))
         elif config.target_return is not None:
             raise InputError("`target_return` needs evaluations, so `eval_every` cannot be 0.")
 
@@ -53,19 +60,19 @@ class Selector:
         goal = self._config.target_return
         return goal is not None and self._highest_return >= goal
 
-    def is_ready(self, source: Source) -> bool:
+    def is_ready(self, collector: Collector) -> bool:
         """Taking turns, it waits until the episodes that were running when it fell due are over."""
-        waited = source.now.step - self.due
+        waited = collector.current.step - self.due
         if waited < 0 or not self.takes_turns:
             return waited >= 0
-        lanes = source.now.lanes
-        return source.longest_episode * lanes <= (waited if lanes > 1 else 0)
+        n_envs = collector.current.n_envs
+        return collector.longest_episode * n_envs <= (waited if n_envs > 1 else 0)
 
     def evaluate(self, step: int, before_step: Callable[[], None]) -> Evaluation:
         config = self._config
         count = max(config.eval_episodes, config.eval_min_steps)
-        seeds = derive_seeds(count, self._seed, SELECTION, 0 if config.eval_paired else step)
-        match = Match(
+        seeds = derive_seeds(count, self._seed, SELECTION_SEEDS, 0 if config.eval_paired else step)
+        match = Rollouts(
             seeds=seeds[: config.eval_episodes],
             spare_seeds=seeds[config.eval_episodes :],
             min_steps=config.eval_min_steps,
@@ -80,16 +87,16 @@ class Selector:
         self.due = (step // config.eval_every + 1) * config.eval_every
         return result
 
-    def _play(self, match: Match) -> Evaluation:
+    def _play(self, match: Rollouts) -> Evaluation:
         assert self.env is not None
         self.match = match
         try:
-            with statistics_of(self._training_env, self.env):
+            with sharing_statistics(self._training_env, self.env):
                 return play(self._agent, self.env, match)
         finally:
             self.match = None
 
-    def _is_the_best(self, result: Evaluation, match: Match) -> bool:
+    def _is_the_best(self, result: Evaluation, match: Rollouts) -> bool:
         return (self._by_criterion(result), result.mean) >= self._merit
 
     def _by_criterion(self, result: Evaluation) -> float:
@@ -100,7 +107,7 @@ class Selector:
         mean = infos.means(result.infos, [key]).get(key, 0.0 if key == infos.SUCCESS else None)
         return -math.inf if mean is None else sign * mean
 
-    def state(self) -> Document:
+    def state_dict(self) -> Document:
         return {
             "due": None if self.env is None else self.due,
             "mean": self.best and self._merit[1],
@@ -109,7 +116,7 @@ class Selector:
             "highest": self.best and self._highest_return,
         }
 
-    def load(self, state: Document) -> None:
+    def load_state_dict(self, state: Document) -> None:
         if self.env is not None and state["due"] is not None:
             self.due = state["due"]
         if state["best"]:
@@ -117,3 +124,48 @@ class Selector:
             self._highest_return = state["highest" if "highest" in state else "mean"]
             self.best = self._agent.clone()
             self.best.load_state_dict(state["best"])
+
+
+_EPSILON = 0.1  # For both agents. Without it, all their games would be one of two.
+
+
+class GameSelector(Selector):
+    """The agent meets a random player, the anchor and the best so far, in that order.
+
+    The anchor is the agent as it was at the first evaluation.
+    """
+
+    _anchor: DQNAgent | None = None
+
+    def _is_the_best(self, result: Evaluation, match: Rollouts) -> bool:
+        def against(opponent: DQNAgent) -> Evaluation:
+            fresh = replace(match, episodes=0, steps=0)
+            return self._play(replace(fresh, opponent=opponent, epsilon=_EPSILON))
+
+        anchor = self._anchor or self._agent.clone()
+        figures = _rates("random", result) | _rates("anchor", against(anchor))
+        holds = True
+        if self.best:
+            margins = ReturnSample.of([x.get(MARGIN_KEY, 0.0) for x in against(self.best).infos])
+            figures["vs_best/margin"] = margins.mean
+            # It has learned for longer, so it needs only to be no worse, within the noise.
+            holds = margins.mean >= -math.sqrt(margins.variance / margins.size)
+        self._anchor, self.figures = anchor, figures
+        return super()._is_the_best(result, match) if self._config.select_by else holds
+
+    def state_dict(self) -> Document:
+        return super().state_dict() | {"anchor": self._anchor and self._anchor.state_dict()}
+
+    def load_state_dict(self, state: Document) -> None:
+        super().load_state_dict(state)
+        if state["anchor"]:
+            self._anchor = self._agent.clone()
+            self._anchor.load_state_dict(state["anchor"])
+
+
+def _rates(opponent: str, result: Evaluation) -> MetricsRow:
+    return {
+        f"vs_{opponent}/{seat}/{outcome}": count / sum(counts.values())
+        for seat, counts in result.outcomes.items()
+        for outcome, count in counts.items()
+    }

@@ -1,7 +1,6 @@
 """`Trainer` and `train`."""
 
 import functools
-import logging
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 from dataclasses import replace
@@ -11,29 +10,25 @@ from typing import NoReturn
 from threadpoolctl import ThreadpoolController
 
 from rl_toolkit.agents.agent import DQNAgent
-from rl_toolkit.data.dataset import Dataset, log_of
-from rl_toolkit.envs.kinds import EnvLike, SomeEnv
+from rl_toolkit.datasets.dataset import Dataset, episodes_of
+from rl_toolkit.envs.types import AnyEnv, EnvLike
 from rl_toolkit.envs.unplayable import Unplayable
 from rl_toolkit.errors import InputError, expect_instance
 from rl_toolkit.progress import check_progress, show_progress
+from rl_toolkit.recipes.config import TrainConfig, check_together
 from rl_toolkit.replay.buffer import ReplayBuffer
 from rl_toolkit.runs import metrics
-from rl_toolkit.runs.config import TrainConfig, check_together
-from rl_toolkit.runs.findings import FEWEST_STEPS, Evidence, Finding, findings_in
 from rl_toolkit.runs.folder import RunFolder
-from rl_toolkit.runs.scores import with_score
 from rl_toolkit.settings import as_seed, changed_settings, parse_number
 from rl_toolkit.storage.atomic import PathLike
-from rl_toolkit.training.adding import TrainerReplay
-from rl_toolkit.training.assemble import assemble, undone_on_failure
+from rl_toolkit.training.builder import assemble, require_use_for, undone_on_failure
 from rl_toolkit.training.callbacks import Callback, overrides
+from rl_toolkit.training.checkpointer import Checkpointer
 from rl_toolkit.training.environments import Environments
-from rl_toolkit.training.exploration import Rule
-from rl_toolkit.training.keeping import Keeper
-from rl_toolkit.training.logs import require_use_for
-from rl_toolkit.training.plan import Plan
-from rl_toolkit.training.status import TrainingStatus
-from rl_toolkit.training.stretch import Stretch
+from rl_toolkit.training.exploration import ExplorationRule
+from rl_toolkit.training.replay_view import TrainerReplay
+from rl_toolkit.training.schedules import Plan
+from rl_toolkit.training.session import TrainingSession, TrainingStatus
 
 _blas = functools.cache(ThreadpoolController)
 _READ_AS_IT_RUNS = ("time_budget", "keep", "tensorboard")
@@ -63,7 +58,7 @@ class Trainer:
         callbacks: Iterable[Callback] = (),
         out: PathLike | None = None,
         resume: bool = False,
-        exploration: Rule | None = None,
+        exploration: ExplorationRule | None = None,
         progress: bool | None = None,
         dataset: Dataset | PathLike | None = None,
     ) -> None:
@@ -78,8 +73,8 @@ class Trainer:
             if dataset is not None:
                 raise InputError("The dataset is given twice: first, and as `dataset`.")
             dataset, config = env, replace(config, offline=True)
-            env = Unplayable(agent.spec.spaces or log_of(dataset).spaces)
-        log = None if dataset is None else log_of(dataset)
+            env = Unplayable(agent.spec.spaces or episodes_of(dataset).spaces)
+        log = None if dataset is None else episodes_of(dataset)
         require_use_for(log, config)
         if resume and out is None:
             raise InputError("`resume` needs a run folder: pass `out`.")
@@ -98,17 +93,17 @@ class Trainer:
             self._parts = parts = assemble(
                 agent, plan, envs, exploration, log, recorded=bool(folder)
             )
-            self._keeper = Keeper(folder, parts) if folder else None
-            if self._keeper:
-                self._keeper.open(resume)
+            self._checkpointer = Checkpointer(folder, parts) if folder else None
+            if self._checkpointer:
+                self._checkpointer.open(resume)
             on_failure.pop_all()
         self._replay: ReplayBuffer | None = None
-        if parts.learner.target and parts.source.acts:
-            spaces, writer = parts.source.spaces, parts.users_writer
+        if parts.learner.target and parts.collector.acts:
+            spaces, writer = parts.collector.spaces, parts.users_writer
             self._replay = TrainerReplay(agent, spaces, parts.sampler, writer, config)
         self._progress, self._closed = progress, False
-        self._stretch: Stretch | None = None
-        parts.source.lend()
+        self._stretch: TrainingSession | None = None
+        parts.collector.lend()
 
     @property
     def agent(self) -> DQNAgent:
@@ -137,7 +132,7 @@ class Trainer:
 
     @config.setter
     def config(self, config: TrainConfig) -> None:
-        _check_config(config, self.agent, has_folder=self._keeper is not None)
+        _check_config(config, self.agent, has_folder=self._checkpointer is not None)
         if fixed := [x for x in changed_settings(self.config, config) if x not in _READ_AS_IT_RUNS]:
             _refuse("`, `".join(fixed), "Make a new trainer, with the same agent if you like.")
         self._parts.plan.config = config
@@ -152,7 +147,7 @@ class Trainer:
         self._parts.plan.steps = parse_number("steps", steps, int, 0)
 
     @property
-    def env(self) -> SomeEnv:
+    def env(self) -> AnyEnv:
         """The environment that it trains on."""
         return self._parts.envs.training
 
@@ -189,16 +184,16 @@ class Trainer:
     @property
     def history(self) -> list[dict[str, float]]:
         """The rows of metrics.csv."""
-        return self._parts.monitor.history
+        return self._parts.logger.history
 
     @property
     def out(self) -> Path | None:
         """The run folder, if there is one."""
-        return self._keeper.folder.path if self._keeper else None
+        return self._checkpointer.folder.path if self._checkpointer else None
 
     def log(self, name: str, value: float) -> None:
         """Add a `value` of your own metric `name`. The next row has the mean of its values."""
-        self._parts.monitor.add_own(name, value)
+        self._parts.logger.add_own(name, value)
 
     def stop(self) -> None:
         """End this `run` at the present step. Another `run` goes on from there."""
@@ -212,7 +207,7 @@ class Trainer:
     def close(self) -> None:
         """Close the environments that the trainer made itself, and let go of yours."""
         self._closed = True
-        self._parts.source.reclaim()
+        self._parts.collector.reclaim()
         self._parts.envs.close()
 
     def __reduce__(self) -> NoReturn:
@@ -220,26 +215,29 @@ class Trainer:
 
     def run(self, steps: int | None = None) -> None:
         """Advance that many `steps`, or to the end."""
-        stop, source = self.steps, self._parts.source
+        stop, collector = self.steps, self._parts.collector
         if steps is not None:
             stop = min(stop, self.step + parse_number("steps", steps, int, 0))
         with ExitStack() as stack:
             stack.enter_context(_blas().limit(limits=self.agent.config.threads, user_api="blas"))
-            if self._keeper:
-                stack.enter_context(self._keeper.folder.locked())
-                self._keeper.folder.check_unchanged()
+            if self._checkpointer:
+                stack.enter_context(self._checkpointer.folder.locked())
+                self._checkpointer.folder.check_unchanged()
             if not self.finished:
                 stack.enter_context(show_progress(TrainingStatus(self._parts), self._progress))
-            source.reclaim()
+            collector.reclaim()
             if self._closed and self._parts.envs.borrowed:
-                source.disturbed = True  # Nobody has watched what became of it.
-            self._closed, self._stretch = False, Stretch(self._parts, self._keeper, self._hooks)
+                collector.needs_reset = True  # Nobody has watched what became of it.
+            self._closed, self._stretch = (
+                False,
+                TrainingSession(self._parts, self._checkpointer, self._hooks),
+            )
             try:
                 self._stretch.run(stop)
             finally:
                 self._stretch = None  # It refers to the trainer, which should be freed at once.
                 if not self._closed:
-                    source.lend()
+                    collector.lend()
 
     def _hooks(self, name: str) -> list[Callable[..., None]]:
         return [
@@ -260,72 +258,8 @@ def _check_config(config: TrainConfig, agent: DQNAgent, has_folder: bool) -> Non
         metrics.require_tensorboard()
 
 
-def train(
-    agent: DQNAgent,
-    env: EnvLike | Dataset,
-    steps: int = 100_000,
-    seed: int = 0,
-    config: TrainConfig | None = None,
-    *,
-    eval_env: EnvLike | None = None,
-    callbacks: Iterable[Callback] = (),
-    out: PathLike | None = None,
-    resume: bool = False,
-    exploration: Rule | None = None,
-    progress: bool | None = None,
-    dataset: Dataset | PathLike | None = None,
-) -> Trainer:
-    """Make a `Trainer`, run it to the end, log what `diagnose` finds, and return it.
-
-    `agent`, `env`, `steps`, `seed`, `config`, `eval_env`, `callbacks`, `out`, `resume`,
-    `exploration`, `progress` and `dataset` are the trainer's.
-    """
-    trainer = Trainer(
-        agent,
-        env,
-        steps,
-        seed,
-        config,
-        eval_env=eval_env,
-        callbacks=callbacks,
-        out=out,
-        resume=resume,
-        exploration=exploration,
-        progress=progress,
-        dataset=dataset,
-    )
-    trainer.run()
-    if trainer.finished:
-        log_findings(trainer, findings_in(evidence_of(trainer)))
-    return trainer
-
-
 def save_now(trainer: Trainer) -> None:
     """Write a checkpoint, if there is a folder, without running."""
-    if keeper := trainer._keeper:  # noqa: SLF001
-        with keeper.folder.locked():
-            keeper.save()
-
-
-def unscored_evidence(trainer: Trainer) -> Evidence:
-    return Evidence(
-        agent=trainer.agent.config,
-        training=trainer.config,
-        built_in_network=trainer.agent.spec.network != "model",
-        history=trainer.history,
-        vitals=trainer._parts.vitals.state(),  # noqa: SLF001
-    )
-
-
-def evidence_of(trainer: Trainer) -> Evidence:
-    evidence = unscored_evidence(trainer)
-    return with_score(evidence, trainer.out) if trainer.out else evidence
-
-
-def log_findings(trainer: Trainer, findings: Iterable[Finding]) -> None:
-    """Unless the run was only a trial of the setup."""
-    if trainer.step < FEWEST_STEPS or all(row["updates"] < 100 for row in trainer.history):
-        return
-    for finding in findings:
-        settings = ", ".join(f"{name}={value!r}" for name, value in finding.settings.items())
-        logging.getLogger("rl_toolkit").warning("%s Try: %s", finding.message, settings)
+    if checkpointer := trainer._checkpointer:  # noqa: SLF001
+        with checkpointer.folder.locked():
+            checkpointer.save()

@@ -7,9 +7,10 @@ from helpers import QUICK, call
 
 import rl_toolkit as rl
 from rl_toolkit.agents import DQNAgent, DQNConfig
-from rl_toolkit.envs.blueprints import Blueprint
-from rl_toolkit.training.requests import Request
-from rl_toolkit.training.running import Options, perform
+from rl_toolkit.agents.builder import CustomParts
+from rl_toolkit.envs.factory import EnvFactory
+from rl_toolkit.workflows.request import Request
+from rl_toolkit.workflows.run import Options, perform
 
 pytest.importorskip("ale_py")
 TINY = QUICK | {"steps": 8, "buffer_size": 16, "net_arch": [4], "eval_max_steps": 5}
@@ -42,13 +43,13 @@ def test_eval_needs_no_trust_and_explores_as_the_run_did(capsys):
 
 def test_ones_own_preprocessing_replaces_ours():
     wrappers = [{"AtariPreprocessing": {"screen_size": 40}}]
-    assert Blueprint("PongNoFrameskip-v4", {}, wrappers)().observation_space.shape == (40, 40)
+    assert EnvFactory("PongNoFrameskip-v4", {}, wrappers)().observation_space.shape == (40, 40)
 
 
 def test_a_run_that_learned_from_whole_screens_goes_on_with_them(capsys):
     recipe = rl.Recipe("ale_py:ALE/Pong-v5", **TINY)
-    raw = Blueprint(recipe.env, raw_frames=True)
-    own = rl.agents.building.OwnParts()
+    raw = EnvFactory(recipe.env, raw_frames=True)
+    own = CustomParts()
     perform(Request(recipe, raw, own, continues=False, data=None), Options(out="run", episodes=1))
     assert call(capsys, "train", recipe.env, "--out=run", "--resume", "--steps=9", "--episodes=1")
     assert call(capsys, "eval", "run", "--episodes=1", "--max-steps=3")["mean_length"] == 3

@@ -56,7 +56,7 @@ def theirs(tmp_path, monkeypatch):
 )
 def test_every_command(needs, env, extra, theirs, capsys, monkeypatch):
     pytest.importorskip(needs)
-    monkeypatch.setattr("rl_toolkit.training.checking.PATIENCE", 0.2)
+    monkeypatch.setattr("rl_toolkit.workflows.check.MAX_SECONDS", 0.2)
     assert call(capsys, "check", env)["episodes"] > 0
     flags = [f"--{name}={value}" for name, value in SHORT.items()]
     assert call(capsys, "train", env, *flags, *extra, "--out=run", "--episodes=2")["finished"]

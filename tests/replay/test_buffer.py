@@ -7,8 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import rl_toolkit as rl
-from rl_toolkit.replay import chunks, observations
-from rl_toolkit.replay.writers import LaneWriter, RewardRule
+from rl_toolkit.replay import checkpoint
+from rl_toolkit.replay.writer import LaneWriter, RewardScaling
 
 
 def filled(capacity, count, **options):
@@ -88,7 +88,7 @@ def stacked_episodes(lengths, dtype="uint8"):
 @given(st.lists(st.integers(1, 9), min_size=1, max_size=60), st.booleans(), st.booleans())
 def test_frames_are_rebuilt_exactly(lengths, tight, prioritized):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(observations, "_SPARE_BYTES", 0 if tight else 1 << 20)
+        patch.setattr("rl_toolkit.replay.frames._SPARE_BYTES", 0 if tight else 1 << 20)
         replay = rl.ReplayBuffer(40, seed=0, stacked_frames=4, prioritized=prioritized)
         given = {x[1]: x for x in stacked_episodes(lengths)}
         for transition in given.values():
@@ -126,19 +126,19 @@ def test_a_save_writes_only_what_is_new(tmp_path):
     def opened(transition, **options):
         replay = rl.ReplayBuffer(30, stacked_frames=4, n_steps=3, prioritized=True, **options)
         replay.add(*transition)
-        lanes = LaneWriter(replay._sampler.table, RewardRule(), 1)
-        return replay, chunks.StoredReplay(tmp_path, replay._sampler, lanes, replay._writer)
+        lanes = LaneWriter(replay._sampler.table, RewardScaling(), 1)
+        return replay, checkpoint.ReplayCheckpoint(tmp_path, replay._sampler, lanes, replay._writer)
 
     first, *others = stacked_episodes([7] * 10)
     (replay, stored), saved = opened(first, seed=0), {"chunks": []}
     for count, transition in enumerate(others, 2):
         replay.add(*transition)
         if count % 10 == 0:
-            earlier, saved = saved["chunks"], stored.state()
+            earlier, saved = saved["chunks"], stored.state_dict()
             new = [x for x in saved["chunks"] if x not in earlier and x["ring"] == "rows"]
             assert sum(x["stop"] - x["start"] for x in new) == 10
     twin, stored = opened(first)
-    stored.load(saved)
+    stored.load_state_dict(saved)
     np.testing.assert_equal(vars(twin.sample(64)), vars(replay.sample(64)))
 
 

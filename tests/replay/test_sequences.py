@@ -33,7 +33,7 @@ def test_a_sequence_stays_within_its_episode_and_what_is_held(lengths, n_steps):
     for i, first in enumerate(obs[0]):
         following = [x for x in first + np.arange(LENGTH) if x in held]
         assert obs[counts[:, i], i].tolist() == following
-        before = np.asarray(history.before.obs)[np.asarray(history.before.real)[:, i], i, 0]
+        before = np.asarray(history.before.obs)[np.asarray(history.before.valid)[:, i], i, 0]
         assert before.tolist() == [x for x in first + np.arange(-BURN_IN, 0) if x in held]
 
 

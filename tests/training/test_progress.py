@@ -9,7 +9,6 @@ from helpers import Walk
 
 import rl_toolkit as rl
 from rl_toolkit.agents import DQNAgent
-from rl_toolkit.training import checking, running
 
 CALLS = {
     "10/10": lambda env, **x: rl.train(DQNAgent.for_env(env), env, 10, **x),
@@ -48,14 +47,14 @@ def test_elsewhere_it_shows_if_asked(text, capsys):
 
 
 def test_check_stops_early_after_a_whole_episode(monkeypatch):
-    monkeypatch.setattr(checking, "PATIENCE", 1e-9)
+    monkeypatch.setattr("rl_toolkit.workflows.check.MAX_SECONDS", 1e-9)
     report = rl.check(Walk)
     assert (report.steps, report.episodes, report.mean_return) == (5, 1, 5)
     assert "stopped early" in str(report)
 
 
 def test_only_a_paused_runs_score_stops_early(monkeypatch, caplog):
-    monkeypatch.setattr(running, "PAUSED_SCORING_SECONDS", 0)
+    monkeypatch.setattr("rl_toolkit.workflows.run.PAUSED_SCORING_SECONDS", 0)
     assert len(rl.run(Walk, steps=50, time_budget=999).evaluation.returns) == 100
     assert not caplog.text
     assert rl.run(Walk, steps=50, time_budget=1e-9).evaluation.returns.tolist() == [5]

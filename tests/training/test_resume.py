@@ -16,7 +16,6 @@ import rl_toolkit as rl
 from rl_toolkit.autodiff import prepared
 from rl_toolkit.autodiff.jit import Jit
 from rl_toolkit.devices.cpu import CPU, Processor
-from rl_toolkit.envs import recording
 from rl_toolkit.storage import archive
 
 ROOT = Path(__file__).parents[2]
@@ -136,7 +135,9 @@ def test_a_finished_run_is_reported_extended_and_never_overwritten():
 
 @pytest.mark.parametrize("reason", ["state besides", "longer than"])
 def test_an_environment_that_cannot_be_restored(reason, caplog, monkeypatch):
-    monkeypatch.setattr(recording, "MAX_REPLAY", 10 if reason == "longer than" else 1000)
+    monkeypatch.setattr(
+        "rl_toolkit.envs.snapshot.MAX_REPEATED_STEPS", 10 if reason == "longer than" else 1000
+    )
     draws = itertools.count()
 
     def trainer():

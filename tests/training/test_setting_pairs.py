@@ -10,7 +10,7 @@ import pytest
 from helpers import assert_same_state
 
 import rl_toolkit as rl
-from rl_toolkit.runs.fields import FIELDS
+from rl_toolkit.recipes.config import FIELDS
 
 BASE = {
     "env": "helpers:Mixed-v0",

@@ -8,7 +8,7 @@ from helpers import Counting, Masked, assert_same_state, quick_trainer, small_re
 import rl_toolkit as rl
 from rl_toolkit import nn
 from rl_toolkit.agents import DQNAgent, DQNConfig
-from rl_toolkit.training.seeds import REPORT, SELECTION, USER, derive_seeds
+from rl_toolkit.evaluation.evaluate import REPORT_SEEDS, SELECTION_SEEDS, USER_SEEDS, derive_seeds
 
 
 def test_one_seed_gives_the_same_actions_and_weights():
@@ -55,7 +55,7 @@ def test_the_best_agent_is_the_one_that_evaluated_best():
         len(
             {
                 seed
-                for purpose in (USER, SELECTION, REPORT)
+                for purpose in (USER_SEEDS, SELECTION_SEEDS, REPORT_SEEDS)
                 for seed in derive_seeds(100, 0, purpose)
             }
         )

@@ -93,10 +93,14 @@ class _Policy:
         )
 
     def header(self) -> str:
-        macro, (valuing, acting), legend = self._macro, self._signatures(), self._agent.spec.legend
+        macro, (valuing, acting), table_schema = (
+            self._macro,
+            self._signatures(),
+            self._agent.spec.table_schema,
+        )
         notes = [f"{x.name}: {x.about}" for x in self._parameters]
-        if legend:
-            for name, _, labels in legend.headings:
+        if table_schema:
+            for name, _, labels in table_schema.columns:
                 kind = f"by its place in {comment_text(labels)}" if labels else "as a number"
                 notes.append(f"The column {comment_text(name)} comes {kind}.")
         if labels := self._agent.spec.labels:

@@ -1,14 +1,19 @@
 """What every learner provides, and the update that all of them make."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
-from typing import Self, TypeVar, cast
+from collections.abc import Callable, Mapping
+from typing import Any, Self, TypeVar, cast
 
 import numpy as np
 
-from rl_toolkit.agents import learning
 from rl_toolkit.agents.agent import DQNAgent
-from rl_toolkit.agents.learning import Summary
+from rl_toolkit.agents.update import (
+    UpdateResult,
+    UpdateTensors,
+    as_update_result,
+    update,
+    update_tensors,
+)
 from rl_toolkit.autodiff.functions import stack
 from rl_toolkit.autodiff.prepared import Execution, PreparedCall, call, execution_on
 from rl_toolkit.autodiff.routines import LoopSteps
@@ -17,17 +22,17 @@ from rl_toolkit.autodiff.tensor import Tensor
 from rl_toolkit.autodiff.trees import T, map_leaves
 from rl_toolkit.autodiff.variable import Variable
 from rl_toolkit.program.ir import FLOAT64, INT64
+from rl_toolkit.recipes.config import TrainConfig
 from rl_toolkit.replay.batch import Batch
 from rl_toolkit.replay.samplers import Sampler
-from rl_toolkit.runs.config import TrainConfig
 from rl_toolkit.storage.archive import Document
 
-OnUpdate = Callable[[learning.UpdateResult], None] | None
+OnUpdate = Callable[[UpdateResult], None] | None
 SomeLearner = TypeVar("SomeLearner", bound="Learner")
 _COUNTERS = ("updates", "next_round", "next_sync", "owed")
 
 
-class UpdateLog(Stateful):
+class UpdateMetrics(Stateful):
     """Sums the figures of updates inside their compiled call, so logging costs Python nothing."""
 
     def __init__(self, agent: DQNAgent, per_layer: bool) -> None:
@@ -44,13 +49,15 @@ class UpdateLog(Stateful):
         return {name: total / count for name, total in zip(self.names, sums, strict=True) if count}
 
 
-def logged_update(agent: DQNAgent, batch: Batch, target: DQNAgent, log: UpdateLog) -> Summary:
-    loss, norm, grads = learning.update(agent, batch, target)
+def logged_update(
+    agent: DQNAgent, batch: Batch, target: DQNAgent, log: UpdateMetrics
+) -> UpdateTensors:
+    loss, norm, grads = update(agent, batch, target)
     figures = [loss.value.reshape(()), loss.q.mean(), norm]
     for parameter in agent.model.parameters()[: log.n_layers]:
         figures.append((grads[parameter] ** 2).sum().sqrt() if parameter in grads else norm * 0)
     log.totals.assign(log.totals + stack([1.0, *figures]))
-    return learning.summary(loss, norm)
+    return update_tensors(loss, norm)
 
 
 class Counters(Stateful):
@@ -97,36 +104,36 @@ class Learner(Stateful, ABC):
         first_sync: int,
     ) -> None:
         self.agent, self.sampler, self.config, self.step = agent, sampler, config, step
-        self.log = UpdateLog(agent, config.log_layer_norms)
+        self.log = UpdateMetrics(agent, config.log_layer_norms)
         self.first_round = first_round
         self.counters = Counters(step, first_round, first_sync)
 
     def __execution__(self) -> Execution:
         return execution_on(self.agent, self.step.device)
 
-    def syncing(self) -> LoopSteps:
+    def build_sync_steps(self) -> LoopSteps:
         """They bring any target up to date, if that is due."""
         return []
 
     @abstractmethod
-    def learning(self, on_update: OnUpdate) -> LoopSteps:
+    def build_update_steps(self, on_update: OnUpdate) -> LoopSteps:
         """They make the updates that are due."""
 
     @abstractmethod
     def updates_in(self, steps: int) -> int:
         """How many updates a run of that length makes."""
 
-    def _updating(self, function: Callable[[Self], Summary], hook: OnUpdate) -> LoopSteps:
+    def _build_update(self, function: Callable[[Self], UpdateTensors], hook: OnUpdate) -> LoopSteps:
         # On one device the program is the same with a hook, or its last bits might differ.
         if self.agent.device is not self.step.device and not (hook or self.config.prioritized):
             return [PreparedCall(_unheard, self, function)]
         update = PreparedCall(function, self)
-        return [update, lambda: hook(learning.as_result(update.results))] if hook else [update]
+        return [update, lambda: hook(as_update_result(update.results))] if hook else [update]
 
-    def _update(self, batch: Batch, target: DQNAgent) -> Summary:
+    def _update(self, batch: Batch, target: DQNAgent) -> UpdateTensors:
         summary = call(logged_update, self.agent, self._for_agent(batch), target, self.log)
         self.counters.count_update()
-        return cast(Summary, summary)
+        return cast(UpdateTensors, summary)
 
     def _for_agent(self, tensors: T) -> T:
         return map_leaves(lambda x: x if x is None else x.to(self.agent.device), tensors)
@@ -137,14 +144,14 @@ class Learner(Stateful, ABC):
         if self.target:
             self.target.to(self.agent.device)
 
-    def state(self) -> Document:
+    def state_dict(self) -> Document:
         return {
             "counters": {name: getattr(self.counters, name).item() for name in _COUNTERS},
             "totals": self.log.totals.numpy(),
             "target": self.target and self.target.state_dict(),
         }
 
-    def load(self, state: Document) -> None:
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
         for name in _COUNTERS:
             getattr(self.counters, name).assign(({"owed": 0} | state["counters"])[name])
         self.log.totals.assign(state["totals"])
@@ -152,7 +159,7 @@ class Learner(Stateful, ABC):
             self.target.load_state_dict(state["target"])
 
 
-def _unheard(learner: SomeLearner, update: Callable[[SomeLearner], Summary]) -> None:
+def _unheard(learner: SomeLearner, update: Callable[[SomeLearner], UpdateTensors]) -> None:
     """Nobody reads its results, so the host need not wait for an accelerator."""
     with learner.agent.device.deferring_checks():
         update(learner)

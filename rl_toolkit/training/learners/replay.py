@@ -1,20 +1,19 @@
 """Learns from replay, towards a target network."""
 
-from rl_toolkit.agents import learning
 from rl_toolkit.agents.agent import DQNAgent
-from rl_toolkit.agents.learning import Summary
+from rl_toolkit.agents.update import UpdateTensors, polyak_update
 from rl_toolkit.autodiff.prepared import PreparedCall, call
 from rl_toolkit.autodiff.routines import LoopSteps
 from rl_toolkit.autodiff.tensor import Tensor, tensor, where
 from rl_toolkit.autodiff.variable import Variable
 from rl_toolkit.devices.control_flow import If, While
 from rl_toolkit.program.ir import FLOAT32
+from rl_toolkit.recipes.config import TrainConfig
 from rl_toolkit.replay.batch import Batch
 from rl_toolkit.replay.samplers import Sampler
-from rl_toolkit.replay.table import discounts_for
-from rl_toolkit.runs.config import TrainConfig
+from rl_toolkit.replay.storage import discounts_for
 from rl_toolkit.training.learners.base import Counters, Learner, OnUpdate
-from rl_toolkit.training.plan import Horizon
+from rl_toolkit.training.schedules import Horizon
 
 
 class ReplayLearner(Learner):
@@ -39,25 +38,25 @@ class ReplayLearner(Learner):
     def updates_in(self, steps: int) -> int:
         return (steps - self.config.learning_starts) // self.config.train_freq * self._round
 
-    def syncing(self) -> LoopSteps:
+    def build_sync_steps(self) -> LoopSteps:
         due = PreparedCall(Counters.sync_is_due, self.counters)
         return [If(due, [PreparedCall(ReplayLearner._sync, self)])]
 
-    def learning(self, on_update: OnUpdate) -> LoopSteps:
+    def build_update_steps(self, on_update: OnUpdate) -> LoopSteps:
         owes = PreparedCall(_owes_update, self.counters, self.config.train_freq, self._round)
-        update = self._updating(type(self).sample_and_learn, on_update)
-        return [While(owes, [*self.sampler.catching_up(), *update])]
+        update = self._build_update(type(self).sample_and_learn, on_update)
+        return [While(owes, [*self.sampler.build_refresh_steps(), *update])]
 
     def _sync(self) -> None:
         config = self.config
         tau = None if config.tau == 1 else tensor(config.tau, FLOAT32, device=self.agent.device)
-        call(learning.blend, self.target, self.agent, tau)
+        call(polyak_update, self.target, self.agent, tau)
         self.counters.next_sync.assign(self.counters.next_multiple(config.target_update_interval))
 
-    def sample_and_learn(self) -> Summary:
+    def sample_and_learn(self) -> UpdateTensors:
         return self._learn_from(self.sampler)
 
-    def _learn_from(self, sampler: Sampler) -> Summary:
+    def _learn_from(self, sampler: Sampler) -> UpdateTensors:
         batch = self._draw(sampler, self.config.batch_size)
         summary = self._update(batch, self.target)
         self._reprioritize(sampler, batch, summary.priority)

@@ -1,0 +1,122 @@
+"""What an agent was made for, and from."""
+
+import json
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from typing import Literal
+
+import numpy as np
+
+from rl_toolkit import nn, optim
+from rl_toolkit.agents.config import DQNConfig
+from rl_toolkit.agents.encoders import Encoder
+from rl_toolkit.agents.normalizers import return_normalizer_for
+from rl_toolkit.aliases import RenamedAttributes
+from rl_toolkit.autodiff.prepared import Execution
+from rl_toolkit.autodiff.stateful import Stateful
+from rl_toolkit.datasets.schema import TableSchema
+from rl_toolkit.datasets.validation import Label
+from rl_toolkit.devices import Device
+from rl_toolkit.envs.actions import ActionIndexer, action_indexer
+from rl_toolkit.envs.spaces import Space, Spaces
+from rl_toolkit.program.ir import Array
+from rl_toolkit.storage.archive import Document
+
+
+@dataclass(frozen=True)
+class AgentSpec(RenamedAttributes):
+    spaces: Spaces | None = None
+    """None for an agent that takes float arrays and gives action numbers."""
+    masked: bool = False
+    """Whether it has learned with action masks."""
+    network: Literal["built-in", "features", "model"] = "model"
+    """How much of the network is the user's own, and so must be passed to `load`."""
+    origin: Document = field(default_factory=dict)
+    """A recipe's names for its preset, model and environment."""
+    table_schema: TableSchema | None = None
+    """For an agent that learned from a table."""
+
+    @property
+    def labels(self) -> tuple[Label, ...]:
+        """What it answers in, if not in numbers."""
+        return self.table_schema.actions if self.table_schema else ()
+
+    @property
+    def observations(self) -> Space | None:
+        return self.spaces.observations if self.spaces else None
+
+    @property
+    def actions(self) -> Space | None:
+        return self.spaces.actions if self.spaces else None
+
+    def to_document(self) -> Document:
+        return {
+            "spaces": [space.to_json() for space in self.spaces or ()],
+            "masked": self.masked,
+            "network": self.network,
+            "origin": json.dumps(self.origin),  # As text, since its keys are the user's.
+            "legend": self.table_schema and json.dumps(self.table_schema.to_json()),
+        }
+
+    @staticmethod
+    def from_document(saved: Document) -> "AgentSpec":
+        spaces = Spaces(*map(Space.from_json, saved["spaces"])) if saved["spaces"] else None
+        origin = dict(json.loads(saved["origin"]))
+        table_schema = (
+            TableSchema.from_json(json.loads(saved["legend"])) if saved.get("legend") else None
+        )
+        return AgentSpec(spaces, bool(saved["masked"]), saved["network"], origin, table_schema)
+
+
+LossFunction = Callable[..., object]
+"""(agent, batch, target) to a `Loss` or a scalar tensor."""
+
+
+class BaseAgent(Stateful):
+    """All that `DQNAgent` holds, without its methods."""
+
+    def __init__(
+        self,
+        model: nn.Module,
+        optimizer: optim.Optimizer,
+        config: DQNConfig,
+        loss_fn: LossFunction | None,
+    ) -> None:
+        # Seeding restarts the random streams in this order.
+        self.model, self.optimizer, self.config, self.loss_fn = model, optimizer, config, loss_fn
+        self.encoder = Encoder(None, config)
+        self.units = return_normalizer_for(config)
+        self.stream = nn.RandomStream()
+        self.spec = AgentSpec()
+
+    @property
+    def device(self) -> Device:
+        """Where the model and the optimizer's state are. `to` moves them."""
+        return self.stream.device
+
+    def __execution__(self) -> Execution:
+        return Execution(self.config.jit, self.config.threads, self.device)
+
+    def _members(self) -> list[tuple[str, object]]:
+        # Compiled code depends on no more of the spec, so agents of any origin share a trace.
+        members = dict(super()._members())
+        return list((members | {"spec": self.spec.spaces}).items())
+
+
+def indexer_of(agent: BaseAgent) -> ActionIndexer | None:
+    """None for an agent without spaces."""
+    space = agent.spec.actions
+    return None if space is None else action_indexer(space, agent.config.branching)
+
+
+def to_user_actions(agent: BaseAgent, numbers: Array) -> Array:
+    """A batch of actions as the user knows them."""
+    if labels := agent.spec.labels:
+        return np.array(labels, object)[numbers]
+    return np.asarray(actions[numbers]) if (actions := indexer_of(agent)) else numbers
+
+
+def mark_masked(agent: BaseAgent) -> None:
+    """From now on, the agent refuses to act without a mask."""
+    if not agent.spec.masked:
+        agent.spec = replace(agent.spec, masked=True)

@@ -1,0 +1,204 @@
+"""The one builder of agents, and fitting an agent to an environment's spaces."""
+
+import copy
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Literal, TypeVar
+
+from rl_toolkit import nn, optim
+from rl_toolkit.agents.action_selection import q_values
+from rl_toolkit.agents.base import AgentSpec, BaseAgent, LossFunction
+from rl_toolkit.agents.config import ENCODER_SETTINGS, HEAD_SETTINGS, NETWORK_SETTINGS, DQNConfig
+from rl_toolkit.agents.encoders import Encoder, InputShapes
+from rl_toolkit.agents.networks import MAX_PARAMETERS, Features, QNetwork, RecurrentQNetwork
+from rl_toolkit.agents.normalizers import return_normalizer_for
+from rl_toolkit.agents.recurrent import RecurrentCore, is_recurrent, zero_rnn_state
+from rl_toolkit.autodiff.prepared import as_tensors
+from rl_toolkit.autodiff.random import seeded
+from rl_toolkit.autodiff.stateful import members_in
+from rl_toolkit.autodiff.variable import Variable
+from rl_toolkit.envs.actions import action_indexer, sizes_of
+from rl_toolkit.envs.factory import import_object
+from rl_toolkit.envs.spaces import Spaces
+from rl_toolkit.errors import InputError, expect_instance, short_repr
+from rl_toolkit.settings import changed_settings
+
+Agent = TypeVar("Agent", bound=BaseAgent)
+OPTIMIZERS: dict[str, type[optim.Adam | optim.RMSprop]] = {
+    "adam": optim.Adam,
+    "adamw": optim.AdamW,
+    "radam": optim.RAdam,
+    "rmsprop": optim.RMSprop,
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class CustomParts:
+    """What the user brings in place of the built-in parts."""
+
+    model: nn.Module | None = None
+    model_factory: str | None = None
+    """module:name, of a function of the input's shape and the number of actions."""
+    features: Features | None = None
+    optimizer: optim.Optimizer | None = None
+    loss_fn: LossFunction | None = None
+
+    @property
+    def network(self) -> Literal["built-in", "features", "model"]:
+        if self.model is not None or self.model_factory:
+            return "model"
+        return "features" if self.features else "built-in"
+
+
+def build_agent(
+    kind: Callable[..., Agent],
+    spec: AgentSpec,
+    config: DQNConfig,
+    own: CustomParts = CustomParts(),
+    *,
+    device: str | None = None,
+    seed: int | None = None,
+    max_parameters: int = MAX_PARAMETERS,
+) -> Agent:
+    """An agent of class `kind` as the spec describes it, with new weights."""
+    with seeded(seed):
+        model = own.model
+        if model is None:
+            model = build_network(spec.spaces, config, own, max_parameters)
+        agent = kind(model, own.optimizer, device, config, seed=seed, loss_fn=own.loss_fn)
+    agent.spec = replace(spec, spaces=None)
+    if spec.spaces:
+        bind_spaces(agent, spec.spaces)
+    return agent
+
+
+def build_network(
+    spaces: Spaces | None, config: DQNConfig, own: CustomParts, max_parameters: int = MAX_PARAMETERS
+) -> nn.Module:
+    if spaces is None:
+        raise InputError("The agent has no spaces to give a factory. Use rl.load with `model=`.")
+    shapes: InputShapes = Encoder(spaces.observations, config).shapes
+    actions = action_indexer(spaces.actions, config.branching)
+    if own.model_factory is None and config.recurrent == "none":
+        return QNetwork(shapes, actions.n, config, own.features, max_parameters)
+    if own.model_factory is None:
+        core = functools.partial(RecurrentCore, config.recurrent, actions)
+        return RecurrentQNetwork(shapes, actions.n, config, own.features, max_parameters, core)
+    model: nn.Module | None = import_object(own.model_factory)(shapes, actions.n)
+    if model is None:
+        raise InputError(f"The model factory {short_repr(own.model_factory)} returned None.")
+    return model
+
+
+def default_optimizer(config: DQNConfig) -> optim.Optimizer:
+    return OPTIMIZERS[config.optimizer](lr=config.learning_rate, eps=config.optimizer_eps)
+
+
+def bind_spaces(agent: BaseAgent, spaces: Spaces) -> None:
+    """Require the agent's spaces to be these. One that has none takes them, if its model fits."""
+    if mine := agent.spec.spaces:
+        if not mine.accepts(spaces):
+            raise InputError(f"The agent was made for {mine}, but this environment has {spaces}.")
+        return
+    trial = copy.copy(agent)
+    trial.spec = replace(agent.spec, spaces=spaces)
+    trial.encoder = Encoder(spaces.observations, agent.config).to(agent.device)
+    if agent.spec.network != "built-in":
+        check_model(trial, spaces)
+    agent.spec, agent.encoder = trial.spec, trial.encoder
+
+
+def check_model(agent: BaseAgent, spaces: Spaces) -> None:
+    """Raise unless the model turns an observation into one Q-value per action."""
+    observations, actions = spaces
+    try:
+        parts, memory = as_tensors(
+            (observations.zeros(2), zero_rnn_state(agent.model, 2)), agent.device
+        )
+        shape = q_values(agent, parts, memory=memory).shape
+    except (ValueError, TypeError) as error:
+        raise InputError(
+            f"The model cannot take {observations}, encoded as {agent.encoder.shapes}: {error}"
+        ) from error
+    if shape != (2, n := action_indexer(actions, agent.config.branching).n):
+        kind = "choices in all its components" if agent.config.branching else "actions"
+        raise InputError(
+            f"The model gives {shape[1]} Q-values per observation, but {actions} has {n} {kind}."
+        )
+
+
+def has_noise(model: nn.Module) -> bool:
+    return any(isinstance(part, nn.NoisyLinear) for _, part in members_in(model))
+
+
+def refuse_network_settings(model: nn.Module, config: DQNConfig) -> None:
+    if config.recurrent != "none" and not is_recurrent(model):
+        raise InputError(
+            "`recurrent` cannot apply to your own model, which is the whole network. Give it "
+            "`initial_state(n)` and `forward(x, state)`, or pass your layers as `features=`."
+        )
+    given = [name for name in NETWORK_SETTINGS if getattr(config, name) != getattr(DQNConfig, name)]
+    if has_noise(model):
+        given = [name for name in given if name != "noisy"]
+    if given and not isinstance(model, QNetwork):
+        raise InputError(
+            f"`{'`, `'.join(given)}` cannot apply to your own model, which is the whole network. "
+            "Leave that out, or pass `features=` to put your layers under the built-in head."
+        )
+
+
+def reconfigure(agent: BaseAgent, config: object) -> None:
+    """Bring the optimizer in line with `config`, unless some part cannot follow that."""
+    expect_instance("config", config, DQNConfig)
+    assert isinstance(config, DQNConfig)
+    changed = changed_settings(agent.config, config)
+    if stuck := [name for name in changed if not _can_change(agent, config, name)]:
+        raise InputError(
+            f"`{'`, `'.join(stuck)}` cannot change once an agent is built, so its settings are "
+            "as before. Build a new agent; for another optimizer, set `agent.optimizer`."
+        )
+    if not isinstance(agent.model, QNetwork):
+        refuse_network_settings(agent.model, config)
+        if agent.spec.spaces and set(changed) & set(HEAD_SETTINGS):
+            trial = copy.copy(agent)
+            vars(trial)["config"] = config
+            check_model(trial, agent.spec.spaces)
+    if "learning_rate" in changed:
+        agent.optimizer.lr = config.learning_rate
+    if "optimizer_eps" in changed:
+        agent.optimizer.eps = config.optimizer_eps
+
+
+def _can_change(agent: BaseAgent, config: DQNConfig, name: str) -> bool:
+    """Whether the parts that exist are the ones that this setting's new value would build."""
+    model, spaces = agent.model, agent.spec.spaces
+    if name == "optimizer":
+        return type(agent.optimizer) is OPTIMIZERS[config.optimizer]
+    if name == "optimizer_eps":
+        return hasattr(agent.optimizer, "eps")
+    if name == "noisy_sigma":
+        return not config.noisy
+    if name in ("normalize_returns", "recurrent"):
+        return False
+    if name in ("v_min", "v_max"):
+        return type(return_normalizer_for(config)) is type(agent.units)
+    if name == "branching" and spaces:
+        return len(sizes_of(spaces.actions)) == 1
+    if name in ENCODER_SETTINGS and spaces:
+        return Encoder(spaces.observations, config).plan == agent.encoder.plan
+    if name in (*NETWORK_SETTINGS, *HEAD_SETTINGS) and isinstance(model, QNetwork):
+        if name == "head" or spaces is None:
+            return False
+        features = (lambda _: model.features) if agent.spec.network == "features" else None
+        other = replace(agent.config, **{name: getattr(config, name)})
+        with seeded(0):
+            built = build_network(spaces, other, CustomParts(features=features))
+        return _layers(built) == _layers(model)
+    return True
+
+
+def _layers(model: nn.Module) -> list[tuple[str, object]]:
+    return [
+        (path, x.shape if isinstance(x, Variable) else type(x)) for path, x in members_in(model)
+    ]

@@ -1,0 +1,97 @@
+"""Prepared calls for a user's own loop, which makes the same few calls again and again."""
+
+import operator
+import threading
+from collections.abc import Callable, Hashable, Iterable
+from weakref import WeakKeyDictionary
+
+import numpy as np
+
+from rl_toolkit.agents import inputs
+from rl_toolkit.agents.actor import SingleActor
+from rl_toolkit.agents.base import BaseAgent, mark_masked
+from rl_toolkit.agents.update import UpdateTensors, polyak_update, update_for_user
+from rl_toolkit.autodiff import trees
+from rl_toolkit.autodiff.context import context
+from rl_toolkit.autodiff.prepared import PreparedCall, call
+from rl_toolkit.autodiff.tensor import Tensor, as_weak_scalar
+from rl_toolkit.program.ir import Array
+from rl_toolkit.replay.batch import Batch
+
+_batch_fields: Callable[[Batch], tuple[object, ...]] = operator.attrgetter(
+    "obs",
+    "action",
+    "reward",
+    "next_obs",
+    "terminated",
+    "next_mask",
+    "steps",
+    "weight",
+    "mask",
+    "history",
+    "caution",
+)
+
+
+def _flatten_batch(batch: Batch) -> tuple[list[Hashable], list[Array]]:
+    """Its layout, and its arrays in order. The layout is empty if it holds anything else."""
+    layout: list[Hashable] = []
+    arrays: list[Array] = []
+    for field in _batch_fields(batch):
+        if field is None:
+            layout.append(None)
+        elif type(field) is np.ndarray:
+            layout += field.shape, field.dtype
+            arrays.append(field)
+        else:
+            parts: list[Array] = []
+            layout.append(trees.flatten(field, parts))
+            if any(type(x) is not np.ndarray for x in parts):
+                return [], []
+            layout += [(x.shape, x.dtype) for x in parts]
+            arrays += parts
+    return layout, arrays
+
+
+class CallCache(threading.local):
+    """One agent's, in one thread. They keep no other agent alive."""
+
+    def __init__(self) -> None:
+        self.actor: SingleActor | None = None
+        self._updates = WeakKeyDictionary[BaseAgent, tuple[list[Hashable], PreparedCall]]()
+        self._syncs = WeakKeyDictionary[BaseAgent, tuple[bool, PreparedCall]]()
+
+    def update(self, agent: BaseAgent, given: Batch, target: BaseAgent) -> Iterable[Tensor | Array]:
+        """A batch needs no second look if the last of its layout passed as it was."""
+        plain = type(given) is Batch and not (context.trace or context.uncompiled)
+        layout, arrays = _flatten_batch(given) if plain else ([], [])
+        if (known := self._updates.get(target)) and known[0] == layout:
+            if given.gamma is not None:
+                inputs.require_discount(agent.config.gamma, given.gamma)
+            return known[1].run(arrays)
+        batch = inputs.batch(agent, given)
+        figures: UpdateTensors = call(update_for_user, agent, batch, target)
+        if batch.next_mask is not None:
+            mark_masked(agent)
+        _, checked = _flatten_batch(batch)
+        if layout and list(map(id, arrays)) == list(map(id, checked)) and agent.config.jit:
+            self._updates[target] = (
+                layout,
+                PreparedCall(update_for_user, agent, batch, target),
+            )
+        return figures
+
+    def sync(self, agent: BaseAgent, source: BaseAgent, tau: float) -> None:
+        whole = tau == 1
+        if context.trace or context.uncompiled or not agent.config.jit:
+            call(polyak_update, agent, source, None if whole else tau)
+            return
+        known = self._syncs.get(source)
+        if known is None or known[0] != whole:
+            share = None if whole else np.zeros(())
+            known = self._syncs[source] = whole, PreparedCall(_polyak_update, agent, source, share)
+        known[1].run(() if whole else (tau,))
+
+
+def _polyak_update(agent: BaseAgent, source: BaseAgent, tau: Tensor | None) -> None:
+    polyak_update(agent, source, None if tau is None else as_weak_scalar(tau))

@@ -1,0 +1,193 @@
+"""Turns an environment's observations into a network's input, inside the compiled program."""
+
+import math
+from typing import NamedTuple
+
+from rl_toolkit.agents.config import DQNConfig
+from rl_toolkit.agents.normalizers import Standardizer, UnitFreeStandardizer
+from rl_toolkit.autodiff.functions import concatenate, flatten, one_hot
+from rl_toolkit.autodiff.indexing import ensure
+from rl_toolkit.autodiff.tensor import Tensor
+from rl_toolkit.envs.spaces import MASK_KEY, Key, Space
+from rl_toolkit.envs.types import Raw
+from rl_toolkit.errors import InputError
+from rl_toolkit.nn import Module
+from rl_toolkit.program.ir import FLOAT32, Shape
+
+MAX_INPUTS = 10_000_000
+VECTOR = "vector"
+InputShapes = Shape | dict[str, Shape]
+Encoded = Tensor | dict[str, Tensor]
+
+
+def is_large(image: Shape) -> bool:
+    """Whether the Nature network fits an image of this (channels, height, width)."""
+    return min(image[1:]) >= 36
+
+
+def _image_layout(space: Space, setting: str) -> str | None:
+    """Where an image has its channels, or None for anything that is treated as a vector."""
+    shape = space.shape
+    if space.kind != "box" or setting == "flat" or not math.prod(shape):
+        return None
+    if len(shape) == 2 and space.pixels and min(shape) >= 16:
+        return "channels_first"
+    if len(shape) not in (3, 4) or (len(shape) == 4 and not space.pixels):
+        return None
+    first, middle, last = shape[-3:]
+    if setting != "auto":
+        return setting
+    if first == last:
+        raise _layout_needed(shape)
+    channels_last = first == middle or (middle != last and last < first)
+    return "channels_last" if channels_last else "channels_first"
+
+
+def _is_ambiguous(shape: Shape) -> bool:
+    """With no two sides equal, only an end that is far shorter than the rest is the channels."""
+    first, middle, last = shape[-3:]
+    channels, side = min(first, last), min(middle, max(first, last))
+    return middle not in (first, last) and side < channels * (2 if channels <= 4 else 4)
+
+
+def require_clear_layouts(space: Space, config: DQNConfig) -> None:
+    """For new agents only. A saved one keeps the layout that it learned with."""
+    if config.image_layout != "auto":
+        return
+    for path, leaf in space.leaves():
+        is_image = len(leaf.shape) > 2 and path[:1] != (MASK_KEY,) and _image_layout(leaf, "auto")
+        if is_image and _is_ambiguous(leaf.shape):
+            raise _layout_needed(leaf.shape)
+
+
+def _layout_needed(shape: Shape) -> InputError:
+    return InputError(
+        f"Observations of shape {shape} could have their channels first or last. Set "
+        "`image_layout` to channels_first or channels_last, or to flat if they are no images."
+    )
+
+
+def _image_shape(shape: Shape, layout: str) -> Shape:
+    if layout == "channels_last":
+        return (math.prod(shape[:-3]) * shape[-1], *shape[-3:-1])
+    return (math.prod(shape[:-2]), *shape[-2:])
+
+
+def image_shapes(space: Space, setting: str) -> list[Shape]:
+    """Each image that a network would be given, as (channels, height, width)."""
+    leaves = [leaf for path, leaf in space.leaves() if path[:1] != (MASK_KEY,)]
+    layouts = [_image_layout(leaf, setting) for leaf in leaves]
+    return [_image_shape(x.shape, way) for x, way in zip(leaves, layouts, strict=True) if way]
+
+
+class LeafEncoding(NamedTuple):
+    """What becomes of one leaf of an observation."""
+
+    name: str | None
+    """The input that it goes into. None for a mask, which the network does not see."""
+    space: Space
+    layout: str | None
+    standardizer: str | None
+
+    @staticmethod
+    def of(path: tuple[Key, ...], space: Space, config: DQNConfig, alone: bool) -> "LeafEncoding":
+        layout = _image_layout(space, config.image_layout)
+        if path[:1] == (MASK_KEY,) and not alone:
+            return LeafEncoding(None, space, layout, None)
+        name = ".".join(map(str, path))
+        if config.join_obs and (name == VECTOR or not layout):
+            name = f"{name}_image" if layout else VECTOR
+        scaled = config.normalize_obs and space.kind == "box"
+        if layout and config.standardizer == "classic":
+            scaled = scaled and not space.pixels
+        elif layout:
+            is_photo = space.pixels and is_large(_image_shape(space.shape, layout))
+            scaled = scaled and not is_photo and space.storage.kind != "b"
+        return LeafEncoding(name, space, layout, config.standardizer if scaled else None)
+
+    def statistics(self) -> Standardizer | None:
+        shape = self.space.shape
+        if self.standardizer != "unit_free":
+            return Standardizer(shape) if self.standardizer else None
+        if self.layout == "channels_last":
+            shape = (*shape[:-3], 1, 1, shape[-1])
+        elif self.layout:
+            shape = (*shape[:-2], 1, 1)
+        return UnitFreeStandardizer(shape)
+
+
+class Encoder(Module):
+    """Gives float32: images as (batch, channels, height, width), and all else as one vector.
+
+    With more than one of those, it gives a dict of the images by key, and "vector". Without
+    `join_obs`, each vector has its own key too.
+    """
+
+    def __init__(self, space: Space | None, config: DQNConfig) -> None:
+        self.space = space
+        leaves = list(space.leaves()) if space else []
+        if sum(_width(leaf) for _, leaf in leaves) > MAX_INPUTS:
+            raise InputError(f"Observations may have at most {MAX_INPUTS:,} inputs once encoded.")
+        self.plan = tuple(LeafEncoding.of(*leaf, config, alone=len(leaves) == 1) for leaf in leaves)
+        self.by_key = not config.join_obs and bool(space and space.children)
+        self.statistics = tuple(x.statistics() for x in self.plan)
+
+    @property
+    def shapes(self) -> InputShapes:
+        """The shape of one input, or a dict of them."""
+        shapes: dict[str, Shape] = {}
+        for name, leaf, layout, _ in self.plan:
+            if name is not None and layout:
+                shapes[name] = _image_shape(leaf.shape, layout)
+            elif name is not None:
+                (width,) = shapes.get(name, (0,))
+                shapes[name] = (width + _width(leaf),)
+        return shapes if self.by_key or len(shapes) != 1 else next(iter(shapes.values()))
+
+    def forward(self, obs: Raw) -> Encoded:
+        if self.space is None:
+            array: Tensor = obs
+            return array if array.dtype == FLOAT32 else array.astype(FLOAT32)
+        inputs: dict[str, list[Tensor]] = {}
+        for x, (name, leaf, layout, _), standardize in zip(
+            self.space.split(obs), self.plan, self.statistics, strict=True
+        ):
+            if not x.ndim or x.shape[1:] != leaf.shape:
+                raise InputError(
+                    f"Expected a batch of observations in {leaf}, but got shape {x.shape}."
+                )
+            if name is not None:
+                if standardize:
+                    x = standardize(x)
+                elif layout and leaf.pixels:
+                    x = x.astype(FLOAT32) * (1 / 255)
+                inputs.setdefault(name, []).extend(
+                    [_image(x, leaf, layout)] if layout else _vectors(x, leaf)
+                )
+        joined = {
+            name: xs[0] if len(xs) == 1 else concatenate(xs, 1) for name, xs in inputs.items()
+        }
+        return joined if self.by_key or len(joined) != 1 else next(iter(joined.values()))
+
+
+def _width(space: Space) -> int:
+    return sum(space.sizes) or math.prod(space.shape)
+
+
+def _image(x: Tensor, space: Space, layout: str) -> Tensor:
+    x = x.astype(FLOAT32)
+    if layout == "channels_last":
+        x = x.transpose(*range(x.ndim - 3), -1, -3, -2)
+    return x.reshape(len(x), *_image_shape(space.shape, layout))
+
+
+def _vectors(x: Tensor, space: Space) -> list[Tensor]:
+    x = flatten(x)
+    if space.kind != "discrete":
+        return [x.astype(FLOAT32)]
+    offsets = [x[:, i] - start for i, start in enumerate(space.starts)]
+    for offset, size in zip(offsets, space.sizes, strict=True):
+        ensure((offset >= 0) & (offset < size), InputError, f"An observation is outside {space}.")
+    return [
+        one_hot(offset, n).astype(FLOAT32) for offset, n in zip(offsets, space.sizes, strict=True)
+    ]

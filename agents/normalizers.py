@@ -1,0 +1,147 @@
+"""Brings inputs to a size near 1, by the statistics of every batch seen in train mode."""
+
+import math
+
+import numpy as np
+
+from rl_toolkit.agents.config import DQNConfig
+from rl_toolkit.autodiff.functions import maximum, minimum
+from rl_toolkit.autodiff.tensor import Tensor, where
+from rl_toolkit.autodiff.variable import Variable
+from rl_toolkit.nn import Module
+from rl_toolkit.program.ir import FLOAT32, FLOAT64, Shape
+
+_MAX_DEVIATIONS = 5
+
+
+class Standardizer(Module):
+    """By the mean and variance of each number."""
+
+    def __init__(self, shape: Shape) -> None:
+        self.count = Variable(0, FLOAT64)
+        self.mean = Variable(np.zeros(shape))
+        self.var = Variable(np.ones(shape))
+
+    def forward(self, x: Tensor) -> Tensor:
+        x = x.astype(FLOAT64)
+        if self.training:
+            self._take_in(len(x), x.mean(0), x.var(0))
+        return ((x - self.mean) / (self.var + 1e-8).sqrt()).clip(-10, 10)
+
+    def _take_in(self, count: int, mean: Tensor, var: Tensor) -> None:
+        share, shift = count / (self.count + count), mean - self.mean
+        self.var.assign((1 - share) * (self.var + share * shift**2) + share * var)
+        self.mean.assign(self.mean + share * shift)
+        self.count.assign(self.count + count)
+
+
+class UnitFreeStandardizer(Standardizer):
+    """Has no constant with a unit. Numbers along an axis of length 1 in `shape` share statistics.
+
+    An input that has never moved gives 0. One that seldom moves is divided by a fifth of its
+    farthest move, where its tiny deviation would push every move to the clip.
+    """
+
+    def __init__(self, shape: Shape) -> None:
+        super().__init__(shape)
+        self.low = Variable(np.full(shape, math.inf))
+        self.high = Variable(np.full(shape, -math.inf))
+
+    def forward(self, x: Tensor) -> Tensor:
+        x = x if x.dtype == FLOAT64 else x.astype(FLOAT32)
+        if self.training:
+            self._observe(x)
+        farthest = maximum(self.high - self.mean, self.mean - self.low)
+        spread = maximum(self.var.sqrt(), farthest / _MAX_DEVIATIONS)
+        factor = where(self.high > self.low, 1 / spread, where(self.count > 0, 0, 1))
+        return ((x - self.mean.astype(x.dtype)) * factor.astype(x.dtype)).clip(-10, 10)
+
+    def _observe(self, x: Tensor) -> None:
+        axes = (0, *(i for i, n in enumerate(self.mean.shape, 1) if n == 1))
+        mean, var, low, high = (
+            figure(x.astype(FLOAT64), axes, keepdims=True)[0]
+            for figure in (Tensor.mean, Tensor.var, Tensor.min, Tensor.max)
+        )
+        self._take_in(len(x), mean, var)
+        self.low.assign(minimum(self.low, low))
+        self.high.assign(maximum(self.high, high))
+
+
+_WINDOW = 1000  # Updates.
+_MAX_TARGET_DEVIATIONS = 5  # No recent target is more units than this from the origin.
+_MIN_RELATIVE_SCALE = (
+    0.01  # The least unit, as a share of the origin, for when all targets are alike.
+)
+
+
+class IdentityNormalizer(Module):
+    """The environment's own."""
+
+    def update(self, targets: Tensor) -> None:
+        """Hear a batch's targets, in the environment's units."""
+
+    def normalize(self, returns: Tensor) -> Tensor:
+        return returns
+
+    def denormalize(self, values: Tensor) -> Tensor:
+        return values
+
+    def denormalize_difference(self, difference: Tensor) -> Tensor:
+        """A difference of learned values, as one of returns."""
+        return difference
+
+    def denormalize_target(self, values: Tensor) -> Tensor:
+        """Learned values as returns that a target may rest on."""
+        return values
+
+
+class ReturnNormalizer(IdentityNormalizer):
+    """The origin is the mean of recent targets, and the unit their spread.
+
+    After van Hasselt et al., "Learning values across many orders of magnitude", 2016. No layer is
+    rewritten when the units move, so any model will do; a target network keeps the units that it
+    learned in. No constant here has a unit.
+    """
+
+    def __init__(self) -> None:
+        self.count, self.mean, self.var, self.farthest = (Variable(0, FLOAT64) for _ in range(4))
+
+    def update(self, targets: Tensor) -> None:
+        if not self.training:
+            return
+        targets = targets.astype(FLOAT64)
+        share, shift = 1 / (self.count + 1).clip(max=_WINDOW), targets.mean() - self.mean
+        self.var.assign((1 - share) * (self.var + share * shift**2) + share * targets.var())
+        self.mean.assign(self.mean + share * shift)
+        self.farthest.assign(maximum((1 - share) * self.farthest, abs(targets - self.mean).max()))
+        self.count.assign(self.count + 1)
+
+    def _scale(self) -> Tensor:
+        """0 until there has been a reward."""
+        spread = maximum(self.var.sqrt(), self.farthest / _MAX_TARGET_DEVIATIONS)
+        return maximum(spread, _MIN_RELATIVE_SCALE * abs(self.mean))
+
+    def _safe_scale(self) -> Tensor:
+        size = self._scale()
+        return where(size > 0, size, 1)
+
+    def normalize(self, returns: Tensor) -> Tensor:
+        return (returns - self.mean.astype(returns.dtype)) / self._safe_scale().astype(
+            returns.dtype
+        )
+
+    def denormalize(self, values: Tensor) -> Tensor:
+        return self.mean.astype(values.dtype) + self._safe_scale().astype(values.dtype) * values
+
+    def denormalize_difference(self, difference: Tensor) -> Tensor:
+        return self._scale().astype(difference.dtype) * difference
+
+    def denormalize_target(self, values: Tensor) -> Tensor:
+        """Before any reward, outputs have no unit and count as 0, lest they set the first one."""
+        return self.mean.astype(values.dtype) + self.denormalize_difference(values)
+
+
+def return_normalizer_for(config: DQNConfig) -> IdentityNormalizer:
+    """Atoms in a range that the user gave are in the environment's units."""
+    fixed = config.head == "categorical" and config.v_min is not None
+    return ReturnNormalizer() if config.normalize_returns and not fixed else IdentityNormalizer()

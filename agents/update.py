@@ -1,0 +1,323 @@
+"""The DQN update, for every head and every kind of target."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import NamedTuple
+
+import numpy as np
+
+from rl_toolkit.agents import losses
+from rl_toolkit.agents.actions import expect_shape, taken_action
+from rl_toolkit.agents.base import BaseAgent, indexer_of, mark_masked
+from rl_toolkit.agents.branches import branches_of
+from rl_toolkit.agents.heads import head_of
+from rl_toolkit.agents.unroll import BatchForward, batch_forward
+from rl_toolkit.autodiff.context import context, scope
+from rl_toolkit.autodiff.derivatives import on_backward
+from rl_toolkit.autodiff.gradients import Gradients
+from rl_toolkit.autodiff.indexing import ensure, take_rows
+from rl_toolkit.autodiff.random import RandomStream
+from rl_toolkit.autodiff.stateful import variables_in
+from rl_toolkit.autodiff.tensor import Tensor, full, where
+from rl_toolkit.autodiff.variable import Variable, version_of
+from rl_toolkit.errors import DivergenceError, InputError
+from rl_toolkit.nn import Parameter
+from rl_toolkit.nn.module import inference
+from rl_toolkit.program.ir import Array, Shape
+from rl_toolkit.replay.batch import Batch
+
+_DIVERGED = (
+    "The loss or its gradient is not finite, so this update was not applied. Check the batch for "
+    "NaN, lower `learning_rate`, or scale large values with `normalize_returns` or `normalize_obs`."
+)
+
+
+class Loss(NamedTuple):
+    """The scalar `value` to minimise, and for each transition `td_error`, `priority` and `q`."""
+
+    value: Tensor
+    td_error: Tensor
+    priority: Tensor
+    q: Tensor
+
+
+class UpdateResult(NamedTuple):
+    """One update's `loss` and `grad_norm`, and for each transition `td_error` and `priority`."""
+
+    loss: float
+    td_error: Array
+    """Per transition: the target's mean minus the Q-value."""
+    grad_norm: float
+    """Before clipping."""
+    priority: Array
+    """Per transition: the absolute TD error, or a distributional head's loss."""
+
+
+class UpdateTensors(NamedTuple):
+    """An `UpdateResult` that is still in tensors."""
+
+    loss: Tensor
+    td_error: Tensor
+    grad_norm: Tensor
+    priority: Tensor
+
+
+def td_loss(agent: BaseAgent, batch: Batch, target: BaseAgent) -> Loss:
+    """The built-in `Loss` of `agent` on a `batch` of tensors, with `target` giving the bootstrap.
+
+        y = r + gamma**steps Q_target(s', a'),  or r alone where the episode terminated
+        loss = mean(weight (head's loss(Q(s, a), y) + conservative penalty))
+
+    a' is the best legal action by the target, or with `double` by the agent. The scalar head's loss
+    is Huber's, or the squared error. With `munchausen`, r gains its bonus, and the bootstrap is Σ π
+    (Q - τ log π). Unlike in Fortunato et al. (2018), targets have no weight noise. A `loss_fn` has
+    the same arguments, and may build on this one.
+    """
+    head, units, forward = head_of(agent.config), agent.units, batch_forward(agent, batch)
+    prediction = forward.current(agent.model, agent.stream)
+    q = prediction.q
+    expect_shape(
+        q.shape[:1],
+        reward=batch.reward,
+        terminated=batch.terminated,
+        steps=batch.steps,
+        weight=batch.weight,
+        caution=batch.caution,
+    )
+    action = taken_action(batch.action, actions := indexer_of(agent), q.shape)
+    taken = branches_of(actions).weights(action, q)
+
+    with inference():
+        returns, probabilities = _targets(agent, batch, target, forward, action)
+
+    expected = (returns * probabilities).sum(1)
+    units.update(expected)
+
+    each = head.loss(prediction, taken, units.normalize(returns), probabilities)
+    learned = (taken * q.detach()).sum(1)
+    q_taken = units.denormalize(learned)
+    miss = abs(units.normalize(expected) - learned)
+    priority = miss if agent.config.head == "scalar" else each.detach().relu()
+    if agent.config.conservative:
+        each = each + agent.config.conservative * _penalty(agent, batch, q, action)
+    weighted = each if batch.weight is None else each * batch.weight.astype(each.dtype)
+    return Loss(weighted.mean(), expected - q_taken, priority, q_taken)
+
+
+def _penalty(agent: BaseAgent, batch: Batch, q: Tensor, action: Tensor) -> Tensor:
+    branches = branches_of(indexer_of(agent))
+    q_t, mask_t = branches.apart(q, batch.mask)
+    each = branches.mean(losses.conservative_penalty(q_t, branches.places(action), mask_t))
+    return each if batch.caution is None else each * batch.caution.astype(each.dtype)
+
+
+def _targets(
+    agent: BaseAgent, batch: Batch, target: BaseAgent, forward: BatchForward, action: Tensor
+) -> tuple[Tensor, Tensor]:
+    """The distribution to learn: its returns and their probabilities, each (batch, width)."""
+    config, head = agent.config, head_of(agent.config)
+    reward = batch.reward.astype("float32")
+    if batch.next_obs is None:
+        return reward[:, None], full((len(reward), 1), 1, reward.dtype, reward.device)
+
+    following = forward.next(target.model, agent.stream)
+    # Van Hasselt, Guez and Silver, "Deep reinforcement learning with double Q-learning", 2016.
+    q_next = forward.next(agent.model, agent.stream).q if config.double else following.q
+    goes_on = ~batch.terminated.astype(bool)
+    if batch.next_mask is not None:
+        goes_on &= batch.next_mask.any(-1)
+    decay = (
+        config.gamma if batch.steps is None else config.gamma ** batch.steps.astype(reward.dtype)
+    )
+    discount = where(goes_on, decay, 0)
+
+    branches = branches_of(indexer_of(agent))
+    rows_next = branches.apart(q_next, batch.next_mask)
+    if config.munchausen:
+        temperature = config.munchausen_temperature
+        policy, scaled_log = losses.soft_policy(*rows_next, temperature=temperature)
+        entropy = -branches.mean((policy * scaled_log).sum(1))
+        q_t, mask_t = branches.apart(forward.current(target.model).q, batch.mask)
+        bonus = losses.munchausen_bonus(
+            q_t,
+            branches.places(action),
+            mask_t,
+            temperature=temperature,
+            alpha=config.munchausen_alpha,
+            floor=config.munchausen_clip,
+        )
+        reward = reward + discount * target.units.denormalize_difference(entropy)
+        reward = reward + target.units.denormalize_difference(branches.mean(bonus))
+    else:
+        policy = losses.greedy_policy(*rows_next)
+    values, probabilities = head.mixture(branches.together(policy), following.outputs)
+    returns = target.units.denormalize_target(values)
+    return losses.bootstrap(reward_t=reward, discount=discount, returns_next=returns), probabilities
+
+
+def compute_loss(agent: BaseAgent, batch: Batch, target: BaseAgent) -> Loss:
+    found = (agent.loss_fn or td_loss)(agent, batch, target)
+    if isinstance(found, Loss):
+        return found
+    if not isinstance(found, Tensor):
+        raise InputError(
+            f"`loss_fn` must return a Loss or a scalar tensor, not {type(found).__name__}."
+        )
+    with inference():
+        return td_loss(agent, batch, target)._replace(value=found)
+
+
+def apply_gradients(agent: BaseAgent, grads: Gradients) -> None:
+    with rollback_on_error(agent):
+        _step(agent, grads)
+
+
+def _step(agent: BaseAgent, grads: Gradients, loss: Tensor | None = None) -> Tensor:
+    """Clip, check and take one optimizer step. Gives the norm before clipping."""
+    own = grads.select(agent.model)
+    norm = own.norm()
+    ensure((norm if loss is None else norm + loss).isfinite(), DivergenceError, _DIVERGED)
+    limit = agent.config.max_grad_norm
+    agent.optimizer.step(agent.model, own.clip(limit) if limit and own else grads)
+    return norm
+
+
+def update(agent: BaseAgent, batch: Batch, target: BaseAgent) -> tuple[Loss, Tensor, Gradients]:
+    """One step of learning. Gives the loss, the gradients' norm before clipping, and those."""
+    with rollback_on_error(agent), scope(grad_enabled=True):
+        loss = compute_loss(agent, batch, target)
+        grads = loss.value.backward()
+        return loss, _step(agent, grads, loss.value), grads
+
+
+def update_for_user(agent: BaseAgent, batch: Batch, target: BaseAgent) -> UpdateTensors:
+    loss, norm, _ = update(agent, batch, target)
+    return update_tensors(loss, norm)
+
+
+def update_tensors(loss: Loss, norm: Tensor) -> UpdateTensors:
+    return UpdateTensors(loss.value.detach(), loss.td_error.detach(), norm, loss.priority.detach())
+
+
+def as_update_result(figures: Iterable[Tensor | Array]) -> UpdateResult:
+    loss, td_error, norm, priority = figures
+    return UpdateResult(loss.item(), np.array(td_error), norm.item(), np.array(priority))
+
+
+def loss_without_side_effects(agent: BaseAgent, batch: Batch, target: BaseAgent) -> Tensor:
+    """What the forward pass does to buffers is held back until the loss is differentiated."""
+    before = _buffers(agent) | _buffers(target)
+    versions = {x: version_of(x) for x in before}
+    try:
+        value = compute_loss(agent, batch, target).value
+    finally:
+        after = {x: x.detach() for x in before if version_of(x) != versions[x]}
+        _assign({x: before[x] for x in after})
+
+    def take_in() -> None:
+        _assign(after)
+        if batch.next_mask is not None:
+            mark_masked(agent)
+
+    return on_backward(value, take_in)
+
+
+def _buffers(agent: BaseAgent) -> dict[Variable, Tensor]:
+    """The present values of all that a forward pass may change."""
+    return {
+        x: x.detach() for x in _outside_optimizer(agent).values() if not isinstance(x, Parameter)
+    }
+
+
+def _assign(values: dict[Variable, Tensor]) -> None:
+    for variable, value in values.items():
+        variable.assign(value)
+
+
+def _outside_optimizer(agent: BaseAgent) -> dict[str, Variable]:
+    return {path: x for path, x in variables_in(agent).items() if not path.startswith("optimizer.")}
+
+
+def polyak_update(target: BaseAgent, source: BaseAgent, tau: Tensor | float | None) -> None:
+    """Move the target's parameters and buffers towards the source's. None is an exact copy."""
+    mine, theirs = (
+        {
+            path: x
+            for path, x in _outside_optimizer(agent).items()
+            if not isinstance(x, RandomStream)
+        }
+        for agent in (target, source)
+    )
+    types = [{(path, x.shape, x.dtype) for path, x in side.items()} for side in (mine, theirs)]
+    if different := sorted({path for path, _, _ in types[0] ^ types[1]}):
+        raise InputError(
+            "`sync` needs two agents with the same network, but they differ in "
+            f"{', '.join(different)}."
+        )
+    for path, x in mine.items():
+        if tau is None or x.dtype.kind != "f":
+            x.assign(theirs[path])
+        else:
+            x.assign(tau * theirs[path] + (1 - tau) * x)
+
+
+def lambda_returns(
+    *,
+    reward: Tensor,
+    discount: Tensor,
+    value_next: Tensor,
+    following: Tensor,
+    q_lambda: float,
+    longest: int,
+) -> Tensor:
+    """Peng's Q(lambda) returns. `following` is the step that continues each one's episode, or -1.
+
+    No episode has more than `longest` of the steps. Gallici et al., "Simplifying deep temporal
+    difference learning", 2025.
+    """
+    factor = where(following >= 0, discount * q_lambda, 0)
+    returns, following = reward + (discount - factor) * value_next, following.clip(min=0)
+    for _ in range(longest.bit_length()):  # Each pass doubles how far every return reaches.
+        returns = returns + factor * take_rows(returns, following)
+        factor, following = factor * take_rows(factor, following), take_rows(following, following)
+    return returns
+
+
+_STATE_NOT_FINITE = (
+    "This update would have left a weight, a statistic or the optimizer's state not finite, so it "
+    "was not applied. Lower `learning_rate`, and check the optimizer's `eps` and any schedule."
+)
+
+
+@contextmanager
+def rollback_on_error(agent: BaseAgent) -> Iterator[None]:
+    """Compiled code leaves all state as it was when a check fails. Eager code is undone here."""
+    variables = variables_in(agent)
+    before = {x: (version_of(x), x.detach()) for x in variables.values()}
+
+    def changed(x: Variable) -> bool:
+        return version_of(x) != before[x][0]
+
+    try:
+        yield
+        # One check for a weight and the optimizer's state for it lets all of them share a loop.
+        checks: dict[tuple[str, Shape], Tensor] = {}
+        for path, x in variables.items():
+            if changed(x) and x.dtype.kind == "f":
+                learned = isinstance(x, Parameter) or path.startswith("optimizer.")
+                # A buffer may hold infinities on purpose, as a running minimum does at first.
+                sound = x.isfinite() if learned else x.isfinite() | (x == before[x][1])
+                key = _weight_of(path), x.shape
+                checks[key] = checks[key] & sound if key in checks else sound
+        for sound in checks.values():
+            ensure(sound, DivergenceError, _STATE_NOT_FINITE)
+    except Exception:
+        for x in () if context.trace else filter(changed, before):
+            x.assign(before[x][1])
+        raise
+
+
+def _weight_of(path: str) -> str:
+    if path.startswith("optimizer.state."):
+        return "model." + path.removeprefix("optimizer.state.").rpartition(".")[0]
+    return path

@@ -1,0 +1,44 @@
+"""Names for the types that cross the border to an environment."""
+
+from collections.abc import Callable
+from typing import Any, Protocol
+
+import gymnasium as gym
+
+Env = gym.Env[Any, Any]
+Wrapper = gym.Wrapper[Any, Any, Any, Any]
+AnyVectorEnv = gym.vector.VectorEnv[Any, Any, Any]
+AnyEnv = Env | AnyVectorEnv
+
+
+class TensorEnvLike(Protocol):
+    """A `TensorEnv`, for the code that it is itself built on."""
+
+    observation_space: gym.Space[Any]
+    action_space: gym.Space[Any]
+    max_episode_steps: int | None
+
+    def start(self, n: int, random: Any) -> Any: ...
+    def step(self, state: Any, action: Any, random: Any) -> Any: ...
+    def observe(self, state: Any) -> Any: ...
+    def action_mask(self, state: Any) -> Any: ...
+    def info(self, state: Any) -> Any: ...
+
+
+EnvFunction = Callable[[], AnyEnv | TensorEnvLike]
+EnvLike = str | AnyEnv | TensorEnvLike | EnvFunction
+"""An id, an environment, or a function that makes one."""
+Info = dict[str, Any]
+Raw = Any
+"""An observation, action, reward or mask in whatever form the environment has it."""
+
+
+def wrapper_stack(env: AnyEnv) -> list[AnyEnv]:
+    """The wrappers, outermost first, then the environment."""
+    if isinstance(env, gym.Wrapper | gym.vector.VectorWrapper):
+        return [env, *wrapper_stack(env.env)]
+    return [env]
+
+
+def num_envs_of(env: AnyEnv) -> int:
+    return env.num_envs if isinstance(env, gym.vector.VectorEnv) else 1

@@ -1,0 +1,210 @@
+"""Steps a vector environment, and gives the same transitions in all three autoreset modes."""
+
+import warnings
+from typing import NamedTuple
+
+import numpy as np
+from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
+
+from rl_toolkit.envs.actions import spaces_of
+from rl_toolkit.envs.snapshot import EpisodeRecorder
+from rl_toolkit.envs.spaces import MASK_KEY
+from rl_toolkit.envs.stepping import (
+    MAX_REWARD,
+    Stepper,
+    as_env_error,
+    copy_arrays,
+    observation_reader,
+    unpack_reset,
+)
+from rl_toolkit.envs.types import AnyVectorEnv, Info, Raw
+from rl_toolkit.envs.vectorize import mask_in, sub_env_info
+from rl_toolkit.errors import EnvError, InputError, UnsupportedEnvError
+from rl_toolkit.program.ir import Array
+
+
+class VectorStepResult(NamedTuple):
+    """What each lane's action led to, before any reset."""
+
+    obs: list[Array]
+    mask: Array | None
+    reward: Array
+    terminated: Array
+    truncated: Array
+    ended: Array
+    valid: Array
+    """False for a lane that spent this step on a reset."""
+
+
+class _RecordedSubEnvs:
+    """Inside `with`, and only there, the lanes of a sync environment are wrapped in recorders."""
+
+    def __init__(self, env: AnyVectorEnv) -> None:
+        self._env = env if isinstance(env, SyncVectorEnv) else None
+        self._own = self._env.envs if self._env else []
+        self.recorders = [
+            x if isinstance(x, EpisodeRecorder) else EpisodeRecorder(x, i)
+            for i, x in enumerate(self._own)
+        ]
+
+    def __enter__(self) -> None:
+        if self._env:
+            self._env.envs = self.recorders  # type: ignore[assignment]
+
+    def __exit__(self, *_: object) -> None:
+        if self._env:
+            self._env.envs = self._own
+
+
+def _batch_size(env: AnyVectorEnv) -> int:
+    """How many lanes `recv` gives: EnvPool keeps that in `config`, and ale-py in an attribute."""
+    if not hasattr(env, "recv"):
+        return env.num_envs
+    return int(getattr(env, "config", vars(env)).get("batch_size", env.num_envs))
+
+
+class VectorStepper(Stepper):
+    def __init__(self, env: AnyVectorEnv, branching: bool | None = None) -> None:
+        super().__init__(spaces_of(env), branching, env.num_envs)
+        self.env, inner = env, env.unwrapped
+        # Some environments share one metadata dict, so their own attribute comes first.
+        declared = env.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP)
+        self._mode = AutoresetMode(getattr(inner, "autoreset_mode", declared))
+        self.resetting = self._ended = np.zeros(self.n_envs, bool)
+        self._read, self._read_one = (
+            observation_reader(self.space, self.n_envs),
+            observation_reader(self.space),
+        )
+        self._method = getattr(inner, "action_masks", None)
+        self.recorded = isinstance(inner, SyncVectorEnv)
+        self._sub_envs = _RecordedSubEnvs(inner)
+        if isinstance(inner, AsyncVectorEnv):
+            self.recorded = inner.call("has_wrapper_attr", "snapshot_before_failure")[0]
+            if not self.recorded and inner.call("has_wrapper_attr", "action_masks")[0]:
+                self._method = lambda: np.stack(inner.call("action_masks"))
+        if _batch_size(inner) < self.n_envs:
+            raise UnsupportedEnvError(
+                "This vector environment steps only some of its lanes at a time. Make it with "
+                "`batch_size` equal to `num_envs`."
+            )
+        if self._method and self._mode is AutoresetMode.SAME_STEP:
+            raise InputError(
+                "This vector environment resets before `action_masks()` can be asked about an "
+                f"episode's last state. Put the mask in info['{MASK_KEY}'], or use next-step "
+                "autoreset."
+            )
+
+    def reset(self, seed: int | list[int] | None = None) -> None:
+        self.resetting = np.zeros(self.n_envs, bool)
+        try:
+            with self._sub_envs, warnings.catch_warnings():
+                warnings.filterwarnings("ignore", "EnvPool seeds are fixed")
+                raw, info = unpack_reset(self.env.reset(seed=seed))  # type: ignore[arg-type]
+            self.obs, self.mask = self._read(raw), self._read_mask(raw, info, self.resetting)
+        except Exception as error:
+            self._refuse(self._plainest(error), resetting=True)
+
+    def step(self, actions: Array) -> VectorStepResult:
+        try:
+            with self._sub_envs:
+                raw, reward, terminated, truncated, info = self.env.step(actions)
+            reward, terminated = np.array(reward, np.float64), np.array(terminated, bool)
+            if not np.abs(reward).max() <= MAX_REWARD:
+                env_index = int(np.argmin(np.abs(reward) <= MAX_REWARD))
+                raise EnvError(f"the reward of environment {env_index} is {reward[env_index]}")
+            truncated, self._info = np.array(truncated, bool), info
+            self._ended = ended = terminated | truncated
+            waits = ended if self._mode is not AutoresetMode.SAME_STEP else self.resetting
+            obs, mask = self._read(raw), self._read_mask(raw, info, waits)
+            outcome = VectorStepResult(
+                obs, mask, reward, terminated, truncated, ended, ~self.resetting
+            )
+            self.obs, self.mask = obs, mask
+            if self._mode is AutoresetMode.NEXT_STEP:
+                self.resetting = ended
+            elif ended.any() and self._mode is AutoresetMode.SAME_STEP:
+                outcome = self._before_reset(outcome, info)
+            elif ended.any():
+                self._reset_lanes(ended)
+        except Exception as error:
+            self._refuse(self._plainest(error))
+        self.count += self.n_envs
+        return outcome
+
+    def info(self, env_index: int = 0) -> Info:
+        batched = self._info
+        if self._mode is AutoresetMode.SAME_STEP and self._ended[env_index]:
+            batched = batched.get("final_info", batched)
+        copy: Info = copy_arrays(sub_env_info(batched, env_index, self.n_envs))
+        return copy
+
+    def ask_recorders(self, method: str, *arguments: object) -> tuple[Raw, ...]:
+        """Each lane's answer, if the lanes are `recorded`."""
+        inner = self.env.unwrapped
+        assert isinstance(inner, SyncVectorEnv | AsyncVectorEnv)
+        with self._sub_envs:
+            return inner.call(method, *arguments)
+
+    def _plainest(self, error: Exception) -> Exception:
+        """Gymnasium trips over a faulty observation before we can see it."""
+        if not isinstance(error, EnvError) and as_env_error(error):
+            for sub_env in self._sub_envs.recorders:
+                try:
+                    if sub_env.last_obs is not None:
+                        self._read_one(sub_env.last_obs)
+                except EnvError as cause:
+                    return cause
+        return error
+
+    def _before_reset(self, outcome: VectorStepResult, info: Info) -> VectorStepResult:
+        obs, mask = [x.copy() for x in outcome.obs], outcome.mask
+        if mask is not None and not self._in_obs:
+            last = self._read_mask(None, info.get("final_info", {}), np.ones(self.n_envs, bool))
+            mask = np.where(outcome.ended[:, None], np.asarray(last), mask)
+        elif mask is not None:
+            mask = mask.copy()
+        for env_index in np.flatnonzero(outcome.ended):
+            final = info["final_obs"][env_index]
+            for part, value in zip(obs, self._read_one(final), strict=True):
+                part[env_index] = value
+            if mask is not None and self._in_obs:
+                mask[env_index] = self.actions.mask(final[MASK_KEY])
+        return outcome._replace(obs=obs, mask=mask)
+
+    def _reset_lanes(self, ended: Array) -> None:
+        with self._sub_envs:
+            raw, info = self.env.reset(options={"reset_mask": ended.copy()})
+        self.obs = [
+            np.where(ended.reshape(-1, *[1] * (new.ndim - 1)), new, old)
+            for new, old in zip(self._read(raw), self.obs, strict=True)
+        ]
+        if self.mask is not None:
+            self.mask = np.where(
+                ended[:, None], np.asarray(self._read_mask(raw, info, ~ended)), self.mask
+            )
+
+    def _read_mask(self, raw: Raw, info: Info, excused: Array) -> Array | None:
+        """`excused` lanes need no legal action, and get all actions if they give no mask."""
+        if self._masked is False and MASK_KEY not in info:
+            return None
+        given = raw[MASK_KEY] if self._in_obs else info.get(MASK_KEY)
+        if given is None and self._method:
+            given = self._method()
+        self._expect_mask(given is not None, bool(excused.all()))
+        if given is None:
+            return np.ones((self.n_envs, self.actions.n), bool) if self._masked else None
+        present = (
+            np.ones(self.n_envs, bool)
+            if self._in_obs
+            else info.get(f"_{MASK_KEY}", np.ones(self.n_envs, bool))
+        )
+        self._expect_mask(bool(present.all()), bool((present | excused).all()))
+        if getattr(given, "dtype", None) == np.dtype(object):
+            everything = np.ones(self.actions.n, bool)
+            masks = (everything if x is None else self.actions.mask(mask_in(x)) for x in given)
+            mask = np.stack(list(masks))
+        else:
+            mask = self.actions.mask(given, self.n_envs) | ~present[:, None]
+        if not (mask.any(1) | excused).all():
+            raise EnvError("an action mask allows no action, but its episode has not ended")
+        return mask

@@ -1,0 +1,191 @@
+"""Makes a vector of environments, which works with any environment that works alone."""
+
+import inspect
+import multiprocessing
+import os
+import pickle
+import signal
+from dataclasses import dataclass
+from typing import NoReturn
+
+import gymnasium as gym
+import numpy as np
+from gymnasium.envs.registration import EnvSpec, load_env_creator
+from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
+
+from rl_toolkit.envs.actions import action_indexer, spaces_of
+from rl_toolkit.envs.factory import EnvFactory
+from rl_toolkit.envs.games import GameEnv
+from rl_toolkit.envs.snapshot import EpisodeRecorder
+from rl_toolkit.envs.spaces import MASK_KEY, ignored_parts
+from rl_toolkit.envs.stepping import as_env_error, copy_arrays, observation_reader
+from rl_toolkit.envs.tensor.adapters import TensorVectorEnv, tensor_task_of
+from rl_toolkit.envs.types import AnyEnv, AnyVectorEnv, Env, Info, Raw
+from rl_toolkit.errors import InputError, short_repr
+
+_OPAQUE_KEY = "sealed"
+_MIN_NATIVE_ENVS = 10  # A step of native CartPole costs as much as this many single ones.
+
+
+def vectorize(factory: EnvFactory, n: int, mode: str, began_native: bool = False) -> AnyVectorEnv:
+    """Mode "auto" takes a native vector form where that is quicker, and else "sync".
+
+    A resumed run that `began_native` stays so, since the two draw different episodes.
+    """
+    spec, pays = factory.registration(), began_native or n >= _MIN_NATIVE_ENVS
+    if mode == "auto" and spec and pays and _is_native(factory, spec):
+        return gym.make_vec(spec.id, n, **factory.arguments())
+    remote = mode == "async"
+    makers = [_SubEnvFactory(factory, env_index, remote, spec) for env_index in range(n)]
+    if remote:
+        return AsyncVectorEnv(makers, context="spawn", autoreset_mode=AutoresetMode.SAME_STEP)
+    first = makers[0]()
+    if mode == "auto" and (task := tensor_task_of(first.env)):
+        return TensorVectorEnv(task.env, n, task.limit, first.env.spec)
+    return SequentialVectorEnv([lambda: first, *makers[1:]], autoreset_mode=AutoresetMode.SAME_STEP)
+
+
+class SequentialVectorEnv(SyncVectorEnv):
+    """One that was made here, so that a trainer may step its members without it."""
+
+    @property
+    def sub_envs(self) -> list[Env]:
+        return [env_index.env for env_index in self.envs if isinstance(env_index, SubEnv)]
+
+
+def _is_native(factory: EnvFactory, spec: EnvSpec) -> bool:
+    """Whether Gymnasium has a vector form of it, in which its arguments mean the same."""
+    entry, arguments = spec.vector_entry_point, factory.arguments()
+    if factory.wrappers or not (isinstance(entry, str) and entry.startswith("gymnasium.")):
+        return False
+    known = inspect.signature(load_env_creator(entry)).parameters.keys()
+    return arguments.keys() <= known and arguments.get("max_episode_steps", 1) not in (-1, None)
+
+
+@dataclass
+class _SubEnvFactory:
+    factory: EnvFactory
+    env_index: int
+    remote: bool
+    registration: EnvSpec | None
+
+    def __call__(self) -> "SubEnv":
+        if self.remote and multiprocessing.current_process().name.startswith("Worker<"):
+            # Signals reach the whole process group, but the trainer decides when to stop.
+            signal.signal(signal.SIGINT, signal.SIG_IGN)
+            if hasattr(os, "setpgrp"):
+                os.setpgrp()
+            if self.registration:  # A new process has not run the user's `register`.
+                gym.registry.setdefault(self.registration.id, self.registration)
+        env = self.factory()
+        if isinstance(env, VectorEnv):
+            raise InputError("With `n_envs`, a factory must make one environment at a time.")
+        if self.remote and isinstance(env, GameEnv):
+            raise InputError("A game's opponents are in this process, so it cannot be async.")
+        return SubEnv(env, self.env_index)
+
+
+class SubEnv(EpisodeRecorder):
+    """Gives Gymnasium only what it can batch: arrays of the space's dtypes, and a sealed `info`."""
+
+    def __init__(self, env: Env, env_index: int = 0) -> None:
+        super().__init__(env, env_index)
+        self._space, actions = spaces_of(env)
+        self._read, self._own_actions = (
+            observation_reader(self._space),
+            action_indexer(actions, None),
+        )
+        self.observation_space = self._space.unbounded()
+        self._usual_array = self.observation_space.shape, self.observation_space.dtype
+        self._is_one_state = isinstance(self.observation_space, gym.spaces.Discrete)
+        self.ignored_parts = list(ignored_parts(env.observation_space))
+        self.metadata = dict(env.metadata)  # A vector environment writes to it.
+
+    def reset(self, *, seed: int | None = None, options: Info | None = None) -> tuple[Raw, Info]:
+        try:
+            obs, info = super().reset(seed=seed, options=options)
+        except Exception as error:
+            _raise_plainly(error)
+        return self._batchable(obs), self._with_mask_only(info)
+
+    def step(self, action: Raw) -> tuple[Raw, float, bool, bool, Info]:
+        try:
+            obs, reward, terminated, truncated, info = super().step(action)
+        except Exception as error:
+            _raise_plainly(error)
+        if info:
+            info = {_OPAQUE_KEY: _OpaqueInfo(info), **self._with_mask_only(info)}
+        return self._batchable(obs), reward, terminated, truncated, info
+
+    def _batchable(self, obs: Raw) -> Raw:
+        """The usual forms pass at once, as their values are checked in the batch."""
+        if type(obs) is np.ndarray and (obs.shape, obs.dtype) == self._usual_array:
+            return obs
+        if type(obs) is int and self._is_one_state:
+            return obs
+        return self._space.join(self._read(obs))
+
+    def _with_mask_only(self, info: Info) -> Info:
+        if (mask := info.get(MASK_KEY)) is None or self._space.mask_space:
+            return {}
+        sizes = self._own_actions.sizes
+        if len(sizes) > 1:  # How to read it depends on the agent.
+            return {MASK_KEY: _OpaqueInfo(copy_arrays({MASK_KEY: mask}))}
+        usual = type(mask) is np.ndarray and mask.shape == sizes and mask.itemsize == 1
+        return {MASK_KEY: mask if usual else self._own_actions.mask(mask)}
+
+
+def _raise_plainly(error: Exception) -> NoReturn:
+    """The cause is read from the traceback, which does not leave a worker's process."""
+    raise as_env_error(error) or error
+
+
+@dataclass
+class _OpaqueInfo:
+    info: Info
+
+    def __reduce__(self) -> tuple[type, tuple[Info]]:
+        return _OpaqueInfo, ({key: _picklable(value) for key, value in self.info.items()},)
+
+
+def _picklable(value: object) -> object:
+    """What cannot leave a worker's process arrives as text."""
+    try:
+        pickle.dumps(value)
+    except Exception:
+        return short_repr(value)
+    return value
+
+
+def mask_in(entry: Raw) -> Raw:
+    """One lane's mask, from its entry in a vector's `info`."""
+    return entry.info[MASK_KEY] if isinstance(entry, _OpaqueInfo) else entry
+
+
+def sub_env_info(batched: Info, env_index: int, n_envs: int) -> Info:
+    """One environment's `info`, from that of a vector. A key `_x` says which lanes gave `x`."""
+    sealed = batched.get(_OPAQUE_KEY)
+    if sealed is not None and isinstance(sealed[env_index], _OpaqueInfo):
+        return dict(sealed[env_index].info)
+    own: Info = {}
+    for key, value in batched.items():
+        is_marker = isinstance(key, str) and key.startswith("_") and key[1:] in batched
+        given = batched.get(f"_{key}")
+        if (
+            is_marker
+            or key in ("final_obs", "final_info")
+            or not (given is None or given[env_index])
+        ):
+            continue
+        if isinstance(value, dict):
+            own[key] = sub_env_info(value, env_index, n_envs)
+        else:
+            per_env = isinstance(value, np.ndarray) and value.shape[:1] == (n_envs,)
+            own[key] = value[env_index] if per_env else value
+    return own
+
+
+def game_envs_in(env: AnyEnv) -> list[GameEnv]:
+    """One for each lane of a game, and none for any other environment."""
+    sub_envs = env.sub_envs if isinstance(env, SequentialVectorEnv) else [env]
+    return [x for x in sub_envs if isinstance(x, GameEnv)]

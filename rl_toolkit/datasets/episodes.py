@@ -1,0 +1,212 @@
+"""`EpisodeData`: checked episodes, end to end. One of T steps passes through T + 1 states."""
+
+from __future__ import annotations
+
+import functools
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import numpy as np
+
+from rl_toolkit.aliases import RenamedAttributes
+from rl_toolkit.datasets.schema import TableSchema, label_indices
+from rl_toolkit.datasets.validation import Column
+from rl_toolkit.envs.actions import action_indexer
+from rl_toolkit.envs.spaces import Space, Spaces
+from rl_toolkit.errors import InputError, short_repr
+from rl_toolkit.program.ir import Array
+from rl_toolkit.storage import archive
+from rl_toolkit.storage.archive import Document
+
+
+class Frames(NamedTuple):
+    """One array of every state. If each is the last with one frame shifted in, that is kept."""
+
+    values: Array
+    stack: int
+
+    @staticmethod
+    def of(states: Array, lengths: Array) -> Frames:
+        first_steps = np.cumsum(lengths + 1) - lengths - 1
+        if states.ndim < 3 or states.shape[1] < 2:
+            return Frames(states, 1)
+        slides = np.ones(len(states), bool)
+        for i in range(1, states.shape[1]):
+            slides[1:] &= (states[1:, i - 1] == states[:-1, i]).reshape(len(states) - 1, -1).all(1)
+        slides[first_steps] = True
+        if not slides.all():
+            return Frames(states, 1)
+        new = np.zeros(states.shape[:2], bool)
+        new[first_steps] = new[:, -1] = True
+        return Frames(states[new], states.shape[1])
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class EpisodeData(RenamedAttributes):
+    spaces: Spaces
+    table_schema: TableSchema | None = None
+    frames: tuple[Frames, ...]
+    """For each leaf of the observations."""
+    masks: Array | None
+    """For each state, over `actions_of(spaces.actions, None)`."""
+    action: Array
+    reward: Array
+    lengths: Array
+    """This and the rest have a value for each episode."""
+    terminated: Array
+    unfollowed: Array
+    """The reward of a table's last row, where that is no step since nothing followed it."""
+    file: str | None = None
+    """What it was loaded from."""
+
+    def __len__(self) -> int:
+        return len(self.reward)
+
+    @functools.cached_property
+    def last_steps(self) -> Array:
+        """Each episode's last step."""
+        return np.asarray(np.cumsum(self.lengths) - 1)
+
+    @property
+    def first_steps(self) -> Array:
+        return np.asarray(self.last_steps - self.lengths + 1)
+
+    @functools.cached_property
+    def before(self) -> Array:
+        """The state in which each step was taken. It led to the next one."""
+        episodes = np.repeat(np.arange(len(self.lengths)), self.lengths)
+        return np.asarray(np.arange(len(self)) + episodes)
+
+    @functools.cached_property
+    def episode_of_state(self) -> Array:
+        return np.repeat(np.arange(len(self.lengths)), self.lengths + 1)
+
+    def at_ends(self, each: Array) -> Array:
+        """From a truth for each episode to one for each step."""
+        steps = np.zeros(len(self), bool)
+        steps[self.last_steps] = each
+        return steps
+
+    def frame_numbers(self, stack: int, states: Array) -> Array:
+        first = states + (stack - 1) * self.episode_of_state[states]
+        return np.asarray(first[:, None] + np.arange(stack))
+
+    def parts(self, states: Array) -> list[Array]:
+        """The observations of these states, leaf by leaf."""
+        leaves = self.spaces.observations.leaves()
+        return [
+            values[self.frame_numbers(stack, states)].reshape(len(states), *leaf.shape)
+            for (values, stack), (_, leaf) in zip(self.frames, leaves, strict=True)
+        ]
+
+    @functools.cached_property
+    def digest(self) -> str:
+        return archive.digest(self.to_document())
+
+    def to_document(self) -> Document:
+        # Names and labels are the user's, so they go as text.
+        described = [
+            [x.to_json() for x in self.spaces],
+            self.table_schema and self.table_schema.to_json(),
+        ]
+        arrays = {name: getattr(self, name) for name in _ARRAYS}
+        return arrays | {"described": json.dumps(described), "frames": self.frames}
+
+    @staticmethod
+    def from_document(saved: Document) -> EpisodeData:
+        spaces, table_schema = json.loads(saved["described"])
+        episodes = EpisodeData(
+            spaces=Spaces(*map(Space.from_json, spaces)),
+            table_schema=table_schema and TableSchema.from_json(table_schema),
+            frames=tuple(Frames(*x) for x in saved["frames"]),
+            **{name: saved[name] for name in _ARRAYS},
+        )
+        steps, count = len(episodes), len(episodes.lengths)
+        counts = {
+            len(episodes.action),
+            episodes.lengths.sum(),
+            *(len(x) - n * count for x, n in episodes.frames),
+        }
+        if counts != {steps} or episodes.lengths.min() < 1:
+            raise ValueError("its columns differ in length")
+        return episodes
+
+
+_ARRAYS = ("masks", "action", "reward", "lengths", "terminated", "unfollowed")
+
+
+def frames_of(states: Sequence[Array], lengths: Array) -> tuple[Frames, ...]:
+    return tuple(Frames.of(x, lengths) for x in states)
+
+
+def convert_to_spaces(
+    episodes: EpisodeData, spaces: Spaces, table_schema: TableSchema | None
+) -> EpisodeData:
+    """Spaces that were worked out from the data may be narrower than the real ones."""
+    if episodes.spaces == spaces and table_schema in (None, episodes.table_schema):
+        return episodes
+    try:
+        states, action = episodes.parts(np.arange(len(episodes.episode_of_state))), episodes.action
+        if table_schema and episodes.table_schema:
+            states, action = _relabelled(episodes.table_schema, table_schema, states, action)
+        elif episodes.spaces.observations.treedef != spaces.observations.treedef:
+            raise InputError("Their observations have other parts.")
+        leaves = zip(states, spaces.observations.leaves(), strict=True)
+        states = [Column("obs", x).within(leaf) for x, (_, leaf) in leaves]
+        action = Column("action", action).within(spaces.actions)
+        _require_same_columns(episodes, spaces, table_schema)
+    except InputError as error:
+        raise InputError(
+            f"The data has {episodes.spaces}, but {spaces} are needed. {error}"
+        ) from None
+    return replace(
+        episodes,
+        spaces=spaces,
+        table_schema=table_schema,
+        frames=frames_of(states, episodes.lengths),
+        action=action,
+    )
+
+
+def _relabelled(
+    old: TableSchema, new: TableSchema, states: list[Array], action: Array
+) -> tuple[list[Array], Array]:
+    table, labels, numbers = {}, iter(states[0].T), iter(states[-1].T)
+    for name, shape, names in old.columns:
+        if names:
+            table[name] = np.array(names, object)[next(labels)]
+        else:
+            cells = [next(numbers) for _ in np.ndindex(shape)]
+            table[name] = np.column_stack(cells).reshape(-1, *shape)
+    if old.actions:
+        action = np.array(old.actions, object)[action]
+    if new.actions:
+        action = label_indices(Column("action", action), new.actions)
+    return new.space.split(new.observation(table)), action
+
+
+def _require_same_columns(
+    episodes: EpisodeData, spaces: Spaces, table_schema: TableSchema | None
+) -> None:
+    ours, theirs = (action_indexer(x.actions, None) for x in (episodes.spaces, spaces))
+    relabelled = (
+        table_schema
+        and episodes.table_schema
+        and table_schema.actions != episodes.table_schema.actions
+    )
+    if episodes.masks is not None and (
+        relabelled or (ours.sizes, ours.starts) != (theirs.sizes, theirs.starts)
+    ):
+        raise InputError("Its masks are over other actions.")
+
+
+def refuse_labels(table_schema: TableSchema | None) -> None:
+    """For an environment, which numbers its actions in an order that nothing tells."""
+    if table_schema and table_schema.actions:
+        raise InputError(
+            f"The actions are labels, {short_repr(table_schema.actions)}, and an environment takes numbers. "
+            "Put its numbers in the table's column, or evaluate a function that turns the agent's "
+            "answer into one."
+        )

@@ -1,0 +1,1 @@
+"""Playing episodes with a policy, to score it or to record it."""

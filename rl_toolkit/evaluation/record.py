@@ -1,0 +1,137 @@
+"""`record`."""
+
+import os
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from rl_toolkit.agents.agent import DQNAgent
+from rl_toolkit.datasets.dataset import Dataset, dataset_of
+from rl_toolkit.datasets.minari import RawEpisode, from_episodes
+from rl_toolkit.envs.actions import action_indexer, spaces_of
+from rl_toolkit.envs.factory import EnvFactory, opened_env
+from rl_toolkit.envs.spaces import Spaces
+from rl_toolkit.envs.types import EnvLike
+from rl_toolkit.errors import InputError, import_optional
+from rl_toolkit.evaluation.evaluate import evaluate
+from rl_toolkit.evaluation.policies import PolicyLike
+from rl_toolkit.evaluation.rollout import Rollouts, Step
+from rl_toolkit.storage.atomic import PathLike, atomic_path
+
+
+def record(
+    policy: PolicyLike,
+    env: EnvLike,
+    episodes: int = 100,
+    seed: int = 0,
+    max_steps: int | None = None,
+    *,
+    epsilon: float = 0.0,
+    progress: bool | None = None,
+) -> Dataset:
+    """The episodes that `evaluate` plays with the same arguments, as a `Dataset`.
+
+    Those are `policy`, `env`, `episodes`, `seed`, `max_steps`, `epsilon` and `progress`. An episode
+    that is capped is truncated.
+    """
+    begun: list[list[Step]] = []
+    latest = defaultdict[int, list[Step]](list)
+
+    def keep(step: Step) -> None:
+        if step.time == 0:
+            latest[step.lane] = []
+            begun.append(latest[step.lane])
+        # Each observation is kept once, and of `info` nothing.
+        latest[step.lane].append(replace(step, obs=None if step.time else step.obs, info={}))
+
+    with opened_env(env) as made:
+        spaces = spaces_of(made)
+        evaluate(
+            policy,
+            made,
+            episodes,
+            seed,
+            max_steps,
+            epsilon=epsilon,
+            on_step=keep,
+            progress=progress,
+        )
+    branching = policy.config.branching if isinstance(policy, DQNAgent) else None
+    return dataset_of(from_episodes((_played(steps, spaces, branching) for steps in begun), spaces))
+
+
+def _played(steps: list[Step], spaces: Spaces, branching: bool | None) -> RawEpisode:
+    space, actions = spaces.observations, action_indexer(spaces.actions, branching)
+    states = map(space.split, [steps[0].obs, *(x.next_obs for x in steps)])
+    mask = None
+    if steps[0].mask is not None:
+        masks = np.array([steps[0].mask, *(x.next_mask for x in steps)])
+        mask = tuple(np.split(masks, np.cumsum(actions.branches)[:-1], 1))
+    return RawEpisode(
+        obs=space.join(map(np.array, zip(*states, strict=True))),
+        mask=mask,
+        action=np.array([x.action for x in steps]),
+        reward=np.array([x.reward for x in steps]),
+        terminated=steps[-1].terminated,
+    )
+
+
+MAX_FRAMES = 2000
+_GIF_RATE = 25  # Viewers slow down GIFs that are much faster.
+
+
+@contextmanager
+def _offscreen() -> Iterator[None]:
+    """Filming needs no screen or sound, and SDL complains where it looks for them in vain."""
+    unset = {"SDL_VIDEODRIVER", "SDL_AUDIODRIVER"} - os.environ.keys()
+    os.environ.update(dict.fromkeys(unset, "dummy"))
+    try:
+        yield
+    finally:
+        for name in unset:
+            del os.environ[name]
+
+
+def record_video(
+    agent: DQNAgent,
+    plan: EnvFactory,
+    path: PathLike,
+    seed: int,
+    max_steps: int | None,
+    epsilon: float,
+    opponent: DQNAgent | None,
+) -> None:
+    """Write one episode, up to MAX_FRAMES steps of it, as a GIF or an MP4."""
+    form = Path(path).suffix.lower()
+    if form not in (".gif", ".mp4"):
+        raise InputError(f"A video's name must end in .gif or .mp4, but got '{path}'.")
+    imageio = import_optional("imageio.v2", "video", "A video")
+    import_optional("pygame", "video", "Rendering")
+    with _offscreen(), closing(plan(render_mode="rgb_array")) as env, atomic_path(path) as partial:
+        rate = env.metadata.get("render_fps") or 30
+        skip = -(-rate // _GIF_RATE) if form == ".gif" else 1
+        options: dict[str, float] = (
+            {"duration": 1000 * skip / rate, "loop": 0}
+            if form == ".gif"
+            else {"fps": rate, "macro_block_size": 2}
+        )
+        with imageio.get_writer(partial, **options) as writer:
+            steps = iter(range(MAX_FRAMES))
+
+            def shoot() -> None:
+                if next(steps) % skip == 0:
+                    if not isinstance(frame := env.render(), np.ndarray):
+                        raise InputError(
+                            "The environment's `render` gives no image in mode 'rgb_array'."
+                        )
+                    writer.append_data(frame)
+
+            cap = min(max_steps or MAX_FRAMES, MAX_FRAMES)
+            match = Rollouts(
+                seeds=[seed], max_steps=cap, epsilon=epsilon, before_step=shoot, opponent=opponent
+            )
+            match.play(agent, env)

@@ -1,0 +1,1 @@
+"""Settings and recipes: what a run is made from."""

@@ -1,0 +1,177 @@
+"""Experience from a tensor environment, which steps inside the compiled loop."""
+
+import numpy as np
+
+from rl_toolkit.agents.actions import own_actions
+from rl_toolkit.agents.base import BaseAgent
+from rl_toolkit.autodiff import trees
+from rl_toolkit.autodiff.indexing import put_rows
+from rl_toolkit.autodiff.prepared import Execution, PreparedCall, call
+from rl_toolkit.autodiff.routines import LoopSteps
+from rl_toolkit.autodiff.stateful import Stateful
+from rl_toolkit.autodiff.tensor import Tensor, host_array, where
+from rl_toolkit.autodiff.trees import Tree
+from rl_toolkit.autodiff.variable import Variable, lazy_zeros
+from rl_toolkit.devices import Device
+from rl_toolkit.envs.snapshot import plain_attributes, set_attributes
+from rl_toolkit.envs.tensor.adapters import TensorTask
+from rl_toolkit.envs.tensor.simulation import Simulation, key_from, rows_of, where_rows
+from rl_toolkit.envs.tensor.validation import checked_mask, require_pure
+from rl_toolkit.envs.types import Info
+from rl_toolkit.errors import EnvError, InputError
+from rl_toolkit.evaluation.evaluate import derive_seeds
+from rl_toolkit.program.ir import INT64
+from rl_toolkit.storage.archive import Document
+from rl_toolkit.training.collectors.base import Collector, Episode, Needs
+from rl_toolkit.training.exploration import steps_drawn_ahead
+from rl_toolkit.training.step_state import StepState
+
+
+class _FinishedEpisodes(Stateful):
+    """Episodes that have ended since the last pause. The last row takes what is not to be kept."""
+
+    def __init__(self, capacity: int, example: Tree) -> None:
+        self.count, leaves = Variable(0, INT64), list[Tensor]()
+        self._treedef = trees.flatten(example, leaves)
+        self._columns = tuple(lazy_zeros((capacity + 1, *x.shape[1:]), x.dtype) for x in leaves)
+
+    def __execution__(self) -> Execution:
+        return Execution(device=self.count.device)
+
+    def add(self, ended: Tensor, record: Tree) -> None:
+        counts = self.count + ended.cumsum(0)
+        for column, values in zip(self._columns, trees.leaves_of(record), strict=True):
+            column.assign(put_rows(column, where(ended, counts, len(column)) - 1, values))
+        self.count.assign(counts[-1])
+
+    def take(self) -> list[tuple[int, Episode]]:
+        if not (count := int(self.count)):
+            return []
+        self.count.assign(0)
+        *figures, infos = trees.unflatten(self._treedef, iter(self._columns))
+        steps, returns, lengths = (host_array(x)[:count].tolist() for x in figures)
+        infos = rows_of(infos, range(count)) if infos else [None] * count
+        return list(zip(steps, map(Episode, returns, lengths, infos), strict=True))
+
+
+class _TensorSteps(Stateful):
+    """The source's tensor code. With the agent's `jit` off, a debugger can step into it."""
+
+    _unlisted = frozenset({"_agent"})
+
+    def __init__(self, agent: BaseAgent, simulation: Simulation, current: StepState) -> None:
+        self._agent, self.simulation, self.current = agent, simulation, current
+        self.log = _FinishedEpisodes(
+            steps_drawn_ahead(current.n_envs) * current.n_envs, self._record()
+        )
+
+    def __execution__(self) -> Execution:
+        return Execution(self._agent.config.jit, device=self.current.device)
+
+    def _record(self) -> Tree:
+        current, info = self.current, self.info()
+        return current.count.broadcast_to((current.n_envs,)), current.returns, current.lengths, info
+
+    def info(self) -> Info:
+        return self.simulation.info(self.simulation.state)
+
+    def step(self) -> None:
+        current, simulation = self.current, self.simulation
+        state, reward, terminated, truncated = simulation.outcome(
+            own_actions(current.numbers, current.actions)
+        )
+        parts, mask = simulation.observe(state)
+        if current.next_mask is not None:
+            current.next_mask.assign(checked_mask(mask, current.actions, ~(terminated | truncated)))
+        simulation.enter(state, simulation.elapsed + 1)
+        places = [current.reward, current.terminated, current.truncated, *current.next_obs]
+        for place, value in zip(places, [reward, terminated, truncated, *parts], strict=True):
+            place.assign(value)
+
+    def advance(self) -> None:
+        call(_FinishedEpisodes.add, self.log, self.current.ended(), self._record())
+        self.restart(self.current.ended())
+
+    def restart(self, selected: Tensor) -> None:
+        current, simulation = self.current, self.simulation
+        simulation.restart(selected)
+        parts, mask = simulation.observe(simulation.state)
+        if current.mask is not None:
+            current.mask.assign(
+                where_rows(selected, checked_mask(mask, current.actions, selected), current.mask)
+            )
+        for place, part in zip(current.obs, parts, strict=True):
+            place.assign(where_rows(selected, part, place))
+        for total in current.returns, current.lengths:
+            total.assign(where(selected, 0, total))
+
+
+class TensorCollector(Collector):
+    is_compiled = True
+
+    def __init__(
+        self, agent: BaseAgent, task: TensorTask, n_envs: int, seed: int, needs: Needs
+    ) -> None:
+        simulation = Simulation(task.env, n_envs, task.limit)
+        _, mask = simulation.observe(simulation.state)
+        current = needs.present(simulation.spaces, n_envs, mask is not None)
+        super().__init__(simulation.spaces, current)
+        self._env, self._world = task.env, _TensorSteps(agent, simulation, current)
+        self._seed = seed
+        self._begin(seed)
+        require_pure(task.env)
+
+    def _begin(self, seed: int) -> None:
+        seeds = range(seed, seed + self.current.n_envs)
+        self._world.simulation.seed([key_from(np.random.default_rng(x)) for x in seeds])
+        self._world.restart(self.current.valid.detach())
+        self.current.forget()
+        self.needs_reset = False
+
+    def build_env_steps(self) -> LoopSteps:
+        return [PreparedCall(_TensorSteps.step, self._world)]
+
+    def build_reset_steps(self) -> LoopSteps:
+        return [PreparedCall(_TensorSteps.advance, self._world)]
+
+    def take_episodes(self) -> list[tuple[int, Episode]]:
+        return self._world.log.take()
+
+    def infos(self) -> list[Info]:
+        return rows_of(call(_TensorSteps.info, self._world), range(self.current.n_envs))
+
+    def restart(self) -> None:
+        self._begin(derive_seeds(1, self._seed, self.current.step)[0])
+
+    def recover(self, error: BaseException) -> None:
+        current = self.current
+        self.needs_reset |= bool(
+            (current.ended() & (current.lengths > 0)).any()
+        )  # A start has failed.
+        if isinstance(error, EnvError):
+            error.args = (f"At step {current.step + current.n_envs}: {error}",)
+
+    def follow(self, device: Device) -> None:
+        self._world.to(device)
+
+    def state_dict(self) -> Document:
+        env = {
+            "state": self._world.simulation.state_dict(),
+            "attributes": plain_attributes(self._env),
+        }
+        return super().state_dict() | {"simulation": None if self.needs_reset else env}
+
+    def load_state_dict(self, state: Document) -> str | None:
+        super().load_state_dict(state)
+        try:
+            if saved := state.get("simulation"):
+                self._world.simulation.load_state_dict(saved["state"])
+                set_attributes(self._env, saved["attributes"])
+                return None
+            problem = "it had failed, or was stepped in Python"
+        except InputError:
+            problem = "its state now has another form"
+        self.needs_reset = True
+        return (
+            f"The environment cannot be restored exactly: {problem}. Going on from a new episode."
+        )

@@ -1,0 +1,175 @@
+"""A run's settings: as they were given, and as they really applied."""
+
+import json
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import asdict, replace
+from pathlib import Path
+
+from gymnasium.vector import VectorEnv
+
+from rl_toolkit.agents.builder import OPTIMIZERS
+from rl_toolkit.agents.config import NETWORK_SETTINGS, DQNConfig
+from rl_toolkit.agents.encoders import Encoder
+from rl_toolkit.agents.networks import QNetwork
+from rl_toolkit.envs.registry import is_versioned
+from rl_toolkit.envs.unplayable import Unplayable
+from rl_toolkit.errors import InputError
+from rl_toolkit.optim import Optimizer
+from rl_toolkit.optim.serialization import describe_optimizer, schedule_of
+from rl_toolkit.recipes.config import FIELDS, MAY_CHANGE, NESTED, TrainConfig
+from rl_toolkit.recipes.recipe import as_toml
+from rl_toolkit.runs.folder import RECIPE_FILE, RunFolder
+from rl_toolkit.storage.archive import Document
+from rl_toolkit.training.builder import Components
+from rl_toolkit.training.environments import UNCONFIRMED
+from rl_toolkit.training.schedules import run_lr_schedule
+
+_EPSILON = ("exploration_initial_eps", "exploration_final_eps", "exploration_fraction")
+_ENVIRONMENT = ("env", "env_kwargs", "wrappers")
+_REMARK = "# Passed in Python, and so not named here: "
+_USED = "used"  # The key under which a checkpoint's settings note what applied in their place.
+
+
+class RunSettings:
+    """As a part of a checkpoint, it refuses to resume a run with other settings."""
+
+    def __init__(self, parts: Components, folder: Path) -> None:
+        self._parts, self._folder = parts, folder
+
+    def recipe_text(self) -> str:
+        """It leaves out each setting that something passed in Python took the place of."""
+        own = self._own_parts()
+        moot = {name for names in own.values() for name in names}
+        settings = {name: value for name, value in self._used().items() if name not in moot}
+        remark = f"{_REMARK}{', '.join(own)}.\n" if own else ""
+        return remark + as_toml(settings)
+
+    def _given(self) -> Document:
+        agent, plan = self._parts.agent, self._parts.plan
+        run = {"steps": plan.steps, "seed": plan.seed, "device": str(agent.device)}
+        named = {name: x for name, x in self._parts.origin.items() if name != UNCONFIRMED}
+        return named | run | asdict(agent.config) | asdict(plan.config)
+
+    def _used(self) -> Document:
+        optimizer = self._parts.agent.optimizer
+        n_envs = {"n_envs": self._parts.collector.current.n_envs} if self._has_own_vector() else {}
+        return self._given() | n_envs | _rule_settings(optimizer) | self._rate_settings()
+
+    def _has_own_vector(self) -> bool:
+        """Whether its lanes were made neither by `n_envs`, nor by a factory that it names."""
+        envs, name = self._parts.envs, self._parts.origin.get("env")
+        by_name = name and not (envs.borrowed or is_versioned(name))
+        return isinstance(envs.training, VectorEnv) and not (envs.vectorized or by_name)
+
+    def _rate_settings(self) -> Document:
+        optimizer, final = self._parts.agent.optimizer, self._parts.plan.config.final_learning_rate
+        if schedule_of(optimizer) is None:
+            return {"learning_rate": optimizer.lr, "final_learning_rate": None}
+        if (schedule := run_lr_schedule(optimizer)) and schedule.end == final:
+            return {"learning_rate": schedule.start, "final_learning_rate": final}
+        return {}
+
+    def _own_parts(self) -> dict[str, tuple[str, ...]]:
+        """Each part that a recipe has no name for, with the settings that it makes moot."""
+        agent, origin, envs = self._parts.agent, self._parts.origin, self._parts.envs
+        own: dict[str, tuple[str, ...]] = {}
+        if self._parts.logged.sampler and "dataset" not in origin:
+            own["the dataset"] = ()
+        if ("env" not in origin or UNCONFIRMED in origin) and not isinstance(
+            envs.training, Unplayable
+        ):
+            own["the environment"] = _ENVIRONMENT
+        if self._has_own_vector():
+            own["the vector of environments"] = ("vectorization",)
+        if envs.eval_env_given:
+            own["the environment to evaluate on"] = ()
+        whole = agent.spec.network == "model" or not isinstance(agent.model, QNetwork)
+        if whole and not origin.get("model"):
+            own["the model"] = NETWORK_SETTINGS
+        elif agent.spec.network == "features":
+            own["the features"] = ()
+        if not _rule_settings(agent.optimizer):
+            own["the optimizer"] = ("optimizer", "optimizer_eps")
+        if not self._rate_settings():
+            own["the learning rate's schedule"] = ("learning_rate", "final_learning_rate")
+        if agent.loss_fn:
+            own["the loss"] = ()
+        if self._parts.explorer.rule:
+            own["the rule of exploration"] = _EPSILON
+        return own
+
+    def state_dict(self) -> str:
+        given = self._given()
+        used = {name: value for name, value in self._used().items() if value != given[name]}
+        return json.dumps(given | {_USED: used})
+
+    def load_state_dict(self, state: str) -> None:
+        """A setting may be as it was given, or as the run's recipe names it."""
+        before, current = json.loads(state), json.loads(json.dumps(self._given()))
+        used = before.pop(_USED, {})
+        for name in self._only_spelled_otherwise(before, current):
+            before.pop(name, None)
+        changed = [
+            name
+            for name, value in before.items()
+            if current.get(name, value) not in (value, used.get(name, value))
+            and name not in MAY_CHANGE
+            and not (name == "steps" and current[name] > value)
+        ]
+        if changed:
+            changes = "; ".join(f"`{x}` was {before[x]!r}, now {current[x]!r}" for x in changed)
+            raise InputError(
+                f"The run in '{self._folder}' has other settings: {changes}. A resumed run may "
+                "only get more `steps`. For other changes, start a new run with --init-from."
+            )
+
+    def _only_spelled_otherwise(self, before: Document, current: Document) -> Iterator[str]:
+        yield "dataset"  # It may have moved. Its contents are compared.
+        old, new = (_without_module(x.get("env", "")) for x in (before, current))
+        if old == new and (is_versioned(old) or old in (before.get("env"), current.get("env"))):
+            yield "env"  # An id, whichever module it is reached through.
+        elif is_versioned(old) != is_versioned(new) and not self._parts.envs.named:
+            yield from _ENVIRONMENT  # A factory, and the id that it makes.
+        agent = self._parts.agent
+        if before["image_layout"] == "auto" != agent.config.image_layout:
+            with suppress(InputError):
+                guess = Encoder(agent.spec.observations, replace(agent.config, image_layout="auto"))
+                if guess.plan == agent.encoder.plan:
+                    yield "image_layout"
+
+
+def settings_begun_with(folder: Path, env: str) -> Document:
+    """Those that a run resumed on `env` must keep. Empty if there is no checkpoint."""
+    if (state := RunFolder(folder).peek()) is None:
+        return {}
+    defaults = asdict(DQNConfig()) | asdict(TrainConfig())  # For settings newer than the run.
+    given = defaults | json.loads(state["settings"])
+    kept = FIELDS.keys() - {"env", *MAY_CHANGE}
+    if env and _without_module(given.get("env", "")) == _without_module(env):
+        kept |= NESTED.keys()
+    return {name: value for name, value in given.items() if name in kept}
+
+
+def _without_module(env: str) -> str:
+    return env.rpartition(":")[2]
+
+
+def passed_in_python(folder: Path) -> list[str]:
+    """What a run used that its recipe does not name."""
+    with (folder / RECIPE_FILE).open(encoding="utf-8-sig", errors="replace") as file:
+        line = file.readline(1000).strip()
+    return line.removeprefix(_REMARK).rstrip(".").split(", ") if line.startswith(_REMARK) else []
+
+
+def _rule_settings(optimizer: Optimizer) -> Document:
+    """The settings that build this optimizer, or none if no settings do."""
+    eps, settings = getattr(optimizer, "eps", 0), describe_optimizer(optimizer)["settings"]
+    for name, kind in OPTIMIZERS.items():
+        if (
+            type(optimizer) is kind
+            and eps > 0
+            and describe_optimizer(kind(eps=eps))["settings"] == settings
+        ):
+            return {"optimizer": name, "optimizer_eps": eps}
+    return {}

@@ -1,0 +1,1 @@
+"""Whole tasks in one call: `run`, `check`, `diagnose` and `estimate`."""

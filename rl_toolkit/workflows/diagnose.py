@@ -1,0 +1,322 @@
+"""What can go wrong in a run without any error: one function for each finding."""
+
+import logging
+import math
+import os
+import statistics
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from rl_toolkit.agents.config import DQNConfig
+from rl_toolkit.errors import InputError, format_number, short_repr
+from rl_toolkit.evaluation.evaluate import ReturnSample
+from rl_toolkit.recipes.config import TrainConfig
+from rl_toolkit.recipes.parsing import read_document
+from rl_toolkit.recipes.recipe import Recipe, parse_settings
+from rl_toolkit.runs import metrics
+from rl_toolkit.runs.folder import METRICS_FILE, RECIPE_FILE, RunFolder, read_score
+from rl_toolkit.runs.metrics import MetricsRow
+from rl_toolkit.storage.archive import Document
+from rl_toolkit.storage.atomic import PathLike
+from rl_toolkit.training.run_settings import passed_in_python
+from rl_toolkit.training.trainer import Trainer
+
+FEWEST_STEPS = 1000  # A shorter run is a trial of the setup, and is not expected to learn.
+_LARGE, _SMALL = 100, 0.01
+
+
+@dataclass(frozen=True)
+class Finding:
+    """Something that went wrong: its `name`, a `message`, and `settings` to try."""
+
+    name: str
+    message: str
+    settings: Document
+    """The values to try."""
+
+    def __str__(self) -> str:
+        flags = (_flag(name, value) for name, value in self.settings.items())
+        return f"{self.message} Try: {' '.join(flags)}"
+
+
+def _flag(name: str, value: object) -> str:
+    flag = "--" + name.replace("_", "-")
+    return flag if value is True else f"{flag} {value}"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Evidence:
+    agent: DQNConfig
+    training: TrainConfig
+    built_in_network: bool
+    history: Sequence[MetricsRow]
+    diagnostics: Document
+    """Empty for a run that kept none."""
+    score: Sequence[float] = ()
+    """The kept agent's returns on fresh episodes, and below, those of random play."""
+    random_score: Sequence[float] = ()
+
+    @property
+    def steps(self) -> int:
+        return int(self.history[-1]["step"]) if self.history else 0
+
+    @property
+    def random(self) -> ReturnSample | None:
+        returns = [*self.random_score, *self.diagnostics.get("first", ())]
+        return ReturnSample.of(returns) if returns else None
+
+    def column(self, name: str, start: float = 0, stop: float = 1) -> list[float]:
+        """A metric's values between two shares of the run."""
+        rows = (x for x in self.history if start * self.steps < x["step"] <= stop * self.steps)
+        return [row[name] for row in rows if name in row]
+
+
+def _rounded(value: float, digits: int = 1) -> float:
+    number = float(f"{value:.{digits}g}")
+    return int(number) if number.is_integer() and abs(number) < 1e12 else number
+
+
+def _steadier(run: Evidence) -> Document:
+    return {"layer_norm": True} if run.built_in_network and not run.agent.layer_norm else {}
+
+
+def _no_reward(run: Evidence) -> Finding | None:
+    returns = run.column("episode_return") + run.column("eval_return")
+    if not run.steps or any(run.diagnostics.get("rewards", ())) or any(returns) or any(run.score):
+        return None
+    if not (run.diagnostics or returns):
+        return None
+    return Finding(
+        "no_reward",
+        f"No reward was ever seen in {run.steps:,} steps, so there was nothing to learn from. "
+        "Explore for longer, or pay for progress towards the goal.",
+        {
+            "steps": 5 * run.steps,
+            "exploration_initial_eps": 1,
+            "exploration_fraction": max(0.5, run.training.exploration_fraction),
+        },
+    )
+
+
+def _no_better_than_random(run: Evidence) -> Finding | None:
+    if not (random := run.random) or run.steps < FEWEST_STEPS:
+        return None
+    samples = [ReturnSample.of(run.score)] if len(run.score) else []
+    if means := run.column("eval_return", 0.5):
+        size = len(means) * run.training.eval_episodes
+        samples.append(ReturnSample(statistics.fmean(means), random.variance, size))
+    if latest := run.diagnostics.get("latest"):
+        samples.append(ReturnSample.of(latest[len(latest) // 2 :]))
+    if not samples or any(x.beats(random) for x in samples) or _no_reward(run) or _collapse(run):
+        return None
+    settings = {"steps": 5 * run.steps} | _steadier(run)
+    if not run.agent.normalize_obs:
+        settings["normalize_obs"] = True
+    if not 1e-5 <= run.agent.learning_rate <= 1e-2:
+        settings["learning_rate"] = 1e-3
+    chance = statistics.fmean(run.random_score) if run.random_score else random.mean
+    return Finding(
+        "no_better_than_random",
+        "The agent is no better than random play, beyond chance: it gets "
+        f"{format_number(samples[0].mean)}, and random play {format_number(chance)}.",
+        settings,
+    )
+
+
+def _collapse(run: Evidence) -> Finding | None:
+    """Training and evaluation have both lost over half of what they had gained."""
+    if not (early := run.column("episode_return")):
+        return None
+    start = run.random.mean if run.random else early[0]
+    falls = []
+    for name in "episode_return", "eval_return":
+        tenths = [run.column(name, i / 10, (i + 1) / 10) for i in range(10)]
+        means = [statistics.fmean(x) for x in tenths if x]
+        late = run.column(name, 0.9 if name == "episode_return" else 0.8)
+        if len(means) >= 3 and late:
+            falls.append((max(means), statistics.fmean(late)))
+    noise = math.sqrt(run.random.variance) if run.random else 0
+    if not falls or not all(top - end > max((top - start) / 2, noise) for top, end in falls):
+        return None
+    if falls[-1][0] <= start + noise:
+        return None
+    rate, (top, end) = run.agent.learning_rate, falls[-1]
+    slower = "final_learning_rate" if run.training.final_learning_rate is None else "learning_rate"
+    return Finding(
+        "collapse",
+        f"The return collapsed late in the run, from {format_number(top)} to {format_number(end)}.",
+        {slower: _rounded(rate / (3 if slower == "learning_rate" else 50))} | _steadier(run),
+    )
+
+
+def _outside_the_atoms(run: Evidence) -> Finding | None:
+    agent = run.agent
+    if agent.head != "categorical" or "returns" not in run.diagnostics:
+        return None
+    if agent.v_min is None or agent.v_max is None:
+        return None
+    (low, high), slack = run.diagnostics["returns"], (agent.v_max - agent.v_min) / 10
+    if agent.v_min - slack <= low and high <= agent.v_max + slack:
+        return None
+    endless = run.diagnostics["mean_reward"] / max(
+        1 - agent.gamma, 1e-3
+    )  # A better agent may last.
+    least, most = min(low, endless, 0), max(high, endless, 0)
+    return Finding(
+        "returns_outside_range",
+        f"Discounted returns run from {format_number(low)} to {format_number(high)}, but the categorical head "
+        f"holds only {format_number(agent.v_min)} to {format_number(agent.v_max)}, so Q-values stick at its edge.",
+        {"v_min": _rounded(1.2 * least, 2), "v_max": _rounded(1.2 * most, 2)},
+    )
+
+
+def _possible_returns(run: Evidence) -> tuple[float, float]:
+    agent, diagnostics = run.agent, run.diagnostics
+    horizon = 1 / (1 - agent.gamma) if agent.gamma < 1 else math.inf
+    if agent.gamma == 1 or (diagnostics.get("always_terminates") and run.training.q_lambda is None):
+        horizon = min(
+            horizon, 3 * (diagnostics["longest"] or run.steps)
+        )  # A better agent may last.
+    low, high = (
+        x + y * horizon for x, y in zip(diagnostics["rewards"], diagnostics["midway"], strict=True)
+    )
+    if agent.munchausen:
+        unit = (high - low) / 2 if agent.normalize_returns else 1
+        low += agent.munchausen_alpha * agent.munchausen_clip * horizon * unit
+        high += 3 * agent.munchausen_temperature * horizon * unit  # The bonus for entropy.
+    # A rare reward may have passed through a rollout between two looks.
+    seen = [x * run.training.reward_scale for x in run.column("episode_return")]
+    if run.training.q_lambda is not None:
+        return min([low, *seen]), max([high, *seen])
+    return low, high
+
+
+def _impossible_values(run: Evidence) -> Finding | None:
+    if not (run.diagnostics and (values := run.column("q", 0.8))) or run.steps < FEWEST_STEPS:
+        return None
+    (low, high), q = _possible_returns(run), statistics.median(values)
+    untrained = 0 if run.agent.normalize_returns and high > low else 1  # The size of its values.
+    slack = max((high - low) / 4, untrained)
+    if low - slack <= q <= high + slack:
+        return None
+    settings = {"learning_rate": _rounded(min(run.agent.learning_rate / 3, 1e-3) or 1e-3)}
+    if run.training.q_lambda is None:
+        settings["target_update_interval"] = max(4 * run.training.target_update_interval, 250)
+    if run.agent.gamma == 1:
+        settings["gamma"] = 0.99
+    return Finding(
+        "impossible_q_values",
+        f"Q-values average {format_number(q)}, but the rewards seen allow returns only from {format_number(low)} "
+        f"to {format_number(high)}.",
+        settings | _steadier(run),
+    )
+
+
+def _always_clipped(run: Evidence) -> Finding | None:
+    limit, norms = run.agent.max_grad_norm, sorted(run.column("grad_norm", 0.5))
+    # Adam hardly feels a clip. Healthy runs pass the limit up to 3 times, and with a loss that is
+    # squared or summed over quantiles, up to 40 times.
+    steep = run.agent.loss == "mse" or run.agent.head in ("quantile", "implicit")
+    if not (limit and norms) or norms[len(norms) // 10] < (100 if steep else 10) * limit:
+        return None
+    typical = statistics.median(norms)
+    return Finding(
+        "gradients_clipped",
+        f"Gradients are nearly always clipped: their norm is about {format_number(typical)}, and the limit "
+        f"is {format_number(limit)}. Large errors then count no more than small ones.",
+        {"max_grad_norm": _rounded(min(3 * typical, 1e12))},
+    )
+
+
+def _extreme_inputs(run: Evidence) -> Finding | None:
+    size = run.diagnostics.get("input_size")
+    if not size or _SMALL <= size <= _LARGE:
+        return None
+    return Finding(
+        "extreme_inputs",
+        f"The largest input is {format_number(size)}, and a network learns best from sizes near 1.",
+        {"normalize_obs": True},
+    )
+
+
+def _extreme_rewards(run: Evidence) -> Finding | None:
+    size = run.diagnostics.get("reward_size")
+    largest = max(map(abs, run.diagnostics.get("rewards", [0])))
+    if run.agent.normalize_returns or not size or (largest >= _SMALL and size <= _LARGE):
+        return None
+    return Finding(
+        "extreme_rewards",
+        f"Rewards have a size of about {format_number(size)}, and a network learns best from sizes near 1.",
+        {"reward_scale": _rounded(min(run.training.reward_scale / size, 1e12))},
+    )
+
+
+# Causes come before what follows from them.
+_RULES: tuple[Callable[[Evidence], Finding | None], ...] = (
+    _no_reward,
+    _extreme_inputs,
+    _extreme_rewards,
+    _outside_the_atoms,
+    _always_clipped,
+    _impossible_values,
+    _collapse,
+    _no_better_than_random,
+)
+
+
+def findings_in(run: Evidence) -> list[Finding]:
+    return [finding for rule in _RULES if (finding := rule(run))]
+
+
+def diagnose(run: Trainer | PathLike) -> list[Finding]:
+    """A list of what went wrong in `run`, a trainer or a folder. A healthy one has no `Finding`.
+
+    It plays no episode, and runs no code that the folder names.
+    """
+    if isinstance(run, Trainer):
+        return findings_in(evidence_of(run))
+    if not isinstance(run, str | os.PathLike):
+        raise InputError(f"Expected a run folder or a trainer, not {short_repr(run)}.")
+    folder = Path(run)
+    if not (folder / METRICS_FILE).is_file():
+        raise InputError(f"'{folder}' is not a run's folder: it has no {METRICS_FILE}.")
+    recipe = Recipe(**parse_settings(read_document(folder / RECIPE_FILE)))
+    evidence = Evidence(
+        agent=recipe.agent_config,
+        training=recipe.train_config,
+        built_in_network=not (recipe.model or "the model" in passed_in_python(folder)),
+        history=metrics.read_csv(folder / METRICS_FILE),
+        diagnostics=(RunFolder(folder).peek() or {}).get("vitals", {}),
+    )
+    return findings_in(with_score(evidence, folder))
+
+
+def unscored_evidence(trainer: Trainer) -> Evidence:
+    return Evidence(
+        agent=trainer.agent.config,
+        training=trainer.config,
+        built_in_network=trainer.agent.spec.network != "model",
+        history=trainer.history,
+        diagnostics=trainer._parts.diagnostics.state_dict(),  # noqa: SLF001
+    )
+
+
+def evidence_of(trainer: Trainer) -> Evidence:
+    evidence = unscored_evidence(trainer)
+    return with_score(evidence, trainer.out) if trainer.out else evidence
+
+
+def log_findings(trainer: Trainer, findings: Iterable[Finding]) -> None:
+    """Unless the run was only a trial of the setup."""
+    if trainer.step < FEWEST_STEPS or all(row["updates"] < 100 for row in trainer.history):
+        return
+    for finding in findings:
+        settings = ", ".join(f"{name}={value!r}" for name, value in finding.settings.items())
+        logging.getLogger("rl_toolkit").warning("%s Try: %s", finding.message, settings)
+
+
+def with_score(evidence: Evidence, folder: Path) -> Evidence:
+    score = read_score(folder) or {}
+    returns, random = score.get("returns", ()), score.get("random_returns", ())
+    return replace(evidence, score=returns, random_score=random)

@@ -1,0 +1,233 @@
+"""`estimate`: fitted Q evaluation. Le, Voloshin and Yue, 2019.
+
+Give each logged state a mask that allows only the agent's action. Q-learning on that log then has
+the target r + gamma Q(s', agent(s')), so the usual update fits the agent's own values.
+While the log acts as the agent would, a target takes in several of its rewards.
+"""
+
+import logging
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from rl_toolkit.agents.action_selection import forward, remember
+from rl_toolkit.agents.agent import DQNAgent
+from rl_toolkit.agents.base import AgentSpec, BaseAgent, indexer_of
+from rl_toolkit.agents.branches import branches_of
+from rl_toolkit.agents.builder import build_agent
+from rl_toolkit.agents.recurrent import is_recurrent, zero_rnn_state
+from rl_toolkit.autodiff.indexing import take_rows
+from rl_toolkit.autodiff.prepared import PreparedCall, call
+from rl_toolkit.autodiff.random import RandomStream
+from rl_toolkit.autodiff.routines import Routine
+from rl_toolkit.autodiff.tensor import Tensor, tensor
+from rl_toolkit.autodiff.variable import Variable
+from rl_toolkit.datasets.dataset import Dataset, episodes_of
+from rl_toolkit.datasets.episodes import EpisodeData, convert_to_spaces
+from rl_toolkit.datasets.storage import table_of
+from rl_toolkit.datasets.validation import masks_for
+from rl_toolkit.devices.control_flow import While
+from rl_toolkit.errors import InputError, expect_instance, format_number
+from rl_toolkit.evaluation.policies import with_spaces
+from rl_toolkit.optim import AdamW
+from rl_toolkit.program.ir import FLOAT32, Array
+from rl_toolkit.recipes.config import TrainConfig
+from rl_toolkit.recipes.coverage import UNIT_FREE, coverage_of
+from rl_toolkit.replay.samplers import UniformSampler
+from rl_toolkit.replay.storage import Storage
+from rl_toolkit.replay.transforms import Sequencing
+from rl_toolkit.settings import as_seed, parse_number
+from rl_toolkit.storage.atomic import PathLike
+from rl_toolkit.training.collectors.base import Needs
+from rl_toolkit.training.collectors.offline import OfflineSource
+from rl_toolkit.training.learners.replay import ReplayLearner
+from rl_toolkit.training.schedules import Horizon, start_lr_decay
+from rl_toolkit.training.step_state import StepState
+
+UPDATES = 10_000
+_FITS, _T_975 = 5, 2.776  # Student's t for one degree of freedom fewer than the fits.
+_SYNCS = 500  # In a fit. Each carries values at least one step further back.
+_DEPARTING = 0.25  # The weight of a step with another action, whose value no target uses.
+_NOTABLE = 0.05
+_SEQUENCES = Sequencing(16, 16)
+_NEW_CRITIC = replace(UNIT_FREE, normalize_returns=True, dueling=True, double=False)
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """The `mean` discounted return for `gamma`, from where the log's episodes begin.
+
+    `ci` and `uncovered` say how far to trust it.
+    """
+
+    mean: float
+    ci: tuple[float, float]
+    """A 95% interval for the chance in the log and in the fitting, but not for any bias."""
+    gamma: float
+    uncovered: float
+    """The share of logged steps where the agent chooses what the log hardly ever does there."""
+
+    def __str__(self) -> str:
+        low, high = map(format_number, self.ci)
+        return (
+            f"estimated discounted return {format_number(self.mean)} (95% interval {low} to {high}) with "
+            f"gamma {self.gamma:g}, from the log alone"
+        )
+
+
+def estimate(
+    agent: DQNAgent, data: Dataset | PathLike, seed: int = 0, *, updates: int = UPDATES
+) -> Estimate:
+    """Value the greedy policy of `agent` from `data` alone, a dataset or its file.
+
+    Gives an `Estimate`, and leaves the agent as it was. It makes five fits of `updates` updates,
+    each with the steps weighted at random by `seed`, and warns if the agent chooses actions that
+    the log does not cover.
+    """
+    expect_instance("agent", agent, DQNAgent)
+    updates, generator = (
+        parse_number("updates", updates, int, 1),
+        np.random.default_rng(as_seed(seed)),
+    )
+    episodes = episodes_of(data)
+    agent = agent if agent.spec.spaces else with_spaces(agent, episodes.spaces)
+    actions = indexer_of(agent)
+    assert agent.spec.spaces and actions
+    episodes = convert_to_spaces(episodes, agent.spec.spaces, agent.spec.table_schema)
+    if agent.spec.masked and episodes.masks is None:
+        raise InputError("This agent was trained with action masks, but the data has none.")
+    legal = None if episodes.masks is None else masks_for(actions, episodes.masks)
+    chosen = _choices(agent, episodes, legal)
+
+    taken = actions.numbers_of(episodes.action).reshape(len(episodes), -1)
+    departs = np.asarray(~np.take_along_axis(chosen[episodes.before], taken, 1).all(1))
+    table, first_steps = (
+        table_of(episodes, actions, chosen, explored=departs),
+        episodes.before[episodes.first_steps],
+    )
+    means, values = [], []
+    for _ in range(_FITS):
+        critic = _critic(agent, int(generator.integers(2**63)))
+        _fit(critic, table, generator.exponential(np.where(departs, _DEPARTING, 1)), updates)
+        each = (values_in(critic, episodes, first_steps) * chosen[first_steps]).sum(1) / len(
+            actions.branches
+        )
+        means.append(each.mean(dtype=float))
+        values.append(np.average(each, weights=generator.exponential(size=len(each))))
+    # A fit that has diverged widens the interval, but does not move the estimate.
+    mean, half = float(np.median(means)), _T_975 * float(np.std(values, ddof=1))
+
+    covered = coverage_of(episodes, agent.config)
+    uncovered = float((covered.rare & chosen[covered.states]).any(1).mean())
+    if uncovered > _NOTABLE:
+        logging.getLogger("rl_toolkit").warning(
+            "In %.0f%% of the logged steps, the agent chooses an action that the log does not "
+            "cover. Its value there is a guess, so the estimate may be far outside its interval.",
+            100 * uncovered,
+        )
+    return Estimate(mean, (mean - half, mean + half), agent.config.gamma, uncovered)
+
+
+def _choices(agent: DQNAgent, episodes: EpisodeData, legal: Array | None) -> Array:
+    """For each state, a mask that allows only the agent's action."""
+    q = values_along(agent, episodes)
+    best = branches_of(indexer_of(agent)).best(tensor(q), None if legal is None else tensor(legal))
+    chosen = np.zeros(q.shape, bool)
+    np.put_along_axis(chosen, best.numpy().reshape(len(q), -1), True, 1)
+    return chosen
+
+
+def _critic(agent: DQNAgent, seed: int) -> DQNAgent:
+    """A clone, if its network can hold values of any size and shape, and else a new one."""
+    config = agent.config
+    free = config.normalize_returns and config.normalize_obs and config.head == "scalar"
+    if free and agent.spec.network != "model":
+        critic = agent.clone(seed)
+        critic.config = replace(config, loss="mse", munchausen=False, double=False, conservative=0)
+    else:
+        kept = {x: getattr(config, x) for x in ("gamma", "branching", "image_layout", "threads")}
+        memory = "gru" if is_recurrent(agent.model) else "none"
+        config = replace(_NEW_CRITIC, recurrent=memory, **kept)  # type: ignore[arg-type]
+        spec = AgentSpec(agent.spec.spaces, network="built-in")
+        critic = build_agent(DQNAgent, spec, config, device=agent.device, seed=seed)
+    # A slower fit blurs the states that the log seldom visits. In a faster one, or without decay,
+    # the values of actions that were seldom taken feed on themselves.
+    critic.optimizer, critic.loss_fn = AdamW(1e-3, weight_decay=0.03), None
+    return critic
+
+
+class _Reweighted(UniformSampler):
+    def __init__(
+        self, table: Storage, seed: int, sequencing: Sequencing | None, weights: Array
+    ) -> None:
+        super().__init__(table, RandomStream(seed), sequencing)
+        self._weights = Variable(weights, FLOAT32)
+
+    def _pick(self, size: int, beta: Tensor | None) -> tuple[Tensor, Tensor]:
+        rows, _ = super()._pick(size, beta)
+        return rows, take_rows(self._weights, rows)
+
+
+def _fit(model: DQNAgent, table: Storage, weights: Array, updates: int) -> None:
+    assert model.spec.spaces
+    sequencing = _SEQUENCES if is_recurrent(model.model) else None
+    sampler = _Reweighted(table, int(model.stream.numpy()[0] % 2**62), sequencing, weights)
+    collector = OfflineSource(model.spec.spaces, False, Needs(model.config.branching))
+    config = TrainConfig(
+        batch_size=16 if sequencing else 128,
+        n_steps=8,
+        learning_starts=0,
+        train_freq=1,
+        target_update_interval=max(1, updates // _SYNCS),
+    )
+    learner = ReplayLearner(model, sampler, config, collector.current.count, Horizon(updates))
+    start_lr_decay(model.optimizer, 0.0, updates)
+    passes = [
+        *collector.build_env_steps(),
+        *learner.build_sync_steps(),
+        *learner.build_update_steps(None),
+    ]
+    routine = Routine(
+        [*passes[1:], While(PreparedCall(StepState.is_running, collector.current), passes)]
+    )
+    collector.current.pause_at(updates)
+    while not routine.run():
+        pass
+
+
+_LANES = 256
+
+
+def values_in(agent: BaseAgent, episodes: EpisodeData, states: Array) -> Array:
+    """The Q-values of some states, each as if it began an episode."""
+    chunks = np.resize(states, (-(-len(states) // _LANES), _LANES))
+    memory = zero_rnn_state(agent.model, _LANES)
+    q = [call(_values, agent, episodes.parts(x), memory, None)[0].numpy() for x in chunks]
+    return np.concatenate(q)[: len(states)]
+
+
+def values_along(agent: BaseAgent, episodes: EpisodeData) -> Array:
+    """Those of every state, after all that the log shows of its episode."""
+    count, actions = len(episodes.episode_of_state), indexer_of(agent)
+    if not is_recurrent(agent.model):
+        return values_in(agent, episodes, np.arange(count))
+    assert actions
+    taken, q = np.zeros((count, *actions.shape), int), np.zeros((count, actions.n), np.float32)
+    taken[episodes.before] = actions.numbers_of(episodes.action)
+    first_steps, n_envs = episodes.before[episodes.first_steps], min(_LANES, len(episodes.lengths))
+    by_length = np.argsort(episodes.lengths)
+    for group in np.resize(by_length, (-(-len(by_length) // n_envs), n_envs)):
+        memory, lengths = zero_rnn_state(agent.model, n_envs), episodes.lengths[group]
+        for time in range(lengths.max() + 1):
+            states, valid = first_steps[group] + lengths.clip(max=time), time <= lengths
+            values, memory = call(_values, agent, episodes.parts(states), memory, taken[states])
+            q[states[valid]] = values.numpy()[valid]
+    return q
+
+
+def _values(
+    agent: BaseAgent, parts: list[Tensor], memory: Tensor | None, taken: Tensor | None
+) -> tuple[Tensor, Tensor | None]:
+    prediction, state = forward(agent, parts, memory)
+    q = agent.units.denormalize(prediction.q)
+    return q, None if taken is None else remember(agent, state, taken)

@@ -1,0 +1,345 @@
+"""`run`, which is the `train` command."""
+
+import logging
+import math
+from collections.abc import Iterable
+from contextlib import closing
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from rl_toolkit.agents.agent import DQNAgent
+from rl_toolkit.agents.base import AgentSpec, LossFunction
+from rl_toolkit.agents.builder import CustomParts, bind_spaces, build_agent
+from rl_toolkit.agents.config import ENCODER_SETTINGS, HEAD_SETTINGS, NETWORK_SETTINGS
+from rl_toolkit.agents.encoders import require_clear_layouts
+from rl_toolkit.agents.loading import SavedAgent
+from rl_toolkit.agents.networks import Features
+from rl_toolkit.agents.recurrent import zero_rnn_state
+from rl_toolkit.datasets.dataset import Dataset
+from rl_toolkit.envs import infos
+from rl_toolkit.envs.actions import spaces_of
+from rl_toolkit.envs.factory import opened_env
+from rl_toolkit.envs.inspection import sharing_statistics, stack_size, warn_of_ignored_parts
+from rl_toolkit.envs.types import AnyEnv, EnvLike
+from rl_toolkit.errors import InputError, pluralize
+from rl_toolkit.evaluation.evaluate import REPORT_SEEDS, Evaluation, derive_seeds, play
+from rl_toolkit.evaluation.rollout import Rollouts
+from rl_toolkit.progress import show_progress
+from rl_toolkit.recipes.config import TrainConfig, logged_info_keys
+from rl_toolkit.recipes.recipe import Recipe, fitted, under_choices
+from rl_toolkit.replay.frames import stores_for
+from rl_toolkit.replay.storage import RowSchema, Storage
+from rl_toolkit.runs.folder import RunFolder, write_score
+from rl_toolkit.settings import parse_number
+from rl_toolkit.storage.archive import Document
+from rl_toolkit.storage.atomic import PathLike
+from rl_toolkit.training.builder import footprint, require_use_for
+from rl_toolkit.training.callbacks import Callback
+from rl_toolkit.training.environments import Environments
+from rl_toolkit.training.exploration import ExplorationRule
+from rl_toolkit.training.trainer import Trainer, save_now
+from rl_toolkit.workflows.diagnose import (
+    Finding,
+    evidence_of,
+    findings_in,
+    log_findings,
+    unscored_evidence,
+)
+from rl_toolkit.workflows.fqe import UPDATES, Estimate, estimate
+from rl_toolkit.workflows.request import Request, make_request
+
+PAUSED_SCORING_SECONDS = 5.0
+_RANDOM_EPISODES = 30
+_ARCHITECTURE = (
+    *NETWORK_SETTINGS,
+    *HEAD_SETTINGS,
+    *ENCODER_SETTINGS,
+    "v_min",
+    "v_max",
+    "normalize_returns",
+    "branching",
+    "recurrent",
+)
+
+
+@dataclass(frozen=True)
+class RunResult:
+    """What `run` gives: the `trainer`, the kept `agent`, and how good that is.
+
+    `evaluation` and `random` are its score and that of random play, or else there is an `estimate`.
+    `findings` are those of `diagnose`.
+    """
+
+    trainer: Trainer
+    agent: DQNAgent
+    """The one that `keep` names."""
+    evaluation: Evaluation | None
+    """Of that agent, on episodes that played no part in training or in choosing it."""
+    random: Evaluation | None = None
+    """Of random play, on the first 30 of those episodes."""
+    findings: list[Finding] = field(default_factory=list)
+    """Those of `diagnose`."""
+    estimate: Estimate | None = None
+    """In place of the two evaluations, for a run that has only a dataset."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    """What `run` takes besides settings."""
+
+    out: PathLike | None = None
+    resume: bool = False
+    init_from: PathLike | None = None
+    callbacks: Iterable[Callback] = ()
+    episodes: int = 100
+    eval_env: EnvLike | None = None
+    exploration: ExplorationRule | None = None
+    progress: bool | None = False
+    plays_random: bool = False
+
+
+def run(
+    recipe: Recipe | EnvLike | Dataset,
+    out: PathLike | None = None,
+    *,
+    resume: bool = False,
+    init_from: PathLike | None = None,
+    callbacks: Iterable[Callback] = (),
+    episodes: int = 100,
+    eval_env: EnvLike | None = None,
+    features: Features | None = None,
+    loss_fn: LossFunction | None = None,
+    exploration: ExplorationRule | None = None,
+    progress: bool | None = None,
+    **settings: Any,
+) -> RunResult:
+    """Train an agent, then score the kept one on that many fresh `episodes`. Gives a `RunResult`.
+
+    `recipe` is a Recipe, or an id, class, factory, environment, game or dataset to find one for.
+    Other keywords are `settings`, of which model, optimizer and dataset may also be objects.
+    `features` and `loss_fn` are as in `DQNAgent.for_env`.
+
+    `out` is the run folder, which `resume` continues, and `init_from` a saved agent to start from.
+    `callbacks`, `eval_env`, `exploration` and `progress` are as in `Trainer`.
+    """
+    if isinstance(recipe, Dataset) and eval_env is not None and "dataset" not in settings:
+        # The agent is made for the environment's spaces, and its file names the environment.
+        settings = {"offline": True, "dataset": recipe} | settings
+        recipe, eval_env = eval_env, None
+    own = CustomParts(features=features, loss_fn=loss_fn)
+    request = make_request(recipe, settings, own, Path(out) if resume and out is not None else None)
+    options = Options(
+        out=out,
+        resume=resume,
+        init_from=init_from,
+        callbacks=callbacks,
+        episodes=episodes,
+        eval_env=eval_env,
+        exploration=exploration,
+        progress=progress,
+        plays_random=True,
+    )
+    result = perform(request, options)
+    log_findings(result.trainer, result.findings)
+    return result
+
+
+def perform(request: Request, options: Options) -> RunResult:
+    episodes = parse_number("episodes", options.episodes, int, 1, 10**7)
+    if options.out is not None:
+        RunFolder(options.out).claim(options.resume)  # Before any simulator starts.
+    saved = None if options.init_from is None else SavedAgent(options.init_from)
+    if saved:
+        architecture = {name: getattr(saved.config, name) for name in _ARCHITECTURE}
+        recipe = under_choices(request.recipe, architecture)
+        request = replace(request, recipe=recipe, continues=True)
+    config, resumed = request.recipe.train_config, options.out if options.resume else None
+    with closing(Environments(request.env, options.eval_env, config, resumed)) as envs:
+        recipe = fitted(request.recipe, envs.training, request.log)
+        agent = _make_agent(replace(request, recipe=recipe), envs.training)
+        if saved:
+            _start_from(saved, agent)
+        trainer = Trainer(
+            agent,
+            envs,  # type: ignore[arg-type]
+            recipe.steps,
+            recipe.seed,
+            recipe.train_config,
+            callbacks=options.callbacks,
+            out=options.out,
+            resume=options.resume,
+            exploration=options.exploration,
+            progress=options.progress,
+            dataset=request.data,
+        )
+        with closing(trainer):
+            if saved and not trainer.step:
+                save_now(trainer)  # No recipe names those weights, so a resumed run needs them.
+            trainer.run()
+            seeds = derive_seeds(episodes, recipe.seed, REPORT_SEEDS)
+            if request.data is None or envs.playable:
+                result = _score(trainer, envs, seeds, options)
+            else:
+                result = _estimate(trainer, request.data)
+    if not trainer.finished:
+        return result
+    figures = _figures(result)
+    if trainer.out:
+        digest = {"data": request.log.digest} if request.log else {}
+        write_score(
+            trainer.out, figures | digest | {"episodes": episodes, "recipe": recipe.to_dict()}
+        )
+    scores = {
+        "score": figures.get("returns", ()),
+        "random_score": figures.get("random_returns", ()),
+    }
+    return replace(result, findings=findings_in(replace(unscored_evidence(trainer), **scores)))
+
+
+def _figures(result: RunResult) -> Document:
+    """Those that score.json keeps."""
+    if result.evaluation is None:
+        assert result.estimate
+        return {"estimate": result.estimate.mean, "estimate_ci": list(result.estimate.ci)}
+    keys = [infos.SUCCESS, *logged_info_keys(result.trainer.config)]
+    return {
+        "mean_return": result.evaluation.mean,
+        "info": infos.means(result.evaluation.infos, keys),
+        "returns": result.evaluation.returns.tolist(),
+        "random_returns": result.random.returns.tolist() if result.random else [],
+    }
+
+
+def score_of(result: RunResult) -> float:
+    """What sweeps and searches go by: the mean return, or else its estimate."""
+    found = result.evaluation or result.estimate
+    assert found
+    return found.mean
+
+
+def rehearse(recipe: Recipe) -> float:
+    """Raise what would keep every run of this recipe from starting. Gives one run's least bytes."""
+    request, config = make_request(recipe, {}), recipe.train_config
+    require_use_for(request.log, config)
+    with opened_env(request.env) as env:
+        agent = _make_agent(request, env)
+        space, actions = spaces_of(env)
+        form = RowSchema.like(space.treedef, space.zeros(), np.zeros(actions.shape, int), None)
+        rows = min(
+            recipe.steps, config.buffer_size if config.q_lambda is None else config.train_freq
+        )
+        memory = zero_rnn_state(agent.model, 1)
+        form = replace(form, memory=0 if memory is None else memory.size)
+        stack = config.stacked_frames or stack_size(env)
+        rows = len(request.data) if request.data and config.offline else rows
+        replay = Storage(form, rows, stores_for(form.leaves, rows, stack)).nbytes
+    (needs := footprint(agent, config, replay)).require(config)
+    return sum(needs)
+
+
+def _make_agent(request: Request, env: AnyEnv) -> DQNAgent:
+    recipe, own, spaces = request.recipe, request.own, spaces_of(env)
+    warn_of_ignored_parts(env)
+    if not request.continues:
+        require_clear_layouts(spaces.observations, recipe.agent_config)
+    spec = AgentSpec(
+        spaces, network=own.network, origin={"algo": recipe.algo, "model": recipe.model}
+    )
+    return build_agent(
+        DQNAgent, spec, recipe.agent_config, own, device=recipe.device, seed=recipe.seed
+    )
+
+
+def _start_from(saved: SavedAgent, agent: DQNAgent) -> None:
+    """Take the weights and the statistics. The optimizer and the random state stay new."""
+    learned = ("model.", "encoder.", "units.")
+    state = {k: v for k, v in agent.state_dict().items() if not k.startswith(learned)}
+    state |= {k: v for k, v in saved.state.items() if k.startswith(learned)}
+    try:
+        if saved.spec.spaces:
+            bind_spaces(agent, saved.spec.spaces)
+        agent.load_state_dict(state)
+    except InputError as error:
+        raise InputError(
+            f"Cannot start from '{saved.file}': its spaces and network must be this run's. {error}"
+        ) from error
+
+
+def _estimate(trainer: Trainer, data: Dataset) -> RunResult:
+    """A short run gets a short estimate."""
+    updates = min(UPDATES, max(trainer.step // 2, 1))
+    found = estimate(trainer.agent, data, trainer.seed, updates=updates)
+    return RunResult(trainer, trainer.agent, None, estimate=found)
+
+
+def _score(trainer: Trainer, envs: Environments, seeds: list[int], options: Options) -> RunResult:
+    config, env = trainer.config, envs.for_scoring()
+    kept = trainer.best if config.keep == "best" else trainer.agent
+    paused = config.time_budget and not trainer.finished
+
+    def score(policy: DQNAgent | None, seeds: list[int], verb: str) -> Evaluation:
+        seconds = PAUSED_SCORING_SECONDS if paused else math.inf
+        match = Rollouts(
+            seeds=seeds,
+            max_steps=config.eval_max_steps,
+            epsilon=config.eval_epsilon,
+            seconds=seconds,
+        )
+        with (
+            sharing_statistics(trainer.env, env),
+            show_progress(lambda: match.status(verb), options.progress),
+        ):
+            return play(policy, env, match)
+
+    evaluation = score(kept, seeds, "scoring")
+    if (played := len(evaluation.returns)) < len(seeds):
+        logging.getLogger("rl_toolkit").warning(
+            "The run is paused and its environment is slow, so scoring stopped early, after %s.",
+            pluralize(played, "episode"),
+        )
+    first = seeds[: min(played, _RANDOM_EPISODES)]
+    random = score(None, first, "scoring random play") if options.plays_random else None
+    return RunResult(trainer, kept, evaluation, random)
+
+
+def train(
+    agent: DQNAgent,
+    env: EnvLike | Dataset,
+    steps: int = 100_000,
+    seed: int = 0,
+    config: TrainConfig | None = None,
+    *,
+    eval_env: EnvLike | None = None,
+    callbacks: Iterable[Callback] = (),
+    out: PathLike | None = None,
+    resume: bool = False,
+    exploration: ExplorationRule | None = None,
+    progress: bool | None = None,
+    dataset: Dataset | PathLike | None = None,
+) -> Trainer:
+    """Make a `Trainer`, run it to the end, log what `diagnose` finds, and return it.
+
+    `agent`, `env`, `steps`, `seed`, `config`, `eval_env`, `callbacks`, `out`, `resume`,
+    `exploration`, `progress` and `dataset` are the trainer's.
+    """
+    trainer = Trainer(
+        agent,
+        env,
+        steps,
+        seed,
+        config,
+        eval_env=eval_env,
+        callbacks=callbacks,
+        out=out,
+        resume=resume,
+        exploration=exploration,
+        progress=progress,
+        dataset=dataset,
+    )
+    trainer.run()
+    if trainer.finished:
+        log_findings(trainer, findings_in(evidence_of(trainer)))
+    return trainer
