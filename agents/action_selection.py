@@ -1,14 +1,14 @@
-"""From observations, masks and memories to values and actions, as tensor code.
+"""The policy: from observations to Q-values and actions, as tensor code.
 
-Each function takes a batch of observations in parts, as `Space.split` gives them. `memory` has a
-row for each, or is None for a model without one.
+Training, evaluation, opponents and exports all act through `select_actions`. In this module, `obs`
+is a batch of observations as the list of leaves that `Space.split` returns, and `rnn_state` has one
+row for each observation, or is None for a feedforward model.
 """
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
-from rl_toolkit.agents.actions import shuffled_by_chance
 from rl_toolkit.agents.base import BaseAgent, indexer_of
-from rl_toolkit.agents.branches import branches_of
 from rl_toolkit.agents.encoders import Encoded
 from rl_toolkit.agents.heads import Prediction, head_of
 from rl_toolkit.agents.recurrent import NEEDS_AN_ACTOR, is_recurrent, pack_state, unpack_state
@@ -16,76 +16,121 @@ from rl_toolkit.agents.unroll import step_model, with_last_action
 from rl_toolkit.autodiff.indexing import ensure
 from rl_toolkit.autodiff.tensor import Tensor, where
 from rl_toolkit.autodiff.trees import Tree
+from rl_toolkit.envs.actions import ArrayOrTensor
 from rl_toolkit.errors import DivergenceError, InputError
 from rl_toolkit.nn.module import Mode, inference
 
 _NOT_FINITE = "A Q-value is not finite: the observation has NaN or inf, or the weights diverged."
+# The extras of `select_actions`: the Q-values, and whether each action was exploratory.
+Q_VALUES, EXPLORED = "q_values", "explored"
+
+
+class PolicyOutput(NamedTuple):
+    """What a policy returns for a batch of observations.
+
+    Attributes:
+        action_index: The chosen columns of Q, shape (batch,), or (batch, branches) with branching.
+        rnn_state: The recurrent state after these actions, or None.
+        extras: Further values by name, each with a batch axis. Replay stores those that its schema
+            has a column for.
+    """
+
+    action_index: ArrayOrTensor
+    rnn_state: ArrayOrTensor | None
+    extras: dict[str, ArrayOrTensor]
+
+
+class Exploration(NamedTuple):
+    """Actions that take the place of the greedy ones.
+
+    Attributes:
+        index: The actions' indices.
+        applies: Booleans that broadcast to `index`, true where it is used.
+        explored: Booleans of shape (batch,), true where the action counts as exploratory.
+    """
+
+    index: ArrayOrTensor
+    applies: ArrayOrTensor
+    explored: ArrayOrTensor
+
+
+def epsilon_greedy(
+    random_index: ArrayOrTensor, uniform: ArrayOrTensor, epsilon: ArrayOrTensor
+) -> Exploration:
+    """Explore with `random_index` wherever `uniform` is below `epsilon`.
+
+    `uniform` has one number in [0, 1) for each row, or for each branch of each row. The caller
+    draws it, because training, evaluation and `act` each have their own source of random numbers.
+    """
+    applies = uniform < epsilon
+    explored = applies.reshape(len(applies), -1).any(1)
+    return Exploration(
+        random_index, applies if applies.ndim == random_index.ndim else applies[:, None], explored
+    )
 
 
 def forward(
-    agent: BaseAgent, parts: Sequence[Tensor], memory: Tensor | None, mode: Mode = Mode.EVAL
+    agent: BaseAgent, obs: Sequence[Tensor], rnn_state: Tensor | None, mode: Mode = Mode.EVAL
 ) -> tuple[Prediction, Tree]:
-    """Also gives the model's new state, or None."""
+    """Run the network without gradients. Return its prediction and any new recurrent state."""
     space, model, head = agent.spec.observations, agent.model, head_of(agent.config)
     states = []
 
-    def one_step(x: Encoded, *fractions: Tensor) -> Tensor:
-        assert memory is not None
-        outputs, state = step_model(model, x, unpack_state(model, memory), *fractions)
+    def recurrent_step(x: Encoded, *fractions: Tensor) -> Tensor:
+        assert rnn_state is not None
+        outputs, state = step_model(model, x, unpack_state(model, rnn_state), *fractions)
         states.append(state)
         return outputs
 
-    if memory is None and is_recurrent(model):
+    if rnn_state is None and is_recurrent(model):
         raise InputError(NEEDS_AN_ACTOR)
     with inference(mode):
-        x = agent.encoder(space.join(parts) if space else parts[0])
-        prediction = head.predict(model if memory is None else one_step, x)
+        x = agent.encoder(space.join(obs) if space else obs[0])
+        prediction = head.predict(model if rnn_state is None else recurrent_step, x)
     return prediction, states[0] if states else None
 
 
-def remember(agent: BaseAgent, state: Tree, numbers: Tensor) -> Tensor | None:
-    """The memory after `think` has given that state, and these actions were taken."""
-    return None if state is None else pack_state(with_last_action(agent.model, state, numbers))
+def next_rnn_state(agent: BaseAgent, state: Tree, action_index: Tensor) -> Tensor | None:
+    """Pack the state that `forward` returned, together with the actions that were then taken."""
+    return None if state is None else pack_state(with_last_action(agent.model, state, action_index))
 
 
 def q_values(
-    agent: BaseAgent, parts: Sequence[Tensor], mode: Mode = Mode.EVAL, memory: Tensor | None = None
+    agent: BaseAgent, obs: Sequence[Tensor], rnn_state: Tensor | None = None, mode: Mode = Mode.EVAL
 ) -> Tensor:
-    return agent.units.denormalize(forward(agent, parts, memory, mode)[0].q)
+    """Return Q-values of shape (batch, actions), in the environment's reward units."""
+    return agent.units.denormalize(forward(agent, obs, rnn_state, mode)[0].q)
 
 
-def distribution(agent: BaseAgent, parts: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
-    prediction, _ = forward(agent, parts, None)
-    values, probabilities = head_of(agent.config).distribution(prediction.outputs)
+def distribution(agent: BaseAgent, obs: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
+    """Return the possible returns and their probabilities, each of shape (batch, actions, width)."""
+    values, probabilities = head_of(agent.config).distribution(forward(agent, obs, None)[0].outputs)
     return agent.units.denormalize(values), probabilities
 
 
-def act(
+def select_actions(
     agent: BaseAgent,
-    parts: Sequence[Tensor],
+    obs: Sequence[Tensor],
     mask: Tensor | None,
-    memory: Tensor | None = None,
-    forced: Tensor | None = None,
+    rnn_state: Tensor | None,
+    exploration: Exploration | Tensor | None = None,
     mode: Mode = Mode.EVAL,
-    epsilon: Tensor | None = None,
-) -> tuple[Tensor, Tensor | None]:
-    """The numbers of the best legal actions, and the memory after them.
+) -> PolicyOutput:
+    """Choose the best legal action for each observation, except where `exploration` applies.
 
-    With probability `epsilon` they are random ones. Where `forced` is not negative, it holds.
+    A scalar `exploration` is an epsilon, for which the agent's own random stream draws.
     """
-    prediction, state = forward(agent, parts, memory, mode)
+    prediction, state = forward(agent, obs, rnn_state, mode)
     q = agent.units.denormalize(prediction.q)
     ensure(q.isfinite(), DivergenceError, _NOT_FINITE)
-    if epsilon is not None:
-        q = shuffled_by_chance(q, epsilon, agent.stream)
-    numbers = branches_of(indexer_of(agent)).best(q, mask)
-    if forced is not None:
-        numbers = where(forced < 0, numbers, forced)
-    return numbers, remember(agent, state, numbers)
-
-
-def choose(
-    agent: BaseAgent, parts: Sequence[Tensor], mask: Tensor | None, epsilon: Tensor | None = None
-) -> Tensor:
-    """`act` for an agent without memory."""
-    return act(agent, parts, mask, epsilon=epsilon)[0]
+    actions = indexer_of(agent, q.shape[1])
+    index, extras = actions.argmax(q, mask), {Q_VALUES: q}
+    if isinstance(exploration, Tensor):
+        uniform = agent.stream.uniform((len(q), 1 + q.shape[1]))
+        exploration = epsilon_greedy(
+            actions.argmax(uniform[:, 1:], mask), uniform[:, 0], exploration
+        )
+    if exploration:
+        index = where(exploration.applies, exploration.index, index)
+        extras[EXPLORED] = exploration.explored
+    return PolicyOutput(index, next_rnn_state(agent, state, index), extras)

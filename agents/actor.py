@@ -1,15 +1,17 @@
-"""`Actor`: acts for an agent, and carries its memory from step to step."""
+"""Runs an agent's policy on NumPy arrays, step after step, through prepared calls."""
 
-import sys
+import functools
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from rl_toolkit.agents import inputs
-from rl_toolkit.agents.action_selection import act, choose, q_values
+from rl_toolkit.agents.action_selection import Exploration, PolicyOutput, q_values, select_actions
 from rl_toolkit.agents.base import BaseAgent, indexer_of, to_user_actions
 from rl_toolkit.agents.recurrent import zero_rnn_state
+from rl_toolkit.aliases import RenamedAttributes
 from rl_toolkit.autodiff.prepared import PreparedCall, call
 from rl_toolkit.autodiff.tensor import Tensor
 from rl_toolkit.envs.types import Raw
@@ -18,136 +20,169 @@ from rl_toolkit.program.ir import Array, Shape
 from rl_toolkit.settings import parse_number
 
 
-class Actor:
-    """Plays one episode at a time for an `agent`, or one in each of `n` lanes.
+class ArrayPolicy:
+    """`select_actions` for arrays that have been checked.
 
-    Make it with `agent.actor`. It follows the agent's weights as they change.
+    It compiles once for each layout of them.
+    """
+
+    def __init__(self, agent: BaseAgent) -> None:
+        self._agent = agent
+        self._calls: dict[object, PreparedCall] = {}
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return ArrayPolicy, (self._agent,)
+
+    def __call__(
+        self,
+        obs: Sequence[Array],
+        mask: Array | None,
+        rnn_state: Array | None,
+        exploration: Exploration | Array | None = None,
+    ) -> PolicyOutput:
+        """Return the actions and the new recurrent state as copies, and no extras."""
+        key = layout_of(obs, mask), type(exploration)
+        if key not in self._calls:
+            self._calls[key] = PreparedCall(
+                _without_extras, self._agent, list(obs), mask, rnn_state, exploration
+            )
+        optional = (
+            mask,
+            rnn_state,
+            *(exploration if isinstance(exploration, tuple) else [exploration]),
+        )
+        index, *state = map(
+            np.array, self._calls[key].run([*obs, *(x for x in optional if x is not None)])
+        )
+        return PolicyOutput(index, state[0] if state else None, {})
+
+
+class Actor(RenamedAttributes):
+    """Acts for an agent through an episode, and carries a recurrent agent's state between steps.
+
+    Make one with `agent.actor()`. It always uses the agent's current weights.
+
+    Args:
+        agent: The agent whose policy it follows.
+        n: The number of environments to act in at once, or None for a single one.
     """
 
     def __init__(self, agent: BaseAgent, n: int | None = None) -> None:
-        self._agent, self._lanes = agent, None if n is None else parse_number("n", n, int, 1, 2**20)
-        self._memory = zero_rnn_state(agent.model, self._lanes or 1)
-        self._calls: dict[object, PreparedCall] = {}
+        self._agent = agent
+        self._n_envs = None if n is None else parse_number("n", n, int, 1, 2**20)
+        self._rnn_state = zero_rnn_state(agent.model, self._n_envs or 1)
 
-    def __getstate__(self) -> dict[str, object]:
-        return vars(self) | {"_calls": {}}
+    @functools.cached_property
+    def _policy(self) -> ArrayPolicy:
+        return ArrayPolicy(self._agent)
 
     def act(self, obs: Raw, epsilon: float = 0.0, mask: Raw = None) -> Raw:
-        """As `DQNAgent.act`, with `obs`, `epsilon` and `mask`, but it remembers the step.
+        """Choose an action, and advance the recurrent state as if that action is taken.
 
-        It takes it that this action is played.
+        Args:
+            obs: One observation, or a batch of `n` if the actor was made for several environments.
+            epsilon: The probability of a random legal action instead of the greedy one.
+            mask: One boolean for each action, true where it is legal, with a batch axis if `obs`
+                has one.
+
+        Returns:
+            The action, or an array of `n` actions.
         """
         agent, epsilon = self._agent, parse_number("epsilon", epsilon, float, 0, 1)
-        parts, alone = self._observations(obs)
-        legal = inputs.mask(agent, obs, mask, len(parts[0]), alone)
-        chance = np.array(epsilon) if epsilon else None
-        arguments = parts, legal, self._memory, chance
-        key = layout_of(parts, legal), chance is None
-        if key not in self._calls:
-            self._calls[key] = PreparedCall(_act, agent, *arguments)
-        given = [*parts, *(x for x in arguments[1:] if x is not None)]
-        numbers, *remembered = map(np.array, self._calls[key].run(given))
-        self._memory = remembered[0] if remembered else self._memory
-        chosen = to_user_actions(agent, numbers)
-        if not alone:
-            return chosen
-        return chosen[0] if chosen.ndim > 1 else chosen.item()
+        leaves, single = self._observations(obs)
+        legal = inputs.mask(agent, obs, mask, len(leaves[0]), single)
+        exploration = np.array(epsilon) if epsilon else None
+        index, self._rnn_state, _ = self._policy(leaves, legal, self._rnn_state, exploration)
+        actions = to_user_actions(agent, index)
+        if not single:
+            return actions
+        return actions[0] if actions.ndim > 1 else actions.item()
 
     def q_values(self, obs: Raw) -> Array:
-        """Those that `act` would choose from for `obs` now. It remembers nothing."""
-        parts, alone = self._observations(obs)
-        q: Array = call(_values, self._agent, parts, self._memory).numpy()
-        return q[0] if alone else q
+        """Compute the Q-values that `act` would choose from, without advancing the state.
+
+        Args:
+            obs: One observation, or a batch of `n` if the actor was made for several environments.
+
+        Returns:
+            An array of shape (actions,), or (n, actions) for a batch.
+        """
+        leaves, single = self._observations(obs)
+        q: Array = call(q_values, self._agent, leaves, self._rnn_state).numpy()
+        return q[0] if single else q
 
     def reset(self, lanes: ArrayLike | None = None) -> None:
-        """Forget the episode: everywhere, or in `lanes`, given as numbers or as a boolean each."""
-        forgetting = np.full(self._lanes or 1, lanes is None)
+        """Clear the recurrent state, as is needed at the start of an episode.
+
+        Args:
+            lanes: The environments to reset, as indices or as one boolean for each. The default is
+                all of them.
+        """
+        selected = np.full(self._n_envs or 1, lanes is None)
         try:
             if lanes is not None and np.size(lanes):
-                forgetting[np.atleast_1d(lanes)] = True
+                selected[np.atleast_1d(lanes)] = True
         except IndexError:
             raise InputError(
-                f"`lanes` must be numbers below {len(forgetting)}, or one boolean for each, not "
-                f"{short_repr(lanes)}."
+                f"`lanes` must be indices below {len(selected)}, or one boolean for each "
+                f"environment, not {short_repr(lanes)}."
             ) from None
-        if self._memory is not None:
-            self._memory[forgetting] = 0
+        if self._rnn_state is not None:
+            self._rnn_state[selected] = 0
 
     def _observations(self, obs: Raw) -> tuple[list[Array], bool]:
-        parts, alone = inputs.observations(self._agent.spec, obs)
-        if (None if alone else len(parts[0])) != self._lanes:
-            wanted = "one observation" if self._lanes is None else f"a batch of {self._lanes}"
-            found = "one" if alone else f"a batch of {len(parts[0])}"
+        leaves, single = inputs.observations(self._agent.spec, obs)
+        if (None if single else len(leaves[0])) != self._n_envs:
+            wanted = "one observation" if self._n_envs is None else f"a batch of {self._n_envs}"
+            found = "one" if single else f"a batch of {len(leaves[0])}"
             raise InputError(
                 f"This actor takes {wanted}, but got {found}. `agent.actor()` is for one "
                 "environment, and `agent.actor(n)` for n."
             )
-        return parts, alone
+        return leaves, single
 
 
-def _act(
-    agent: BaseAgent,
-    parts: list[Tensor],
-    mask: Tensor | None,
-    rows: Tensor | None,
-    epsilon: Tensor | None,
-) -> tuple[Tensor, Tensor | None]:
-    return act(agent, parts, mask, rows, epsilon=epsilon)
-
-
-def _values(agent: BaseAgent, parts: list[Tensor], rows: Tensor | None) -> Tensor:
-    return q_values(agent, parts, memory=rows)
-
-
-def greedy_call(agent: BaseAgent, lanes: int, masked: bool) -> PreparedCall:
-    """It takes the parts of checked observations, then any mask, and gives action numbers.
-
-    With a memory, it then takes that and the numbers that are forced, and gives the new one too.
-    """
-    observations, actions = agent.spec.observations, indexer_of(agent)
-    assert observations and actions
-    mask = np.ones((lanes, actions.n), bool) if masked else None
-    memory = zero_rnn_state(agent.model, lanes)
-    forced = None if memory is None else np.full((lanes, *actions.shape), -1)
-    return PreparedCall(act, agent, observations.zeros(lanes), mask, memory, forced)
+def _without_extras(agent: BaseAgent, *arguments: Any) -> tuple[Tensor, Tensor | None]:
+    return select_actions(agent, *arguments)[:2]
 
 
 class SingleActor:
-    """`act` for one observation of a given layout. Each thread has its own."""
+    """The fast path of `DQNAgent.act`, for one observation. Each thread has its own.
 
-    def __init__(self, agent: BaseAgent, parts: Sequence[Array], mask: Array | None) -> None:
-        """`parts` and `mask` are checked ones, with a batch axis."""
-        self.layout = layout_of(parts, mask)
-        self._greedy = PreparedCall(choose, agent, list(parts), mask)
-        self._exploring = PreparedCall(choose, agent, list(parts), mask, np.zeros(()))
-        self._epsilon = 0.0
-        self._actions = actions = indexer_of(agent)
-        self._plain: Sequence[Raw] | None = range(sys.maxsize)  # If actions are no arrays.
-        if actions:
-            self._plain = (
-                None if actions.space.shape else agent.spec.labels or actions.table.tolist()
-            )
+    Attributes:
+        layout: The shapes of the checked observation and mask that it was made for.
+        unchecked_shape: The shape of the arrays that are valid observations whatever they hold, or
+            None if every observation must be checked.
+    """
+
+    def __init__(self, agent: BaseAgent, obs: Sequence[Array], mask: Array | None) -> None:
+        self.layout = layout_of(obs, mask)
+        self._greedy = PreparedCall(_without_extras, agent, list(obs), mask, None)
+        self._exploring = PreparedCall(_without_extras, agent, list(obs), mask, None, np.zeros(()))
+        self._staged_epsilon = 0.0
+        self._indexer = actions = indexer_of(agent)
+        self._scalar_actions: Sequence[Raw] | None = None if agent.spec.spaces else range(actions.n)
+        if agent.spec.spaces and not actions.space.shape:
+            self._scalar_actions = agent.spec.labels or actions.table.tolist()
         space = agent.spec.observations
         floats = space is None or (not space.children and space.storage.kind == "f")
-        self.plain_shape: Shape | None = parts[0].shape[1:] if floats and mask is None else None
-        """Any array of this shape is a valid observation, and so needs no more checks."""
+        self.unchecked_shape = obs[0].shape[1:] if floats and mask is None else None
 
     def act(self, arrays: Sequence[Array], epsilon: float) -> Raw:
-        """`arrays` are the parts, then the mask if the layout has one."""
+        """Return the action for the observation's leaves, which are followed by any mask."""
         if not epsilon:
-            numbers = self._greedy.run(arrays)
-        elif epsilon == self._epsilon:  # It is still staged.
-            numbers = self._exploring.run(arrays)
+            results = self._greedy.run(arrays)
+        elif epsilon == self._staged_epsilon:
+            results = self._exploring.run(arrays)
         else:
-            self._epsilon = 0.0
-            numbers = self._exploring.run([*arrays, epsilon])
-            self._epsilon = epsilon
-        if self._plain is not None:
-            return self._plain[numbers[0].item()]
-        assert self._actions
-        return self._actions[np.asarray(numbers[0])[0]]
+            self._staged_epsilon = 0.0  # In case the call raises.
+            results = self._exploring.run([*arrays, epsilon])
+            self._staged_epsilon = epsilon
+        if self._scalar_actions is not None:
+            return self._scalar_actions[results[0].item()]
+        return self._indexer[np.asarray(results[0])[0]].copy()
 
 
-def layout_of(parts: Sequence[Array], mask: Array | None) -> tuple[Shape, Shape | None]:
-    """Without spaces, shapes may vary from call to call."""
-    return parts[0].shape, None if mask is None else mask.shape
+def layout_of(obs: Sequence[Array], mask: Array | None) -> tuple[Shape, Shape | None]:
+    """Return the shapes that a call is compiled for. They can vary for an agent without spaces."""
+    return obs[0].shape, None if mask is None else mask.shape

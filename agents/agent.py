@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-import sys
 from typing import Any, Self
 
 import numpy as np
 
 from rl_toolkit import nn, optim
 from rl_toolkit.agents import inputs
-from rl_toolkit.agents.action_selection import choose, distribution, q_values
-from rl_toolkit.agents.actions import taken_action
+from rl_toolkit.agents.action_selection import distribution, q_values, select_actions
 from rl_toolkit.agents.actor import Actor, SingleActor, layout_of
 from rl_toolkit.agents.base import (
     AgentSpec,
@@ -133,7 +131,7 @@ class DQNAgent(BaseAgent):
         action, and is needed if the agent learned with masks that are not in the observation.
         """
         actor = self._local.actor
-        plain = actor and type(obs) is np.ndarray and obs.shape == actor.plain_shape
+        plain = actor and type(obs) is np.ndarray and obs.shape == actor.unchecked_shape
         if actor and plain and mask is None and 0 <= epsilon <= 1:
             return actor.act((obs,), epsilon)
 
@@ -145,8 +143,8 @@ class DQNAgent(BaseAgent):
                 actor = self._local.actor = SingleActor(self, parts, legal)
             return actor.act(parts if legal is None else [*parts, legal], epsilon)
         chance = np.array(epsilon) if epsilon else None
-        numbers = call(choose, self, parts, legal, chance).numpy()
-        return to_user_actions(self, numbers)
+        index = call(select_actions, self, parts, legal, None, chance).action_index
+        return to_user_actions(self, index.numpy())
 
     def actor(self, n: int | None = None) -> Actor:
         """What acts for it through an episode, or through one in each of `n` lanes.
@@ -173,7 +171,7 @@ class DQNAgent(BaseAgent):
         given = inputs.action(self.spec, action)
         if not given.ndim:
             raise InputError("`action` must be a batch of actions, along its first axis.")
-        index = taken_action(given, indexer_of(self), (len(given), sys.maxsize))
+        index = indexer_of(self).to_index(given)
         return index if given is action else index.numpy()
 
     def distribution(self, obs: Raw) -> tuple[Array, Array]:

@@ -17,7 +17,7 @@ from rl_toolkit.autodiff.stateful import Stateful
 from rl_toolkit.datasets.schema import TableSchema
 from rl_toolkit.datasets.validation import Label
 from rl_toolkit.devices import Device
-from rl_toolkit.envs.actions import ActionIndexer, action_indexer
+from rl_toolkit.envs.actions import ActionIndexer, JointIndexer, action_indexer
 from rl_toolkit.envs.spaces import Space, Spaces
 from rl_toolkit.program.ir import Array
 from rl_toolkit.storage.archive import Document
@@ -103,17 +103,18 @@ class BaseAgent(Stateful):
         return list((members | {"spec": self.spec.spaces}).items())
 
 
-def indexer_of(agent: BaseAgent) -> ActionIndexer | None:
-    """None for an agent without spaces."""
-    space = agent.spec.actions
-    return None if space is None else action_indexer(space, agent.config.branching)
+def indexer_of(agent: BaseAgent, n_outputs: int = 2**62) -> ActionIndexer:
+    """Return the agent's action indexer. Without spaces, its actions are 0 to `n_outputs` - 1."""
+    if agent.spec.actions is None:
+        return JointIndexer(Space("discrete", (), "int64", (n_outputs,), (0,)))
+    return action_indexer(agent.spec.actions, agent.config.branching)
 
 
-def to_user_actions(agent: BaseAgent, numbers: Array) -> Array:
-    """A batch of actions as the user knows them."""
+def to_user_actions(agent: BaseAgent, index: Array) -> Array:
+    """Convert a batch of action indices to the environment's actions, or to a table's labels."""
     if labels := agent.spec.labels:
-        return np.array(labels, object)[numbers]
-    return np.asarray(actions[numbers]) if (actions := indexer_of(agent)) else numbers
+        return np.array(labels, object)[index]
+    return np.asarray(indexer_of(agent)[index]) if agent.spec.spaces else index
 
 
 def mark_masked(agent: BaseAgent) -> None:

@@ -116,7 +116,7 @@ def check_model(agent: BaseAgent, spaces: Spaces) -> None:
         parts, memory = as_tensors(
             (observations.zeros(2), zero_rnn_state(agent.model, 2)), agent.device
         )
-        shape = q_values(agent, parts, memory=memory).shape
+        shape = q_values(agent, parts, rnn_state=memory).shape
     except (ValueError, TypeError) as error:
         raise InputError(
             f"The model cannot take {observations}, encoded as {agent.encoder.shapes}: {error}"

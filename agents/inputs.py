@@ -59,7 +59,7 @@ def _mask(agent: BaseAgent, obs: Raw, given: Raw, *batch: int) -> Raw:
         given = obs[MASK_KEY]
     if given is None or isinstance(given, Tensor):
         return given
-    if actions is None:
+    if agent.spec.spaces is None:
         return _array("mask", given).astype(bool)
     booleans = isinstance(given, np.ndarray) and given.dtype == bool
     if booleans and given.shape == (*batch, actions.n) and not actions.shape:

@@ -3,9 +3,9 @@
 As in the papers, `_t` is the time of the action and `_next` the time of the bootstrap.
 """
 
-from rl_toolkit.agents.actions import best_action, expect_shape, legal_values
 from rl_toolkit.autodiff.functions import one_hot
 from rl_toolkit.autodiff.tensor import Tensor, arange, where
+from rl_toolkit.envs.actions import expect_shape, masked_values
 from rl_toolkit.nn.losses import huber
 
 __all__ = [
@@ -25,7 +25,7 @@ def greedy_policy(q: Tensor, mask: Tensor | None = None) -> Tensor:
 
     `q`, `mask` and the result are (batch, actions).
     """
-    chosen = one_hot(best_action(q, mask), q.shape[1])
+    chosen = one_hot(masked_values(q, mask).argmax(1), q.shape[1])
     return (chosen if mask is None else chosen & mask.astype(bool)).astype(q.dtype)
 
 
@@ -42,7 +42,7 @@ def soft_policy(
     legal = mask.astype(bool)
     # A row with no legal action would give NaN, so its softmax is taken over all, and dropped.
     some = legal | ~legal.any(1, keepdims=True)
-    log_policy = (legal_values(q, some) / temperature).log_softmax(1)
+    log_policy = (masked_values(q, some) / temperature).log_softmax(1)
     return where(legal, log_policy.exp(), 0), where(legal, temperature * log_policy, 0)
 
 

@@ -2,7 +2,6 @@
 
 import functools
 
-from rl_toolkit.agents.actions import taken_action
 from rl_toolkit.agents.base import BaseAgent, indexer_of
 from rl_toolkit.agents.encoders import Encoded
 from rl_toolkit.agents.heads import Prediction, head_of
@@ -143,7 +142,7 @@ class _RecurrentBatchForward(BatchForward):
     def _read(self, steps: SequenceSteps) -> tuple[Encoded, Tensor]:
         """The network's input with time and batch as one axis, and the actions' numbers."""
         obs, action = map_leaves(lambda x: x.reshape(-1, *x.shape[2:]), (steps.obs, steps.action))
-        action_index = taken_action(action, indexer_of(self._agent), (len(action), 2**62))
+        action_index = indexer_of(self._agent).to_index(action)
         return self._agent.encoder(obs), action_index.reshape(
             *steps.action.shape[:2], *action_index.shape[1:]
         )

@@ -7,9 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from rl_toolkit.agents import losses
-from rl_toolkit.agents.actions import expect_shape, taken_action
 from rl_toolkit.agents.base import BaseAgent, indexer_of, mark_masked
-from rl_toolkit.agents.branches import branches_of
 from rl_toolkit.agents.heads import head_of
 from rl_toolkit.agents.unroll import BatchForward, batch_forward
 from rl_toolkit.autodiff.context import context, scope
@@ -20,6 +18,7 @@ from rl_toolkit.autodiff.random import RandomStream
 from rl_toolkit.autodiff.stateful import variables_in
 from rl_toolkit.autodiff.tensor import Tensor, full, where
 from rl_toolkit.autodiff.variable import Variable, version_of
+from rl_toolkit.envs.actions import expect_shape
 from rl_toolkit.errors import DivergenceError, InputError
 from rl_toolkit.nn import Parameter
 from rl_toolkit.nn.module import inference
@@ -75,7 +74,7 @@ def td_loss(agent: BaseAgent, batch: Batch, target: BaseAgent) -> Loss:
     """
     head, units, forward = head_of(agent.config), agent.units, batch_forward(agent, batch)
     prediction = forward.current(agent.model, agent.stream)
-    q = prediction.q
+    q, actions = prediction.q, indexer_of(agent, prediction.q.shape[1])
     expect_shape(
         q.shape[:1],
         reward=batch.reward,
@@ -84,8 +83,9 @@ def td_loss(agent: BaseAgent, batch: Batch, target: BaseAgent) -> Loss:
         weight=batch.weight,
         caution=batch.caution,
     )
-    action = taken_action(batch.action, actions := indexer_of(agent), q.shape)
-    taken = branches_of(actions).weights(action, q)
+    expect_shape(q.shape[:1] + actions.space.shape, action=batch.action)
+    action = actions.to_index(batch.action)
+    taken = actions.weights(action, q)
 
     with inference():
         returns, probabilities = _targets(agent, batch, target, forward, action)
@@ -105,9 +105,11 @@ def td_loss(agent: BaseAgent, batch: Batch, target: BaseAgent) -> Loss:
 
 
 def _penalty(agent: BaseAgent, batch: Batch, q: Tensor, action: Tensor) -> Tensor:
-    branches = branches_of(indexer_of(agent))
-    q_t, mask_t = branches.apart(q, batch.mask)
-    each = branches.mean(losses.conservative_penalty(q_t, branches.places(action), mask_t))
+    branches = indexer_of(agent)
+    q_t, mask_t = branches.split_branches(q, batch.mask)
+    each = branches.mean_over_branches(
+        losses.conservative_penalty(q_t, branches.index_in_branch(action), mask_t)
+    )
     return each if batch.caution is None else each * batch.caution.astype(each.dtype)
 
 
@@ -131,26 +133,26 @@ def _targets(
     )
     discount = where(goes_on, decay, 0)
 
-    branches = branches_of(indexer_of(agent))
-    rows_next = branches.apart(q_next, batch.next_mask)
+    branches = indexer_of(agent)
+    rows_next = branches.split_branches(q_next, batch.next_mask)
     if config.munchausen:
         temperature = config.munchausen_temperature
         policy, scaled_log = losses.soft_policy(*rows_next, temperature=temperature)
-        entropy = -branches.mean((policy * scaled_log).sum(1))
-        q_t, mask_t = branches.apart(forward.current(target.model).q, batch.mask)
+        entropy = -branches.mean_over_branches((policy * scaled_log).sum(1))
+        q_t, mask_t = branches.split_branches(forward.current(target.model).q, batch.mask)
         bonus = losses.munchausen_bonus(
             q_t,
-            branches.places(action),
+            branches.index_in_branch(action),
             mask_t,
             temperature=temperature,
             alpha=config.munchausen_alpha,
             floor=config.munchausen_clip,
         )
         reward = reward + discount * target.units.denormalize_difference(entropy)
-        reward = reward + target.units.denormalize_difference(branches.mean(bonus))
+        reward = reward + target.units.denormalize_difference(branches.mean_over_branches(bonus))
     else:
         policy = losses.greedy_policy(*rows_next)
-    values, probabilities = head.mixture(branches.together(policy), following.outputs)
+    values, probabilities = head.mixture(branches.merge_branches(policy), following.outputs)
     returns = target.units.denormalize_target(values)
     return losses.bootstrap(reward_t=reward, discount=discount, returns_next=returns), probabilities
 

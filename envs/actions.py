@@ -1,21 +1,26 @@
-"""Numbers the actions of a discrete space, and reads masks over them."""
+"""Maps between an environment's discrete actions and action indices, the columns of Q."""
 
 import functools
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from typing import Any, cast
 
 import numpy as np
 from gymnasium import spaces
 from gymnasium.vector import VectorEnv
 
 from rl_toolkit import shell
+from rl_toolkit.autodiff.functions import flatten, one_hot
+from rl_toolkit.autodiff.indexing import ensure, take_rows
+from rl_toolkit.autodiff.tensor import Tensor, full, tensor, where
 from rl_toolkit.envs.spaces import OLD_GYM, Space, Spaces, is_old_gym
 from rl_toolkit.envs.types import AnyEnv, Env, Raw, TensorEnvLike
 from rl_toolkit.errors import InputError, UnsupportedEnvError, short_repr
-from rl_toolkit.program.ir import Array, Shape, numbers_in
+from rl_toolkit.program.ir import INT64, Array, Shape, numbers_in
 
 MAX_ACTIONS = 65_536
+ArrayOrTensor = Any  # Some methods serve both NumPy code and compiled code, with one formula.
 
 
 def action_space_of(space: object) -> Space:
@@ -49,12 +54,12 @@ def _how_to_discretize(space: spaces.Box) -> str:
 
 
 def mask_method(env: Env) -> Callable[[], Raw] | None:
-    """The `action_masks` method of an environment or of one of its wrappers, or None."""
+    """Return the `action_masks` method of `env` or of one of its wrappers, if there is one."""
     return env.get_wrapper_attr("action_masks") if env.has_wrapper_attr("action_masks") else None
 
 
 def sizes_of(space: Space) -> tuple[int, ...]:
-    """How many choices each component of an action has."""
+    """Return the number of choices in each component of an action."""
     return space.sizes or (2,) * min(math.prod(space.shape), MAX_ACTIONS)
 
 
@@ -64,78 +69,137 @@ def needs_branching(space: Space) -> bool:
 
 
 class ActionIndexer(ABC):
-    """Action numbers are the columns of Q. An action has one number in each branch of those."""
+    """Converts between actions and their indices, and applies action masks.
+
+    The columns of Q form one or more branches, and an action has one index in each. Its value is
+    the mean over the branches, so the best action takes the best index of each.
+
+    Attributes:
+        space: The action space.
+        sizes: The number of choices in each component of an action.
+        starts: The lowest value of each component.
+        branches: The number of columns in each branch.
+        n: The total number of columns of Q.
+        shape: The shape of one action's indices: () with one branch, and (branches,) otherwise.
+    """
 
     shape: Shape
-    """Of one action's numbers."""
-    table: Array
-    """What each column stands for."""
 
     def __init__(self, space: Space, branches: tuple[int, ...]) -> None:
         self.space, self.sizes = space, sizes_of(space)
         self.starts = space.starts or (0,) * len(self.sizes)
         self.branches, self.n = branches, sum(branches)
-        self.own: ActionIndexer | list[Raw] = self
-        """Indexed as this is, but for single numbers at the speed of a list."""
-
-    def __getitem__(self, numbers: int | Array) -> Raw:
-        """An action, or a batch of them, as the environment takes it."""
-        return self.table.take(numbers, 0)
 
     @abstractmethod
-    def at(self, fractions: Array, mask: Array | None) -> Array:
-        """For each row, the numbers that lie that far along the legal ones of their branch."""
+    def _build_table(self) -> Array: ...
+
+    @functools.cached_property
+    def table(self) -> Array:
+        """The action, or the value of a component, that each column of Q stands for."""
+        return self._build_table().astype(self.space.dtype)
+
+    @functools.cached_property
+    def lookup(self) -> "ActionIndexer | list[Raw]":
+        """An object that is indexed like this one. For a Discrete space it is a list, for speed."""
+        return self if self.space.shape else list(self.table)
+
+    def __getitem__(self, index: int | Array) -> Raw:
+        """Return the environment's action for one index, or a batch of actions for a batch."""
+        batch = np.shape(index)[: np.ndim(index) - len(self.shape)]
+        return self.table[index].reshape(batch + self.space.shape)
+
+    def to_actions(self, index: Tensor) -> Tensor:
+        """Return the environment's actions for a batch of indices, in tensor operations."""
+        table = tensor(self.table, device=index.device)
+        return take_rows(table, index).reshape(len(index), *self.space.shape)
+
+    def to_index(self, actions: Tensor) -> Tensor:
+        """Return the indices of a batch of the environment's actions, or raise if one is invalid."""
+        expect_shape(actions.shape[:1] + self.space.shape, action=actions)
+        if actions.dtype.kind == "f":
+            ensure(actions == actions.floor(), InputError, "Actions must be whole numbers.")
+        choices = flatten(actions).astype(INT64) - np.array(self.starts)
+        message = f"An action in the batch is out of range: expected one in {self.space}."
+        ensure((choices >= 0) & (choices < np.array(self.sizes)), IndexError, message)
+        return self._index_of(choices)
 
     @abstractmethod
-    def mask(self, mask: Raw, *batch: int) -> Array:
-        """One boolean per column. All are false if no action is legal."""
+    def _index_of(self, choices: Tensor) -> Tensor: ...
 
-    @abstractmethod
-    def numbers_of(self, actions: Array) -> Array:
-        """Those of a batch of the environment's own actions."""
-
-    def _digits(self, actions: Array) -> Array:
-        return np.asarray(actions.reshape(len(actions), -1).astype(int) - self.starts)
-
-    def holds(self, action: Raw) -> bool:
-        """Whether this is one of the environment's own actions."""
+    def contains(self, action: Raw) -> bool:
         array = np.asarray(action)
         if array.shape != self.space.shape or array.dtype.kind not in "biuf":
             return False
-        digits = array.ravel() - np.array(self.starts)
-        return bool(((digits >= 0) & (digits < self.sizes) & (digits % 1 == 0)).all())
+        choices = array.ravel() - np.array(self.starts)
+        return bool(((choices >= 0) & (choices < self.sizes) & (choices % 1 == 0)).all())
+
+    @abstractmethod
+    def mask(self, mask: Raw, *batch: int) -> Array:
+        """Convert a mask in any accepted form to booleans of shape (*batch, n)."""
 
     def _is_by_component(self, mask: Raw) -> bool:
         if len(self.sizes) == 1 or not isinstance(mask, tuple):
             return False
         return [np.shape(x)[-1:] for x in mask] == [(n,) for n in self.sizes]
 
+    def sample(self, uniform: ArrayOrTensor, mask: ArrayOrTensor | None) -> ArrayOrTensor:
+        """Turn numbers in [0, 1) of shape (batch, *shape) into uniformly random legal indices."""
+        return (uniform * self.n).astype(INT64) if mask is None else _nth_legal(uniform, mask)
+
+    def argmax(self, q: Tensor, mask: Tensor | None) -> Tensor:
+        """Return the index of the best legal action in each row of `q`."""
+        return masked_values(q, mask).argmax(1)
+
+    def weights(self, index: Tensor, q: Tensor) -> Tensor:
+        """Return weights in the shape of `q`, whose product with `q` sums to each action's value."""
+        return self.merge_branches(
+            one_hot(self.index_in_branch(index), max(self.branches)).astype(q.dtype)
+        )
+
+    # The next four methods let a formula for one branch work on several. With one they do nothing.
+
+    def split_branches(self, q: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor | None]:
+        """Reshape `q` and `mask` to (batch * branches, columns of the widest branch)."""
+        return q, mask
+
+    def index_in_branch(self, index: Tensor) -> Tensor:
+        """Convert columns of Q to columns of what `split_branches` returns."""
+        return index
+
+    def merge_branches(self, policy: Tensor) -> Tensor:
+        """Convert each branch's probabilities to (batch, n) weights that sum to 1 in each row."""
+        return policy
+
+    def mean_over_branches(self, values: Tensor) -> Tensor:
+        """Reduce (batch * branches,) values to (batch,)."""
+        return values
+
 
 class JointIndexer(ActionIndexer):
-    """One number for each combination, with the last component changing fastest."""
+    """Gives each combination of components one index. The last component changes fastest."""
 
     shape = ()
 
     def __init__(self, space: Space) -> None:
         super().__init__(space, (math.prod(sizes_of(space)),))
-        strides = self.n // np.cumprod(self.sizes)
-        digits = np.arange(self.n)[:, None] // strides % self.sizes
-        self.components = digits + np.cumsum((0, *self.sizes[:-1]))
-        """For each action, where its components are among all their choices, end to end."""
-        self.table = (digits + self.starts).astype(space.dtype).reshape(self.n, *space.shape)
-        if not space.shape:
-            self.own = list(self.table)
+        self._strides = self.n // np.cumprod(self.sizes)
 
-    def at(self, fractions: Array, mask: Array | None) -> Array:
-        if mask is None:
-            return (fractions * self.n).astype(int)
-        return _legal_at(fractions, mask)
+    def _choices(self) -> Array:
+        return np.asarray(np.arange(self.n)[:, None] // self._strides % self.sizes)
 
-    def numbers_of(self, actions: Array) -> Array:
-        return np.asarray(self._digits(actions) @ (self.n // np.cumprod(self.sizes)))
+    def _build_table(self) -> Array:
+        return np.reshape(self._choices() + self.starts, (self.n, *self.space.shape))
+
+    @functools.cached_property
+    def components(self) -> Array:
+        """For each action, the positions of its components in a concatenated per-component mask."""
+        return np.asarray(self._choices() + np.cumsum((0, *self.sizes[:-1])))
+
+    def _index_of(self, choices: Tensor) -> Tensor:
+        return (choices * self._strides).sum(1) if len(self.sizes) > 1 else choices[:, 0]
 
     def mask(self, mask: Raw, *batch: int) -> Array:
-        """From one boolean per combination, or from one mask per component."""
+        """Accept one boolean for each combination, or one mask for each component."""
         if self._is_by_component(mask):
             return self._combined(np.concatenate(mask, -1), batch)
         array = _booleans(mask)
@@ -158,28 +222,58 @@ class JointIndexer(ActionIndexer):
 
 
 class BranchedIndexer(ActionIndexer):
-    """One branch for each component, end to end."""
+    """Gives each component of an action a branch of its own.
+
+    This is action branching: Tavakoli, Pardo and Kormushev, "Action branching architectures for
+    deep reinforcement learning", 2018. Narrower branches are padded with illegal actions.
+    """
 
     def __init__(self, space: Space) -> None:
         super().__init__(space, sizes_of(space))
         self.shape = (len(self.sizes),)
         self.offsets = np.cumsum((0, *self.sizes[:-1]))
-        shifts = np.repeat(self.starts - self.offsets, self.sizes)
-        self.table = (np.arange(self.n) + shifts).astype(space.dtype)
+        sizes, self._width = np.array(self.sizes)[:, None], max(self.sizes)
+        self._is_choice = np.arange(self._width) < sizes
+        self._columns = self.offsets[:, None] + np.arange(self._width).clip(max=sizes - 1)
 
-    def __getitem__(self, numbers: int | Array) -> Raw:
-        return self.table[numbers].reshape(*np.shape(numbers)[:-1], *self.space.shape)
+    def _build_table(self) -> Array:
+        return np.asarray(np.arange(self.n) + np.repeat(self.starts - self.offsets, self.sizes))
 
-    def at(self, fractions: Array, mask: Array | None) -> Array:
+    def _index_of(self, choices: Tensor) -> Tensor:
+        return choices + self.offsets
+
+    def _padded(self, x: ArrayOrTensor) -> ArrayOrTensor:
+        """Reshape (batch, n) to (batch, branches, width).
+
+        Padding repeats a branch's last column.
+        """
+        x = x if self._is_choice.all() else x[:, self._columns.ravel()]
+        return x.reshape(len(x), *self._columns.shape)
+
+    def sample(self, uniform: ArrayOrTensor, mask: ArrayOrTensor | None) -> ArrayOrTensor:
         if mask is None:
-            places = (fractions * self.sizes).astype(int)
-        else:
-            parts = np.split(mask, self.offsets[1:], 1)
-            places = np.stack(list(map(_legal_at, fractions.T, parts)), 1)
-        return np.asarray(self.offsets + places)
+            return (uniform * np.array(self.sizes)).astype(INT64) + self.offsets
+        return _nth_legal(uniform, self._padded(mask) & self._is_choice) + self.offsets
 
-    def numbers_of(self, actions: Array) -> Array:
-        return np.asarray(self._digits(actions) + self.offsets)
+    def argmax(self, q: Tensor, mask: Tensor | None) -> Tensor:
+        # The first of equal values wins, so padding never does.
+        return cast(Tensor, self._padded(masked_values(q, mask)).argmax(2) + self.offsets)
+
+    def split_branches(self, q: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor | None]:
+        expect_shape(q.shape, mask=mask)
+        legal = full(q.shape, True, bool, q.device) if mask is None else mask.astype(bool)
+        legal = self._padded(legal) & self._is_choice
+        return self._padded(q).reshape(-1, self._width), legal.reshape(-1, self._width)
+
+    def index_in_branch(self, index: Tensor) -> Tensor:
+        return (index - self.offsets).reshape(-1)
+
+    def merge_branches(self, policy: Tensor) -> Tensor:
+        merged = policy.reshape(-1, self._columns.size) / len(self.sizes)
+        return merged if self._is_choice.all() else merged[:, np.flatnonzero(self._is_choice)]
+
+    def mean_over_branches(self, values: Tensor) -> Tensor:
+        return values.reshape(-1, len(self.sizes)).mean(1)
 
     def mask(self, mask: Raw, *batch: int) -> Array:
         array = _booleans(np.concatenate(mask, -1) if self._is_by_component(mask) else mask)
@@ -195,7 +289,7 @@ class BranchedIndexer(ActionIndexer):
 
 def _booleans(mask: Raw) -> Array:
     if type(mask) is np.ndarray and mask.itemsize == 1 and not mask.tobytes().strip(b"\0\1"):
-        return mask.astype(bool)  # The usual case, at a tenth of the cost.
+        return mask.astype(bool)  # The usual case, which is ten times quicker this way.
     try:
         array = numbers_in(np.asarray(mask))
     except ValueError:  # Its parts are ragged.
@@ -207,14 +301,29 @@ def _booleans(mask: Raw) -> Array:
     return array.astype(bool)
 
 
-def _legal_at(fractions: Array, mask: Array) -> Array:
-    passed = mask.cumsum(1) <= (fractions * mask.sum(1))[:, None]
-    return np.asarray(passed.sum(1))
+def _nth_legal(uniform: ArrayOrTensor, mask: ArrayOrTensor) -> ArrayOrTensor:
+    return (mask.cumsum(-1) <= (uniform * mask.sum(-1))[..., None]).sum(-1)
+
+
+def expect_shape(shape: Shape, **tensors: Tensor | None) -> None:
+    for name, x in tensors.items():
+        if x is not None and x.shape != shape:
+            raise InputError(f"`{name}` must have shape {shape}, but has {x.shape}.")
+
+
+def masked_values(q: Tensor, mask: Tensor | None) -> Tensor:
+    """Replace the value of each illegal action with minus infinity."""
+    expect_shape(q.shape, mask=mask)
+    return q if mask is None else where(mask, q, -math.inf)
 
 
 @functools.lru_cache(maxsize=32)
 def action_indexer(space: Space, branching: bool | None) -> ActionIndexer:
-    """None is for players without Q-values, and branches only where it must."""
+    """Return the indexer for an action space.
+
+    `branching` is None for a policy without Q-values, which branches only where there are too many
+    combinations to list.
+    """
     if not 0 < sum(sizes_of(space)) <= MAX_ACTIONS:
         raise InputError(
             f"The action space {short_repr(str(space))} has too many actions: the limit is "

@@ -177,4 +177,6 @@ class _RandomOpponent:
             return None
         view, actions = self._view, self._view.actions
         view.observe(turn.obs, turn.info, ended=False)
-        return actions[actions.at(self._generator.random((1, *actions.shape)), view.choices())[0]]
+        return actions[
+            actions.sample(self._generator.random((1, *actions.shape)), view.choices())[0]
+        ]

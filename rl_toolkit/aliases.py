@@ -54,6 +54,7 @@ _MOVED: dict[str, dict[str, str]] = {
     "training.steps": {"*": "evaluation.rollout"},
 }
 _RENAMED_ATTRIBUTES = {"legend": "table_schema", "headings": "columns", "_log": "_episodes"}
+_RENAMED_ATTRIBUTES |= {"_lanes": "_n_envs", "_memory": "_rnn_state"}
 
 
 def released_names(module: str) -> Callable[[str], object]:

@@ -47,7 +47,8 @@ def refuse_zero_group(what: str, text: str) -> None:
 
 def _ambiguous(what: str, text: str) -> InputError:
     return InputError(
-        f"{what} is {short_repr(text)}, which is ambiguous. Write decimals with a point, as in 0.99, "
+        f"{what} is {short_repr(text)}, which is ambiguous. Write decimals with a point, as in "
+        "0.99, "
         "and thousands as 100000, 100_000 or 1e5."
     )
 
@@ -130,7 +131,8 @@ def parse_setting(field: Field, value: object) -> Any:
         if choice not in choices:
             listed = ", ".join(choices)
             raise InputError(
-                f"`{name}` is one of {listed}, not {short_repr(value)}{did_you_mean(choice, choices)}"
+                f"`{name}` is one of {listed}, not "
+                f"{short_repr(value)}{did_you_mean(choice, choices)}"
             )
         return choice
     if kind == tuple[str, ...]:

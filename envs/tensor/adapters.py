@@ -15,15 +15,15 @@ from rl_toolkit.autodiff import trees
 from rl_toolkit.autodiff.indexing import ensure
 from rl_toolkit.autodiff.prepared import Execution, PreparedCall
 from rl_toolkit.autodiff.stateful import Stateful
-from rl_toolkit.autodiff.tensor import Tensor, where
+from rl_toolkit.autodiff.tensor import Tensor, full, where
 from rl_toolkit.autodiff.variable import Variable
 from rl_toolkit.envs.actions import action_indexer, sizes_of, spaces_of
 from rl_toolkit.envs.spaces import MASK_KEY
 from rl_toolkit.envs.tensor.simulation import Simulation, StateLeaves, key_from, where_rows
-from rl_toolkit.envs.tensor.validation import first_legal_actions, is_within, require_pure
+from rl_toolkit.envs.tensor.validation import checked_mask, is_within, require_pure
 from rl_toolkit.envs.types import AnyEnv, Env, Info, Raw, TensorEnvLike, wrapper_stack
 from rl_toolkit.errors import InputError, TraceError, short_repr
-from rl_toolkit.program.ir import BOOL, INT64, Array
+from rl_toolkit.program.ir import BOOL, FLOAT64, INT64, Array
 from rl_toolkit.settings import parse_number
 
 
@@ -62,9 +62,10 @@ class _GymnasiumSteps(Stateful):
         if self.autoreset:
             simulation.restart(self.ended)
             _, mask = simulation.observe(simulation.state)
-            action = where_rows(
-                valid, action, first_legal_actions(mask, action_indexer(space, None), ~valid)
-            )
+            actions = action_indexer(space, None)
+            legal = None if mask is None else checked_mask(mask, actions, ~valid)
+            first_legal = actions.sample(full((len(valid), *actions.shape), 0, FLOAT64), legal)
+            action = where_rows(valid, action, actions.to_actions(first_legal))
         state, reward, terminated, truncated = simulation.outcome(action, valid)
         simulation.enter(state, simulation.elapsed + 1, valid)
         terminated, truncated = terminated & valid, truncated & valid

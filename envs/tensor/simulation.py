@@ -91,7 +91,8 @@ class Simulation(Stateful):
             result = self._step(self._whole(self.state), action.astype(INT64), self.random)
             if not (isinstance(result, tuple | list) and len(result) == 3):
                 raise EnvError(
-                    f"`step` must return (state, reward, terminated), but gave {short_repr(result)}. "
+                    "`step` must return (state, reward, terminated), but gave "
+                    f"{short_repr(result)}. "
                     "Time limits come from `max_episode_steps`."
                 )
             found = checked_leaves("`step`", result[0], self.n_envs)

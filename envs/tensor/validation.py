@@ -1,16 +1,15 @@
 """Checks what a tensor environment gives: shapes and dtypes once, and values in compiled code."""
 
-import itertools
 from collections.abc import Sequence
 from contextlib import suppress
 
 import numpy as np
 
 from rl_toolkit.autodiff import trees
-from rl_toolkit.autodiff.functions import concatenate, flatten, stack
+from rl_toolkit.autodiff.functions import concatenate, flatten
 from rl_toolkit.autodiff.indexing import ensure, take_rows
 from rl_toolkit.autodiff.random import PerEnvStreams
-from rl_toolkit.autodiff.tensor import Tensor, as_tensor, full, tensor, to_default_device
+from rl_toolkit.autodiff.tensor import Tensor, as_tensor, tensor, to_default_device
 from rl_toolkit.autodiff.trees import Tree, TreeDef
 from rl_toolkit.envs.actions import (
     ActionIndexer,
@@ -158,19 +157,6 @@ def checked_mask(mask: Tree, actions: ActionIndexer, goes_on: Tensor | bool) -> 
     return columns
 
 
-def first_legal_actions(mask: Tree, actions: ActionIndexer, checked: Tensor) -> Tensor:
-    """The first legal action of each lane."""
-    n_envs = len(checked)
-    columns = (
-        full((n_envs, actions.n), True, BOOL)
-        if mask is None
-        else checked_mask(mask, actions, checked)
-    )
-    ends = np.cumsum(actions.branches).tolist()
-    firsts = [columns[:, a:b].argmax(1) + a for a, b in itertools.pairwise([0, *ends])]
-    return take_rows(tensor(actions.table), stack(firsts, 1)).reshape(n_envs, *actions.space.shape)
-
-
 _PURITY_ENVS = 29
 
 
@@ -180,7 +166,7 @@ def _first_step(env: TensorEnvLike) -> list[bytes]:
     results = [state := env.start(_PURITY_ENVS, random)]
     results.append(env.observe(state))
     with suppress(IndexError):  # The action may be an illegal one.
-        numbers = actions.at(np.zeros((_PURITY_ENVS, *actions.shape)), None)
+        numbers = actions.sample(np.zeros((_PURITY_ENVS, *actions.shape)), None)
         results.append(env.step(state, tensor(actions[numbers], np.int64), random))
     return [np.asarray(x).tobytes() for x in trees.leaves_of(results)]
 

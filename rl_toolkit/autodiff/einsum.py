@@ -77,7 +77,8 @@ def _parsed(subscripts: str, ranks: Sequence[int]) -> tuple[list[str], str]:
     output = output.replace("...", hidden)
     if len(set(output)) < len(output) or not set(hidden) <= set(output) <= set(counts):
         raise InputError(
-            f"The result of {short_repr(subscripts)} must have distinct letters of the operands, and "
+            f"The result of {short_repr(subscripts)} must have distinct letters of the operands, "
+            "and "
             "any ellipsis of theirs."
         )
     return terms, output

@@ -206,7 +206,8 @@ def refuse_labels(table_schema: TableSchema | None) -> None:
     """For an environment, which numbers its actions in an order that nothing tells."""
     if table_schema and table_schema.actions:
         raise InputError(
-            f"The actions are labels, {short_repr(table_schema.actions)}, and an environment takes numbers. "
+            f"The actions are labels, {short_repr(table_schema.actions)}, and an environment "
+            "takes numbers. "
             "Put its numbers in the table's column, or evaluate a function that turns the agent's "
             "answer into one."
         )

@@ -102,7 +102,8 @@ def _labels(column: Column) -> tuple[Label, ...]:
     if len(values) > MAX_LABELS:
         raise InputError(
             f"Column {short_repr(column.name)} has {len(values):,} different values, such as "
-            f"{short_repr(values[0])}, and the limit for labels is {MAX_LABELS:,}. Put them in groups."
+            f"{short_repr(values[0])}, and the limit for labels is {MAX_LABELS:,}. Put them in "
+            "groups."
         )
     usable = np.array([isinstance(x, str | int | float) for x in values])
     column.require(usable[column.factorized.codes], "is neither a number nor text")

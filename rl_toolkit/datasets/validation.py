@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from rl_toolkit.autodiff.tensor import tensor
 from rl_toolkit.envs.actions import (
     MAX_ACTIONS,
     ActionIndexer,
@@ -47,7 +48,8 @@ class Column:
             shapes = [np.shape(x) for x in given]
             row = next((i for i, x in enumerate(shapes) if x != shapes[0]), 0)
             raise InputError(
-                f"Column {short_repr(name)}, row {row}, has shape {shapes[row]}, but the first row has "
+                f"Column {short_repr(name)}, row {row}, has shape {shapes[row]}, but the first "
+                "row has "
                 f"{shapes[0]}."
             ) from None
         if not self.cells.ndim:
@@ -131,7 +133,8 @@ class Column:
         array, shape = self.numbers(), (len(self), *space.shape)
         if np.squeeze(array[0]).shape != np.empty(space.shape, bool).squeeze().shape:
             raise InputError(
-                f"Column {short_repr(self.name)} has rows of shape {array.shape[1:]}, which are not in "
+                f"Column {short_repr(self.name)} has rows of shape {array.shape[1:]}, which are "
+                "not in "
                 f"{space}."
             )
         array = array.reshape(shape)
@@ -172,7 +175,8 @@ def same_length(columns: list[Column]) -> int:
         if len(other) != len(first):
             short, long = sorted([first, other], key=len)
             raise InputError(
-                f"Column {short_repr(short.name)} has no row {len(short)}: it has {len(short):,} rows, "
+                f"Column {short_repr(short.name)} has no row {len(short)}: it has {len(short):,} "
+                "rows, "
                 f"and {short_repr(long.name)} has {len(long):,}."
             )
     if not len(first):
@@ -229,7 +233,7 @@ def read_masks(columns: list[Column], space: Space) -> Array:
 
 
 def require_legal(column: Column, action: Array, masks: Array, space: Space) -> None:
-    numbers = action_indexer(space, None).numbers_of(action).reshape(len(action), -1)
+    numbers = action_indexer(space, None).to_index(tensor(action)).numpy().reshape(len(action), -1)
     column.require(np.take_along_axis(masks, numbers, 1), "is illegal by its mask")
 
 

@@ -1,4 +1,4 @@
-"""Chooses the actions of an evaluation."""
+"""Runs agents, functions and random play through one interface, for evaluation and opponents."""
 
 import copy
 from collections.abc import Callable
@@ -6,12 +6,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from rl_toolkit.agents.actor import greedy_call
+from rl_toolkit.agents.action_selection import Exploration, epsilon_greedy
+from rl_toolkit.agents.actor import ArrayPolicy
 from rl_toolkit.agents.agent import DQNAgent
 from rl_toolkit.agents.base import BaseAgent
 from rl_toolkit.agents.builder import bind_spaces
 from rl_toolkit.agents.recurrent import zero_rnn_state
-from rl_toolkit.autodiff.prepared import PreparedCall
+from rl_toolkit.envs.actions import ActionIndexer, ArrayOrTensor
 from rl_toolkit.envs.games import GameEnv, Turn
 from rl_toolkit.envs.spaces import Spaces
 from rl_toolkit.envs.stepping import SingleStepper, Stepper
@@ -20,6 +21,7 @@ from rl_toolkit.errors import InputError
 from rl_toolkit.program.ir import Array
 from rl_toolkit.replay.schema import Transition
 
+# What users may pass as a policy: an agent, or a function of (obs, mask).
 PolicyLike = DQNAgent | Callable[[Raw, Array | None], Raw]
 
 
@@ -31,7 +33,10 @@ class EpisodeResult(NamedTuple):
 
 
 def with_spaces(agent: DQNAgent, spaces: Spaces) -> DQNAgent:
-    """An agent without spaces would take on the environment's, so a shallow copy does that."""
+    """Check the agent against `spaces`.
+
+    An agent without spaces is copied, and the copy gets them.
+    """
     agent = agent if agent.spec.spaces else copy.copy(agent)
     bind_spaces(agent, spaces)
     return agent
@@ -45,87 +50,76 @@ def require_masks(agent: BaseAgent, given: bool) -> None:
 
 
 def episode_generator(seed: int) -> np.random.Generator:
-    """An episode's random actions follow from its seed, in whichever lane it is played."""
+    """Return the source of an episode's random actions, which depends on its seed alone."""
     return np.random.default_rng([seed, 1])
 
 
-class Player:
-    """Gives the action, or one per lane, for the stepper's present state."""
+def explore_with(
+    actions: ActionIndexer, mask: ArrayOrTensor | None, uniform: ArrayOrTensor, epsilon: float
+) -> Exploration:
+    """Apply epsilon-greedy to draws from `episode_generator`, of shape (batch, 1 + branches)."""
+    index = actions.sample(uniform[:, 1:].reshape(-1, *actions.shape), mask)
+    return epsilon_greedy(index, uniform[:, 0], epsilon)
+
+
+class PolicyRunner:
+    """Chooses the actions for a stepper's episodes, and keeps their recurrent state.
+
+    Args:
+        policy: An agent, a function of (obs, mask), or None for random play.
+        stepper: The source of the current observations and masks.
+        epsilon: The probability of a random action.
+    """
 
     def __init__(self, policy: PolicyLike | None, stepper: Stepper, epsilon: float) -> None:
-        policy = with_spaces(policy, stepper.spaces) if isinstance(policy, DQNAgent) else policy
-        self._policy, self._now = policy, stepper
-        self.epsilon = 1.0 if policy is None else epsilon
-        self._single = isinstance(stepper, SingleStepper)
-        self._greedy: PreparedCall | None = None  # Only a reset shows whether there are masks.
-        self.memory = (
-            zero_rnn_state(policy.model, stepper.n_envs) if isinstance(policy, DQNAgent) else None
-        )
+        self._stepper, self.epsilon = stepper, 1.0 if policy is None else epsilon
+        self._function = None if isinstance(policy, DQNAgent) else policy
+        self._agent = with_spaces(policy, stepper.spaces) if isinstance(policy, DQNAgent) else None
+        self._policy = self._agent and ArrayPolicy(self._agent)
+        self.rnn_state = zero_rnn_state(self._agent.model, stepper.n_envs) if self._agent else None
         self._generators: list[np.random.Generator] = []
-        self.explored = False
-        """Whether the last action was a random one, in every lane."""
 
     def begin(self, seeds: list[int]) -> None:
+        """Start a new episode in each sub-environment."""
         if self.epsilon:
-            padded = seeds + [0] * (self._now.n_envs - len(seeds))
+            padded = seeds + [0] * (self._stepper.n_envs - len(seeds))
             self._generators = list(map(episode_generator, padded))
-        if self.memory is not None:
-            self.memory = np.zeros_like(self.memory)
+        if self.rnn_state is not None:
+            self.rnn_state = np.zeros_like(self.rnn_state)
 
-    def act(self) -> Raw:
-        current, policy = self._now, self._policy
-        forced = self._drawn() if self.epsilon else None
-        self.explored = forced is not None and bool(forced.min() >= 0)
-        if forced is not None and self.explored and self.memory is None:
-            numbers = forced
-        elif isinstance(policy, DQNAgent):
-            numbers = self._by_agent(policy, forced)
+    def act(self) -> tuple[Raw, bool]:
+        """Return the action, or one for each sub-environment, and whether all were random."""
+        stepper, actions, exploration = self._stepper, self._stepper.actions, None
+        if self.epsilon:
+            uniform = np.array([x.random(1 + len(actions.branches)) for x in self._generators])
+            exploration = explore_with(actions, stepper.choices(), uniform, self.epsilon)
+        explored = exploration is not None and bool(exploration.explored.all())
+        if exploration and explored and self.rnn_state is None:
+            index = exploration.index
+        elif self._agent and self._policy:
+            require_masks(self._agent, stepper.mask is not None)
+            obs, mask = stepper.obs, stepper.mask
+            if isinstance(stepper, SingleStepper):
+                obs, mask = [x[None] for x in obs], None if mask is None else mask[None]
+            index, self.rnn_state, _ = self._policy(obs, mask, self.rnn_state, exploration)
         else:
-            return self._by_function(forced)
-        if self._single and not current.actions.shape:
-            return current.actions.own[numbers.item()]
-        return current.actions[np.asarray(numbers)[0] if self._single else np.asarray(numbers)]
+            return self._call_function(exploration), False
+        return actions.lookup[index[0]] if isinstance(stepper, SingleStepper) else actions[
+            index
+        ], explored
 
-    def _drawn(self) -> Array:
-        """The numbers of each lane's random action, or -1 where it is to take none."""
-        current = self._now
-        draws = np.array([x.random(1 + len(current.actions.branches)) for x in self._generators])
-        numbers = current.actions.at(
-            draws[:, 1:].reshape(-1, *current.actions.shape), current.choices()
+    def _call_function(self, exploration: Exploration | None) -> Raw:
+        function, stepper, masks = self._function, self._stepper, self._stepper.mask
+        assert function
+        if isinstance(stepper, SingleStepper):
+            return function(stepper.raw, masks)
+        rows = (stepper.space.join(x[i] for x in stepper.obs) for i in range(stepper.n_envs))
+        actions = np.array(
+            [function(x, None if masks is None else masks[i]) for i, x in enumerate(rows)]
         )
-        numbers[draws[:, 0] >= self.epsilon] = -1
-        return numbers
-
-    def _by_agent(self, agent: DQNAgent, forced: Array | None) -> Array:
-        current = self._now
-        if self._greedy is None:
-            require_masks(agent, current.mask is not None)
-            self._greedy = greedy_call(agent, current.n_envs, current.mask is not None)
-        seen = current.obs if current.mask is None else [*current.obs, current.mask]
-        if self.memory is not None:
-            numbers, self.memory = self._greedy.run(
-                [*seen, self.memory, -1 if forced is None else forced]
-            )
-            return numbers
-        best = self._greedy.run(seen)[0]
-        return best if forced is None else np.where(forced < 0, best, forced)
-
-    def _by_function(self, forced: Array | None) -> Raw:
-        policy, current = self._policy, self._now
-        assert callable(policy)
-        if isinstance(current, SingleStepper):
-            return policy(current.raw, current.mask)
-        actions = np.array([policy(*self._env_index(i)) for i in range(current.n_envs)])
-        if forced is not None:
-            random = forced.reshape(current.n_envs, -1)[:, 0] >= 0
-            actions[random] = current.actions[forced[random]]
+        if exploration:
+            actions[exploration.explored] = stepper.actions[exploration.index[exploration.explored]]
         return actions
-
-    def _env_index(self, i: int) -> tuple[Raw, Array | None]:
-        current = self._now
-        return current.space.join(
-            x[i] for x in current.obs
-        ), None if current.mask is None else current.mask[i]
 
 
 class Opponent:
@@ -133,7 +127,7 @@ class Opponent:
         self._view = SingleStepper(
             seat, policy.config.branching if isinstance(policy, DQNAgent) else None
         )
-        self.player = Player(policy, self._view, epsilon)
+        self.player = PolicyRunner(policy, self._view, epsilon)
         self.steps: list[tuple[Transition, bool]] = []
         """Those of the present game, each with whether its action was a random one."""
 
@@ -151,10 +145,10 @@ class Opponent:
             last.next_obs, last.next_mask = view.obs, view.mask
         if turn.over:
             return None
-        memory = None if player.memory is None else np.array(player.memory)[0]
-        action, early = player.act(), 0.0 if self.steps else turn.reward
+        memory = None if player.rnn_state is None else player.rnn_state[0]
+        (action, explored), early = player.act(), 0.0 if self.steps else turn.reward
         step = Transition(
             view.obs, action, early, view.obs, False, True, view.mask, view.mask, memory
         )
-        self.steps.append((step, player.explored))
+        self.steps.append((step, explored))
         return action

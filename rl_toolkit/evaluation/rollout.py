@@ -22,7 +22,13 @@ from rl_toolkit.envs.types import AnyEnv, Info, Raw, num_envs_of
 from rl_toolkit.envs.vector import VectorStepper
 from rl_toolkit.envs.vectorize import game_envs_in
 from rl_toolkit.errors import InputError
-from rl_toolkit.evaluation.policies import EpisodeResult, Opponent, Player, PolicyLike, with_spaces
+from rl_toolkit.evaluation.policies import (
+    EpisodeResult,
+    Opponent,
+    PolicyLike,
+    PolicyRunner,
+    with_spaces,
+)
 from rl_toolkit.evaluation.tensor_rollout import BATCH_EPISODES, TensorRollouts
 from rl_toolkit.program.ir import Array
 from rl_toolkit.progress import Status
@@ -150,7 +156,7 @@ class Rollouts:
             if isinstance(env, VectorEnv)
             else SingleStepper(env, branching)
         )
-        player = Player(policy, stepper, self.epsilon)
+        player = PolicyRunner(policy, stepper, self.epsilon)
         may_stall = is_atari(env) and policy is not None and not self.epsilon
 
         def play(seeds: list[int]) -> Iterable[EpisodeResult]:
@@ -167,7 +173,7 @@ class Rollouts:
 
     def _alone(
         self,
-        player: Player,
+        player: PolicyRunner,
         current: SingleStepper,
         seed: int,
         cap: int,
@@ -178,7 +184,7 @@ class Rollouts:
         while not ended and length < cap:
             if self.before_step:
                 self.before_step()
-            obs, mask, action = current.obs, current.mask, player.act()
+            obs, mask, action = current.obs, current.mask, player.act()[0]
             reward, terminated, truncated = current.step(action)
             total, length, ended = total + reward, length + 1, terminated or truncated
             self.steps += 1
@@ -194,7 +200,7 @@ class Rollouts:
 
     def _together(
         self,
-        player: Player,
+        player: PolicyRunner,
         current: VectorStepper,
         seeds: list[int],
         cap: int,
@@ -212,7 +218,7 @@ class Rollouts:
         while playing.any():
             if self.before_step:
                 self.before_step()
-            obs, mask, actions = current.obs, current.mask, player.act()
+            obs, mask, actions = current.obs, current.mask, player.act()[0]
             next_obs, legal, reward, terminated, truncated, ended, _ = current.step(actions)
             totals, length, n_envs = totals + reward, length + 1, playing.nonzero()[0]
             self.steps += len(n_envs)

@@ -4,10 +4,8 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from rl_toolkit.agents.action_selection import act
-from rl_toolkit.agents.actions import own_actions
+from rl_toolkit.agents.action_selection import select_actions
 from rl_toolkit.agents.base import BaseAgent, indexer_of
-from rl_toolkit.agents.branches import branches_of
 from rl_toolkit.agents.recurrent import zero_rnn_state
 from rl_toolkit.autodiff import trees
 from rl_toolkit.autodiff.indexing import take_rows
@@ -20,7 +18,12 @@ from rl_toolkit.devices.control_flow import While
 from rl_toolkit.envs.tensor.adapters import TensorTask
 from rl_toolkit.envs.tensor.simulation import Simulation, key_from, rows_of, where_rows
 from rl_toolkit.envs.tensor.validation import checked_mask
-from rl_toolkit.evaluation.policies import EpisodeResult, episode_generator, require_masks
+from rl_toolkit.evaluation.policies import (
+    EpisodeResult,
+    episode_generator,
+    explore_with,
+    require_masks,
+)
 from rl_toolkit.program.ir import BOOL, FLOAT64, INT64
 
 BATCH_EPISODES = 16
@@ -34,7 +37,7 @@ class TensorRollouts(Stateful):
         self._agent, self._cap, self._epsilon = agent, cap, epsilon
         self._simulation = simulation = Simulation(task.env, BATCH_EPISODES, task.limit)
         self._actions = actions = indexer_of(agent)
-        assert actions
+
         require_masks(agent, simulation.observe(simulation.state)[1] is not None)
         self._time, self._stop = Variable(0, INT64), Variable(0, INT64)
         self._playing, self._ended = (Variable(np.zeros(BATCH_EPISODES), BOOL) for _ in range(2))
@@ -84,26 +87,21 @@ class TensorRollouts(Stateful):
     def _goes_on(self) -> Tensor:
         return self._playing.any() & (self._time < self._stop)
 
-    def _numbers(self) -> Tensor:
-        actions, (parts, given) = self._actions, self._simulation.observe(self._simulation.state)
-        assert actions
+    def _act(self) -> Tensor:
+        actions, (obs, given) = self._actions, self._simulation.observe(self._simulation.state)
         mask = None if given is None else checked_mask(given, actions, True)
-        forced = None
-        if self._epsilon:
-            draws = take_rows(self._draws, self._time % _AHEAD)
-            places = draws[:, 1:].reshape(BATCH_EPISODES, *actions.shape)
-            random = branches_of(actions).at(places, mask, actions.n)
-            forced = where_rows(draws[:, 0] < self._epsilon, random, random * 0 - 1)
-        numbers, memory = act(self._agent, parts, mask, self._memory, forced)
-        if self._memory is not None and memory is not None:
-            self._memory.assign(memory)
-        return numbers
+        uniform = take_rows(self._draws, self._time % _AHEAD)
+        exploration = explore_with(actions, mask, uniform, self._epsilon) if self._epsilon else None
+        index, rnn_state, _ = select_actions(self._agent, obs, mask, self._memory, exploration)
+        if self._memory is not None and rnn_state is not None:
+            self._memory.assign(rnn_state)
+        return actions.to_actions(index)
 
     def _step(self) -> None:
         """A lane that is done stays in the state before its last, from which any step is safe."""
         simulation, playing = self._simulation, self._playing.detach()
-        assert self._actions
-        outcome = simulation.outcome(own_actions(self._numbers(), self._actions), playing)
+
+        outcome = simulation.outcome(self._act(), playing)
         ended = outcome.terminated | outcome.truncated
         infos = simulation.info(outcome.state)
         for key, kept in self._infos:

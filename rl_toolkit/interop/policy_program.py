@@ -2,20 +2,16 @@
 
 from typing import NamedTuple
 
-import numpy as np
-
-from rl_toolkit.agents.action_selection import forward, remember
+from rl_toolkit.agents.action_selection import Q_VALUES, select_actions
 from rl_toolkit.agents.agent import DQNAgent
-from rl_toolkit.agents.branches import branches_of
 from rl_toolkit.agents.recurrent import zero_rnn_state
 from rl_toolkit.autodiff.context import scope
-from rl_toolkit.autodiff.indexing import take_rows
-from rl_toolkit.autodiff.tensor import Tensor, tensor
+from rl_toolkit.autodiff.tensor import Tensor
 from rl_toolkit.autodiff.tracing import Trace
 from rl_toolkit.envs.actions import action_indexer
 from rl_toolkit.envs.spaces import MASK_KEY, Spaces
 from rl_toolkit.errors import InputError
-from rl_toolkit.program.ir import BOOL, FLOAT32, Program, Type
+from rl_toolkit.program.ir import BOOL, FLOAT32, INT64, Program, Type
 from rl_toolkit.program.loops import unroll_loops
 
 OUTPUTS = ("q_values", "action", "next_state")
@@ -61,13 +57,10 @@ def policy_program(agent: DQNAgent, size: int, float_boxes: bool = False) -> Pol
             raise InputError("Only a mask with one entry per action can be exported.")
         if blank is not None:
             memory = inputs["state"] = trace.argument(Type(blank.shape, blank.dtype), agent.device)
-        prediction, state = forward(agent, parts, memory)
-        q = agent.units.denormalize(prediction.q)
-        numbers = branches_of(actions).best(q, mask)
-        table = tensor(actions.table.astype(np.int64), device=agent.device)
-        outputs = [q, take_rows(table, numbers.reshape(-1)).reshape(size, *action_space.shape)]
-        if (remembered := remember(agent, state, numbers)) is not None:
-            outputs.append(remembered)
+
+        index, next_state, extras = select_actions(agent, parts, mask, memory)
+        outputs = [extras[Q_VALUES], actions.to_actions(index).astype(INT64)]
+        outputs += [] if next_state is None else [next_state]
         task, cells = trace.finish(outputs)
     if task.n_writes:
         raise InputError(

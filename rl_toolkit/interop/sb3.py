@@ -78,7 +78,8 @@ def import_sb3(
             module = data["policy_class"]["__module__"]
             if module not in _NETWORKS:
                 raise ValueError(
-                    f"its policy comes from {short_repr(module)}, and only DQN and QR-DQN are converted"
+                    f"its policy comes from {short_repr(module)}, and only DQN and QR-DQN are "
+                    "converted"
                 )
             weights = read_state_dict(member(archive, "policy.pth"), _NETWORKS[module] + ".")
             agent = _convert(data, _NETWORKS[module], weights, spaces, obs_mean is not None)

@@ -7,7 +7,6 @@ import numpy as np
 from rl_toolkit.agents import losses
 from rl_toolkit.agents.agent import DQNAgent
 from rl_toolkit.agents.base import AgentSpec, indexer_of
-from rl_toolkit.agents.branches import branches_of
 from rl_toolkit.agents.builder import CustomParts, build_agent
 from rl_toolkit.agents.config import DQNConfig
 from rl_toolkit.agents.update import Loss
@@ -55,7 +54,6 @@ def coverage_of(episodes: EpisodeData, like: DQNConfig) -> Coverage:
         episodes.spaces.observations,
         np.random.default_rng(0),
     )
-    assert actions
     legal = None if episodes.masks is None else masks_for(actions, episodes.masks)
 
     def legal_in(states: Array) -> Array:
@@ -70,18 +68,18 @@ def coverage_of(episodes: EpisodeData, like: DQNConfig) -> Coverage:
 
     chunks = generator.choice(episodes.before, (_LOOKED_AT, _BATCH))
     q = np.concatenate([model.q_values(space.join(episodes.parts(x))) for x in chunks])
-    branches = branches_of(actions)
-    logits, mask = branches.apart(tensor(q), tensor(legal_in(chunks.ravel())))
+    branches = actions
+    logits, mask = branches.split_branches(tensor(q), tensor(legal_in(chunks.ravel())))
     assert mask is not None
     often = losses.soft_policy(logits, mask, temperature=1)[0] * mask.sum(1, keepdims=True)
-    rare = branches.together(((often < _RARE) & mask).astype(FLOAT32)).numpy() > 0
+    rare = branches.merge_branches(((often < _RARE) & mask).astype(FLOAT32)).numpy() > 0
     return Coverage(chunks.ravel(), rare, int(mask.sum()) - len(mask))
 
 
 def _imitation(model: DQNAgent, batch: Batch, _: DQNAgent) -> Loss:
     """With nothing else in the loss, the penalty makes Q the logits of the logged actions."""
-    branches, q = branches_of(indexer_of(model)), model.model(model.encoder(batch.obs))
-    logits, mask = branches.apart(q, batch.mask)
-    taken = branches.places(model.action_index(batch.action))
-    each = branches.mean(losses.conservative_penalty(logits, taken, mask))
+    branches, q = indexer_of(model), model.model(model.encoder(batch.obs))
+    logits, mask = branches.split_branches(q, batch.mask)
+    taken = branches.index_in_branch(model.action_index(batch.action))
+    each = branches.mean_over_branches(losses.conservative_penalty(logits, taken, mask))
     return Loss(each.mean(), *[each.detach()] * 3)

@@ -235,7 +235,8 @@ def _as_stored(array: Array, type_: Type) -> Array:
     stored = array.astype(type_.dtype)
     if stored.dtype.kind != "f" and not np.array_equal(stored, array):
         raise InputError(
-            f"Replay holds {stored.dtype}, as it was first given, which cannot hold {short_repr(array)}."
+            f"Replay holds {stored.dtype}, as it was first given, which cannot hold "
+            f"{short_repr(array)}."
         )
     return stored
 

@@ -79,7 +79,8 @@ def read(path: PathLike, kind: str) -> Document:
             header = json.loads(text)
             if header["version"] > VERSION:
                 raise NewerFileError(
-                    f"'{path}' has format version {short_repr(header['version'])}, which is newer than "
+                    f"'{path}' has format version {short_repr(header['version'])}, which is newer "
+                    "than "
                     f"this release reads ({VERSION}). Upgrade rl-toolkit."
                 )
             arrays = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118

@@ -8,10 +8,8 @@ from collections.abc import Callable
 import numpy as np
 from numpy.typing import ArrayLike
 
-from rl_toolkit.agents.action_selection import act, q_values
+from rl_toolkit.agents.action_selection import Exploration, epsilon_greedy, q_values, select_actions
 from rl_toolkit.agents.base import BaseAgent, indexer_of
-from rl_toolkit.agents.branches import branches_of
-from rl_toolkit.autodiff.functions import flatten
 from rl_toolkit.autodiff.indexing import take_rows
 from rl_toolkit.autodiff.prepared import Execution, PreparedCall, call, execution_on
 from rl_toolkit.autodiff.routines import LoopSteps
@@ -46,46 +44,48 @@ class Explorer(Stateful):
         rule: ExplorationRule | None,
     ) -> None:
         self.epsilon, self.draws, self.rule = epsilon, draws, rule
-        self._agent, self._now, self._warm_up = agent, current, warm_up
-        self._settled = Variable(np.zeros(current.numbers.shape), BOOL)
+        self._agent, self._current, self._warm_up = agent, current, warm_up
+        self._applies = Variable(np.zeros(current.numbers.shape), BOOL)
         """Which of the present numbers the agent has no say in."""
 
     def __execution__(self) -> Execution:
-        return execution_on(self._agent, self._now.device)
+        return execution_on(self._agent, self._current.device)
 
-    def acting(self) -> LoopSteps:
-        """They put the numbers of the actions to take into the present."""
-        chance = None if self.rule else self.epsilon
-        drawing = PreparedCall(_draw, self._now, self.draws, self._warm_up, chance, self._settled)
-        choosing, remembers = PreparedCall(Explorer._choose, self), self._now.memory is not None
+    def build_act_steps(self) -> LoopSteps:
+        """Return the loop steps that write the next actions into the step state."""
+        schedule = None if self.rule else self.epsilon
+        draw = PreparedCall(
+            _draw, self._current, self.draws, self._warm_up, schedule, self._applies
+        )
+        act, recurrent = PreparedCall(Explorer._act, self), self._current.memory is not None
         if self.rule:
-            return [If(drawing, [self._follow_rule]), *([choosing] if remembers else [])]
-        # A memory must also see the steps on which it has no say.
-        return [drawing, choosing] if remembers else [If(drawing, [choosing])]
+            return [If(draw, [self._follow_rule]), *([act] if recurrent else [])]
+        # A recurrent network must also see the steps whose action is random.
+        return [draw, act] if recurrent else [If(draw, [act])]
 
     def hearing(self) -> LoopSteps:
         """For when some episodes have just ended."""
         lull = self.epsilon.lull
-        return [PreparedCall(_hear, self._now, self.epsilon)] if lull.matters else []
+        return [PreparedCall(_hear, self._current, self.epsilon)] if lull.matters else []
 
-    def _for_agent(self, *more: Tensor) -> tuple[Tree, ...]:
+    def _for_agent(self, *more: Exploration) -> tuple[Tree, ...]:
         """The observations' parts, the mask and the memory, and any more."""
-        current, device = self._now, self._agent.device
+        current, device = self._current, self._agent.device
         given = current.obs, current.choices(), current.memory, *more
         return map_leaves(lambda x: x if x is None else x.detach().to(device), given)
 
-    def _choose(self) -> None:
-        current = self._now
-        inputs = self._for_agent(where(self._settled, current.numbers, -1))
-        numbers, memory = call(act, self._agent, *inputs, Mode.NOISY)
-        current.numbers.assign(numbers.to(current.device))
+    def _act(self) -> None:
+        current = self._current
+        inputs = self._for_agent(Exploration(current.numbers, self._applies, current.explored))
+        index, rnn_state, _ = call(select_actions, self._agent, *inputs, Mode.NOISY)
+        current.numbers.assign(index.to(current.device))
         if current.next_memory is not None:
-            current.next_memory.assign(memory.to(current.device))
+            current.next_memory.assign(rnn_state.to(current.device))
 
     def _follow_rule(self) -> None:
         assert self.rule
-        current, (parts, mask, memory) = self._now, self._for_agent()
-        q, best = (x.numpy() for x in call(_values, self._agent, parts, mask, memory))
+        current, (parts, mask, memory) = self._current, self._for_agent()
+        q, best = (x.numpy() for x in call(_q_and_best, self._agent, parts, mask, memory))
         legal = np.ones(q.shape, bool) if mask is None else mask.numpy()
         generator = np.random.default_rng([self.draws.seed, current.step, 1])
         chosen = np.asarray(self.rule(q, legal.copy(), current.step, generator))
@@ -102,38 +102,39 @@ class Explorer(Stateful):
                 f"but at step {current.step} it gave {short_repr(chosen)}."
             )
         current.numbers.assign(chosen)
-        self._settled.assign(np.ones(chosen.shape))
+        self._applies.assign(np.ones(chosen.shape))
         current.explored.assign((chosen != best).reshape(len(q), -1).any(1))
 
 
 def _draw(
     current: StepState,
-    draws: ExplorationNoise,
+    noise: ExplorationNoise,
     warm_up: int,
-    epsilon: EpsilonSchedule | None,
-    settled: Variable,
+    schedule: EpsilonSchedule | None,
+    applies: Variable,
 ) -> Tensor:
-    """Choose random actions, and where to take them. Gives whether the agent has a say."""
-    chance, place = draws.at(current.count)
-    warming = current.count < warm_up
-    explores = warming | (chance < (epsilon.at(current.count) if epsilon else 0))
-    current.numbers.assign(
-        branches_of(current.actions).at(place, current.choices(), current.actions.n)
+    """Draw random actions and decide where they apply. Return whether the network must run."""
+    uniform, for_action = noise.at(current.count)
+    warming_up = current.count < warm_up
+    epsilon = where(warming_up, 1, schedule.at(current.count) if schedule else 0.0)
+    exploration = epsilon_greedy(
+        current.actions.sample(for_action, current.choices()), uniform, epsilon
     )
-    current.explored.assign(flatten(explores).any(1))
-    settled.assign(explores)
-    return ~explores[0] if explores.shape == (1,) else ~warming
+    current.numbers.assign(exploration.index)
+    current.explored.assign(exploration.explored)
+    applies.assign(exploration.applies)
+    return ~exploration.applies[0] if applies.shape == (1,) else ~warming_up
 
 
 def _hear(current: StepState, epsilon: EpsilonSchedule) -> None:
     epsilon.lull.hear(current.returns, current.ended(), current.count)
 
 
-def _values(
-    agent: BaseAgent, parts: list[Tensor], mask: Tensor | None, memory: Tensor | None
+def _q_and_best(
+    agent: BaseAgent, obs: list[Tensor], mask: Tensor | None, rnn_state: Tensor | None
 ) -> tuple[Tensor, Tensor]:
-    q = q_values(agent, parts, Mode.NOISY, memory)
-    return q, branches_of(indexer_of(agent)).best(q, mask)
+    q = q_values(agent, obs, rnn_state, Mode.NOISY)
+    return q, indexer_of(agent).argmax(q, mask)
 
 
 _BLOCK = 4096

@@ -46,7 +46,7 @@ def _gathering(parts: Components, listeners: Listeners) -> LoopSteps:
         *listeners.after_episodes,
     ]
     return [
-        *explorer.acting(),
+        *explorer.build_act_steps(),
         *collector.build_env_steps(),
         *listeners.before_storing,
         If(storing(collector.current, parts.writer), between_episodes),

@@ -66,7 +66,7 @@ class TrainerReplay(ReplayBuffer):
             before, after = (space.join(observation_reader(space)(x)) for x in (obs, next_obs))
             mask, next_mask = self._mask(mask, obs), self._mask(next_mask, next_obs)
             reward = as_reward(reward)
-            if not self._actions.holds(action):
+            if not self._actions.contains(action):
                 raise InputError(
                     f"the action {short_repr(action)} is not in {self._spaces.actions}"
                 )

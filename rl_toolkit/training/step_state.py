@@ -2,7 +2,6 @@
 
 import numpy as np
 
-from rl_toolkit.agents.actions import own_actions
 from rl_toolkit.autodiff.prepared import Execution
 from rl_toolkit.autodiff.stateful import Stateful
 from rl_toolkit.autodiff.tensor import Tensor, host_array, where
@@ -72,7 +71,7 @@ class StepState(Stateful):
     def transition(self) -> Transition:
         return Transition(
             obs=self.obs,
-            action=own_actions(self.numbers, self.actions),
+            action=self.actions.to_actions(self.numbers),
             reward=self.reward,
             next_obs=self.next_obs,
             terminated=self.terminated,

@@ -169,7 +169,7 @@ class _RandomRollout:
             choices = current.choices()
             mask = None if choices is None else choices.numpy()
             current.numbers.assign(
-                current.actions.at(generator.random(current.numbers.shape), mask)
+                current.actions.sample(generator.random(current.numbers.shape), mask)
             )
             start = time.perf_counter()
             collector.take_step()

@@ -165,8 +165,10 @@ def _outside_the_atoms(run: Evidence) -> Finding | None:
     least, most = min(low, endless, 0), max(high, endless, 0)
     return Finding(
         "returns_outside_range",
-        f"Discounted returns run from {format_number(low)} to {format_number(high)}, but the categorical head "
-        f"holds only {format_number(agent.v_min)} to {format_number(agent.v_max)}, so Q-values stick at its edge.",
+        f"Discounted returns run from {format_number(low)} to {format_number(high)}, but the "
+        "categorical head "
+        f"holds only {format_number(agent.v_min)} to {format_number(agent.v_max)}, so Q-values "
+        "stick at its edge.",
         {"v_min": _rounded(1.2 * least, 2), "v_max": _rounded(1.2 * most, 2)},
     )
 
@@ -207,7 +209,8 @@ def _impossible_values(run: Evidence) -> Finding | None:
         settings["gamma"] = 0.99
     return Finding(
         "impossible_q_values",
-        f"Q-values average {format_number(q)}, but the rewards seen allow returns only from {format_number(low)} "
+        f"Q-values average {format_number(q)}, but the rewards seen allow returns only from "
+        f"{format_number(low)} "
         f"to {format_number(high)}.",
         settings | _steadier(run),
     )
@@ -223,7 +226,8 @@ def _always_clipped(run: Evidence) -> Finding | None:
     typical = statistics.median(norms)
     return Finding(
         "gradients_clipped",
-        f"Gradients are nearly always clipped: their norm is about {format_number(typical)}, and the limit "
+        f"Gradients are nearly always clipped: their norm is about {format_number(typical)}, and "
+        "the limit "
         f"is {format_number(limit)}. Large errors then count no more than small ones.",
         {"max_grad_norm": _rounded(min(3 * typical, 1e12))},
     )
@@ -247,7 +251,8 @@ def _extreme_rewards(run: Evidence) -> Finding | None:
         return None
     return Finding(
         "extreme_rewards",
-        f"Rewards have a size of about {format_number(size)}, and a network learns best from sizes near 1.",
+        f"Rewards have a size of about {format_number(size)}, and a network learns best from "
+        "sizes near 1.",
         {"reward_scale": _rounded(min(run.training.reward_scale / size, 1e12))},
     )
 

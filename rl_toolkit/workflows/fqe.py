@@ -10,10 +10,9 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from rl_toolkit.agents.action_selection import forward, remember
+from rl_toolkit.agents.action_selection import forward, next_rnn_state
 from rl_toolkit.agents.agent import DQNAgent
 from rl_toolkit.agents.base import AgentSpec, BaseAgent, indexer_of
-from rl_toolkit.agents.branches import branches_of
 from rl_toolkit.agents.builder import build_agent
 from rl_toolkit.agents.recurrent import is_recurrent, zero_rnn_state
 from rl_toolkit.autodiff.indexing import take_rows
@@ -70,7 +69,8 @@ class Estimate:
     def __str__(self) -> str:
         low, high = map(format_number, self.ci)
         return (
-            f"estimated discounted return {format_number(self.mean)} (95% interval {low} to {high}) with "
+            f"estimated discounted return {format_number(self.mean)} (95% interval {low} to "
+            f"{high}) with "
             f"gamma {self.gamma:g}, from the log alone"
         )
 
@@ -92,14 +92,14 @@ def estimate(
     episodes = episodes_of(data)
     agent = agent if agent.spec.spaces else with_spaces(agent, episodes.spaces)
     actions = indexer_of(agent)
-    assert agent.spec.spaces and actions
+    assert agent.spec.spaces
     episodes = convert_to_spaces(episodes, agent.spec.spaces, agent.spec.table_schema)
     if agent.spec.masked and episodes.masks is None:
         raise InputError("This agent was trained with action masks, but the data has none.")
     legal = None if episodes.masks is None else masks_for(actions, episodes.masks)
     chosen = _choices(agent, episodes, legal)
 
-    taken = actions.numbers_of(episodes.action).reshape(len(episodes), -1)
+    taken = actions.to_index(tensor(episodes.action)).numpy().reshape(len(episodes), -1)
     departs = np.asarray(~np.take_along_axis(chosen[episodes.before], taken, 1).all(1))
     table, first_steps = (
         table_of(episodes, actions, chosen, explored=departs),
@@ -131,7 +131,7 @@ def estimate(
 def _choices(agent: DQNAgent, episodes: EpisodeData, legal: Array | None) -> Array:
     """For each state, a mask that allows only the agent's action."""
     q = values_along(agent, episodes)
-    best = branches_of(indexer_of(agent)).best(tensor(q), None if legal is None else tensor(legal))
+    best = indexer_of(agent, q.shape[1]).argmax(tensor(q), None if legal is None else tensor(legal))
     chosen = np.zeros(q.shape, bool)
     np.put_along_axis(chosen, best.numpy().reshape(len(q), -1), True, 1)
     return chosen
@@ -211,9 +211,8 @@ def values_along(agent: BaseAgent, episodes: EpisodeData) -> Array:
     count, actions = len(episodes.episode_of_state), indexer_of(agent)
     if not is_recurrent(agent.model):
         return values_in(agent, episodes, np.arange(count))
-    assert actions
     taken, q = np.zeros((count, *actions.shape), int), np.zeros((count, actions.n), np.float32)
-    taken[episodes.before] = actions.numbers_of(episodes.action)
+    taken[episodes.before] = actions.to_index(tensor(episodes.action)).numpy()
     first_steps, n_envs = episodes.before[episodes.first_steps], min(_LANES, len(episodes.lengths))
     by_length = np.argsort(episodes.lengths)
     for group in np.resize(by_length, (-(-len(by_length) // n_envs), n_envs)):
@@ -230,4 +229,4 @@ def _values(
 ) -> tuple[Tensor, Tensor | None]:
     prediction, state = forward(agent, parts, memory)
     q = agent.units.denormalize(prediction.q)
-    return q, None if taken is None else remember(agent, state, taken)
+    return q, None if taken is None else next_rnn_state(agent, state, taken)

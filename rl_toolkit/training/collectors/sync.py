@@ -44,7 +44,7 @@ class SyncCollector(GymnasiumCollector):
         arrays, actions = self._arrays, self.current.actions
         numbers = arrays.action if actions.shape else arrays.action.data
         outcome = arrays.reward.data, arrays.terminated.data, arrays.truncated.data
-        self._views = actions.own, numbers, *outcome
+        self._views = actions.lookup, numbers, *outcome
         self._envs = list(enumerate(steppers))
         for env_index, stepper in self._envs:
             stepper.step_into([part[env_index, ...] for part in arrays.next_obs])

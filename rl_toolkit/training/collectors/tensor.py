@@ -2,7 +2,6 @@
 
 import numpy as np
 
-from rl_toolkit.agents.actions import own_actions
 from rl_toolkit.agents.base import BaseAgent
 from rl_toolkit.autodiff import trees
 from rl_toolkit.autodiff.indexing import put_rows
@@ -78,7 +77,7 @@ class _TensorSteps(Stateful):
     def step(self) -> None:
         current, simulation = self.current, self.simulation
         state, reward, terminated, truncated = simulation.outcome(
-            own_actions(current.numbers, current.actions)
+            current.actions.to_actions(current.numbers)
         )
         parts, mask = simulation.observe(state)
         if current.next_mask is not None:

@@ -7,11 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from rl_toolkit.agents.action_selection import act, forward
-from rl_toolkit.agents.actions import taken_action
+from rl_toolkit.agents.action_selection import forward, next_rnn_state
 from rl_toolkit.agents.agent import DQNAgent
 from rl_toolkit.agents.base import indexer_of
-from rl_toolkit.agents.branches import branches_of
 from rl_toolkit.agents.losses import greedy_policy
 from rl_toolkit.agents.update import UpdateTensors, lambda_returns
 from rl_toolkit.autodiff.functions import maximum
@@ -103,7 +101,7 @@ class RolloutLearner(Learner):
         returns = lambda_returns(
             reward=steps.reward.astype(FLOAT64),
             discount=self.agent.config.gamma * (~steps.terminated).astype(FLOAT64),
-            value_next=call(_best_values, self.agent, *moved).to(self.step.device),
+            value_next=call(_max_next_q, self.agent, *moved).to(self.step.device),
             following=where(following < 0, -1, (following - rows[0]) % table.capacity),
             q_lambda=config.q_lambda or 0.0,
             longest=self._longest,
@@ -140,14 +138,16 @@ def _read(sampler: Sampler, rows: Tensor) -> tuple[Batch, Tensor | None]:
     return table.gather(rows, [1.0]), table.read("memory", rows) if table.form.memory else None
 
 
-def _best_values(agent: DQNAgent, steps: Batch, memory: Tensor | None) -> Tensor:
-    """Of where the steps led. The weights are still those that made the memories."""
-    space, mask = agent.spec.observations, steps.next_mask
+def _max_next_q(agent: DQNAgent, steps: Batch, rnn_state: Tensor | None) -> Tensor:
+    """Return the largest legal Q(s', a) for each transition, shape (batch,).
+
+    The stored recurrent states are still exact, since no update has happened during the rollout.
+    """
+    space, actions = agent.spec.observations, indexer_of(agent)
     assert space
-    if memory is not None:
-        taken = taken_action(steps.action, indexer_of(agent), (len(memory), 0))
-        _, memory = act(agent, space.split(steps.obs), None, memory, taken)
-    q = forward(agent, space.split(steps.next_obs), memory)[0].q
-    branches = branches_of(indexer_of(agent))
-    weights = branches.together(greedy_policy(*branches.apart(q, mask)))
+    if rnn_state is not None:
+        _, state = forward(agent, space.split(steps.obs), rnn_state)
+        rnn_state = next_rnn_state(agent, state, actions.to_index(steps.action))
+    q = forward(agent, space.split(steps.next_obs), rnn_state)[0].q
+    weights = actions.merge_branches(greedy_policy(*actions.split_branches(q, steps.next_mask)))
     return agent.units.denormalize_target((weights * q).sum(1))
