@@ -30,6 +30,7 @@ _batch_fields: Callable[[Batch], tuple[object, ...]] = operator.attrgetter(
     "mask",
     "history",
     "caution",
+    "extras",
 )
 
 

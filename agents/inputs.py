@@ -119,7 +119,7 @@ def batch(agent: BaseAgent, given: object) -> Batch:
     fields |= {name: nested(name, getattr(given, name)) for name in ("obs", "next_obs")}
     fields["mask"] = _mask(agent, given.obs, given.mask, size)
     fields["next_mask"] = _mask(agent, given.next_obs, given.next_mask, size)
-    return Batch(**fields, history=given.history)
+    return Batch(**fields, history=given.history, extras=given.extras)
 
 
 def require_discount(gamma: float, summed_with: Raw) -> None:

@@ -131,13 +131,14 @@ class _RecurrentBatchForward(BatchForward):
         self._history, self._runs = batch.history, dict[int, Prediction]()
         self._steps = self._read(self._history.steps)
         with inference():
-            self._before = self._history.before and self._read(self._history.before)
+            self._before = self._history.burn_in and self._read(self._history.burn_in)
 
     def current(self, model: Module, stream: RandomStream | None = None) -> Prediction:
-        return self._at(self._history.place, model, stream)
+        return self._at(self._history.position, model, stream)
 
     def next(self, model: Module, stream: RandomStream | None = None) -> Prediction:
-        return self._at(self._history.next_place, model, stream)
+        history, steps = self._history, 1 if self._batch.steps is None else self._batch.steps
+        return self._at(history.position + history.steps.action.shape[1] * steps, model, stream)
 
     def _read(self, steps: SequenceSteps) -> tuple[Encoded, Tensor]:
         """The network's input with time and batch as one axis, and the actions' numbers."""
@@ -160,11 +161,11 @@ class _RecurrentBatchForward(BatchForward):
     def _first_state(self, model: Module) -> Tree:
         """The stored one, brought up to date by the steps before, which pass no gradient."""
         history, size = self._history, self._history.steps.action.shape[1]
-        stored = history.memory
+        stored = history.rnn_state
         state = initial_state(model, size) if stored is None else unpack_state(model, stored)
-        if not (history.before and self._before):
+        if not (history.burn_in and self._before):
             return state
-        valid, fractions = history.before.valid, self._head.even_fractions(size, self._before[0])
+        valid, fractions = history.burn_in.valid, self._head.even_fractions(size, self._before[0])
         with inference():
             burn_in = burn_in_model(
                 model, self._before[0], state, self._before[1], valid, *fractions

@@ -12,17 +12,18 @@ from rl_toolkit.agents.heads import head_of
 from rl_toolkit.agents.unroll import BatchForward, batch_forward
 from rl_toolkit.autodiff.context import context, scope
 from rl_toolkit.autodiff.derivatives import on_backward
+from rl_toolkit.autodiff.functions import stack
 from rl_toolkit.autodiff.gradients import Gradients
 from rl_toolkit.autodiff.indexing import ensure, take_rows
 from rl_toolkit.autodiff.random import RandomStream
-from rl_toolkit.autodiff.stateful import variables_in
+from rl_toolkit.autodiff.stateful import Stateful, variables_in
 from rl_toolkit.autodiff.tensor import Tensor, full, where
 from rl_toolkit.autodiff.variable import Variable, version_of
 from rl_toolkit.envs.actions import expect_shape
 from rl_toolkit.errors import DivergenceError, InputError
 from rl_toolkit.nn import Parameter
 from rl_toolkit.nn.module import inference
-from rl_toolkit.program.ir import Array, Shape
+from rl_toolkit.program.ir import FLOAT64, Array, Shape
 from rl_toolkit.replay.batch import Batch
 
 _DIVERGED = (
@@ -194,6 +195,38 @@ def update(agent: BaseAgent, batch: Batch, target: BaseAgent) -> tuple[Loss, Ten
 
 def update_for_user(agent: BaseAgent, batch: Batch, target: BaseAgent) -> UpdateTensors:
     loss, norm, _ = update(agent, batch, target)
+    return update_tensors(loss, norm)
+
+
+class UpdateMetrics(Stateful):
+    """Sums the metrics of updates inside their compiled call, so that logging needs no Python.
+
+    Attributes:
+        totals: The number of updates, followed by the sum of each metric in `names`.
+    """
+
+    def __init__(self, agent: BaseAgent, per_layer: bool) -> None:
+        paths = [path for path, _ in agent.model.named_parameters()] if per_layer else []
+        self.n_layers = len(paths)
+        self.names = ("loss", "q", "grad_norm", *(f"grad_norm/{path}" for path in paths))
+        self.totals = Variable(np.zeros(1 + len(self.names)), FLOAT64, agent.device)
+
+    def take_means(self) -> dict[str, float]:
+        """Return the means over the updates since the last call, and start again."""
+        count, *sums = self.totals.tolist()
+        self.totals.assign(np.zeros(len(self.totals)))
+        return {name: total / count for name, total in zip(self.names, sums, strict=True) if count}
+
+
+def logged_update(
+    agent: BaseAgent, batch: Batch, target: BaseAgent, metrics: UpdateMetrics
+) -> UpdateTensors:
+    """Make one update, and add its figures to `metrics`."""
+    loss, norm, grads = update(agent, batch, target)
+    figures = [loss.value.reshape(()), loss.q.mean(), norm]
+    for parameter in agent.model.parameters()[: metrics.n_layers]:
+        figures.append((grads[parameter] ** 2).sum().sqrt() if parameter in grads else norm * 0)
+    metrics.totals.assign(metrics.totals + stack([1.0, *figures]))
     return update_tensors(loss, norm)
 
 

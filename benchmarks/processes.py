@@ -15,7 +15,7 @@ from timing import alternate, report, run_named
 import numpy as np
 
 import rl_toolkit as rl
-from rl_toolkit.training.checkpointer import Checkpoints
+from rl_toolkit.training.checkpointer import Checkpointer
 
 COMMAND = [sys.executable, "-m", "rl_toolkit"]
 TENSOR = "rl_toolkit/CartPole-v1"
@@ -110,21 +110,21 @@ def atari_memory():
 
 
 def checkpoints():
-    save, spent = Checkpoints.save, []
+    save, spent = Checkpointer.save, []
 
-    def timed_save(self, publish):
+    def timed_save(self):
         began = time.perf_counter()
-        save(self, publish)
+        save(self)
         spent.append(time.perf_counter() - began)
 
-    Checkpoints.save = timed_save
+    Checkpointer.save = timed_save
     for env, steps in ("CartPole-v1", 30_000), ("ALE/Pong-v5", 28_000):
         spent.clear()
         with tempfile.TemporaryDirectory() as out:
             trainer = rl.run(rl.Recipe.find(env, steps=steps), out, episodes=1).trainer
         share = sum(spent) / trainer.history[-1]["seconds"]
         report(f"checkpoints' share of {env}", share, 0.05, f"{len(spent)} saves", at_most=True)
-    Checkpoints.save = save
+    Checkpointer.save = save
 
 
 def sweep():

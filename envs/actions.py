@@ -11,6 +11,7 @@ from gymnasium import spaces
 from gymnasium.vector import VectorEnv
 
 from rl_toolkit import shell
+from rl_toolkit.aliases import released_names
 from rl_toolkit.autodiff.functions import flatten, one_hot
 from rl_toolkit.autodiff.indexing import ensure, take_rows
 from rl_toolkit.autodiff.tensor import Tensor, full, tensor, where
@@ -350,3 +351,6 @@ def spaces_of(env: AnyEnv | TensorEnvLike) -> Spaces:
             f"The environment must set its two spaces in `__init__`: {error}."
         ) from error
     return Spaces(actions=action_space_of(actions), observations=Space.of(observations))
+
+
+__getattr__ = released_names(__name__)

@@ -106,9 +106,9 @@ def preserving_statistics(env: AnyEnv) -> Iterator[None]:
 
 
 @contextmanager
-def sharing_statistics(training: AnyEnv, env: AnyEnv) -> Iterator[None]:
+def sharing_statistics(training: AnyEnv | None, env: AnyEnv) -> Iterator[None]:
     """Lend `env` the training environment's observation statistics, frozen."""
-    lenders = _normalizers(_wrapper_stacks(training)[0])
+    lenders = [] if training is None else _normalizers(_wrapper_stacks(training)[0])
     with ExitStack() as undo:
         for stack in _wrapper_stacks(env):
             for lender, layer in zip(lenders, _normalizers(stack), strict=False):

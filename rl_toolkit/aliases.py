@@ -34,6 +34,10 @@ _MOVED: dict[str, dict[str, str]] = {
         "Legend": "datasets.schema.TableSchema",
     },
     "data.log": {"Frames": "datasets.episodes.Frames", "Log": "datasets.episodes.EpisodeData"},
+    "envs.actions": {
+        "Branched": "envs.actions.BranchedIndexer",
+        "Joint": "envs.actions.JointIndexer",
+    },
     "envs.blueprints": {"Blueprint": "envs.factory.EnvFactory"},
     "envs.catch": {"*": "envs.builtin.catch"},
     "envs.gridworld": {"*": "envs.builtin.tabular"},
@@ -42,9 +46,17 @@ _MOVED: dict[str, dict[str, str]] = {
     "envs.tensors.base": {"*": "envs.tensor.base"},
     "envs.tensors.classic": {"*": "envs.builtin.classic"},
     "experiments.comparison": {"Estimate": "experiments.comparison.Interval"},
+    "replay.intake": dict.fromkeys(("Intake", "VectorIntake"), "aliases.Removed"),
+    "replay.observations": dict.fromkeys(("FrameStore", "WholeStore"), "aliases.Removed"),
+    "replay.priorities": {"*": "replay.sum_tree"},
+    "replay.samplers": dict.fromkeys(("Prioritized", "Uniform"), "aliases.Removed"),
+    "replay.sequences": {"Sequencing": "replay.transforms.Sequences"},
+    "replay.table": dict.fromkeys(("RowFormat", "Table"), "aliases.Removed"),
+    "replay.writers": dict.fromkeys(("LaneWriter", "RewardRule", "Writer"), "aliases.Removed"),
     "runs.config": {"*": "recipes.config"},
     "runs.findings": {"*": "workflows.diagnose"},
     "runs.recipe": {"*": "recipes.recipe"},
+    "training.adding": {"*": "training.replay_view"},
     "training.checking": {"*": "workflows.check"},
     "training.estimation": {"*": "workflows.fqe"},
     "training.evaluation": {"*": "evaluation.evaluate"},
@@ -75,6 +87,13 @@ class RenamedAttributes:
 
     def __setstate__(self, state: dict[str, object]) -> None:
         vars(self).update({_RENAMED_ATTRIBUTES.get(name, name): x for name, x in state.items()})
+
+
+class Removed:
+    """Keeps the contents of a pickled object whose class is gone, for its owner to convert."""
+
+    def __init__(self, *arguments: object) -> None:
+        self.arguments = arguments
 
 
 class _RemovedModules:

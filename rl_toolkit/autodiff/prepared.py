@@ -3,7 +3,7 @@
 import functools
 import weakref
 from collections.abc import Callable, Sequence
-from typing import NamedTuple, Protocol
+from typing import NamedTuple, Protocol, cast
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -12,7 +12,7 @@ from rl_toolkit.autodiff.calls import Call
 from rl_toolkit.autodiff.jit import Jit
 from rl_toolkit.autodiff.stateful import Stateful
 from rl_toolkit.autodiff.tensor import Tensor, tensor
-from rl_toolkit.autodiff.trees import Tree, leaves_of, map_leaves
+from rl_toolkit.autodiff.trees import Tree, TreeDef, leaves_of, map_leaves
 from rl_toolkit.autodiff.variable import Structure
 from rl_toolkit.devices import CPU, Device
 from rl_toolkit.program.ir import Array
@@ -98,6 +98,10 @@ class PreparedCall:
     def compiles_for(self) -> Device | None:
         jit, _, device = self._living_owner().__execution__()
         return device if jit else None
+
+    def result_treedef(self) -> TreeDef:
+        """Return how the results of `run` nest. The call must be a compiled one."""
+        return cast(Call, self.bound()).traced.treedef
 
     @property
     def results(self) -> Sequence[Array]:

@@ -109,16 +109,6 @@ def lazy_zeros(shape: Shape, dtype: DType) -> Variable:
     return variable
 
 
-def set_memory(variable: Variable, memory: Array, device: Device) -> None:
-    """Make `memory` the variable's own on the processor, or give it a copy on another device."""
-    if device is not variable._device:
-        Structure.changed()
-    variable._data, variable._device = (
-        memory if device is CPU else device.put(memory.copy()),
-        device,
-    )
-
-
 def _rebuilt(kind: type[Variable], array: Array, device: str, tracked: bool, name: str) -> Variable:
     variable = kind.__new__(kind)
     Variable.__init__(variable, array, device=device)

@@ -237,10 +237,12 @@ def require_legal(column: Column, action: Array, masks: Array, space: Space) -> 
     column.require(np.take_along_axis(masks, numbers, 1), "is illegal by its mask")
 
 
-def masks_for(actions: ActionIndexer, masks: Array) -> Array:
+def masks_for(actions: ActionIndexer, masks: Array | None) -> Array | None:
     """A log's masks, with the columns of an agent that may have `branching`."""
     joint = action_indexer(actions.space, None)
-    if not (isinstance(actions, BranchedIndexer) and isinstance(joint, JointIndexer)):
+    if masks is None or not (
+        isinstance(actions, BranchedIndexer) and isinstance(joint, JointIndexer)
+    ):
         return masks
     each = np.stack([masks[:, (joint.components == i).any(1)].any(1) for i in range(actions.n)], 1)
     if (each[:, joint.components].all(-1) != masks).any():

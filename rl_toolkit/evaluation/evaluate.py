@@ -112,7 +112,7 @@ def evaluate(
         raise InputError(
             f"`on_step` must be a function of a transition, not {short_repr(on_step)}."
         )
-    match = Rollouts(
+    rollouts = Rollouts(
         seeds=derive_seeds(
             parse_number("episodes", episodes, int, 1, 10**7), as_seed(seed), USER_SEEDS
         ),
@@ -121,12 +121,12 @@ def evaluate(
         on_step=on_step,
         opponent=opponent,
     )
-    with opened_env(env) as made, show_progress(lambda: match.status("evaluating"), progress):
-        return play(policy, made, match)
+    with opened_env(env) as made, show_progress(lambda: rollouts.status("evaluating"), progress):
+        return play(policy, made, rollouts)
 
 
-def play(policy: PolicyLike | None, env: AnyEnv, match: Rollouts) -> Evaluation:
-    returns, lengths, capped, last = zip(*match.play(policy, env), strict=True)
+def play(policy: PolicyLike | None, env: AnyEnv, rollouts: Rollouts) -> Evaluation:
+    returns, lengths, capped, last = zip(*rollouts.play(policy, env), strict=True)
     return Evaluation(np.array(returns), np.array(lengths), sum(capped), last)
 
 

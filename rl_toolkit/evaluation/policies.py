@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from rl_toolkit.agents.action_selection import Exploration, epsilon_greedy
+from rl_toolkit.agents.action_selection import EXPLORED, Exploration, epsilon_greedy
 from rl_toolkit.agents.actor import ArrayPolicy
 from rl_toolkit.agents.agent import DQNAgent
 from rl_toolkit.agents.base import BaseAgent
@@ -19,7 +19,7 @@ from rl_toolkit.envs.stepping import SingleStepper, Stepper
 from rl_toolkit.envs.types import Info, Raw
 from rl_toolkit.errors import InputError
 from rl_toolkit.program.ir import Array
-from rl_toolkit.replay.schema import Transition
+from rl_toolkit.replay.schema import MASK, NEXT_MASK, RNN_STATE, Transition
 
 # What users may pass as a policy: an agent, or a function of (obs, mask).
 PolicyLike = DQNAgent | Callable[[Raw, Array | None], Raw]
@@ -123,32 +123,35 @@ class PolicyRunner:
 
 
 class Opponent:
-    def __init__(self, policy: PolicyLike | None, seat: GameEnv, epsilon: float = 0.0) -> None:
-        self._view = SingleStepper(
-            seat, policy.config.branching if isinstance(policy, DQNAgent) else None
+    """Plays the other side of a two-player game with a policy.
+
+    Attributes:
+        steps: Its transitions in the current game, which self-play learns from.
+    """
+
+    def __init__(self, policy: PolicyLike | None, game_env: GameEnv, epsilon: float = 0.0) -> None:
+        self._stepper = SingleStepper(
+            game_env, policy.config.branching if isinstance(policy, DQNAgent) else None
         )
-        self.player = PolicyRunner(policy, self._view, epsilon)
-        self.steps: list[tuple[Transition, bool]] = []
-        """Those of the present game, each with whether its action was a random one."""
+        self.runner = PolicyRunner(policy, self._stepper, epsilon)
+        self.steps: list[Transition] = []
 
     def begin(self, seed: int) -> None:
-        self.player.begin([seed])
+        self.runner.begin([seed])
         self.steps = []
 
     def reply(self, turn: Turn) -> Raw:
-        view, player = self._view, self.player
-        view.observe(turn.obs, turn.info, turn.over)
-        if self.steps:
-            last, _ = self.steps[-1]
+        stepper, rnn_state = self._stepper, self.runner.rnn_state
+        stepper.observe(turn.obs, turn.info, turn.over)
+        if self.steps:  # This turn is the outcome of its last move.
+            last = self.steps[-1]
             last.reward += turn.reward
             last.terminated, last.truncated = turn.terminated, turn.truncated
-            last.next_obs, last.next_mask = view.obs, view.mask
+            last.next_obs, last.extras[NEXT_MASK] = stepper.obs, stepper.mask
         if turn.over:
             return None
-        memory = None if player.rnn_state is None else player.rnn_state[0]
-        (action, explored), early = player.act(), 0.0 if self.steps else turn.reward
-        step = Transition(
-            view.obs, action, early, view.obs, False, True, view.mask, view.mask, memory
-        )
-        self.steps.append((step, explored))
+        (action, explored), reward = self.runner.act(), 0.0 if self.steps else turn.reward
+        extras = {MASK: stepper.mask, NEXT_MASK: stepper.mask, EXPLORED: explored}
+        extras[RNN_STATE] = None if rnn_state is None else rnn_state[0]
+        self.steps.append(Transition(stepper.obs, action, reward, stepper.obs, False, True, extras))
         return action

@@ -131,7 +131,7 @@ def record_video(
                     writer.append_data(frame)
 
             cap = min(max_steps or MAX_FRAMES, MAX_FRAMES)
-            match = Rollouts(
+            rollouts = Rollouts(
                 seeds=[seed], max_steps=cap, epsilon=epsilon, before_step=shoot, opponent=opponent
             )
-            match.play(agent, env)
+            rollouts.play(agent, env)

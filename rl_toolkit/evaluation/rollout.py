@@ -33,7 +33,7 @@ from rl_toolkit.evaluation.tensor_rollout import BATCH_EPISODES, TensorRollouts
 from rl_toolkit.program.ir import Array
 from rl_toolkit.progress import Status
 from rl_toolkit.recipes.config import MAX_EPISODE_STEPS
-from rl_toolkit.replay.schema import Transition
+from rl_toolkit.replay.schema import MASK, NEXT_MASK, Transition
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -74,8 +74,8 @@ def step_of(one: Transition, space: Space, info: Info, time: int, env_index: int
         info=info,
         lane=env_index,
         time=time,
-        mask=copy.copy(one.mask),
-        next_mask=copy.copy(one.next_mask),
+        mask=copy.copy(one.extras.get(MASK)),
+        next_mask=copy.copy(one.extras.get(NEXT_MASK)),
     )
 
 
@@ -122,13 +122,13 @@ class Rollouts:
         every = [*self.seeds, *self.spare_seeds]
         if game_envs_in(env):  # A seed's last bit is the seat.
             every = [seed & ~1 | i % 2 for i, seed in enumerate(every)]
-        with preserving_statistics(env), self._seated(env):
+        with preserving_statistics(env), self._with_opponents(env):
             while self._is_unfinished() and not (played and time.perf_counter() > deadline):
                 played += play(every[len(played) : len(played) + n_envs])
                 self.episodes = len(played)
         return played
 
-    def _seated(self, env: AnyEnv) -> ExitStack:
+    def _with_opponents(self, env: AnyEnv) -> ExitStack:
         stack, game_envs = ExitStack(), game_envs_in(env)
         if self.opponent is not None and not game_envs:
             raise InputError("`opponent` is for a two-player game, and this environment is none.")
@@ -156,24 +156,24 @@ class Rollouts:
             if isinstance(env, VectorEnv)
             else SingleStepper(env, branching)
         )
-        player = PolicyRunner(policy, stepper, self.epsilon)
+        runner = PolicyRunner(policy, stepper, self.epsilon)
         may_stall = is_atari(env) and policy is not None and not self.epsilon
 
         def play(seeds: list[int]) -> Iterable[EpisodeResult]:
             stalls = [StallDetector() for _ in seeds] if may_stall else []
-            player.begin(seeds)
+            runner.begin(seeds)
             if isinstance(stepper, SingleStepper):
-                return [self._alone(player, stepper, seeds[0], cap, stalls)]
-            return self._together(player, stepper, seeds, cap, stalls)
+                return [self._play_one(runner, stepper, seeds[0], cap, stalls)]
+            return self._play_batch(runner, stepper, seeds, cap, stalls)
 
         return play
 
     def _is_unfinished(self) -> bool:
         return self.episodes < len(self.seeds) or self.steps < self.min_steps
 
-    def _alone(
+    def _play_one(
         self,
-        player: PolicyRunner,
+        runner: PolicyRunner,
         current: SingleStepper,
         seed: int,
         cap: int,
@@ -184,23 +184,29 @@ class Rollouts:
         while not ended and length < cap:
             if self.before_step:
                 self.before_step()
-            obs, mask, action = current.obs, current.mask, player.act()[0]
+            obs, mask, action = current.obs, current.mask, runner.act()[0]
             reward, terminated, truncated = current.step(action)
             total, length, ended = total + reward, length + 1, terminated or truncated
             self.steps += 1
             if self.on_step:
                 taken = np.asarray(action)[()]
                 step = Transition(
-                    obs, taken, reward, current.obs, terminated, truncated, mask, current.mask
+                    obs,
+                    taken,
+                    reward,
+                    current.obs,
+                    terminated,
+                    truncated,
+                    {MASK: mask, NEXT_MASK: current.mask},
                 )
                 self.on_step(step_of(step, current.space, current.info(), length - 1))
             if stalls and stalls[0].observe(current.obs[0], reward):
                 break
         return EpisodeResult(total, length, not ended, current.info())
 
-    def _together(
+    def _play_batch(
         self,
-        player: PolicyRunner,
+        runner: PolicyRunner,
         current: VectorStepper,
         seeds: list[int],
         cap: int,
@@ -218,16 +224,22 @@ class Rollouts:
         while playing.any():
             if self.before_step:
                 self.before_step()
-            obs, mask, actions = current.obs, current.mask, player.act()[0]
+            obs, mask, actions = current.obs, current.mask, runner.act()[0]
             next_obs, legal, reward, terminated, truncated, ended, _ = current.step(actions)
             totals, length, n_envs = totals + reward, length + 1, playing.nonzero()[0]
             self.steps += len(n_envs)
             if self.on_step:
                 steps = Transition(
-                    obs, actions, reward, next_obs, terminated, truncated, mask, legal
+                    obs,
+                    actions,
+                    reward,
+                    next_obs,
+                    terminated,
+                    truncated,
+                    {MASK: mask, NEXT_MASK: legal},
                 )
                 for env_index in n_envs.tolist():
-                    step, info = steps.pick(env_index), current.info(env_index)
+                    step, info = steps.of_env(env_index), current.info(env_index)
                     self.on_step(step_of(step, current.space, info, length - 1, env_index))
             done = ended | (length >= cap)
             for env_index in n_envs.tolist() if stalls else ():

@@ -47,8 +47,8 @@ class TensorRollouts(Stateful):
         infos = simulation.info(simulation.state).items()
         self._infos = tuple((key, trees.map_leaves(Variable, value)) for key, value in infos)
         self._draws = Variable(np.zeros((_AHEAD, BATCH_EPISODES, 1 + len(actions.branches))))
-        memory = zero_rnn_state(agent.model, BATCH_EPISODES)
-        self._memory = None if memory is None else Variable(memory)
+        rnn_state = zero_rnn_state(agent.model, BATCH_EPISODES)
+        self._rnn_state = None if rnn_state is None else Variable(rnn_state)
         self.to(agent.device)
 
     def __execution__(self) -> Execution:
@@ -61,7 +61,7 @@ class TensorRollouts(Stateful):
         generators = [episode_generator(seed) for seed in padded if self._epsilon]
         self._begin()
         steps = [PreparedCall(TensorRollouts._step, self)]
-        routine = Routine([While(PreparedCall(TensorRollouts._goes_on, self), steps)])
+        routine = Routine([While(PreparedCall(TensorRollouts._continues, self), steps)])
         while self._playing.numpy().any():
             self._stop.assign(int(self._time) + (_AHEAD if generators else self._cap))
             if generators:
@@ -79,12 +79,12 @@ class TensorRollouts(Stateful):
 
     def _begin(self) -> None:
         self._simulation.restart()
-        for variable in self._time, self._ended, self._totals, self._lengths, self._memory:
+        for variable in self._time, self._ended, self._totals, self._lengths, self._rnn_state:
             if variable is not None:
                 variable.assign(np.zeros(variable.shape))
         self._playing.assign(np.ones(BATCH_EPISODES))
 
-    def _goes_on(self) -> Tensor:
+    def _continues(self) -> Tensor:
         return self._playing.any() & (self._time < self._stop)
 
     def _act(self) -> Tensor:
@@ -92,9 +92,9 @@ class TensorRollouts(Stateful):
         mask = None if given is None else checked_mask(given, actions, True)
         uniform = take_rows(self._draws, self._time % _AHEAD)
         exploration = explore_with(actions, mask, uniform, self._epsilon) if self._epsilon else None
-        index, rnn_state, _ = select_actions(self._agent, obs, mask, self._memory, exploration)
-        if self._memory is not None and rnn_state is not None:
-            self._memory.assign(rnn_state)
+        index, rnn_state, _ = select_actions(self._agent, obs, mask, self._rnn_state, exploration)
+        if self._rnn_state is not None and rnn_state is not None:
+            self._rnn_state.assign(rnn_state)
         return actions.to_actions(index)
 
     def _step(self) -> None:

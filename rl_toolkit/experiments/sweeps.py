@@ -23,7 +23,7 @@ from rl_toolkit.storage.archive import Document
 from rl_toolkit.storage.atomic import PathLike
 from rl_toolkit.training.run_settings import settings_begun_with
 from rl_toolkit.workflows.request import require_names
-from rl_toolkit.workflows.run import rehearse
+from rl_toolkit.workflows.run import dry_run
 
 _PROCESS_BYTES = 1e8  # Python, NumPy and LLVM.
 MAX_SEEDS = 10_000
@@ -158,10 +158,10 @@ def sweep(
         _variants(recipe, variants, keep),
         parse_number("episodes", episodes, int, 1, 10**7),
     )
-    each = rehearse(recipe.replace(device="cpu"))  # What would fail every run fails now.
+    each = dry_run(recipe.replace(device="cpu"))  # What would fail every run fails now.
     for variant in recipes.values() if variants and not scheduler else ():
         with suppress(Exception):  # That variant's runs will say what is wrong with it.
-            each = max(each, rehearse(variant.replace(device="cpu")))
+            each = max(each, dry_run(variant.replace(device="cpu")))
     count = 0 if scheduler else _how_many(workers, len(recipes) * len(listed), each)
 
     with _workers(count, scheduler) as submit:

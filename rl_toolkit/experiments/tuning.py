@@ -17,7 +17,7 @@ from rl_toolkit.settings import normalize_name, parse_bool, parse_number
 from rl_toolkit.storage.archive import Document
 from rl_toolkit.storage.atomic import PathLike
 from rl_toolkit.workflows.request import make_request, require_names
-from rl_toolkit.workflows.run import Options, perform, rehearse, score_of
+from rl_toolkit.workflows.run import Options, dry_run, perform, score_of
 
 _FRESH_SEEDS = 1_000_000  # Where the seeds that score the winner begin.
 _EVERY_ALGO = {
@@ -120,7 +120,7 @@ def tune(
     )
     episodes = parse_number("episodes", episodes, int, 1, 10**7)
     require_names(recipe)
-    rehearse(recipe)
+    dry_run(recipe)
     if space is None:
         space = _EVERY_ALGO | (_WITH_REPLAY if recipe.q_lambda is None else _WITH_ROLLOUTS)
         if recipe.offline:  # Estimates with different discounts could not be compared.

@@ -54,7 +54,7 @@ def coverage_of(episodes: EpisodeData, like: DQNConfig) -> Coverage:
         episodes.spaces.observations,
         np.random.default_rng(0),
     )
-    legal = None if episodes.masks is None else masks_for(actions, episodes.masks)
+    legal = masks_for(actions, episodes.masks)
 
     def legal_in(states: Array) -> Array:
         return np.ones((len(states), actions.n), bool) if legal is None else legal[states]

@@ -15,9 +15,8 @@ from rl_toolkit.datasets.dataset import Dataset, episodes_of
 from rl_toolkit.datasets.episodes import EpisodeData, convert_to_spaces
 from rl_toolkit.envs.actions import spaces_of
 from rl_toolkit.envs.factory import factory_of, opened_env
-from rl_toolkit.envs.spaces import Spaces
+from rl_toolkit.envs.spaces import Space, Spaces
 from rl_toolkit.envs.types import AnyEnv, EnvLike
-from rl_toolkit.envs.unplayable import Unplayable
 from rl_toolkit.envs.vectorize import game_envs_in
 from rl_toolkit.errors import InputError, short_repr
 from rl_toolkit.recipes import zoo
@@ -177,14 +176,13 @@ class Recipe:
         """
         log = episodes_of(env) if isinstance(env, Dataset) else None
         if log:
-            env, settings = (
-                Unplayable(log.spaces),
-                {"offline": True, "dataset": log.file} | settings,
+            recipe = unfitted_auto(
+                None, {"algo": algo, "offline": True, "dataset": log.file} | settings
             )
+            return fitted(recipe, None, log)
         recipe = unfitted_auto(cast(EnvLike, env), {"algo": algo, **settings})
-        log = log or (episodes_of(recipe.dataset) if recipe.dataset else None)
         with opened_env(environment_of(recipe)) as made:
-            return fitted(recipe, made, log)
+            return fitted(recipe, made, episodes_of(recipe.dataset) if recipe.dataset else None)
 
     @classmethod
     def load(cls, path: PathLike, **changes: Any) -> Recipe:
@@ -279,25 +277,36 @@ def as_before(recipe: Recipe, stored: Document) -> Recipe:
     return under_choices(recipe, {name: earlier[name] for name in _SUPPLIED})
 
 
-def unfitted_auto(env: EnvLike, settings: Document) -> Recipe:
+def unfitted_auto(env: EnvLike | None, settings: Document) -> Recipe:
     """The auto recipe before any environment is made. `fitted` completes it."""
-    factory = factory_of(env)
+    factory = None if env is None else factory_of(env)
     named = env if isinstance(env, str) else factory and factory.to_document().get("env")
     chosen = {"algo": "dqn"} | parse_settings({**settings, "env": named})
     return _Basis(True, None, chosen, source=None if isinstance(env, str) else env).recipe()
 
 
-def fitted(recipe: Recipe, env: AnyEnv, log: EpisodeData | None) -> Recipe:
+def fitted(recipe: Recipe, env: AnyEnv | None, log: EpisodeData | None) -> Recipe:
     """Any recipe but an unfitted auto recipe stays as it is."""
     basis = _basis_of(recipe)
     if basis is None or not basis.on_auto or basis.spaces:
         return recipe
-    basis = replace(basis, spaces=(spaces := spaces_of(env)), game=bool(game_envs_in(env)))
+    basis = replace(
+        basis,
+        spaces=(spaces := training_spaces(env, log)),
+        game=env is not None and bool(game_envs_in(env)),
+    )
     suggest_branching(spaces.actions, basis.chosen)
     if log and recipe.offline:
         log, config = convert_to_spaces(log, spaces, None), basis.recipe().agent_config
         basis = replace(basis, measured=offline_settings(log, config, basis.chosen))
     return basis.recipe()
+
+
+def training_spaces(env: AnyEnv | None, episodes: EpisodeData | None) -> Spaces:
+    """Return the environment's spaces, or else the dataset's as Gymnasium would describe them."""
+    if env is not None:
+        return spaces_of(env)
+    return Spaces(*(Space.of(x.unbounded()) for x in cast(EpisodeData, episodes).spaces))
 
 
 def has_environment(recipe: Recipe) -> bool:

@@ -1,1 +1,1 @@
-"""Stored transitions, and batches drawn from them."""
+"""Experience replay: a schema, storage, a writer, samplers and batch transforms."""

@@ -1,61 +1,72 @@
-"""`Batch`."""
+"""`Batch`, the transitions that one update learns from."""
 
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-BatchField = Any
-"""An array or a tensor, or for observations also a dict or tuple of those."""
+BatchField = Any  # An array or a tensor. Observations may also be a dict or tuple of those.
 
 
 class SequenceSteps(NamedTuple):
-    """Consecutive steps. Each field begins with the axes (time, sequence)."""
+    """Consecutive steps, with the leading axes (time, sequence). Padding is not `valid`."""
 
     obs: BatchField
     action: BatchField
     valid: BatchField
-    """False where a step only fills up a sequence."""
 
 
 class History(NamedTuple):
+    """The sequences that a recurrent agent's batch was cut from.
+
+    Attributes:
+        steps: The steps to learn from, followed by those that their n-step targets need.
+        burn_in: The steps before those, padded at the start. None without burn-in.
+        rnn_state: The stored state at each sequence's first valid step, or None for the initial
+            state.
+        position: The index of each transition in `steps`, flattened in time-major order.
+    """
+
     steps: SequenceSteps
-    before: SequenceSteps | None
-    """The burn-in, whose real steps are its last."""
-    memory: BatchField
-    """What the agent remembered at each sequence's first real step. None for a blank memory."""
-    place: BatchField
-    """Each transition's among `steps`, counted time by time."""
-    next_place: BatchField
+    burn_in: SequenceSteps | None
+    rnn_state: BatchField
+    position: BatchField
 
 
 @dataclass(frozen=True, eq=False)
 class Batch:
-    """Transitions along the first axis. Observations and actions are the environment's own.
+    """Transitions along the first axis, as arrays or as tensors.
 
-    `obs`, `action`, `reward`, `next_obs` and `terminated` are needed. `mask` and `next_mask` are
-    (batch, actions), and `steps`, `weight`, `index`, `gamma` and `caution` are (batch,). Those and
-    `history` may be None.
+    Observations and actions are in the environment's own form. The first five fields are required.
+
+    Args:
+        obs: The observations, shape (batch, ...), or a dict or tuple of such arrays.
+        action: The actions that were taken, shape (batch, ...).
+        reward: The rewards, shape (batch,). For an n-step transition, their discounted sum.
+        next_obs: The observations to bootstrap from. None makes `reward` the whole target.
+        terminated: Whether the episode ended in `next_obs`, shape (batch,). Truncation does not
+            count.
+        next_mask: The legal actions in `next_obs`, shape (batch, actions).
+        steps: How many steps each transition spans, shape (batch,). The default is 1.
+        weight: The importance weight of each transition in the loss, shape (batch,).
+        index: The row of each transition in replay, for `update_priorities`, shape (batch,).
+        mask: The legal actions in `obs`, shape (batch, actions).
+        gamma: The discount that summed each n-step reward, shape (batch,). It must be the agent's.
+        history: The sequences that a recurrent agent learns from, as a buffer with
+            `sequence_length` provides them.
+        caution: The weight of each transition in the CQL penalty, shape (batch,). The default is 1.
+        extras: Any further columns of replay by name, each of shape (batch, ...).
     """
 
     obs: BatchField
     action: BatchField
     reward: BatchField
-    """For n steps, their discounted sum."""
     next_obs: BatchField
-    """None makes `reward` the whole target."""
     terminated: BatchField
     next_mask: BatchField = None
-    """The legal actions in `next_obs`."""
     steps: BatchField = None
-    """The exponent of gamma; 1 if left out."""
     weight: BatchField = None
-    """Each transition's factor in the loss."""
     index: BatchField = None
-    """Each transition's place in replay, for `update_priorities`."""
     mask: BatchField = None
-    """The legal actions in `obs`."""
     gamma: BatchField = None
-    """The discount that summed each n-step `reward`. It must be the agent's."""
     history: History | None = None
-    """From a buffer with `sequence_length`: the sequences that the transitions lie in."""
     caution: BatchField = None
-    """Each transition's factor in the conservative penalty; 1 if left out."""
+    extras: dict[str, BatchField] | None = None

@@ -1,40 +1,54 @@
-"""`ReplayBuffer`."""
+"""`ReplayBuffer`, the public interface to replay, which checks what users add."""
 
-import math
+import threading
 from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from rl_toolkit.autodiff import trees
-from rl_toolkit.autodiff.prepared import call
+from rl_toolkit.autodiff.prepared import PreparedCall, call
 from rl_toolkit.autodiff.random import RandomStream
+from rl_toolkit.autodiff.tensor import Tensor, host_array
 from rl_toolkit.errors import InputError, short_repr
-from rl_toolkit.program.ir import DTYPES, INT64, Array, Type, numbers_in
+from rl_toolkit.program.ir import BOOL, DTYPES, FLOAT32, INT64, Array, Type, numbers_in
 from rl_toolkit.replay.batch import Batch
-from rl_toolkit.replay.intake import Intake, VectorIntake
-from rl_toolkit.replay.samplers import Sampler, open_table
-from rl_toolkit.replay.schema import Transition
-from rl_toolkit.replay.storage import RowSchema
+from rl_toolkit.replay.samplers import PrioritizedSampler, Sampler, new_storage, sampler_for
+from rl_toolkit.replay.schema import MASK, NEXT_MASK, RNN_STATE, RowSchema, Transition, mask_extras
 from rl_toolkit.replay.sum_tree import Priorities
-from rl_toolkit.replay.transforms import Sequencing
-from rl_toolkit.replay.writer import LaneWriter, RewardScaling, Writer
+from rl_toolkit.replay.transforms import NStepReturns, Sequences, sample_batch
+from rl_toolkit.replay.writer import RewardScaling, SingleWriter
 from rl_toolkit.settings import parse_number
+
+_NO_FIELDS = dict.fromkeys(Batch.__annotations__)
+_PLAIN_NUMBERS = frozenset([float, int, np.float64, np.float32])
 
 
 class ReplayBuffer:
-    """The latest `capacity` transitions. The first one added fixes all shapes and dtypes.
+    """Holds the latest transitions, for a training loop of your own.
 
-    `seed` fixes the samples. With `n_steps`, a sample spans up to that many consecutive steps,
-    discounted by `gamma`. If `prioritized`, odds are (priority + `priority_eps`) **
-    `priority_alpha`.
+    The first transition that you add fixes all shapes and dtypes.
 
-    With `stacked_frames`, observations whose first axis has that length are stored a frame at a
-    time. Left out, that is done for uint8 screens if the first transition shifts them by one frame.
-
-    With `sequence_length`, a sample of n has n sequences for an agent with a memory, each with
-    `burn_in` steps before it.
+    Args:
+        capacity: The number of transitions to keep.
+        seed: The seed for sampling.
+        n_steps: The number of consecutive steps that a sampled transition may span (n-step
+            returns).
+        gamma: The discount for the rewards within such a transition. It must be the agent's.
+        stacked_frames: The number of frames along an observation's first axis, so that each is
+            stored once. By default this is detected for uint8 screens, from the first transition.
+        prioritized: Whether to sample in proportion to priorities (prioritized experience replay).
+        priority_alpha: The exponent that turns a priority into a sampling weight.
+        priority_eps: A number added to each priority, so that every transition can be sampled.
+        sequence_length: For a recurrent agent, the steps in each sampled sequence. `batch_size`
+            then counts sequences.
+        burn_in: The steps before each sequence that only update the recurrent state.
     """
+
+    _stop_at: str | None = None  # See `NStepReturns`.
+    _takes_masks: bool | None = None  # None sends every transition through `_validated`.
 
     def __init__(
         self,
@@ -61,29 +75,30 @@ class ReplayBuffer:
             eps=parse_number("priority_eps", priority_eps, float, 0),
         )
         self._priorities = priorities if prioritized else None
-        self._sequencing = None
+        self._sequences = None
         if sequence_length is not None:
             length = parse_number("sequence_length", sequence_length, int, 1, 4096)
-            self._sequencing = Sequencing(length, parse_number("burn_in", burn_in, int, 0, 4096))
+            self._sequences = Sequences(
+                length, parse_number("burn_in", burn_in, int, 0, 4096), self._n_steps
+            )
         elif burn_in:
             raise InputError("`burn_in` comes before a sequence, so it needs `sequence_length`.")
         self._stream, self._may_sample = RandomStream(seed), False
-        self._sampler: Sampler | None = None  # These wait for the first transition's shapes.
-        self._writer: Writer | None = None
-        self._intake: Intake | None = None
-        self._vectors: VectorIntake | None = None
+        self._sampler: Sampler | None = None  # Both need the first transition's shapes.
+        self._writer: SingleWriter | None = None
+        self._sampling: tuple[object, PreparedCall, trees.TreeDef] | None = None
 
     def __len__(self) -> int:
-        return len(self._sampler.table.held) if self._sampler else 0
+        return len(self._sampler.storage.stored) if self._sampler else 0
 
     @property
     def nbytes(self) -> int:
-        """The memory that it takes when full, once it knows the shapes."""
-        return self._sampler.table.nbytes if self._sampler else 0
+        """The bytes that the buffer takes when it is full, or 0 before the first transition."""
+        return self._sampler.storage.nbytes if self._sampler else 0
 
     @property
     def gamma(self) -> float:
-        """The discount within a sample's steps. An agent with another one refuses the sample."""
+        """The discount within n-step transitions. An agent with another one refuses the batch."""
         return self._gamma
 
     @gamma.setter
@@ -102,33 +117,64 @@ class ReplayBuffer:
         mask: ArrayLike | None = None,
         next_mask: ArrayLike | None = None,
     ) -> None:
-        """Copy one transition in: `action` in `obs` gave `reward`, and led to `next_obs`.
+        """Copy one transition into the buffer.
 
-        It continues the last one if it starts where that ended, unless that was `terminated` or
-        `truncated`. `mask` and `next_mask` have a truth for each action.
+        It continues the previous transition's episode if it starts where that one ended, unless
+        that one was terminated or truncated.
+
+        Args:
+            obs: The observation: an array, or a dict or tuple of arrays.
+            action: The action that was taken in it.
+            reward: The reward for that action.
+            next_obs: The observation that followed, before any reset.
+            terminated: Whether the episode ended, so that nothing is bootstrapped from `next_obs`.
+            truncated: Whether the episode was cut off, for example by a time limit.
+            mask: One boolean for each action, true where it was legal in `obs`.
+            next_mask: The same for `next_obs`. It is required if `mask` is given.
         """
-        quick, over, cut = self._vectors, bool(terminated), bool(truncated)
-        unmasked = mask is None and next_mask is None
-        if quick and unmasked and quick.adds(obs, action, reward, next_obs, over, cut):
-            return
-        legal = next_legal = None
+        masks = None
         if next_mask is not None:
-            next_legal = np.asarray(next_mask, bool)
-            legal = np.ones_like(next_legal) if mask is None else np.asarray(mask, bool)
+            legal = np.asarray(next_mask, bool)
+            masks = {
+                MASK: np.ones_like(legal) if mask is None else np.asarray(mask, bool),
+                NEXT_MASK: legal,
+            }
         elif mask is not None:
             raise InputError("`mask` needs `next_mask` too, which the bootstrap target uses.")
-        step = Transition(obs, action, reward, next_obs, over, cut, legal, next_legal)
-        writer = self._writer
-        if not (writer and self._intake and self._intake.takes_as_it_is(step)):
-            writer = self._checked(step)
-        if not writer.ended_in(step.obs):
-            writer.cut()
-        writer.write(step)
+        rest = action, reward, bool(terminated), bool(truncated)
+        if (
+            self._writer
+            and type(reward) in _PLAIN_NUMBERS
+            and self._takes_masks is (masks is not None)
+        ):
+            try:  # Most transitions already have the stored types, and the writer rejects the others.
+                return self._writer.add(
+                    (obs, next_obs, *rest)
+                    if self._is_flat
+                    else self._flattened(obs, next_obs, rest),
+                    masks,
+                )
+            except (TypeError, ValueError, OverflowError):
+                pass
+        step = self._validated(Transition(obs, action, reward, next_obs, *rest[2:], masks or {}))
+        assert self._writer
+        return self._writer.add(
+            (*step.obs, *step.next_obs, step.action, step.reward, *rest[2:]), masks
+        )
 
-    def _checked(self, step: Transition) -> Writer:
-        """Make the step as the table stores it, or say what is wrong."""
-        treedef, step.obs = in_parts(step.obs)
-        next_treedef, step.next_obs = in_parts(step.next_obs)
+    def _flattened(
+        self, obs: trees.Tree, next_obs: trees.Tree, rest: Sequence[object]
+    ) -> list[object]:
+        assert self._sampler
+        fields, treedef = list[object](), self._sampler.storage.schema.treedef
+        if any(trees.flatten(x, fields, trees.records) != treedef for x in (obs, next_obs)):
+            raise TypeError
+        return [*fields, *rest]
+
+    def _validated(self, step: Transition) -> Transition:
+        """Convert a transition to the stored types, or raise. The first one creates the storage."""
+        treedef, step.obs = _leaves_of(step.obs)
+        next_treedef, step.next_obs = _leaves_of(step.next_obs)
         step.action = np.asarray(step.action)
         require_finite(
             obs=step.obs,
@@ -136,27 +182,42 @@ class ReplayBuffer:
             reward=[np.asarray(step.reward)],
             action=[step.action],
         )
-        form = (
-            self._sampler.table.form
+        extras = mask_extras(step.extras[MASK].shape if step.extras else None)
+        schema = (
+            self._sampler.storage.schema
             if self._sampler
-            else RowSchema.like(treedef, step.obs, step.action, step.mask)
+            else RowSchema.like(treedef, step.obs, step.action, extras)
         )
-        require_same("structure", (treedef, next_treedef), (form.treedef, form.treedef))
-        conform(step, form)
-        return self._writer or self._open(form, step)
+        require_same("structure", (treedef, next_treedef), (schema.treedef, schema.treedef))
+        conform(step, schema)
+        if self._sampler is None:
+            self._open(schema, self._stack or max(map(_detect_stack, step.obs, step.next_obs)))
+        return step
 
-    def _open(self, form: RowSchema, first: Transition) -> Writer:
-        stack = self._stack or max(map(evident_stack, first.obs, first.next_obs))
-        self._sampler = open_table(
-            form, self.capacity, stack, self._stream, self._priorities, self._sequencing
+    def _open(self, schema: RowSchema, stack: int) -> None:
+        storage = new_storage(schema, self.capacity, stack, self._priorities is not None)
+        self._attach(
+            sampler_for(storage, self._stream, self._priorities),
+            SingleWriter(storage, RewardScaling()),
         )
-        lane = LaneWriter(self._sampler.table, RewardScaling(), 1)
-        self._writer, self._intake = Writer(lane, 0), Intake(form)
-        self._vectors = VectorIntake(lane) if VectorIntake.suits(form) else None
-        return self._writer
+
+    def _attach(self, sampler: Sampler, writer: SingleWriter) -> None:
+        self._sampler, self._writer, schema = sampler, writer, sampler.storage.schema
+        self._is_flat, self._takes_masks = schema.treedef is None, schema.extra(MASK) is not None
+        if Type((), BOOL) in schema.observations:  # The writer would take any value for a boolean.
+            self._takes_masks = None
 
     def sample(self, batch_size: int, *, beta: float = 1.0) -> Batch:
-        """A `Batch` of `batch_size`, drawn with replacement. `beta` is its weights' exponent."""
+        """Sample transitions with replacement.
+
+        Args:
+            batch_size: The number of transitions, or of sequences if the buffer has
+                `sequence_length`.
+            beta: The exponent of the importance weights, for a prioritized buffer.
+
+        Returns:
+            A `Batch` of NumPy arrays.
+        """
         if not (type(batch_size) is int and 0 < batch_size <= 2**24):
             batch_size = parse_number("batch_size", batch_size, int, 1, 2**24)
         if not (type(beta) is float and 0 <= beta <= 1):
@@ -164,10 +225,38 @@ class ReplayBuffer:
         self._may_sample = self._may_sample or len(self) > 0
         if not (self._may_sample and self._sampler):
             raise InputError("The replay buffer is empty: `add` a transition before you sample.")
-        return self._sampler.sample(batch_size, self.gamma, self._n_steps, beta)
+        self._sampler.refresh()
+        key = batch_size, self.gamma, threading.get_ident()
+        if self._sequences or not self._sampling or self._sampling[0] != key:
+            powers = np.array([self.gamma**k for k in range(self._n_steps)])
+            arguments = np.array(beta), powers, batch_size, self._sequences, self._stop_at
+            if self._sequences:
+                fields = call(_sample_fields, self._sampler, *arguments)
+                return Batch(
+                    **_NO_FIELDS | trees.map_leaves(lambda x: x if x is None else x.numpy(), fields)
+                )
+            prepared = PreparedCall(_sample_fields, self._sampler, *arguments)
+            self._sampling = key, prepared, prepared.result_treedef()
+        _, prepared, treedef = self._sampling
+        results = prepared.run((beta,))
+        arrays = map(np.ndarray.copy if type(results[0]) is np.ndarray else np.array, results)
+        batch = object.__new__(Batch)  # The constructor would take as long as the sampling.
+        vars(batch).update(_NO_FIELDS)
+        assert treedef
+        vars(batch).update(
+            trees.unflatten(treedef, arrays)
+            if any(treedef[2])
+            else zip(treedef[1], arrays, strict=False)
+        )
+        return batch
 
     def update_priorities(self, index: ArrayLike, priorities: ArrayLike) -> None:
-        """Set the `priorities` (batch,) of a batch's `index`, usually to `result.priority`."""
+        """Set the priorities of sampled transitions, in a prioritized buffer.
+
+        Args:
+            index: The rows, as `batch.index` gives them, shape (batch,).
+            priorities: Their new priorities, shape (batch,), usually the `priority` of an update.
+        """
         if not self._priorities:
             raise InputError("This buffer has no priorities. Make it with prioritized=True.")
         rows, values = np.asarray(index), np.asarray(priorities, np.float64)
@@ -176,17 +265,70 @@ class ReplayBuffer:
                 f"Expected one priority per integer index, not {values.shape} for {rows.shape}."
             )
         rows = rows.astype(INT64)
-        held = self._sampler.table.held if self._sampler else range(0)
+        held = self._sampler.storage.stored if self._sampler else range(0)
         age = (rows - held.start) % self.capacity
         if ((rows < 0) | (rows >= self.capacity) | (age >= len(held))).any():
             raise InputError("An index is not that of a stored transition. Pass `batch.index`.")
         if self._sampler and rows.size:
-            self._sampler.catch_up()
-            call(type(self._sampler).reprioritize, self._sampler, rows, values)
+            self._sampler.refresh()
+            call(type(self._sampler).update_priorities, self._sampler, rows, values)
+
+    def __getstate__(self) -> dict[str, object]:
+        return vars(self) | {"_sampling": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        if "_intake" in state:
+            self._upgrade(state)
+
+    def _upgrade(self, state: dict[str, Any]) -> None:
+        """Copy the transitions out of the objects that an earlier release pickled."""
+        old = state["_sampler"]
+        sequences = old.sequencing if old else state["_sequencing"]
+        self._sequences = sequences and replace(sequences, n_steps=self._n_steps)
+        self._sampler = self._writer = self._sampling = None
+        if old:
+            form, columns, stores = old.table.form, dict(old.table.columns), old.table.frame_stores
+            extras = {
+                k: Type(x.shape[1:], x.dtype)
+                for k, x in columns.items()
+                if k in (MASK, NEXT_MASK, RNN_STATE, "explored")
+            }
+            self._stream, self._stop_at = old.stream, "explored" if form.cuts else None
+            self._open(
+                RowSchema(form.outline, form.leaves, form.action, tuple(extras.items())),
+                max((x.stack for x in stores), default=0),
+            )
+            assert self._sampler and self._writer
+            storage = self._sampler.storage
+            for name, column in columns.items():
+                storage.array(name)[...] = host_array(column)[: len(storage.array(name))]
+            for ring, store in zip(storage.frames.values(), stores, strict=True):
+                ring.count = store.count
+            storage.cursors.assign(old.table.cursors.numpy())
+            self._writer.latest.assign(state["_writer"].arguments[0].latest)
+            if isinstance(self._sampler, PrioritizedSampler):
+                self._sampler.tree, self._sampler.synced = old.tree, vars(old)["_known"]
 
 
-def in_parts(obs: trees.Tree) -> tuple[trees.TreeDef, list[Array]]:
-    """Text under a dict's keys is left out, as it is by the agent."""
+def _sample_fields(
+    sampler: Sampler,
+    beta: Tensor,
+    powers: Tensor,
+    size: int,
+    sequences: Sequences | None,
+    stop_at: str | None,
+) -> dict[str, trees.Tree]:
+    """Return the fields of a batch that are not None. `powers` are those of gamma."""
+    n_step = NStepReturns(powers.astype(FLOAT32), stop_at)
+    batch = sample_batch(sampler, size, [sequences, n_step] if sequences else [n_step], beta)
+    if batch.steps is not None:
+        batch = replace(batch, gamma=powers[1].broadcast_to(batch.steps.shape))
+    return {name: value for name, value in vars(batch).items() if value is not None}
+
+
+def _leaves_of(obs: trees.Tree) -> tuple[trees.TreeDef, list[Array]]:
+    """Flatten an observation. Text in a dict is left out, as the agent leaves it out."""
     if isinstance(obs, dict):
         obs = {key: value for key, value in obs.items() if not isinstance(value, str)}
     leaves: list[object] = []
@@ -194,58 +336,52 @@ def in_parts(obs: trees.Tree) -> tuple[trees.TreeDef, list[Array]]:
     return treedef, [numbers_in(np.asarray(x)) for x in leaves]
 
 
-def _is_finite(x: Array) -> bool:
-    if x.dtype.kind != "f":
-        return x.dtype in DTYPES
-    # For a few numbers, Python is several times quicker than NumPy.
-    return (
-        all(map(math.isfinite, x.ravel().tolist())) if x.size < 32 else bool(np.isfinite(x).all())
-    )
-
-
 def require_finite(**fields: Sequence[Array]) -> None:
     for name, arrays in fields.items():
         for x in arrays:
-            if not _is_finite(x):
+            if not (np.isfinite(x).all() if x.dtype.kind == "f" else x.dtype in DTYPES):
                 raise InputError(f"`{name}` must hold finite numbers, but has {short_repr(x)}.")
 
 
 def require_same(name: str, found: object, wanted: object) -> None:
     if found != wanted:
-        raise InputError(f"This transition does not fit in its {name}: {found}, not {wanted}.")
+        raise InputError(
+            f"This transition differs from the first in its {name}: {found}, not {wanted}."
+        )
 
 
-def conform(step: Transition, form: RowSchema) -> None:
-    """Give the step's observations the table's dtypes, once all of it is seen to fit."""
-    shapes = [x.shape for x in form.leaves]
+def conform(step: Transition, schema: RowSchema) -> None:
+    """Check a transition's shapes against the schema, then convert it to the schema's dtypes."""
+    shapes, mask = [x.shape for x in schema.observations], schema.extra(MASK)
     require_same("shapes", [x.shape for x in (*step.obs, *step.next_obs)], shapes + shapes)
-    require_same("action", step.action.shape, form.action.shape)
+    require_same("action", step.action.shape, schema.action.shape)
     require_same("reward", np.shape(step.reward), ())
-    for mask in step.next_mask, step.mask:
-        require_same("mask", () if mask is None else mask.shape, form.mask or ())
-    step.obs = list(map(_as_stored, step.obs, form.leaves))
-    step.next_obs = list(map(_as_stored, step.next_obs, form.leaves))
-    step.action = step.action.astype(form.action.dtype)[()]
+    for name in NEXT_MASK, MASK:
+        require_same("mask", np.shape(step.extras.get(name, 0)), mask.shape if mask else ())
+    step.obs = list(map(_as_stored, step.obs, schema.observations))
+    step.next_obs = list(map(_as_stored, step.next_obs, schema.observations))
+    step.action = _as_stored(step.action.astype(schema.action.dtype), schema.action)
     step.reward = float(step.reward)
 
 
 def _as_stored(array: Array, type_: Type) -> Array:
-    if array.dtype == type_.dtype:
-        return array
-    stored = array.astype(type_.dtype)
-    if stored.dtype.kind != "f" and not np.array_equal(stored, array):
+    with np.errstate(all="ignore"):
+        stored = array.astype(type_.dtype, order="C")
+    if not (
+        np.isfinite(stored).all() if stored.dtype.kind == "f" else np.array_equal(stored, array)
+    ):
         raise InputError(
-            f"Replay holds {stored.dtype}, as it was first given, which cannot hold "
+            f"Replay stores {stored.dtype}, like the first transition, which cannot hold "
             f"{short_repr(array)}."
         )
     return stored
 
 
-def evident_stack(obs: Array, next_obs: Array) -> int:
-    """How many frames an observation stacks, if this step shifts them by one."""
+def _detect_stack(obs: Array, next_obs: Array) -> int:
+    """Return the number of stacked frames, if this step shifts them by one, and 1 otherwise."""
     if obs.dtype != np.uint8 or obs.ndim < 3:
         return 1
     frames, height, width = obs.shape[:3]
-    # Three planes are taken for colours, which a blank screen would also seem to shift.
+    # Three planes count as colour channels, because a blank screen would also seem to shift.
     screens = frames != 3 and frames <= 16 and min(height, width) > 32
     return frames if screens and np.array_equal(obs[1:], next_obs[:-1]) else 1

@@ -1,4 +1,4 @@
-"""Saves a table as files that never change, so each checkpoint writes only what is new."""
+"""Saves replay in chunk files that never change, so each checkpoint writes only the new rows."""
 
 import secrets
 from collections.abc import Iterator
@@ -9,7 +9,7 @@ from rl_toolkit.errors import FileError
 from rl_toolkit.program.ir import Array
 from rl_toolkit.replay.samplers import Sampler
 from rl_toolkit.replay.storage import Storage
-from rl_toolkit.replay.writer import LaneWriter, Writer
+from rl_toolkit.replay.writer import Writer
 from rl_toolkit.storage import archive
 from rl_toolkit.storage.archive import Document
 
@@ -17,38 +17,39 @@ CHUNK_BYTES = 32 << 20
 
 
 class _Ring(NamedTuple):
-    """Arrays that are only ever appended to, and the numbers of their live entries."""
+    """Arrays that are only appended to, with the numbers of the entries that are still in use."""
 
     arrays: dict[str, Array]
     live: range
 
 
-def _rings(table: Storage) -> dict[str, _Ring]:
-    # Column "next" is left out: it changes after its row is written, and follows from "previous".
-    rows = {k: x for k, x in table.arrays.items() if k != "next" and not k.startswith("frames")}
-    held = table.held
-    rings = {"rows": _Ring(rows, held)}
-    for store in table.frame_stores:
-        first = store.first_frame(held.start % table.capacity) if held else store.count
-        rings[f"frames{store.name}"] = _Ring({"frames": store.frames}, range(first, store.count))
+def _rings(storage: Storage) -> dict[str, _Ring]:
+    # "next" is left out, because it changes after its row is written. It follows from "previous".
+    names = [x for x, _ in storage.columns if x != "next" and not x.startswith("frames")]
+    rings = {"rows": _Ring({name: storage.array(name) for name in names}, stored := storage.stored)}
+    for i, ring in storage.frames.items():
+        mark = storage.array(f"mark{i}").item(stored.start % storage.capacity)
+        live = range(ring.first_needed(mark) if stored else ring.count, ring.count)
+        rings[f"frames{i}"] = _Ring({"frames": storage.array(f"frames{i}")}, live)
     return rings
 
 
 class ReplayCheckpoint:
-    """Replay as one part of a checkpoint. Its rows go into chunks in `folder`."""
+    """The part of a checkpoint that holds replay. Its rows go into chunk files in `folder`.
 
-    def __init__(
-        self, folder: Path, sampler: Sampler, collected: LaneWriter, added: Writer
-    ) -> None:
-        self._folder, self._table, self._sampler = folder, sampler.table, sampler
+    `collected` writes the collector's transitions, and `added` those that the user adds.
+    """
+
+    def __init__(self, folder: Path, sampler: Sampler, collected: Writer, added: Writer) -> None:
+        self._folder, self._storage, self._sampler = folder, sampler.storage, sampler
         self._collected, self._added = collected, added
         self._chunks: list[Document] = []
 
     def state_dict(self) -> Document:
-        """Write the entries that earlier chunks lack, or all if one is gone. Give the rest."""
-        self._table.fetch()
+        """Write the rows that no chunk has yet, and return the rest of replay's state."""
+
         chunks = []
-        for name, ring in _rings(self._table).items():
+        for name, ring in _rings(self._storage).items():
             kept = [x for x in self._chunks if x["ring"] == name and x["stop"] > ring.live.start]
             if not all(path.is_file() for path in chunk_files({"chunks": kept}, self._folder)):
                 kept = []
@@ -57,11 +58,11 @@ class ReplayCheckpoint:
         self._chunks = chunks
         return self._sampler.state_dict() | {
             "chunks": chunks,
-            "oldest": self._table.held.start,
-            "total": self._table.held.stop,
+            "oldest": self._storage.stored.start,
+            "total": self._storage.stored.stop,
             "latest": self._collected.latest.numpy(),
-            "latest_added": self._added.latest,
-            "frames": [store.count for store in self._table.frame_stores],
+            "latest_added": self._added.latest.numpy(),
+            "frames": [ring.count for ring in self._storage.frames.values()],
         }
 
     def _write(self, name: str, ring: _Ring, start: int) -> Iterator[Document]:
@@ -77,15 +78,14 @@ class ReplayCheckpoint:
             start += count
 
     def load_state_dict(self, state: Document) -> None:
-        with self._table.editing():
-            self._read(state)
+        self._read(state)
         self._collected.latest.assign(state["latest"])
-        self._added.latest[:] = state.get("latest_added", -1)
+        self._added.latest.assign(state.get("latest_added", [-1]))
         self._sampler.load_state_dict(state)
         self._chunks = state["chunks"]
 
     def _read(self, state: Document) -> None:
-        rings = _rings(self._table)
+        rings = _rings(self._storage)
         for chunk, path in zip(state["chunks"], chunk_files(state, self._folder), strict=True):
             for name, values in archive.read(path, "replay").items():
                 ring = rings[chunk["ring"]].arrays.get(name)
@@ -93,11 +93,11 @@ class ReplayCheckpoint:
                     raise FileError(f"'{path}' does not fit this environment's transitions.")
                 at = chunk["start"] % len(ring)
                 ring[at : at + len(values)] = values
-        self._table.hold(range(state["oldest"], state["total"]))
-        for store, count in zip(self._table.frame_stores, state["frames"], strict=True):
-            store.count = count
+        self._storage.set_stored(range(state["oldest"], state["total"]))
+        for frames, count in zip(self._storage.frames.values(), state["frames"], strict=True):
+            frames.count = count
 
 
 def chunk_files(state: Document, folder: Path) -> list[Path]:
-    """The chunks that a saved state needs."""
+    """Return the chunk files that a saved replay state refers to."""
     return [folder / Path(chunk["file"]).name for chunk in state["chunks"]]

@@ -1,37 +1,71 @@
-"""`Transition`: what a source of experience gives, and a writer takes."""
+"""The row schema, which declares the columns that replay stores for each transition.
 
-from collections.abc import Sequence
+Beyond the observations, action, reward and `terminated`, every column is an extra. Storage, the
+writer and checkpoints treat all extras alike, and a loss finds them in `batch.extras`.
+"""
+
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-PerLane = Any
-"""One value, or from several lanes an array or a tensor with a row for each."""
+from rl_toolkit.autodiff import trees
+from rl_toolkit.program.ir import BOOL, DTYPES, FLOAT32, INT64, Array, Shape, Type
+
+# The extras that the toolkit itself uses. These names are keys in checkpoints.
+MASK, NEXT_MASK, RNN_STATE = "mask", "next_mask", "memory"
+
+PerEnv = Any  # One value, or an array or tensor with a row for each sub-environment.
+
+
+@dataclass(frozen=True)
+class RowSchema:
+    """The shapes and dtypes of one transition.
+
+    Attributes:
+        treedef: How the leaves of an observation nest.
+        observations: The type of each leaf.
+        action: The type of an action, in the environment's own form.
+        extras: The name and type of each further column.
+    """
+
+    treedef: trees.TreeDef
+    observations: tuple[Type, ...]
+    action: Type
+    extras: tuple[tuple[str, Type], ...] = ()
+
+    @staticmethod
+    def like(
+        treedef: trees.TreeDef, obs: Sequence[Array], action: Array, extras: Mapping[str, Type]
+    ) -> "RowSchema":
+        """Return the schema for transitions with such an observation and action."""
+        return RowSchema(
+            treedef,
+            tuple(Type(x.shape, x.dtype if x.dtype in DTYPES else FLOAT32) for x in obs),
+            Type(action.shape, FLOAT32 if action.dtype.kind == "f" else INT64),
+            tuple(extras.items()),
+        )
+
+    def extra(self, name: str) -> Type | None:
+        return dict(self.extras).get(name)
+
+
+def mask_extras(shape: Shape | None) -> dict[str, Type]:
+    """Return the extra columns for action masks of this shape, or none if there are no masks."""
+    return {} if shape is None else dict.fromkeys((MASK, NEXT_MASK), Type(shape, BOOL))
 
 
 @dataclass(slots=True)
 class Transition:
-    """A checked step. Observations are in parts, and actions are the environment's own."""
+    """A checked step. Observations are lists of leaves, and actions are the environment's own."""
 
-    obs: Sequence[PerLane]
-    action: PerLane
-    reward: PerLane
-    next_obs: Sequence[PerLane]
-    terminated: PerLane
-    truncated: PerLane
-    mask: PerLane = None
-    next_mask: PerLane = None
-    memory: PerLane = None
-    """What a recurrent agent remembered before it saw `obs`."""
+    obs: Sequence[PerEnv]
+    action: PerEnv
+    reward: PerEnv
+    next_obs: Sequence[PerEnv]
+    terminated: PerEnv
+    truncated: PerEnv
+    extras: dict[str, PerEnv]
 
-    def pick(self, lane: int) -> "Transition":
-        return Transition(
-            obs=[part[lane, ...] for part in self.obs],
-            action=self.action[lane],
-            reward=self.reward[lane],
-            next_obs=[part[lane, ...] for part in self.next_obs],
-            terminated=self.terminated[lane],
-            truncated=self.truncated[lane],
-            mask=None if self.mask is None else self.mask[lane],
-            next_mask=None if self.next_mask is None else self.next_mask[lane],
-            memory=None if self.memory is None else self.memory[lane],
-        )
+    def of_env(self, index: int) -> "Transition":
+        """Return one sub-environment's row of a transition that has a batch axis."""
+        return trees.map_leaves(lambda x: x if x is None else x[index], self)

@@ -1,4 +1,4 @@
-"""A sum tree in tensor operations, so that sampling and updating compile into the learning step."""
+"""A sum tree in tensor operations, so that prioritized sampling compiles into the update."""
 
 from typing import NamedTuple
 
@@ -15,14 +15,14 @@ FILL_WIDTH = 8
 
 
 class Priorities(NamedTuple):
+    """A row's sampling probability is proportional to (priority + `eps`) ** `alpha`."""
+
     alpha: float
-    """The exponent."""
     eps: float = 1e-6
-    """Added first, so that every row can be drawn."""
 
 
 class SumTree(Stateful):
-    """Level 0 holds each row's priority to the power alpha; a node holds its children's sum."""
+    """Level 0 holds each row's priority to the power alpha, and a node the sum of its children."""
 
     BYTES_PER_ROW = 9
 
@@ -40,7 +40,7 @@ class SumTree(Stateful):
         return self.levels[-1].sum()
 
     def find(self, fractions: Tensor) -> Tensor:
-        """The row at each fraction of the total. A row with no priority is never found."""
+        """Return the row at each fraction of the total. A row of priority 0 is never returned."""
         mass = (fractions * self.total())[:, None]
         node = arange(len(fractions), fractions.device) * 0
         for level in reversed(self.levels):
@@ -59,7 +59,7 @@ class SumTree(Stateful):
         self._set(rows, self._leaf(raw))
 
     def fill(self, start: Tensor, count: Tensor, present: Tensor) -> None:
-        """Give up to FILL_WIDTH rows the largest priority so far, or none if they have left."""
+        """Give up to FILL_WIDTH rows the largest priority so far, or 0 unless `present`."""
         rows = (start + minimum(arange(FILL_WIDTH, start.device), count - 1)) % self.capacity
         self._set(rows, where(present, self._leaf(self.largest), 0).broadcast_to(rows.shape))
 
@@ -68,7 +68,7 @@ class SumTree(Stateful):
         return maximum(raw.sqrt() if self.alpha == 0.5 else raw**self.alpha, 1e-30)
 
     def _set(self, rows: Tensor, values: Tensor) -> None:
-        # Sums are formed anew from the children, so rounding errors never build up.
+        # Sums are recomputed from the children, so rounding errors never build up.
         for level in self.levels:
             level.assign(put_rows(level, rows, values))
             rows = rows // FAN_OUT

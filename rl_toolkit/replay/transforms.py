@@ -1,7 +1,11 @@
-"""Reads runs of consecutive steps from a table, for agents with a memory."""
+"""Batch transforms: the steps between choosing rows and computing a loss.
 
-from collections.abc import Callable
+A transform is a function of tensors from a batch to a batch, and may read more rows of storage.
+"""
+
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from typing import cast
 
 from rl_toolkit.autodiff.functions import concatenate
 from rl_toolkit.autodiff.indexing import take_rows
@@ -11,129 +15,189 @@ from rl_toolkit.autodiff.tensor import Tensor, arange, full, where
 from rl_toolkit.autodiff.trees import Tree, leaves_of, map_leaves
 from rl_toolkit.program.ir import BOOL, FLOAT32, INT64
 from rl_toolkit.replay.batch import Batch, History, SequenceSteps
-from rl_toolkit.replay.storage import Discounts, Storage
+from rl_toolkit.replay.samplers import Sampler
+from rl_toolkit.replay.schema import RNN_STATE
+from rl_toolkit.replay.storage import Storage
 
-_SHARE_OF_LARGEST = 0.9  # In a sequence's priority, as in R2D2. The rest is the mean's.
+Transform = Callable[[Batch, Storage, RandomStream], Batch]
+_MAX_PRIORITY_WEIGHT = 0.9  # R2D2's weight of a sequence's largest priority against its mean.
+
+
+def transformed_batch(
+    sampler: Sampler, rows: Tensor, transforms: Sequence[Transform], weight: Tensor | None = None
+) -> Batch:
+    """Read these rows of the sampler's storage, and apply the transforms in order."""
+    batch = sampler.storage.read_batch(rows, weight)
+    for transform in transforms:
+        batch = transform(batch, sampler.storage, sampler.stream)
+    return batch
+
+
+def sample_batch(
+    sampler: Sampler, size: int, transforms: Sequence[Transform], beta: Tensor | None
+) -> Batch:
+    """Sample and transform a batch. `beta` is the exponent of any importance weights."""
+    rows, weight = sampler.sample_rows(size, beta)
+    return transformed_batch(sampler, rows, transforms, weight)
+
+
+def next_in_return(storage: Storage, rows: Tensor, stop_at: str | None) -> Tensor:
+    """Return the row that continues each multi-step return, or -1 where the return ends.
+
+    A return also ends before a row whose extra column `stop_at` is true.
+    """
+    following = storage.read("next", rows)
+    return (
+        where(storage.read(stop_at, following.clip(min=0)), -1, following) if stop_at else following
+    )
 
 
 @dataclass(frozen=True)
-class Sequencing:
+class NStepReturns:
+    """Extends each transition to n steps, or to the end of its episode or of the data.
+
+    Attributes:
+        discounts: The first n powers of gamma, from gamma ** 0.
+        stop_at: An extra column that marks exploratory actions, which cut a return as in Watkins's
+            Q(lambda).
+    """
+
+    discounts: Sequence[float] | Tensor
+    stop_at: str | None = None
+
+    def __call__(self, batch: Batch, storage: Storage, stream: RandomStream) -> Batch:
+        if len(self.discounts) == 1:
+            return batch
+        last, steps, reward = batch.index, batch.index * 0 + 1, batch.reward
+        for k in range(1, len(self.discounts)):
+            following = next_in_return(storage, last, self.stop_at)
+            continues = following >= 0
+            last, steps = where(continues, following, last), steps + continues
+            reward = reward + where(continues, self.discounts[k] * storage.read("reward", last), 0)
+        end = storage.read_batch(last)
+        return replace(
+            batch,
+            reward=reward,
+            steps=steps,
+            next_obs=end.next_obs,
+            terminated=end.terminated,
+            next_mask=end.next_mask,
+        )
+
+
+@dataclass(frozen=True)
+class Sequences:
+    """Replaces each transition with a sequence of its episode, for a recurrent agent.
+
+    The sampled transition lies at a random position in the sequence, so that every step is about
+    equally likely to be learned from. The result has `length` transitions of each sequence in
+    time-major order. A sequence that ends early is padded with its own transitions, at weight 0.
+    This is the stored state with burn-in of R2D2: Kapturowski et al., "Recurrent experience replay
+    in distributed reinforcement learning", 2019.
+
+    Attributes:
+        length: The number of steps to learn from.
+        burn_in: The number of earlier steps that only update the recurrent state.
+        n_steps: The number of later steps that the targets need.
+    """
+
     length: int
-    """The steps that are learned from."""
     burn_in: int
-    """The steps before them that only warm the state."""
+    n_steps: int = 1
 
-    def around(
-        self,
-        table: Storage,
-        rows: Tensor,
-        discounts: Discounts,
-        weight: Tensor | None,
-        stream: RandomStream,
-    ) -> Batch:
-        """For each row, a sequence of its episode that has it at a random place.
-
-        The batch has `length` transitions of each, time by time. Where the episode or the data
-        end first, the sequence's own transitions fill the rest again, with a weight of 0.
-        """
-        size, times = len(rows), arange(self.length, rows.device)[:, None]
-        earlier, found = _walk(table.preceding, rows, self.length - 1 + self.burn_in)
-        back = (stream.uniform((size,)) * self.length).astype(INT64)
-        chain, valid = _walk(
-            lambda x: table.read("next", x), _at(earlier, back), self.length - 1 + len(discounts)
+    def __call__(self, batch: Batch, storage: Storage, stream: RandomStream) -> Batch:
+        size, device = len(batch.index), storage.device
+        times = arange(self.length, device)[:, None]
+        earlier, exists = _follow_links(
+            storage.previous_rows, batch.index, self.length - 1 + self.burn_in
+        )
+        offset = (stream.uniform((size,)) * self.length).astype(INT64)
+        rows, valid = _follow_links(
+            lambda x: storage.read("next", x), _at(earlier, offset), self.length - 1 + self.n_steps
         )
         lengths = valid[: self.length].sum(0)
-        place = times % lengths
-        learned = (times < lengths).astype(FLOAT32) * (self.length / lengths.mean())
-        weights = learned if weight is None else learned * weight
-        batch = table.gather(_at(chain, place).flatten(), discounts, weights.flatten())
+        time = times % lengths
+        weight = (times < lengths).astype(FLOAT32) * (self.length / lengths.mean())
+        weight = weight if batch.weight is None else weight * batch.weight
 
-        before, first = None, chain[0]
+        burn_in, first = None, rows[0]
         if self.burn_in:
-            ago = back + self.burn_in - arange(self.burn_in, rows.device)[:, None]
-            first = (warming := _at(earlier, ago))[0]
-            before = SequenceSteps(
-                _seen(table, "obs", warming), table.read("action", warming), _at(found, ago)
-            )
-        # Each observation but the first is where a step led, as is the one after an episode's last.
-        later = iter(leaves_of(_seen(table, "next", chain[:-1])))
-        obs = map_leaves(lambda x: concatenate([x, next(later)]), _seen(table, "obs", chain[:1]))
-        flat = (place * size + arange(size, rows.device)).flatten()
-        history = History(
-            steps=SequenceSteps(obs, table.read("action", chain), valid),
-            before=before,
-            memory=table.read("memory", first) if table.form.memory else None,
-            place=flat,
-            next_place=flat + size * (1 if batch.steps is None else batch.steps),
+            steps_back = offset + self.burn_in - arange(self.burn_in, device)[:, None]
+            first = (before := _at(earlier, steps_back))[0]
+            obs = storage.read_observations("obs", before)
+            burn_in = SequenceSteps(obs, storage.read("action", before), _at(exists, steps_back))
+        # Reading next observations also gives the one that follows an episode's last step.
+        obs = _concatenated(
+            storage.read_observations("obs", rows[:1]),
+            storage.read_observations("next", rows[:-1]),
+            axis=0,
         )
-        return replace(batch, history=history)
+        history = History(
+            steps=SequenceSteps(obs, storage.read("action", rows), valid),
+            burn_in=burn_in,
+            rnn_state=storage.read(RNN_STATE, first) if storage.schema.extra(RNN_STATE) else None,
+            position=(time * size + arange(size, device)).flatten(),
+        )
+        return replace(
+            storage.read_batch(_at(rows, time).flatten(), weight.flatten()), history=history
+        )
 
     def priorities(self, each: Tensor) -> Tensor:
-        """From each transition's own to that of its sequence."""
+        """Replace the priority of each transition with that of its sequence."""
         each = each.reshape(self.length, -1)
-        mixed = _SHARE_OF_LARGEST * each.max(0) + (1 - _SHARE_OF_LARGEST) * each.mean(0)
+        mixed = _MAX_PRIORITY_WEIGHT * each.max(0) + (1 - _MAX_PRIORITY_WEIGHT) * each.mean(0)
         return mixed.broadcast_to(each.shape).flatten()
 
 
-def _walk(link: Callable[[Tensor], Tensor], rows: Tensor, count: int) -> tuple[Tensor, Tensor]:
-    """The rows and `count` links from them, and which were there. The last that was repeats."""
+def _follow_links(
+    link: Callable[[Tensor], Tensor], rows: Tensor, count: int
+) -> tuple[Tensor, Tensor]:
+    """Follow `count` links from each row. Return the rows visited, and which of them exist.
+
+    Both have shape (count + 1, rows). Past the end of a chain, its last row repeats.
+    """
     start = rows, full(rows.shape, True, BOOL, rows.device)
 
-    def follow(now: tuple[Tensor, Tensor], _: None) -> tuple[Tree, Tree]:
-        linked = link(now[0])
-        return (where(linked < 0, now[0], linked), linked >= 0), now
+    def follow(current: tuple[Tensor, Tensor], _: None) -> tuple[Tree, Tree]:
+        linked = link(current[0])
+        return (where(linked < 0, current[0], linked), linked >= 0), current
 
-    walked: tuple[Tensor, Tensor] = scan(follow, start, None, length=count + 1)[1]
-    return walked
-
-
-def _seen(table: Storage, side: str, rows: Tensor) -> Tree:
-    flat = table.observations(side, rows.flatten())
-    return map_leaves(lambda x: x.reshape(*rows.shape, *x.shape[1:]), flat)
+    return cast(tuple[Tensor, Tensor], scan(follow, start, None, length=count + 1)[1])
 
 
 def _at(x: Tensor, times: Tensor) -> Tensor:
-    """From (time, batch), each sequence's entries at its own times."""
+    """Index each column of `x`, which has shape (time, batch), by its own times."""
     return take_rows(x.flatten(), times * x.shape[1] + arange(x.shape[1], x.device))
 
 
 def concatenate_batches(first: Batch, second: Batch, length: int) -> Batch:
-    """Both go time by time through sequences of this length, and so does the result."""
+    """Join two batches of sequences of this length. All three are in time-major order."""
 
     def rows(a: Tree, b: Tree) -> Tree:
-        a, b = map_leaves(lambda x: _by_time(x, length), (a, b))
-        return map_leaves(_flat, _side_by_side(a, b, axis=1))
+        a, b = map_leaves(lambda x: x if x is None else x.reshape(length, -1, *x.shape[1:]), (a, b))
+        return map_leaves(
+            lambda x: x if x is None else x.reshape(-1, *x.shape[2:]), _concatenated(a, b, axis=1)
+        )
 
-    whole: Batch = rows(*(replace(x, history=None) for x in (first, second)))
+    joined: Batch = rows(*(replace(x, history=None) for x in (first, second)))
     if not (a := first.history) or not (b := second.history):
-        return whole
-    left, right = (len(x.place) // length for x in (a, b))
-
-    def places(history: History, size: int, offset: int) -> list[Tensor]:
-        both = history.place, history.next_place
-        return [x // size * (left + right) + x % size + offset for x in both]
-
-    steps, before = _side_by_side(a[:2], b[:2], axis=1)
-    memory = _side_by_side(a.memory, b.memory, axis=0)
-    at = rows(places(a, left, 0), places(b, right, left))
-    return replace(whole, history=History(steps, before, memory, *at))
+        return joined
+    left, right = (len(x.position) // length for x in (a, b))
+    position = rows(
+        a.position // left * (left + right) + a.position % left,
+        b.position // right * (left + right) + b.position % right + left,
+    )
+    steps, burn_in = _concatenated(a[:2], b[:2], axis=1)
+    rnn_state = _concatenated(a.rnn_state, b.rnn_state, axis=0)
+    return replace(joined, history=History(steps, burn_in, rnn_state, position))
 
 
 def split_rows(each: Tensor, size: int, length: int) -> tuple[Tensor, Tensor]:
-    """A value for each row, as those of the first batch's `size` sequences, and the second's."""
+    """Undo `concatenate_batches` for one value per row. The first batch had `size` sequences."""
     by_time = each.reshape(length, -1)
     return by_time[:, :size].flatten(), by_time[:, size:].flatten()
 
 
-def _by_time(x: Tensor | None, length: int) -> Tensor | None:
-    return None if x is None else x.reshape(length, -1, *x.shape[1:])
-
-
-def _flat(x: Tensor | None) -> Tensor | None:
-    return None if x is None else x.reshape(-1, *x.shape[2:])
-
-
-def _side_by_side(a: Tree, b: Tree, axis: int) -> Tree:
-    pairs = zip(leaves_of(a), leaves_of(b), strict=True)
-    both = (None if x is None else concatenate([x, y], axis) for x, y in pairs)
-    return map_leaves(lambda _: next(both), a)
+def _concatenated(a: Tree, b: Tree, axis: int) -> Tree:
+    others = iter(leaves_of(b))
+    return map_leaves(lambda x: x if (y := next(others)) is None else concatenate([x, y], axis), a)

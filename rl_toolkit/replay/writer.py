@@ -1,144 +1,217 @@
-"""Writers append to a table. Each lane has its own, so that no two episodes run into each other."""
+"""Appends transitions to storage, and links those of each sub-environment into episodes."""
 
+import functools
+import itertools
 import logging
 import math
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
 from rl_toolkit.autodiff.functions import concatenate, maximum, stack
-from rl_toolkit.autodiff.indexing import put_rows
+from rl_toolkit.autodiff.indexing import ensure
+from rl_toolkit.autodiff.prepared import Execution, PreparedCall
 from rl_toolkit.autodiff.stateful import Stateful
-from rl_toolkit.autodiff.tensor import Tensor, host_array, where
+from rl_toolkit.autodiff.tensor import Tensor, full, host_array, where
 from rl_toolkit.autodiff.variable import Variable
-from rl_toolkit.program.ir import INT64, Array
-from rl_toolkit.replay.schema import Transition
+from rl_toolkit.program.ir import BOOL, FLOAT64, INT64, Array, Type
+from rl_toolkit.replay.schema import PerEnv, Transition
 from rl_toolkit.replay.storage import OLDEST, TOTAL, Storage
 
-_CROWDED = (
+_EVICTED_EARLY = (
     "Replay has room for the images of only %d of its %d transitions, since episodes are very "
-    "short or `stacked_frames` is wrong. The oldest transitions leave early."
+    "short or `stacked_frames` is wrong. The oldest transitions are dropped early."
 )
 
 
 class RewardScaling(NamedTuple):
-    """Rewards are stored as they are learned from: scaled, then clipped to this size."""
+    """Rewards are stored as they are learned from: multiplied by `scale`, then clipped to ±`clip`."""
 
     scale: float = 1.0
     clip: float = math.inf
 
 
-class Writer:
-    """Stores the steps of one lane in Python. Each continues the last, until an episode ends."""
+class Writer(Stateful):
+    """Writes one transition for each of `n_envs` sub-environments, in tensor operations.
 
-    def __init__(self, lanes: "LaneWriter", lane: int) -> None:
-        self._lanes, self._lane = lanes, lane
-        self.table = table = lanes.table
-        self.latest = host_array(lanes.latest)[lane : lane + 1]
-        self._scale, self._clip = lanes.rewards
-        self._arrays = arrays = table.arrays
-        self._cursors, self._capacity = table.counts, table.capacity
-        self._stores, self._frame_stores = list(enumerate(table.stores)), table.frame_stores
-        scalars = [arrays[name] for name in ("reward", "terminated", "previous", "next")]
-        # A memoryview sets one number in half the time that NumPy takes.
-        self._action: Any = arrays["action"] if table.form.action.shape else arrays["action"].data
-        self._views: list[memoryview[Any]] = [x.data for x in (self.latest, *scalars)]
-        self._explored: Any = arrays["explored"].data if table.form.cuts else None
-        self._memory = arrays.get("memory")
+    Images need Python, because frames are compared before they are shared. So with a frame ring,
+    call `store_frames` before `write`, and `evict_rows_without_frames` after it.
 
-    def __reduce__(self) -> tuple[object, ...]:
-        return Writer, (self._lanes, self._lane)
+    Attributes:
+        latest: The number of the last transition in each running episode, or -1.
+    """
 
-    def write(self, step: Transition, explored: bool = False) -> None:
-        latest, rewards, terminals, before, after = self._views
-        cursors, capacity = self._cursors, self._capacity
-        oldest, total = cursors[OLDEST], cursors[TOTAL]
-        row, previous, reward = total % capacity, latest[0], step.reward * self._scale
-        if total - oldest == capacity:
-            cursors[OLDEST] = oldest = oldest + 1
-        if not -self._clip <= reward <= self._clip:
-            reward = math.copysign(self._clip, reward)
-        self._action[row] = step.action
-        rewards[row] = reward
-        terminals[row] = step.terminated
-        before[row] = previous
-        after[row] = earlier = -1
-        if previous >= oldest:
-            earlier = previous % capacity
-            after[earlier] = row
-        if self._explored is not None:
-            self._explored[row] = explored
-        if step.next_mask is not None:
-            self._arrays["mask"][row] = step.mask
-            self._arrays["next_mask"][row] = step.next_mask
-        if self._memory is not None:
-            self._memory[row] = 0 if step.memory is None else step.memory
-        for i, store in self._stores:
-            store.write(row, earlier, step.obs[i], step.next_obs[i])
-        latest[0] = -1 if step.terminated or step.truncated else total
-        cursors[TOTAL] = total + 1
-        if self._frame_stores:
-            self._drop_rows_without_frames()
+    _unlisted = frozenset({"_warned"})
 
-    def _drop_rows_without_frames(self) -> None:
-        cursors, capacity = self._cursors, self._capacity
-        for store in self._frame_stores:
-            while store.may_be_lost(cursors[OLDEST] % capacity):
-                cursors[OLDEST] += 1
-                held = cursors[TOTAL] - cursors[OLDEST]
-                if not store.crowded and held < 0.9 * capacity:
-                    store.crowded = True
-                    logging.getLogger("rl_toolkit").warning(_CROWDED, held, capacity)
+    def __init__(self, storage: Storage, rewards: RewardScaling, n_envs: int) -> None:
+        self.storage, self.rewards, self._warned = storage, rewards, False
+        self.latest = Variable(np.full(n_envs, -1), INT64)
+        self._frame_numbers = tuple(
+            (name, Variable(np.zeros((n_envs, *storage.array(name).shape[1:])), INT64))
+            for i in storage.frames
+            for name in (f"obs{i}", f"next{i}", f"mark{i}")
+        )
 
-    def ended_in(self, obs: Sequence[Array]) -> bool:
-        """Whether the lane's last step led to this observation."""
-        row = self.latest[0] % self.table.capacity
-        return all(store.ends_in(row, obs[i]) for i, store in self._stores)
-
-    def cut(self) -> None:
-        """End the open episode, as a truncation does."""
-        self.latest[:] = -1
-
-
-class LaneWriter(Stateful):
-    """Stores a step of every lane, in tensor operations. A table with frames needs `Writer`."""
-
-    def __init__(self, table: Storage, rewards: RewardScaling, lanes: int) -> None:
-        self.table, self.rewards = table, rewards
-        self.latest = Variable(np.full(lanes, -1), INT64)
-        """The number of each open episode's last transition, or -1."""
-
-    def write(self, steps: Transition, real: Tensor, explored: Tensor) -> None:
-        """Lanes that are not `real` made no step."""
-        table, capacity, (scale, clip) = self.table, self.table.capacity, self.rewards
-        columns, previous = dict(table.columns), self.latest.detach()
-        numbers = table.cursors[TOTAL] + real.cumsum(0) - 1
+    def write(self, steps: Transition, valid: Tensor) -> None:
+        """Store the transition of each sub-environment for which `valid` is true."""
+        storage, capacity, (scale, clip) = self.storage, self.storage.capacity, self.rewards
+        previous = self.latest.detach()
+        numbers = storage.cursors[TOTAL] + valid.cumsum(0) - 1
         total = numbers[-1] + 1
-        oldest = maximum(table.cursors[OLDEST], total - capacity)
-        # What is not to be stored goes into the spare row after the last.
-        rows = where(real & (numbers >= oldest), numbers % capacity, capacity)
-        earlier = where(real & (previous >= oldest), previous % capacity, capacity)
-        values = {
-            "action": steps.action,
-            "reward": (steps.reward * scale).clip(-clip, clip),
-            "terminated": steps.terminated,
-            "previous": previous,
-            "explored": explored,
-            "mask": steps.mask,
-            "next_mask": steps.next_mask,
-            "memory": steps.memory,
-        }
+        oldest = maximum(storage.cursors[OLDEST], total - capacity)
+        # Whatever must not be stored goes into the spare row, whose index is `capacity`.
+        rows = where(valid & (numbers >= oldest), numbers % capacity, capacity)
+        earlier = where(valid & (previous >= oldest), previous % capacity, capacity)
+        values = {"action": steps.action, "terminated": steps.terminated, "previous": previous}
+        values |= {"reward": (steps.reward * scale).clip(-clip, clip), **steps.extras}
         for i, (obs, next_obs) in enumerate(zip(steps.obs, steps.next_obs, strict=True)):
             values |= {f"obs{i}": obs, f"next{i}": next_obs}
-        for name, column in table.columns:
-            if name in values:
-                column.assign(put_rows(column, rows, values[name].astype(column.dtype)))
-        links = concatenate([rows, earlier]), concatenate([rows * 0 - 1, rows])
-        columns["next"].assign(put_rows(columns["next"], *links))
+        for name, value in (values | dict(self._frame_numbers)).items():
+            storage.write(name, rows, value)
+        storage.write("next", concatenate([rows, earlier]), concatenate([rows * 0 - 1, rows]))
         ended = steps.terminated | steps.truncated
-        self.latest.assign(where(real, where(ended, -1, numbers), previous))
-        table.cursors.assign(stack([oldest, total]))
+        self.latest.assign(where(valid, where(ended, -1, numbers), previous))
+        storage.cursors.assign(stack([oldest, total]))
 
-    def cut(self) -> None:
+    def store_frames(self, steps: Transition, envs: Iterable[int]) -> None:
+        """Add the new frames of these sub-environments, and keep their numbers for `write`."""
+        storage, latest, oldest = (
+            self.storage,
+            host_array(self.latest).tolist(),
+            self.storage.stored.start,
+        )
+        staged = [host_array(x) for _, x in self._frame_numbers]
+        for env, (k, (i, ring)) in itertools.product(envs, enumerate(storage.frames.items())):
+            obs, next_obs, mark = staged[3 * k : 3 * k + 3]
+            shared = storage.array(f"next{i}")[latest[env] % storage.capacity].tolist()
+            mark[env] = ring.count
+            obs[env], next_obs[env] = ring.add(
+                storage.array(f"frames{i}"),
+                shared if latest[env] >= oldest else [],
+                steps.obs[i][env],
+                steps.next_obs[i][env],
+            )
+
+    def evict_rows_without_frames(self) -> None:
+        storage, cursors = self.storage, host_array(self.storage.cursors)
+        for i, ring in storage.frames.items():
+            marks = storage.array(f"mark{i}")
+            while (
+                ring.first_needed(marks.item(cursors.item(OLDEST) % len(marks)))
+                < ring.count - ring.room
+            ):
+                cursors[OLDEST] += 1
+                if not self._warned and len(storage.stored) < 0.9 * len(marks):
+                    self._warned = True
+                    logging.getLogger("rl_toolkit").warning(
+                        _EVICTED_EARLY, len(storage.stored), len(marks)
+                    )
+
+    def end_episodes(self) -> None:
+        """Make sure that the next transitions continue no earlier ones, as after a truncation."""
         self.latest.assign(np.full(len(self.latest), -1))
+
+
+class SingleWriter(Writer):
+    """Takes single transitions from Python, and passes them to `write` in one compiled call.
+
+    A transition continues the one before it only if it starts where that one ended.
+    """
+
+    _unlisted = Writer._unlisted | {"_arrays", "_setters", "_extra_setters", "_call"}  # noqa: SLF001
+
+    def __init__(self, storage: Storage, rewards: RewardScaling) -> None:
+        super().__init__(storage, rewards, 1)
+        schema, flag = storage.schema, Type((), BOOL)
+        types = [*schema.observations * 2, schema.action, Type((), FLOAT64), flag, flag]
+        types += [type_ for _, type_ in schema.extras]
+        self._staged = tuple(Variable(np.zeros((1, *x.shape), x.dtype)) for x in types)
+        self._prepare()
+
+    def _transition(self, fields: Sequence[PerEnv]) -> Transition:
+        schema, n = self.storage.schema, len(self.storage.schema.observations)
+        action, reward, terminated, truncated, *extras = fields[2 * n :]
+        named = {name: x for (name, _), x in zip(schema.extras, extras, strict=True)}
+        return Transition(
+            fields[:n], action, reward, fields[n : 2 * n], terminated, truncated, named
+        )
+
+    def _prepare(self) -> None:
+        arrays = list(map(host_array, self._staged))
+        self._arrays, self._setters = self._transition(arrays), list(map(_setter, arrays))
+        self._extra_setters = {name: _setter(x) for name, x in self._arrays.extras.items()}
+        self._call = PreparedCall(SingleWriter._check_and_write, self)
+
+    def __execution__(self) -> Execution:
+        return Execution()
+
+    def __getstate__(self) -> dict[str, object]:
+        return dict(self._members()) | {"_warned": False}
+
+    def __setstate__(self, state: dict[str, object]) -> None:
+        vars(self).update(state)
+        self._prepare()
+
+    def add(self, fields: Sequence[PerEnv], extras: Mapping[str, PerEnv] | None = None) -> None:
+        """Store a transition. Extras that the schema lacks are ignored.
+
+        `fields` holds the leaves of both observations, then the action, reward, `terminated` and
+        `truncated`. A field that is not finite, or not of the schema's type, raises TypeError,
+        ValueError or OverflowError before anything is stored.
+        """
+        for set_field, value in zip(self._setters, fields, strict=False):
+            set_field(value)
+        if extras:
+            for name in extras.keys() & self._extra_setters.keys():
+                self._extra_setters[name](extras[name])
+        if self.storage.frames:
+            self._add_with_frames()
+        else:
+            self._call.run()
+
+    def _add_with_frames(self) -> None:
+        storage, step, latest = self.storage, self._arrays, host_array(self.latest)
+        if not all(
+            np.isfinite(x).all()
+            for x in (*step.obs, *step.next_obs, step.reward, step.action)
+            if x.dtype.kind == "f"
+        ):
+            raise ValueError
+        for i, ring in storage.frames.items():
+            numbers = storage.array(f"next{i}")[latest[0] % storage.capacity]
+            if storage.array(f"frames{i}")[numbers % ring.room].tobytes() != step.obs[i].tobytes():
+                latest[0] = -1
+        self.store_frames(step, [0])
+        self._call.run()
+        self.evict_rows_without_frames()
+
+    def _check_and_write(self) -> None:
+        step, storage = self._transition(self._staged), self.storage
+        for x in self._staged:
+            if x.dtype.kind == "f":
+                ensure(x.isfinite(), ValueError, "")
+        for i, obs in enumerate(step.obs):
+            if i not in storage.frames:
+                continues = (storage.read(f"next{i}", self.latest % storage.capacity) == obs).all()
+                self.latest.assign(where(continues, self.latest, -1))
+        self.write(step, valid=full((1,), True, BOOL))
+
+
+def _setter(staged: Array) -> Callable[[PerEnv], None]:
+    """Return a function that copies a value into `staged[0]`, or raises if that needs a cast.
+
+    A memoryview does this check itself, and in half the time that NumPy takes for a copy.
+    """
+    row = staged[0, ...]
+    if row.ndim == 1:
+        return functools.partial(row.data.__setitem__, slice(None))
+    if not row.ndim:
+        return functools.partial(staged.data.__setitem__, 0)
+
+    def set_array(value: PerEnv) -> None:
+        if type(value) is not np.ndarray or value.shape != row.shape:
+            raise TypeError
+        np.copyto(row, value, "no")
+
+    return set_array

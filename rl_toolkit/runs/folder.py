@@ -36,6 +36,9 @@ class RunFolder:
     def _listed(self) -> list[Path]:
         return sorted(self._checkpoints.glob("[0-9]" * 8 + ".safetensors"))
 
+    def _chunks_of(self, state: Document) -> list[Path]:
+        return chunk_files(state["replay"], self.replay) if "replay" in state else []
+
     def claim(self, resume: bool) -> None:
         """Refuse a folder whose contents a run would overwrite."""
         if self.path.exists() and not self.path.is_dir():
@@ -87,7 +90,7 @@ class RunFolder:
         for path in reversed(self._seen):
             try:
                 state = archive.read(path, "checkpoint")
-                chunks = chunk_files(state["replay"], self.replay)
+                chunks = self._chunks_of(state)
                 for chunk in chunks:
                     archive.read(chunk, "replay")  # Damage must show before anything is restored.
             except archive.NewerFileError:
@@ -114,7 +117,7 @@ class RunFolder:
         number = int(self._seen[-1].stem) + 1 if self._seen else 1
         path = self._checkpoints / f"{number:08}.safetensors"
         archive.write(path, "checkpoint", state)
-        before, self._kept = self._kept, [path, *chunk_files(state["replay"], self.replay)]
+        before, self._kept = self._kept, [path, *self._chunks_of(state)]
         needed = {*before, *self._kept}
         for old in (*self._listed(), *self.replay.glob("rows-*"), *self.replay.glob("frames*")):
             if old.is_file() and old not in needed:

@@ -1,10 +1,10 @@
-"""Saves the named parts of a run together, and brings them back."""
+"""Saves and restores a run's checkpoints, and writes the other files of its folder."""
 
 import logging
 import math
 import time
-from collections.abc import Callable, Mapping
-from typing import Any, Protocol
+from collections.abc import Callable
+from typing import Any, NamedTuple, Protocol
 
 from rl_toolkit.agents.agent import DQNAgent
 from rl_toolkit.agents.serialization import AGENT_FILE, frozen_paths
@@ -21,73 +21,33 @@ from rl_toolkit.storage.atomic import as_bytes, write_text
 from rl_toolkit.training.builder import Components
 from rl_toolkit.training.run_settings import RunSettings
 
-_OPTIONAL = (
-    "vitals",
-    "lull",
-    "trainable",
-    "code",
-    "dataset",
-)  # Parts that format version 1 may lack.
+_OPTIONAL = ("vitals", "lull", "trainable", "code", "dataset")  # Older checkpoints may lack these.
 _SECONDS_APART = 30
 _COST_FACTOR = 40  # Training runs at least this many times as long as the last save took.
 
 
 class Checkpointable(Protocol):
-    """The one owner of some state."""
+    """A component that owns some state, and so is one part of a checkpoint."""
 
     def state_dict(self) -> object:
-        """Plain data and arrays."""
+        """Return the state as plain data and arrays."""
 
     def load_state_dict(self, state: Any, /) -> str | None:
-        """Gives a notice, if the run will not go on exactly as it would have."""
+        """Restore the state.
+
+        Return a notice if the run will not continue exactly as it would have.
+        """
 
 
-class Checkpoints:
-    def __init__(
-        self, folder: RunFolder, parts: Mapping[str, Checkpointable], every: int | None
-    ) -> None:
-        """Parts are loaded in order. `every` counts steps; None goes by the clock."""
-        self._folder, self._parts, self._every = folder, parts, every
-        self._not_before = time.monotonic() + _SECONDS_APART
+class _Part(NamedTuple):
+    """Makes a part of a checkpoint from two functions."""
 
-    def next_after(self, step: int) -> float:
-        """The next step that has a checkpoint whatever the time."""
-        return (step // self._every + 1) * self._every if self._every else math.inf
-
-    def is_due(self, last_look: int, step: int) -> bool:
-        if self._every is None:
-            return time.monotonic() >= self._not_before
-        return step >= self.next_after(last_look)
-
-    def save(self, publish: Callable[[], None]) -> None:
-        """`publish` then writes the files that follow from it, and its time counts too."""
-        start = time.monotonic()
-        self._folder.save({name: part.state_dict() for name, part in self._parts.items()})
-        publish()
-        end = time.monotonic()
-        self._not_before = end + max(_SECONDS_APART, _COST_FACTOR * (end - start))
-
-    def restore(self) -> list[str] | None:
-        """Load the latest, and give the parts' notices. None if there is no checkpoint."""
-        if (state := self._folder.latest()) is None:
-            return None
-        try:
-            state = dict.fromkeys(_OPTIONAL) | state
-            notices = [part.load_state_dict(state[name]) for name, part in self._parts.items()]
-        except (LookupError, TypeError) as error:
-            raise FileError(
-                f"The checkpoint in '{self._folder.path}' does not fit this run: {error!r}"
-            ) from error
-        return [notice for notice in notices if notice]
-
-
-class _Weights:
-    def __init__(self, agent: DQNAgent) -> None:
-        self.state_dict, self.load_state_dict = agent.state_dict, agent.load_state_dict
+    state_dict: Callable[[], object]
+    load_state_dict: Callable[[Any], str | None]
 
 
 class _Trainable:
-    """Which parameters are frozen, and which modules are in eval mode."""
+    """Saves which parameters are frozen, and which modules are in eval mode."""
 
     def __init__(self, agent: DQNAgent) -> None:
         self._agent = agent
@@ -110,71 +70,93 @@ class _Trainable:
                 part.training = path not in state["resting"]
 
 
-class _OptimizerSettings:
-    def __init__(self, agent: DQNAgent) -> None:
-        self._agent = agent
-
-    def state_dict(self) -> Document:
-        return describe_optimizer(self._agent.optimizer)
-
-    def load_state_dict(self, state: Document) -> None:
-        restore_optimizer(self._agent.optimizer, state)
-
-
 class Checkpointer:
-    def __init__(self, folder: RunFolder, parts: Components) -> None:
-        self.folder, self._parts = folder, parts
-        self._provenance = RunSettings(parts, folder.path)
-        self._held_open: set[str] = set()
+    def __init__(self, folder: RunFolder, components: Components) -> None:
+        self.folder, self._components = folder, components
+        agent, collection = components.agent, components.collection
+        self._settings, self._held_open = RunSettings(components, folder.path), set[str]()
         self._events = metrics.EventFile(folder.path / "tensorboard")
-        named: dict[str, Checkpointable] = {
-            "settings": self._provenance,
-            "dataset": parts.logged,
-            "machine": PlatformInfo(parts.agent),
-            "horizon": parts.horizon,
-            "collector": parts.collector,
-            "agent": _Weights(parts.agent),
-            "optimizer": _OptimizerSettings(parts.agent),
-            "trainable": _Trainable(parts.agent),
-            "code": CodeFingerprint(parts.agent, parts.explorer.rule),
-            "learner": parts.learner,
-            "monitor": parts.logger,
-            "selector": parts.selector,
-            "lull": parts.explorer.epsilon.lull,
-            "vitals": parts.diagnostics,
-            "replay": ReplayCheckpoint(
-                folder.replay, parts.sampler, parts.writer, parts.users_writer
+        self._every, self._not_before = (
+            components.plan.config.checkpoint_every,
+            time.monotonic() + _SECONDS_APART,
+        )
+        # The names are keys in stored checkpoints. The parts are restored in this order.
+        self._parts: dict[str, Checkpointable] = {
+            "settings": self._settings,
+            "dataset": components.dataset,
+            "machine": PlatformInfo(agent),
+            "horizon": components.length,
+            "collector": components.collector or components.counter,
+            "agent": agent,
+            "optimizer": _Part(
+                lambda: describe_optimizer(agent.optimizer),
+                lambda x: restore_optimizer(agent.optimizer, x),
             ),
+            "trainable": _Trainable(agent),
+            "code": CodeFingerprint(agent, collection and collection.explorer.rule),
+            "learner": components.learner,
+            "monitor": components.logger,
+            "selector": components.selector,
+            "vitals": components.diagnostics,
         }
-        self.checkpoints = Checkpoints(folder, named, parts.plan.config.checkpoint_every)
+        if collection:
+            writers = collection.writer, collection.user_writer
+            self._parts["lull"] = collection.explorer.schedule.plateau
+            self._parts["replay"] = ReplayCheckpoint(
+                folder.replay, components.learner.sampler, *writers
+            )
+
+    def next_after(self, step: int) -> float:
+        """Return the next step at which `checkpoint_every` asks for a checkpoint."""
+        return (step // self._every + 1) * self._every if self._every else math.inf
+
+    def is_due(self, last_pause: int, step: int) -> bool:
+        return (
+            time.monotonic() >= self._not_before
+            if self._every is None
+            else step >= self.next_after(last_pause)
+        )
 
     def open(self, resume: bool) -> None:
-        """Go back to the latest checkpoint, or start the folder if there is none."""
+        """Restore the latest checkpoint, or start the folder if it has none."""
         with self.folder.locked():
             self.folder.claim(resume)
             self.folder.remove_unfinished()
-            notices = self.checkpoints.restore()
-            if notices is None:
+            if (state := self.folder.latest()) is None:
                 self._write_recipe()
-            elif not self._parts.finished:
-                for notice in notices:
-                    logging.getLogger("rl_toolkit").warning("%s", notice)
+                return
+            try:
+                state = dict.fromkeys(_OPTIONAL) | state
+                notices = [part.load_state_dict(state[name]) for name, part in self._parts.items()]
+            except (LookupError, TypeError) as error:
+                raise FileError(
+                    f"The checkpoint in '{self.folder.path}' does not fit this run: {error!r}"
+                ) from error
+            for notice in () if self._components.finished else filter(None, notices):
+                logging.getLogger("rl_toolkit").warning("%s", notice)
 
     def save(self) -> None:
-        self.checkpoints.save(self._publish)
+        start = time.monotonic()
+        self.folder.save({name: part.state_dict() for name, part in self._parts.items()})
+        self._publish()
+        end = time.monotonic()
+        self._not_before = end + max(_SECONDS_APART, _COST_FACTOR * (end - start))
 
     def repair(self) -> None:
-        """Publish again if the run was killed between its last checkpoint and those files."""
-        path, rows = self.folder.path, as_bytes(metrics.as_csv(self._parts.logger.history))
+        """Rewrite the agent files and metrics if the run was killed just after its last checkpoint."""
+        path, rows = self.folder.path, as_bytes(metrics.as_csv(self._components.logger.history))
         present = all((path / name).is_file() for name in (AGENT_FILE, LAST_FILE, METRICS_FILE))
         if not (present and (path / METRICS_FILE).read_bytes() == rows):
             self._publish()
 
     def _write_recipe(self) -> None:
-        self._write_for_people(RECIPE_FILE, self._provenance.recipe_text())
+        self._write_text(RECIPE_FILE, self._settings.recipe_text())
 
-    def _write_for_people(self, name: str, text: str) -> None:
-        """Windows refuses to replace a file that is open, as in Excel."""
+    def _write_text(self, name: str, text: str) -> None:
+        """Write a file.
+
+        On Windows that fails while a program such as Excel has it open, so only warn.
+        """
         path = self.folder.path / name
         try:
             write_text(path, text)
@@ -190,12 +172,13 @@ class Checkpointer:
                 )
 
     def _publish(self) -> None:
-        path, parts = self.folder.path, self._parts
-        config, history = parts.plan.config, parts.logger.history
-        kept = parts.selector.best if config.keep == "best" else None
-        (kept or parts.agent).save(path / AGENT_FILE)
-        parts.agent.save(path / LAST_FILE)
+        """Write the files that users read: the agents, the recipe and the metrics."""
+        path, components = self.folder.path, self._components
+        config, history = components.plan.config, components.logger.history
+        kept = components.selector.best if config.keep == "best" else None
+        (kept or components.agent).save(path / AGENT_FILE)
+        components.agent.save(path / LAST_FILE)
         self._write_recipe()
         if config.tensorboard and history:
             self._events.write(history)
-        self._write_for_people(METRICS_FILE, metrics.as_csv(history))
+        self._write_text(METRICS_FILE, metrics.as_csv(history))

@@ -1,4 +1,4 @@
-"""What `diagnose` needs to know of a run besides its metrics. None of it affects training."""
+"""The statistics that `diagnose` needs beyond a run's metrics. None of them affects training."""
 
 from collections import deque
 
@@ -17,16 +17,19 @@ _EPISODES = 200
 
 
 class Diagnostics:
-    """It reads replay now and then, so the loop does nothing for it. Rewards are as learned."""
+    """Reads replay during pauses, so that it costs the loop nothing.
 
-    def __init__(self, agent: DQNAgent, table: Storage, n_envs: int) -> None:
-        self._agent, self._table, self._envs = agent, table, n_envs
+    Rewards are those that the agent learns from, after any scaling and clipping.
+    """
+
+    def __init__(self, agent: DQNAgent, storage: Storage, n_envs: int) -> None:
+        self._agent, self._storage, self._envs = agent, storage, n_envs
         self._first: list[float] = []  # The returns of episodes before any learning.
         self._latest: deque[float] = deque(maxlen=_EPISODES)
         self._longest = 0
-        self._rewards = [0.0, 0.0]  # The least and the greatest.
+        self._rewards = [0.0, 0.0]  # The lowest and the highest reward.
         self._midway = [0.0, 0.0]  # The same, among steps that did not terminate.
-        self._looked = 0  # The number of the first transition that those do not count yet.
+        self._scanned = 0  # The number of the first transition that these ranges do not cover yet.
 
     def add_episode(self, episode: Episode, learned: bool) -> None:
         if learned:
@@ -35,24 +38,25 @@ class Diagnostics:
             self._first.append(episode.total_reward)
         self._longest = max(self._longest, episode.length)
 
-    def observe(self) -> None:
-        """Take in the rewards that were stored since the last look."""
-        self._table.fetch("reward", "terminated")
-        arrays, rows = self._table.arrays, self._rows_from(self._looked)
-        rewards, self._looked = arrays["reward"][rows], self._table.held.stop
+    def scan_rewards(self) -> None:
+        """Widen the reward ranges by the transitions that were stored since the last call."""
+        rows = self._rows_from(self._scanned)
+        rewards, self._scanned = self._storage.array("reward")[rows], self._storage.stored.stop
         self._rewards = _widened(self._rewards, rewards)
-        self._midway = _widened(self._midway, rewards[~arrays["terminated"][rows]])
+        self._midway = _widened(self._midway, rewards[~self._storage.array("terminated")[rows]])
 
     def _rows_from(self, number: int) -> Array:
-        """A rollout's rows still hold it after it is cleared, so they count too."""
-        stop, capacity = self._table.held.stop, self._table.capacity
+        """Return the rows from transition `number` on, including those of a rollout that was
+        cleared.
+        """
+        stop, capacity = self._storage.stored.stop, self._storage.capacity
         return np.arange(max(number, stop - capacity, 0), stop) % capacity
 
     def state_dict(self) -> Document:
-        self.observe()
-        self._table.fetch()
-        rows = self._rows_from(self._table.held.stop - _ROWS)
-        rewards = self._table.arrays["reward"][rows].astype(float)
+        self.scan_rewards()
+
+        rows = self._rows_from(self._storage.stored.stop - _ROWS)
+        rewards = self._storage.array("reward")[rows].astype(float)
         paid = np.abs(rewards[rewards != 0])
         return {
             "first": self._first,
@@ -71,37 +75,39 @@ class Diagnostics:
             self._latest.extend(state["latest"])
 
     def _input_size(self, rows: Array) -> float | None:
-        """The largest number that reaches the network. What is scaled for it counts as 1."""
-        arrays, sizes = self._table.arrays, []
+        """Return the largest magnitude that reaches the network. A normalised input counts as 1."""
+        storage, sizes = self._storage, []
         for i, (name, leaf, layout, standardized) in enumerate(self._agent.encoder.plan):
             if name is None or not len(rows):
                 continue
             if leaf.kind != "box" or standardized or (layout and leaf.pixels):
                 sizes.append(1.0)
                 continue
-            values = arrays[f"obs{i}"][rows]
-            if (frames := arrays.get(f"frames{i}")) is not None:
-                values = frames[values[-50:] % len(frames)]
+            values = storage.array(f"obs{i}")[rows]
+            if i in storage.frames:
+                values = storage.array(f"frames{i}")[values[-50:] % storage.frames[i].room]
             sizes.append(float(np.abs(values.astype(float)).max(initial=0)))
         return max(sizes, default=None)
 
     def _returns(self) -> Document:
-        """Of the newest transitions: most of their discounted returns lie within "returns"."""
-        table, gamma = self._table, self._agent.config.gamma
-        rows = self._rows_from(max(table.held.start, table.held.stop - _ROWS))
+        """Summarise the discounted returns of the newest transitions by their 5th and 95th
+        percentiles.
+        """
+        storage, gamma = self._storage, self._agent.config.gamma
+        rows = self._rows_from(max(storage.stored.start, storage.stored.stop - _ROWS))
         if not len(rows):
             return {}
         reward, terminated, following = (
-            table.arrays[name][rows] for name in ("reward", "terminated", "next")
+            storage.array(name)[rows] for name in ("reward", "terminated", "next")
         )
-        # Past the end of the data, an episode is taken to go on as an average step does.
+        # Past the end of the data, assume that an episode continues with average rewards.
         ending = max(1 - gamma * (1 - terminated.mean()), 1 / len(rows))
         mean_reward = float(reward.mean(dtype=float))
         returns = lambda_returns(
             reward=tensor(reward, float),
             discount=tensor(gamma * ~terminated),
             value_next=tensor(mean_reward / ending, float),
-            following=tensor(np.where(following < 0, -1, (following - rows[0]) % table.capacity)),
+            following=tensor(np.where(following < 0, -1, (following - rows[0]) % storage.capacity)),
             q_lambda=1.0,
             longest=len(rows),
         ).numpy()

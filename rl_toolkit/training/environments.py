@@ -9,7 +9,6 @@ from rl_toolkit.envs.games import is_game
 from rl_toolkit.envs.identify import describe_by_spec, reproduces
 from rl_toolkit.envs.tensor.adapters import tensor_task_of
 from rl_toolkit.envs.types import AnyEnv, EnvLike, num_envs_of
-from rl_toolkit.envs.unplayable import Unplayable
 from rl_toolkit.envs.vectorize import vectorize
 from rl_toolkit.errors import InputError
 from rl_toolkit.recipes.config import TrainConfig
@@ -26,14 +25,18 @@ class Environments:
 
     def __init__(
         self,
-        env: EnvLike,
+        env: EnvLike | None,
         eval_env: EnvLike | None,
         config: TrainConfig,
         resumed: PathLike | None = None,
     ) -> None:
         self.eval_env_given = eval_env is not None
         eval_env = None if eval_env is env and is_game(env) else eval_env
-        self._factory, self._eval_env, self._config = factory_of(env), eval_env, config
+        self._factory, self._eval_env, self._config = (
+            None if env is None else factory_of(env),
+            eval_env,
+            config,
+        )
         self._owned = ExitStack()
         if config.eval_in_turns and eval_env is not None and eval_env is not env:
             raise InputError(
@@ -43,13 +46,20 @@ class Environments:
         """Whether the one to train on is the user's own object."""
         self.named = bool(self._factory and isinstance(self._factory.env, str))
         self.vectorized = bool(self._factory) and config.n_envs > 1
+        self.training: AnyEnv | None
         if self._factory and self.vectorized:
             native = resumed is not None and _began_native(RunFolder(resumed))
             vector = vectorize(self._factory, config.n_envs, config.vectorization, native)
             self.training = self._own(vector)
         else:
-            self.training = self._own(self._factory()) if self._factory else as_env(env)
-        if config.n_envs not in (1, num_envs_of(self.training)):
+            self.training = (
+                self._own(self._factory())
+                if self._factory
+                else None
+                if env is None
+                else as_env(env)
+            )
+        if config.n_envs not in (1, self.training is not None and num_envs_of(self.training)):
             raise InputError(
                 f"`n_envs` is {config.n_envs}, so pass an id, a class, a factory, or a vector "
                 "environment of that size."
@@ -59,7 +69,7 @@ class Environments:
     @property
     def playable(self) -> bool:
         """Whether there is one to evaluate on."""
-        return self.eval_env_given or not isinstance(self.training, Unplayable)
+        return self.eval_env_given or self.training is not None
 
     def _own(self, env: AnyEnv) -> AnyEnv:
         self._owned.callback(env.close)
@@ -67,24 +77,23 @@ class Environments:
 
     def for_evaluation(self) -> AnyEnv:
         """The training one itself, if evaluation takes turns on it."""
-        if self._takes_turns:
-            return self.training
+        training = self.training
+        if self._takes_turns and training is not None:
+            return training
         factory = self._factory if self._eval_env is None else factory_of(self._eval_env)
         try:
             env = factory() if factory else as_env(cast(EnvLike, self._eval_env))
         except Exception as error:
-            if self._eval_env is not None:
+            if self._eval_env is not None or training is None:
                 raise
             logging.getLogger("rl_toolkit").warning(
                 "A second environment could not be made (%r), so evaluation takes turns on the "
                 "first. `eval_in_turns` asks for that.",
                 error,
             )
-            env = self.training
-        self._takes_turns = env.unwrapped is self.training.unwrapped
-        if self._takes_turns:
-            return self.training if self._eval_env is None else env
-        return self._own(env) if factory else env
+            env = training
+        self._takes_turns = training is not None and env.unwrapped is training.unwrapped
+        return self._own(env) if factory and not self._takes_turns else env
 
     def for_scoring(self) -> AnyEnv:
         """Once training is over. Those made so far are closed before a new one is."""
@@ -98,7 +107,7 @@ class Environments:
         named = factory.to_document() if factory else {}
         if factory and (self.named or factory.env_kwargs or factory.wrappers):
             return named
-        if not (described := describe_by_spec(self.training)):
+        if self.training is None or not (described := describe_by_spec(self.training)):
             return named
         twin = EnvFactory(**described)
         # Someone else's simulator may not bear a second of its kind, so that needs a reason.
@@ -109,6 +118,7 @@ class Environments:
         return named or described | {UNCONFIRMED: True}
 
     def _is_made_by(self, factory: EnvFactory, seed: int) -> bool:
+        assert self.training is not None
         if self._config.offline or tensor_task_of(self.training):  # A trainer never steps those.
             self.training.reset(seed=seed)
         if not (self._factory and self.vectorized and self._config.vectorization == "async"):

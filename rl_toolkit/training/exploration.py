@@ -1,6 +1,4 @@
-"""Chooses the actions of training."""
-
-from __future__ import annotations
+"""The policy during training: random at first, then epsilon-greedy or a rule of the user's."""
 
 import math
 from collections.abc import Callable
@@ -8,8 +6,16 @@ from collections.abc import Callable
 import numpy as np
 from numpy.typing import ArrayLike
 
-from rl_toolkit.agents.action_selection import Exploration, epsilon_greedy, q_values, select_actions
-from rl_toolkit.agents.base import BaseAgent, indexer_of
+from rl_toolkit.agents.action_selection import (
+    EXPLORED,
+    Q_VALUES,
+    Exploration,
+    PolicyOutput,
+    epsilon_greedy,
+    select_actions,
+)
+from rl_toolkit.agents.base import BaseAgent
+from rl_toolkit.agents.recurrent import zero_rnn_state
 from rl_toolkit.autodiff.indexing import take_rows
 from rl_toolkit.autodiff.prepared import Execution, PreparedCall, call, execution_on
 from rl_toolkit.autodiff.routines import LoopSteps
@@ -20,16 +26,92 @@ from rl_toolkit.autodiff.variable import Variable
 from rl_toolkit.devices.control_flow import If
 from rl_toolkit.errors import InputError, short_repr
 from rl_toolkit.nn.module import Mode
-from rl_toolkit.program.ir import BOOL, Array, Shape
-from rl_toolkit.training.schedules import EpsilonSchedule
-from rl_toolkit.training.step_state import StepState
+from rl_toolkit.program.ir import BOOL, FLOAT32, Array, Shape, Type
+from rl_toolkit.recipes.config import TrainConfig
+from rl_toolkit.replay.schema import RNN_STATE
+from rl_toolkit.training.schedules import EpsilonSchedule, PlateauDetector
+from rl_toolkit.training.step_state import PolicySpec, StepState
 
+# From (Q-values, legal actions, step, generator) to action indices, one row per sub-environment.
 ExplorationRule = Callable[[Array, Array, int, np.random.Generator], ArrayLike]
-"""(Q-values, legal actions, step, generator) to action numbers, with one row per environment."""
+_BLOCK = 4096
+_MIN_STEPS_AHEAD = 64
+
+
+def policy_spec(agent: BaseAgent, config: TrainConfig) -> PolicySpec:
+    """Declare the extra columns that replay needs from this agent's policy."""
+    extras = {EXPLORED: Type((), BOOL)} if config.cut_traces else {}
+    if (rnn_state := zero_rnn_state(agent.model, 1)) is not None:
+        extras[RNN_STATE] = Type((rnn_state.size,), FLOAT32)
+    return PolicySpec(agent.config.branching, extras)
+
+
+def steps_drawn_ahead(n_envs: int) -> int:
+    """Return how many steps of each sub-environment the loop can take between two pauses."""
+    size = max(1, _BLOCK // n_envs)
+    return math.ceil(_MIN_STEPS_AHEAD / size) * size
+
+
+class ExplorationNoise(Stateful):
+    """The random numbers of epsilon-greedy, which NumPy draws ahead while the loop is paused.
+
+    They depend on the seed and the step alone, so a checkpoint need not store them.
+
+    Args:
+        shape: The shape of all sub-environments' action indices. Each branch explores by itself.
+        max_hold: The most steps for which a random action is repeated.
+        seed: The seed of all draws.
+    """
+
+    _unlisted = frozenset({"seed", "_window"})
+
+    def __init__(self, shape: Shape, max_hold: int, seed: int) -> None:
+        self.seed, self._shape, self._max_hold = seed, shape, max_hold
+        self._n_envs, self._ahead, self._window = shape[0], steps_drawn_ahead(shape[0]), -1
+        self._uniform = Variable(np.zeros((self._ahead, 2, *shape)))
+
+    def at(self, step: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the numbers to compare with epsilon, and those that choose a random action."""
+        for_epsilon, for_action = take_rows(self._uniform, step // self._n_envs % self._ahead)
+        return for_epsilon, for_action
+
+    def draw_from(self, step: int) -> int:
+        """Draw for this step and the next ones. Return the first step that is not covered."""
+        window, size = step // self._n_envs // self._ahead, max(1, _BLOCK // self._n_envs)
+        if window != self._window:
+            count = self._ahead // size
+            blocks = [self._block(window * count + i, size) for i in range(count)]
+            self._uniform.assign(np.concatenate(blocks).reshape(self._uniform.shape))
+            self._window = window
+        return (window + 1) * self._ahead * self._n_envs
+
+    def _block(self, block: int, size: int) -> Array:
+        generator = np.random.default_rng([self.seed, block])
+        uniform = generator.random((2, size, math.prod(self._shape)))
+        if self._max_hold > 1:
+            # Long holds build up momentum, but in a maze they are wasted against walls.
+            max_hold = math.ceil(self._max_hold / 8) if block % 2 else self._max_hold
+            first = _hold_starts(generator, uniform.shape[1:], max_hold)
+            uniform = np.take_along_axis(uniform, first[None], 1)
+        return uniform.swapaxes(0, 1)
+
+
+def _hold_starts(generator: np.random.Generator, shape: Shape, max_hold: int) -> Array:
+    """Cut each column into runs, and return for each row the first row of its run.
+
+    A run has length n with probability proportional to 1/n². This is εz-greedy: Dabney, Ostrovski
+    and Barreto, "Temporally-extended ε-greedy exploration", 2021.
+    """
+    lengths = np.arange(1, max_hold + 1)
+    odds = 1 / lengths**2
+    ends = generator.choice(lengths, shape, p=odds / odds.sum()).cumsum(0)
+    starts = np.zeros((shape[0] + 1, shape[1]), int)
+    np.put_along_axis(starts, ends.clip(max=shape[0]), ends, 0)
+    return np.maximum.accumulate(starts[:-1], 0)
 
 
 class Explorer(Stateful):
-    """Random for `warm_up` steps, then epsilon-greedy or by the user's rule."""
+    """Chooses random actions for `warm_up` steps, then epsilon-greedy ones or those of `rule`."""
 
     _unlisted = frozenset({"rule"})
 
@@ -37,57 +119,59 @@ class Explorer(Stateful):
         self,
         agent: BaseAgent,
         current: StepState,
-        epsilon: EpsilonSchedule,
-        draws: ExplorationNoise,
+        schedule: EpsilonSchedule,
+        noise: ExplorationNoise,
         *,
         warm_up: int,
         rule: ExplorationRule | None,
     ) -> None:
-        self.epsilon, self.draws, self.rule = epsilon, draws, rule
+        self.schedule, self.noise, self.rule = schedule, noise, rule
         self._agent, self._current, self._warm_up = agent, current, warm_up
-        self._applies = Variable(np.zeros(current.numbers.shape), BOOL)
-        """Which of the present numbers the agent has no say in."""
+        applies, explored = (
+            Variable(np.zeros(x), BOOL) for x in (current.action_index.shape, current.n_envs)
+        )
+        self._exploration = Exploration(current.action_index, applies, explored)
 
     def __execution__(self) -> Execution:
         return execution_on(self._agent, self._current.device)
 
     def build_act_steps(self) -> LoopSteps:
         """Return the loop steps that write the next actions into the step state."""
-        schedule = None if self.rule else self.epsilon
+        schedule = None if self.rule else self.schedule
         draw = PreparedCall(
-            _draw, self._current, self.draws, self._warm_up, schedule, self._applies
+            _draw, self._current, self.noise, self._warm_up, schedule, self._exploration
         )
-        act, recurrent = PreparedCall(Explorer._act, self), self._current.memory is not None
+        act, recurrent = PreparedCall(Explorer._act, self), self._current.rnn_state is not None
         if self.rule:
             return [If(draw, [self._follow_rule]), *([act] if recurrent else [])]
         # A recurrent network must also see the steps whose action is random.
         return [draw, act] if recurrent else [If(draw, [act])]
 
-    def hearing(self) -> LoopSteps:
-        """For when some episodes have just ended."""
-        lull = self.epsilon.lull
-        return [PreparedCall(_hear, self._current, self.epsilon)] if lull.matters else []
+    def build_episode_end_steps(self) -> LoopSteps:
+        """Return the loop steps that show the schedule the returns of episodes that just ended."""
+        return (
+            [PreparedCall(_report_returns, self._current, self.schedule.plateau)]
+            if self.schedule.waits
+            else []
+        )
 
-    def _for_agent(self, *more: Exploration) -> tuple[Tree, ...]:
-        """The observations' parts, the mask and the memory, and any more."""
+    def _policy_inputs(self) -> tuple[Tree, ...]:
         current, device = self._current, self._agent.device
-        given = current.obs, current.choices(), current.memory, *more
-        return map_leaves(lambda x: x if x is None else x.detach().to(device), given)
+        inputs = current.obs, current.legal_actions(), current.rnn_state, self._exploration
+        return map_leaves(lambda x: x if x is None else x.detach().to(device), inputs)
 
     def _act(self) -> None:
-        current = self._current
-        inputs = self._for_agent(Exploration(current.numbers, self._applies, current.explored))
-        index, rnn_state, _ = call(select_actions, self._agent, *inputs, Mode.NOISY)
-        current.numbers.assign(index.to(current.device))
-        if current.next_memory is not None:
-            current.next_memory.assign(rnn_state.to(current.device))
+        self._current.set_policy_output(
+            call(select_actions, self._agent, *self._policy_inputs(), Mode.NOISY)
+        )
 
     def _follow_rule(self) -> None:
         assert self.rule
-        current, (parts, mask, memory) = self._current, self._for_agent()
-        q, best = (x.numpy() for x in call(_q_and_best, self._agent, parts, mask, memory))
+        current, (obs, mask, rnn_state, _) = self._current, self._policy_inputs()
+        best, _, extras = call(select_actions, self._agent, obs, mask, rnn_state, None, Mode.NOISY)
+        q = extras[Q_VALUES].numpy()
         legal = np.ones(q.shape, bool) if mask is None else mask.numpy()
-        generator = np.random.default_rng([self.draws.seed, current.step, 1])
+        generator = np.random.default_rng([self.noise.seed, current.step, 1])
         chosen = np.asarray(self.rule(q, legal.copy(), current.step, generator))
         ends = np.cumsum(current.actions.branches)
         if not (
@@ -98,12 +182,18 @@ class Explorer(Stateful):
         ):
             each = "per component " if current.actions.shape else ""
             raise InputError(
-                f"`exploration` must give one legal action number {each}for each of {len(q)} rows, "
-                f"but at step {current.step} it gave {short_repr(chosen)}."
+                f"`exploration` must return one legal action index {each}for each of {len(q)} "
+                f"rows, but at step {current.step} it returned {short_repr(chosen)}."
             )
-        current.numbers.assign(chosen)
-        self._applies.assign(np.ones(chosen.shape))
-        current.explored.assign((chosen != best).reshape(len(q), -1).any(1))
+        explored = (chosen != best.numpy()).reshape(len(q), -1).any(1)
+        _stage(current, self._exploration, Exploration(chosen, np.ones(chosen.shape), explored))
+
+
+def _stage(current: StepState, staged: Exploration, exploration: Exploration) -> None:
+    """Keep the exploratory actions for `_act`, and make them the policy's output until that runs."""
+    for variable, value in zip(staged, exploration, strict=True):
+        variable.assign(value)
+    current.set_policy_output(PolicyOutput(staged.index, None, {EXPLORED: staged.explored}))
 
 
 def _draw(
@@ -111,87 +201,15 @@ def _draw(
     noise: ExplorationNoise,
     warm_up: int,
     schedule: EpsilonSchedule | None,
-    applies: Variable,
+    staged: Exploration,
 ) -> Tensor:
     """Draw random actions and decide where they apply. Return whether the network must run."""
-    uniform, for_action = noise.at(current.count)
-    warming_up = current.count < warm_up
+    (for_epsilon, for_action), warming_up = noise.at(current.count), current.count < warm_up
     epsilon = where(warming_up, 1, schedule.at(current.count) if schedule else 0.0)
-    exploration = epsilon_greedy(
-        current.actions.sample(for_action, current.choices()), uniform, epsilon
-    )
-    current.numbers.assign(exploration.index)
-    current.explored.assign(exploration.explored)
-    applies.assign(exploration.applies)
-    return ~exploration.applies[0] if applies.shape == (1,) else ~warming_up
+    random_index = current.actions.sample(for_action, current.legal_actions())
+    _stage(current, staged, epsilon_greedy(random_index, for_epsilon, epsilon))
+    return ~staged.applies[0] if staged.applies.shape == (1,) else ~warming_up
 
 
-def _hear(current: StepState, epsilon: EpsilonSchedule) -> None:
-    epsilon.lull.hear(current.returns, current.ended(), current.count)
-
-
-def _q_and_best(
-    agent: BaseAgent, obs: list[Tensor], mask: Tensor | None, rnn_state: Tensor | None
-) -> tuple[Tensor, Tensor]:
-    q = q_values(agent, obs, rnn_state, Mode.NOISY)
-    return q, indexer_of(agent).argmax(q, mask)
-
-
-_BLOCK = 4096
-_FEWEST_AHEAD = 64
-
-
-def steps_drawn_ahead(n_envs: int) -> int:
-    """How many steps of each lane are drawn for at once. The loop takes no more without a pause."""
-    size = max(1, _BLOCK // n_envs)
-    return math.ceil(_FEWEST_AHEAD / size) * size
-
-
-class ExplorationNoise(Stateful):
-    """They come in blocks that depend on the seed and the step alone, so they need no saving."""
-
-    _unlisted = frozenset({"seed", "_window"})
-
-    def __init__(self, shape: Shape, longest_hold: int, seed: int) -> None:
-        """`shape` is that of all lanes' action numbers. Each branch explores by itself."""
-        self.seed, self._shape, self._longest = seed, shape, longest_hold
-        self._envs, self._reach, self._window = shape[0], steps_drawn_ahead(shape[0]), -1
-        self._numbers = Variable(np.zeros((self._reach, 2, *shape)))
-
-    def at(self, step: Tensor) -> tuple[Tensor, Tensor]:
-        """What to compare epsilon with, and how far along the legal actions a random one lies."""
-        chance, place = take_rows(self._numbers, step // self._envs % self._reach)
-        return chance, place
-
-    def reach_from(self, step: int) -> int:
-        """Draw for this step and some more. Gives the first step that is not drawn for."""
-        window, size = step // self._envs // self._reach, max(1, _BLOCK // self._envs)
-        if window != self._window:
-            count = self._reach // size
-            blocks = [self._block(window * count + i, size) for i in range(count)]
-            self._numbers.assign(np.concatenate(blocks).reshape(self._numbers.shape))
-            self._window = window
-        return (window + 1) * self._reach * self._envs
-
-    def _block(self, block: int, size: int) -> Array:
-        generator = np.random.default_rng([self.seed, block])
-        numbers = generator.random((2, size, math.prod(self._shape)))
-        if self._longest > 1:
-            # Long holds gather momentum, but in a maze they are spent against walls.
-            longest = math.ceil(self._longest / 8) if block % 2 else self._longest
-            first = _starts_of_holds(generator, numbers.shape[1:], longest)
-            numbers = np.take_along_axis(numbers, first[None], 1)
-        return numbers.swapaxes(0, 1)
-
-
-def _starts_of_holds(generator: np.random.Generator, shape: Shape, longest: int) -> Array:
-    """Cuts each column into stretches, of length n with odds 1/n². Gives each row's first row.
-
-    Dabney, Ostrovski and Barreto, "Temporally-extended epsilon-greedy exploration", 2021.
-    """
-    lengths = np.arange(1, longest + 1)
-    odds = 1 / lengths**2
-    ends = generator.choice(lengths, shape, p=odds / odds.sum()).cumsum(0)
-    starts = np.zeros((shape[0] + 1, shape[1]), int)
-    np.put_along_axis(starts, ends.clip(max=shape[0]), ends, 0)
-    return np.maximum.accumulate(starts[:-1], 0)
+def _report_returns(current: StepState, plateau: PlateauDetector) -> None:
+    plateau.update(current.returns, current.ended(), current.count)

@@ -1,77 +1,86 @@
-"""The training loop. Its steps are compiled, but for those that are the user's own Python."""
+"""The training loop. All its steps are compiled, except those that run the user's Python."""
 
-from dataclasses import replace
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from rl_toolkit.autodiff.prepared import PreparedCall
 from rl_toolkit.autodiff.routines import LoopStep, LoopSteps, Routine
-from rl_toolkit.autodiff.tensor import Tensor, host_array
+from rl_toolkit.autodiff.tensor import host_array
 from rl_toolkit.devices.control_flow import If, While
-from rl_toolkit.replay.writer import LaneWriter, Writer
-from rl_toolkit.training.builder import Components
-from rl_toolkit.training.learners.base import OnUpdate
-from rl_toolkit.training.step_state import StepState
+from rl_toolkit.replay.writer import SingleWriter, Writer
+from rl_toolkit.training.collectors.base import Collector
+from rl_toolkit.training.exploration import Explorer
+from rl_toolkit.training.learners.base import Learner, OnUpdate
+from rl_toolkit.training.step_state import StepCounter, StepState
 
 
-class Listeners(NamedTuple):
-    """The Python that has to hear of things at once. All else waits for a pause."""
+class LoopHooks(NamedTuple):
+    """Python that must run at once when something happens. All other Python waits for a pause."""
 
-    before_storing: LoopSteps
+    before_store: LoopSteps
     after_episodes: LoopSteps
     after_step: LoopSteps
     on_update: OnUpdate
 
 
-def training_loop(parts: Components, listeners: Listeners) -> Routine:
-    """Act, step and store; then sync and learn, when those are due."""
-    collector, learner = parts.collector, parts.learner
-    # The sync comes first, so that updates at this step see the new target.
-    learn = [*learner.build_sync_steps(), *learner.build_update_steps(listeners.on_update)]
-    gather = _gathering(parts, listeners) if collector.acts else collector.build_env_steps()
-    # What an error or an interrupt left undone comes first.
-    return Routine(
-        [*learn, While(PreparedCall(StepState.is_running, collector.current), [*gather, *learn])]
+@dataclass(frozen=True)
+class Collection:
+    """The parts that gather experience. An offline run has none.
+
+    Attributes:
+        user_writer: Stores the transitions that are added through `trainer.replay`.
+        learns_from_opponents: Whether the opponents' moves in self-play are stored too.
+    """
+
+    collector: Collector
+    explorer: Explorer
+    writer: Writer
+    user_writer: SingleWriter
+    learns_from_opponents: bool
+
+    def build_steps(self, hooks: LoopHooks) -> LoopSteps:
+        """Return the loop steps that act, step the environment, store and reset."""
+        collector, explorer = self.collector, self.explorer
+        between_episodes = [
+            *explorer.build_episode_end_steps(),
+            *(collector.build_opponent_steps(self.writer) if self.learns_from_opponents else []),
+            *collector.build_reset_steps(),
+            *hooks.after_episodes,
+        ]
+        return [
+            *explorer.build_act_steps(),
+            *collector.build_env_steps(),
+            *hooks.before_store,
+            If(self._build_store_step(), between_episodes),
+            *hooks.after_step,
+        ]
+
+    def _build_store_step(self) -> LoopStep:
+        """Return the loop step that stores the transition, and tells whether an episode ended."""
+        current, writer = self.collector.current, self.writer
+        store = PreparedCall(StepState.store, current, writer)
+        if not writer.storage.frames:
+            return store
+        arrays, valid = current.host_arrays(), host_array(current.valid)
+
+        def store_with_frames() -> bool:
+            writer.store_frames(arrays, valid.nonzero()[0].tolist())
+            ended = bool(store.run()[0])
+            writer.evict_rows_without_frames()
+            return ended
+
+        return store_with_frames
+
+
+def training_loop(
+    counter: StepCounter, collection: Collection | None, learner: Learner, hooks: LoopHooks
+) -> Routine:
+    """Build the loop: collect a step, then make the syncs and updates that are due."""
+    learn = learner.build_steps(hooks.on_update)
+    step = (
+        collection.build_steps(hooks)
+        if collection
+        else [PreparedCall(StepCounter.increment, counter)]
     )
-
-
-def _gathering(parts: Components, listeners: Listeners) -> LoopSteps:
-    explorer, collector = parts.explorer, parts.collector
-    others = (
-        collector.overhearing(parts.writer) if parts.learner.target else []
-    )  # Not into rollouts.
-    between_episodes = [
-        *explorer.hearing(),
-        *others,
-        *collector.build_reset_steps(),
-        *listeners.after_episodes,
-    ]
-    return [
-        *explorer.build_act_steps(),
-        *collector.build_env_steps(),
-        *listeners.before_storing,
-        If(storing(collector.current, parts.writer), between_episodes),
-        *listeners.after_step,
-    ]
-
-
-def storing(current: StepState, writer: LaneWriter) -> LoopStep:
-    """It then moves on, and gives whether any episode has ended."""
-    if not writer.table.frame_stores:
-        return PreparedCall(_store, current, writer)
-    writers = [Writer(writer, env_index) for env_index in range(current.n_envs)]
-    steps, move_on = current.in_memory(), PreparedCall(StepState.move_on, current)
-    valid, explored = host_array(current.valid), host_array(current.explored)
-
-    def store_frames() -> bool:
-        """Frames are compared before they are shared, which takes Python."""
-        taken = replace(steps, action=current.actions[steps.action])
-        for env_index in valid.nonzero()[0].tolist():
-            writers[env_index].write(taken.pick(env_index), bool(explored[env_index]))
-        return bool(move_on.run()[0])
-
-    return store_frames
-
-
-def _store(current: StepState, writer: LaneWriter) -> Tensor:
-    writer.write(current.transition(), current.valid, current.explored)
-    return current.move_on()
+    # The first `learn` finishes whatever an error or an interrupt left undone.
+    return Routine([*learn, While(PreparedCall(StepCounter.is_running, counter), [*step, *learn])])

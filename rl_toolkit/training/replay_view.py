@@ -1,9 +1,10 @@
-"""`trainer.replay`: a trainer's table, for the user to sample from and add to."""
+"""`trainer.replay`: a trainer's replay storage, for the user to sample from and add to."""
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from rl_toolkit.agents.base import BaseAgent
+from rl_toolkit.devices.cpu import CPU
 from rl_toolkit.envs.actions import action_indexer
 from rl_toolkit.envs.spaces import MASK_KEY, Spaces
 from rl_toolkit.envs.stepping import as_reward, observation_reader
@@ -13,27 +14,35 @@ from rl_toolkit.program.ir import Array
 from rl_toolkit.recipes.config import TrainConfig
 from rl_toolkit.replay.buffer import ReplayBuffer
 from rl_toolkit.replay.samplers import Sampler
-from rl_toolkit.replay.writer import Writer
+from rl_toolkit.replay.schema import MASK
+from rl_toolkit.replay.writer import SingleWriter
 from rl_toolkit.settings import parse_number
+from rl_toolkit.training.learners.base import sequences_for, trace_cutter
 
 
 class TrainerReplay(ReplayBuffer):
-    """Added steps have a lane of their own, and are read and scaled as collected ones are."""
+    """Checks and scales added transitions like collected ones, but keeps their episodes apart."""
 
     def __init__(
         self,
         agent: BaseAgent,
         spaces: Spaces,
         sampler: Sampler,
-        writer: Writer,
+        writer: SingleWriter,
         config: TrainConfig,
     ) -> None:
-        table = sampler.table
-        super().__init__(table.capacity, 0, n_steps=config.n_steps, prioritized=config.prioritized)
-        self._sampler, self._writer = sampler, writer
+        super().__init__(
+            sampler.storage.capacity,
+            0,
+            n_steps=config.n_steps,
+            prioritized=config.prioritized,
+            priority_alpha=config.priority_alpha,
+        )
+        self._attach(sampler, writer)
+        self._sequences, self._stop_at = sequences_for(agent, config), trace_cutter(config)
         self._agent: BaseAgent | None = agent
         self._actions = action_indexer(spaces.actions, agent.config.branching)
-        self._spaces, self._masked = spaces, table.form.mask is not None
+        self._spaces, self._masked = spaces, sampler.storage.schema.extra(MASK) is not None
 
     @property
     def gamma(self) -> float:
@@ -46,8 +55,8 @@ class TrainerReplay(ReplayBuffer):
         self._gamma = parse_number("gamma", gamma, float, 0, 1)
 
     def __getstate__(self) -> dict[str, object]:
-        """A copy belongs to no trainer."""
-        return vars(self) | {"_agent": None, "_gamma": self.gamma}
+        # A copy belongs to no trainer, so it keeps the discount as a number.
+        return super().__getstate__() | {"_agent": None, "_gamma": self.gamma}
 
     def add(
         self,
@@ -77,10 +86,16 @@ class TrainerReplay(ReplayBuffer):
         except (EnvError, InputError) as error:
             raise InputError(f"This transition was not added: {error}.") from None
         assert self._writer
-        with self._writer.table.editing():
+        storage, device = self._writer.storage, self._writer.storage.device
+        try:
+            if device is not CPU:  # Single transitions are written in main memory.
+                storage.to(CPU)
             super().add(
                 before, action, reward, after, terminated, truncated, mask=mask, next_mask=next_mask
             )
+        finally:
+            if device is not CPU:
+                storage.to(device)
 
     def _mask(self, given: Raw, obs: Raw) -> Array | None:
         if given is None and self._spaces.observations.mask_space:

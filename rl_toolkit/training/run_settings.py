@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import asdict, replace
 from pathlib import Path
+from typing import cast
 
 from gymnasium.vector import VectorEnv
 
@@ -13,7 +14,7 @@ from rl_toolkit.agents.config import NETWORK_SETTINGS, DQNConfig
 from rl_toolkit.agents.encoders import Encoder
 from rl_toolkit.agents.networks import QNetwork
 from rl_toolkit.envs.registry import is_versioned
-from rl_toolkit.envs.unplayable import Unplayable
+from rl_toolkit.envs.types import AnyEnv, num_envs_of
 from rl_toolkit.errors import InputError
 from rl_toolkit.optim import Optimizer
 from rl_toolkit.optim.serialization import describe_optimizer, schedule_of
@@ -34,51 +35,56 @@ _USED = "used"  # The key under which a checkpoint's settings note what applied 
 class RunSettings:
     """As a part of a checkpoint, it refuses to resume a run with other settings."""
 
-    def __init__(self, parts: Components, folder: Path) -> None:
-        self._parts, self._folder = parts, folder
+    def __init__(self, components: Components, folder: Path) -> None:
+        self._components, self._folder = components, folder
 
     def recipe_text(self) -> str:
         """It leaves out each setting that something passed in Python took the place of."""
-        own = self._own_parts()
-        moot = {name for names in own.values() for name in names}
-        settings = {name: value for name, value in self._used().items() if name not in moot}
+        own = self._custom_parts()
+        unused = {name for names in own.values() for name in names}
+        settings = {name: value for name, value in self._used().items() if name not in unused}
         remark = f"{_REMARK}{', '.join(own)}.\n" if own else ""
         return remark + as_toml(settings)
 
     def _given(self) -> Document:
-        agent, plan = self._parts.agent, self._parts.plan
+        agent, plan = self._components.agent, self._components.plan
         run = {"steps": plan.steps, "seed": plan.seed, "device": str(agent.device)}
-        named = {name: x for name, x in self._parts.origin.items() if name != UNCONFIRMED}
+        named = {name: x for name, x in self._components.origin.items() if name != UNCONFIRMED}
         return named | run | asdict(agent.config) | asdict(plan.config)
 
     def _used(self) -> Document:
-        optimizer = self._parts.agent.optimizer
-        n_envs = {"n_envs": self._parts.collector.current.n_envs} if self._has_own_vector() else {}
+        optimizer = self._components.agent.optimizer
+        n_envs = (
+            {"n_envs": num_envs_of(cast(AnyEnv, self._components.envs.training))}
+            if self._has_own_vector()
+            else {}
+        )
         return self._given() | n_envs | _rule_settings(optimizer) | self._rate_settings()
 
     def _has_own_vector(self) -> bool:
         """Whether its lanes were made neither by `n_envs`, nor by a factory that it names."""
-        envs, name = self._parts.envs, self._parts.origin.get("env")
+        envs, name = self._components.envs, self._components.origin.get("env")
         by_name = name and not (envs.borrowed or is_versioned(name))
         return isinstance(envs.training, VectorEnv) and not (envs.vectorized or by_name)
 
     def _rate_settings(self) -> Document:
-        optimizer, final = self._parts.agent.optimizer, self._parts.plan.config.final_learning_rate
+        optimizer, final = (
+            self._components.agent.optimizer,
+            self._components.plan.config.final_learning_rate,
+        )
         if schedule_of(optimizer) is None:
             return {"learning_rate": optimizer.lr, "final_learning_rate": None}
         if (schedule := run_lr_schedule(optimizer)) and schedule.end == final:
             return {"learning_rate": schedule.start, "final_learning_rate": final}
         return {}
 
-    def _own_parts(self) -> dict[str, tuple[str, ...]]:
+    def _custom_parts(self) -> dict[str, tuple[str, ...]]:
         """Each part that a recipe has no name for, with the settings that it makes moot."""
-        agent, origin, envs = self._parts.agent, self._parts.origin, self._parts.envs
+        agent, origin, envs = self._components.agent, self._components.origin, self._components.envs
         own: dict[str, tuple[str, ...]] = {}
-        if self._parts.logged.sampler and "dataset" not in origin:
+        if self._components.dataset.sampler and "dataset" not in origin:
             own["the dataset"] = ()
-        if ("env" not in origin or UNCONFIRMED in origin) and not isinstance(
-            envs.training, Unplayable
-        ):
+        if ("env" not in origin or UNCONFIRMED in origin) and envs.training is not None:
             own["the environment"] = _ENVIRONMENT
         if self._has_own_vector():
             own["the vector of environments"] = ("vectorization",)
@@ -95,7 +101,7 @@ class RunSettings:
             own["the learning rate's schedule"] = ("learning_rate", "final_learning_rate")
         if agent.loss_fn:
             own["the loss"] = ()
-        if self._parts.explorer.rule:
+        if self._components.collection and self._components.collection.explorer.rule:
             own["the rule of exploration"] = _EPSILON
         return own
 
@@ -129,9 +135,9 @@ class RunSettings:
         old, new = (_without_module(x.get("env", "")) for x in (before, current))
         if old == new and (is_versioned(old) or old in (before.get("env"), current.get("env"))):
             yield "env"  # An id, whichever module it is reached through.
-        elif is_versioned(old) != is_versioned(new) and not self._parts.envs.named:
+        elif is_versioned(old) != is_versioned(new) and not self._components.envs.named:
             yield from _ENVIRONMENT  # A factory, and the id that it makes.
-        agent = self._parts.agent
+        agent = self._components.agent
         if before["image_layout"] == "auto" != agent.config.image_layout:
             with suppress(InputError):
                 guess = Encoder(agent.spec.observations, replace(agent.config, image_layout="auto"))

@@ -1,30 +1,36 @@
-"""What a run was asked to do."""
+"""A run's length, and the schedules of epsilon and of the learning rate that span it."""
 
 import logging
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 from rl_toolkit.autodiff.functions import maximum
 from rl_toolkit.autodiff.stateful import Stateful
 from rl_toolkit.autodiff.tensor import Tensor, where
 from rl_toolkit.autodiff.variable import Variable
-from rl_toolkit.optim import LinearSchedule, Optimizer
+from rl_toolkit.optim.optimizer import Optimizer
+from rl_toolkit.optim.schedules import LinearSchedule
 from rl_toolkit.optim.serialization import constant_rate, schedule_of, starting_rate, update_count
 from rl_toolkit.program.ir import BOOL, FLOAT64, INT64
 from rl_toolkit.recipes.config import TrainConfig
 from rl_toolkit.storage.archive import Document
 
+_FEW_RETURNS = 20
+_log = logging.getLogger("rl_toolkit")
+
 
 @dataclass
 class Plan:
+    """What a run was asked to do. `steps` grows when the run is extended."""
+
     steps: int
     seed: int
     config: TrainConfig
 
 
-class Horizon(Stateful):
-    """The steps that schedules span. It stays as the run began, however that is extended."""
+class ScheduleLength(Stateful):
+    """The number of steps that schedules span. It stays the same when the run is extended."""
 
     def __init__(self, steps: int) -> None:
         self.steps = Variable(steps, FLOAT64)
@@ -36,87 +42,88 @@ class Horizon(Stateful):
         self.steps.assign(state)
 
 
-_FEW = 20
-
-
 class PlateauDetector(Stateful):
-    """Until when episodes have had nearly all one return, and so little to teach."""
+    """Tracks for how long episodes have all had the same return, and so had nothing to teach.
 
-    def __init__(self, matters: bool) -> None:
-        self.matters = matters
-        self.blank, self.scant = Variable(0, INT64), Variable(0, INT64)
-        """In whole thousands of steps: until no return had differed from the first, or few had."""
-        self._begun, self._first = Variable(False, BOOL), Variable(0, FLOAT64)
-        self._others = Variable(0, INT64)
+    Attributes:
+        all_same_until: The step, rounded up to a thousand, until which no return differed from the
+            first.
+        mostly_same_until: The same, until which fewer than 20 returns differed from the first.
+    """
 
-    def hear(self, returns: Tensor, ended: Tensor, step: Tensor) -> None:
-        """Of the episodes that have ended, lane by lane."""
-        leads = ended & (ended.cumsum(0) == 1) & ~self._begun
-        first = where(self._begun, self._first, where(leads, returns, 0).sum())
+    def __init__(self) -> None:
+        self.all_same_until, self.mostly_same_until = Variable(0, INT64), Variable(0, INT64)
+        self._has_first, self._first = Variable(False, BOOL), Variable(0, FLOAT64)
+        self._n_different = Variable(0, INT64)
+
+    def update(self, returns: Tensor, ended: Tensor, step: Tensor) -> None:
+        """Take in the `returns` of the sub-environments whose episodes have `ended`."""
+        is_first = ended & (ended.cumsum(0) == 1) & ~self._has_first
+        first = where(self._has_first, self._first, where(is_first, returns, 0).sum())
         differs = ended & (returns != first)
-        others = self._others + differs.cumsum(0)
-        repeats, thousands = ended & ~differs & ~leads, (step + 999) // 1000 * 1000
-        self.scant.assign(where((repeats & (others < _FEW)).any(), thousands, self.scant))
-        self.blank.assign(where((repeats & (others == 0)).any(), thousands, self.blank))
-        self._begun.assign(self._begun | ended.any())
+        n_different = self._n_different + differs.cumsum(0)
+        repeats, rounded = ended & ~differs & ~is_first, (step + 999) // 1000 * 1000
+        for until, limit in (self.mostly_same_until, _FEW_RETURNS), (self.all_same_until, 1):
+            until.assign(where((repeats & (n_different < limit)).any(), rounded, until))
+        self._has_first.assign(self._has_first | ended.any())
         self._first.assign(first)
-        self._others.assign(others[-1])
+        self._n_different.assign(n_different[-1])
 
     def state_dict(self) -> Document:
         return {
-            "steps": [self.blank.item(), self.scant.item()],
-            "first": self._first.item() if self._begun else None,
-            "others": self._others.item(),
+            "steps": [self.all_same_until.item(), self.mostly_same_until.item()],
+            "first": self._first.item() if self._has_first else None,
+            "others": self._n_different.item(),
         }
 
     def load_state_dict(self, state: Mapping[str, Any] | None) -> None:
         if state:
-            self.blank.assign(state["steps"][0])
-            self.scant.assign(state["steps"][1])
-            self._begun.assign(state["first"] is not None)
+            self.all_same_until.assign(state["steps"][0])
+            self.mostly_same_until.assign(state["steps"][1])
+            self._has_first.assign(state["first"] is not None)
             self._first.assign(state["first"] or 0)
-            self._others.assign(state["others"])
+            self._n_different.assign(state["others"])
 
 
 class EpsilonSchedule(Stateful):
-    def __init__(self, config: TrainConfig, horizon: Horizon) -> None:
+    """Decays epsilon linearly. If it `waits`, the decay is delayed while returns do not vary."""
+
+    def __init__(self, config: TrainConfig, length: ScheduleLength) -> None:
         self._start, self._end = config.exploration_initial_eps, config.exploration_final_eps
-        self._fraction, self._horizon = config.exploration_fraction, horizon
-        self.lull = PlateauDetector(config.exploration_waits)
+        self._fraction, self._length = config.exploration_fraction, length
+        self.waits, self.plateau = config.exploration_waits, PlateauDetector()
 
     def at(self, step: Tensor) -> Tensor:
-        decay, passed = self._fraction * self._horizon.steps, step.astype(FLOAT64)
-        if self.lull.matters:  # After a first find, it goes halfway and waits again.
-            passed = passed - maximum(self.lull.blank, self.lull.scant - decay / 2)
+        decay, passed = self._fraction * self._length.steps, step.astype(FLOAT64)
+        if self.waits:  # After the first different return, epsilon decays halfway and waits again.
+            plateau = self.plateau
+            passed = passed - maximum(plateau.all_same_until, plateau.mostly_same_until - decay / 2)
         progress = where(decay > 0, passed / decay, 1).clip(0, 1)
         return self._start * (1 - progress) + self._end * progress
 
 
-_log = logging.getLogger("rl_toolkit")
-
-
 def start_lr_decay(optimizer: Optimizer, final_rate: float | None, updates: int) -> None:
-    """Each run decays from the full rate, wherever an earlier run's decay has got to."""
+    """Decay the learning rate over `updates`, from its full value even if it has decayed before."""
     full_rate = starting_rate(optimizer)
     if final_rate is not None:
         optimizer.lr = full_rate
-        done = update_count(optimizer)
-        optimizer.lr = LinearSchedule(full_rate, final_rate, max(1, updates), delay=done)
+        optimizer.lr = LinearSchedule(
+            full_rate, final_rate, max(1, updates), delay=update_count(optimizer)
+        )
     elif run_lr_schedule(optimizer) and optimizer.lr == 0 < full_rate:
         optimizer.lr = full_rate
         _log.warning("An earlier run decayed the learning rate to 0. It is %g again.", full_rate)
 
 
 def run_lr_schedule(optimizer: Optimizer) -> LinearSchedule | None:
-    """The optimizer's schedule, if it is such as `start` sets."""
+    """Return the optimizer's schedule if it looks like one from `start_lr_decay`."""
     schedule = schedule_of(optimizer)
-    if type(schedule) is LinearSchedule and schedule.start == constant_rate(optimizer):
-        return schedule
-    return None
+    is_ours = type(schedule) is LinearSchedule and schedule.start == constant_rate(optimizer)
+    return cast(LinearSchedule, schedule) if is_ours else None
 
 
 def warn_if_lr_decayed(optimizer: Optimizer) -> bool:
-    """A run that was extended, or that trains a loaded agent, may hardly learn."""
+    """Warn, and return True, if the schedule is over. An extended run may then hardly learn."""
     schedule = schedule_of(optimizer)
     if isinstance(schedule, LinearSchedule) and optimizer.lr == schedule.end < schedule.start:
         _log.warning(

@@ -31,7 +31,7 @@ class Selector:
     def __init__(
         self,
         agent: DQNAgent,
-        training: AnyEnv,
+        training: AnyEnv | None,
         env: AnyEnv | None,
         config: TrainConfig,
         seed: int,
@@ -39,14 +39,15 @@ class Selector:
         """It evaluates on `env`, and without one never."""
         self._agent, self._training_env, self._config, self._seed = agent, training, config, seed
         self.env = env
-        shared = env is not None and env.unwrapped is training.unwrapped
-        self.takes_turns = shared and not tensor_task_of(training)  # Those hold no episode.
+        self.takes_turns = False
+        if env is not None and training is not None and not tensor_task_of(training):
+            self.takes_turns = env.unwrapped is training.unwrapped
         self.best: DQNAgent | None = None
-        self._merit: tuple[float, float] = -math.inf, -math.inf
+        self._best_score: tuple[float, float] = -math.inf, -math.inf
         """The best agent's: by `select_by`, then by return."""
         self._highest_return = -math.inf
         self.due = math.inf if env is None else config.eval_every
-        self.match: Rollouts | None = None
+        self.rollouts: Rollouts | None = None
         """The evaluation in progress."""
         self.figures: MetricsRow = {}
         """Any further metrics of the last one."""
@@ -60,10 +61,13 @@ class Selector:
         goal = self._config.target_return
         return goal is not None and self._highest_return >= goal
 
-    def is_ready(self, collector: Collector) -> bool:
-        """Taking turns, it waits until the episodes that were running when it fell due are over."""
-        waited = collector.current.step - self.due
-        if waited < 0 or not self.takes_turns:
+    def is_ready(self, step: int, collector: Collector | None) -> bool:
+        """Tell whether to evaluate now.
+
+        On a shared environment, running episodes must end first.
+        """
+        waited = step - self.due
+        if waited < 0 or not (self.takes_turns and collector):
             return waited >= 0
         n_envs = collector.current.n_envs
         return collector.longest_episode * n_envs <= (waited if n_envs > 1 else 0)
@@ -72,7 +76,7 @@ class Selector:
         config = self._config
         count = max(config.eval_episodes, config.eval_min_steps)
         seeds = derive_seeds(count, self._seed, SELECTION_SEEDS, 0 if config.eval_paired else step)
-        match = Rollouts(
+        rollouts = Rollouts(
             seeds=seeds[: config.eval_episodes],
             spare_seeds=seeds[config.eval_episodes :],
             min_steps=config.eval_min_steps,
@@ -80,24 +84,27 @@ class Selector:
             epsilon=config.eval_epsilon,
             before_step=before_step,
         )
-        result = self._play(match)
-        if self._is_the_best(result, match):
-            self.best, self._merit = self._agent.clone(), (self._by_criterion(result), result.mean)
+        result = self._play(rollouts)
+        if self._is_the_best(result, rollouts):
+            self.best, self._best_score = (
+                self._agent.clone(),
+                (self._by_criterion(result), result.mean),
+            )
         self._highest_return = max(self._highest_return, result.mean)
         self.due = (step // config.eval_every + 1) * config.eval_every
         return result
 
-    def _play(self, match: Rollouts) -> Evaluation:
+    def _play(self, rollouts: Rollouts) -> Evaluation:
         assert self.env is not None
-        self.match = match
+        self.rollouts = rollouts
         try:
             with sharing_statistics(self._training_env, self.env):
-                return play(self._agent, self.env, match)
+                return play(self._agent, self.env, rollouts)
         finally:
-            self.match = None
+            self.rollouts = None
 
-    def _is_the_best(self, result: Evaluation, match: Rollouts) -> bool:
-        return (self._by_criterion(result), result.mean) >= self._merit
+    def _is_the_best(self, result: Evaluation, rollouts: Rollouts) -> bool:
+        return (self._by_criterion(result), result.mean) >= self._best_score
 
     def _by_criterion(self, result: Evaluation) -> float:
         """An evaluation in which no episode gave the value is behind any in which one did."""
@@ -110,9 +117,9 @@ class Selector:
     def state_dict(self) -> Document:
         return {
             "due": None if self.env is None else self.due,
-            "mean": self.best and self._merit[1],
+            "mean": self.best and self._best_score[1],
             "best": self.best and self.best.state_dict(),
-            "criterion": self._merit[0],
+            "criterion": self._best_score[0],
             "highest": self.best and self._highest_return,
         }
 
@@ -120,7 +127,7 @@ class Selector:
         if self.env is not None and state["due"] is not None:
             self.due = state["due"]
         if state["best"]:
-            self._merit = state.get("criterion", -math.inf), state["mean"]
+            self._best_score = state.get("criterion", -math.inf), state["mean"]
             self._highest_return = state["highest" if "highest" in state else "mean"]
             self.best = self._agent.clone()
             self.best.load_state_dict(state["best"])
@@ -137,9 +144,9 @@ class GameSelector(Selector):
 
     _anchor: DQNAgent | None = None
 
-    def _is_the_best(self, result: Evaluation, match: Rollouts) -> bool:
+    def _is_the_best(self, result: Evaluation, rollouts: Rollouts) -> bool:
         def against(opponent: DQNAgent) -> Evaluation:
-            fresh = replace(match, episodes=0, steps=0)
+            fresh = replace(rollouts, episodes=0, steps=0)
             return self._play(replace(fresh, opponent=opponent, epsilon=_EPSILON))
 
         anchor = self._anchor or self._agent.clone()
@@ -151,7 +158,7 @@ class GameSelector(Selector):
             # It has learned for longer, so it needs only to be no worse, within the noise.
             holds = margins.mean >= -math.sqrt(margins.variance / margins.size)
         self._anchor, self.figures = anchor, figures
-        return super()._is_the_best(result, match) if self._config.select_by else holds
+        return super()._is_the_best(result, rollouts) if self._config.select_by else holds
 
     def state_dict(self) -> Document:
         return super().state_dict() | {"anchor": self._anchor and self._anchor.state_dict()}

@@ -1,54 +1,39 @@
-"""`StepState`: the step in progress, which the loop's parts hand to each other."""
+"""The environment step in progress, which the parts of the training loop pass to each other."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
+from rl_toolkit.agents.action_selection import PolicyOutput
 from rl_toolkit.autodiff.prepared import Execution
 from rl_toolkit.autodiff.stateful import Stateful
 from rl_toolkit.autodiff.tensor import Tensor, host_array, where
+from rl_toolkit.autodiff.trees import map_leaves
 from rl_toolkit.autodiff.variable import Variable
-from rl_toolkit.devices import Device
-from rl_toolkit.envs.actions import ActionIndexer
-from rl_toolkit.envs.spaces import Space
-from rl_toolkit.program.ir import BOOL, FLOAT32, FLOAT64, INT64
-from rl_toolkit.replay.schema import Transition
+from rl_toolkit.devices.base import Device
+from rl_toolkit.envs.actions import action_indexer
+from rl_toolkit.envs.spaces import Spaces
+from rl_toolkit.errors import InputError
+from rl_toolkit.program.ir import BOOL, FLOAT64, INT64, DType, Shape, Type
+from rl_toolkit.replay.schema import MASK, NEXT_MASK, RNN_STATE, RowSchema, Transition, mask_extras
+from rl_toolkit.replay.writer import Writer
+from rl_toolkit.storage.archive import Document
 
 
-class StepState(Stateful):
-    """But for the counts, each Variable has a row for each lane. Observations are in parts."""
+class StepCounter(Stateful):
+    """Counts a run's steps over all sub-environments, and tells the loop when to pause."""
 
-    def __init__(
-        self, space: Space, actions: ActionIndexer, n_envs: int, masked: bool, memory_width: int
-    ) -> None:
-        self.space, self.actions, self.n_envs = space, actions, n_envs
+    def __init__(self) -> None:
         self.count, self._last = Variable(0, INT64), Variable(-1, INT64)
-        """Steps, summed over the lanes: those taken, and the most after which the loop goes on."""
-        self.returns, self.lengths = (Variable(np.zeros(n_envs), x) for x in (FLOAT64, INT64))
-        """Of the episodes in progress."""
-
-        self.obs, self.next_obs = (tuple(map(Variable, space.zeros(n_envs))) for _ in range(2))
-        self.mask, self.next_mask = (
-            Variable(np.ones((n_envs, actions.n)), BOOL) if masked else None for _ in range(2)
-        )
-        self.memory, self.next_memory = (
-            Variable(np.zeros((n_envs, memory_width)), FLOAT32) if memory_width else None
-            for _ in range(2)
-        )
-        """Before the agent has seen `obs`, and after it has acted."""
-        self.numbers = Variable(np.zeros((n_envs, *actions.shape)), INT64)
-        """Of the actions to take."""
-        self.explored = Variable(np.zeros(n_envs), BOOL)
-        """Whether those are other than the greedy choice."""
-        self.reward = Variable(np.zeros(n_envs), FLOAT64)
-        self.terminated, self.truncated = (Variable(np.zeros(n_envs), BOOL) for _ in range(2))
-        self.valid = Variable(np.ones(n_envs), BOOL)
-        """False for a lane that spent the step on a reset."""
 
     @property
     def device(self) -> Device:
         return self.count.device
 
     def __execution__(self) -> Execution:
-        """None of this is the user's code, so it is compiled whatever `jit` says."""
+        # None of this is user code, so it is compiled even with `jit` off.
         return Execution(device=self.device)
 
     @property
@@ -61,57 +46,145 @@ class StepState(Stateful):
     def is_running(self) -> Tensor:
         return self.count <= self._last
 
-    def choices(self) -> Tensor | None:
-        """The mask. A lane that waits for its reset may choose any action."""
+    def increment(self) -> None:
+        self.count.assign(self.count + 1)
+
+    def state_dict(self) -> Document:
+        return {"count": self.step}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self.count.assign(state["count"])
+
+
+@dataclass(frozen=True)
+class PolicySpec:
+    """What a collector must know of the policy: its indexing of actions, and its extra columns."""
+
+    branching: bool | None = None
+    extras: Mapping[str, Type] = field(default_factory=dict)
+
+    def schema(self, spaces: Spaces, masked: bool) -> RowSchema:
+        """Return the schema of the rows that this policy produces in an environment."""
+        space, actions = spaces.observations, action_indexer(spaces.actions, self.branching)
+        extras = mask_extras((actions.n,) if masked else None) | dict(self.extras)
+        return RowSchema.like(
+            space.treedef, space.zeros(), np.zeros(spaces.actions.shape, int), extras
+        )
+
+
+class StepState(StepCounter):
+    """One transition for each sub-environment, in Variables with a row for each.
+
+    The policy writes the action, the collector writes what it led to, and the writer stores it.
+
+    Attributes:
+        returns: The total reward of each running episode.
+        lengths: The number of steps in each running episode.
+        action_index: The actions to take, as columns of Q.
+        valid: False for a sub-environment that spent the step on a reset.
+        extras: Pairs of a name and a Variable, for the extra columns of `schema`.
+        rnn_state: The recurrent state before the agent sees `obs`, or None.
+        next_rnn_state: The recurrent state after it has acted, or None.
+    """
+
+    def __init__(self, spaces: Spaces, n_envs: int, masked: bool, policy: PolicySpec) -> None:
+        super().__init__()
+        self.space, self.n_envs, self.schema = (
+            spaces.observations,
+            n_envs,
+            policy.schema(spaces, masked),
+        )
+        self.actions = action_indexer(spaces.actions, policy.branching)
+
+        def zeros(dtype: DType, shape: Shape = ()) -> Variable:
+            return Variable(np.zeros((n_envs, *shape)), dtype)
+
+        self.returns, self.lengths = zeros(FLOAT64), zeros(INT64)
+        self.obs, self.next_obs = (tuple(map(Variable, self.space.zeros(n_envs))) for _ in range(2))
+        self.action_index, self.reward = zeros(INT64, self.actions.shape), zeros(FLOAT64)
+        self.terminated, self.truncated = zeros(BOOL), zeros(BOOL)
+        self.valid = Variable(np.ones(n_envs), BOOL)
+        extras = {name: zeros(x.dtype, x.shape) for name, x in self.schema.extras}
+        self.extras = tuple(extras.items())
+        self.mask, self.next_mask, self.rnn_state = map(extras.get, (MASK, NEXT_MASK, RNN_STATE))
+        self.next_rnn_state = None if self.rnn_state is None else Variable(self.rnn_state)
+
+    def legal_actions(self) -> Tensor | None:
+        """Return the mask. A sub-environment that waits for its reset may take any action."""
         return None if self.mask is None else self.mask | ~self.mask.any(1, keepdims=True)
 
     def ended(self) -> Tensor:
         return self.terminated | self.truncated
 
-    def transition(self) -> Transition:
+    def set_policy_output(self, output: PolicyOutput) -> None:
+        """Keep the policy's actions, its new state, and the extras that the schema declares."""
+        self.action_index.assign(output.action_index.to(self.device))
+        if self.next_rnn_state is not None and output.rnn_state is not None:
+            self.next_rnn_state.assign(output.rnn_state.to(self.device))
+        for name, column in self.extras:
+            if name in output.extras:
+                column.assign(output.extras[name].to(self.device))
+
+    def _transition(self, action: Tensor) -> Transition:
         return Transition(
-            obs=self.obs,
-            action=self.actions.to_actions(self.numbers),
-            reward=self.reward,
-            next_obs=self.next_obs,
-            terminated=self.terminated,
-            truncated=self.truncated,
-            mask=self.mask,
-            next_mask=self.next_mask,
-            memory=self.memory,
+            self.obs,
+            action,
+            self.reward,
+            self.next_obs,
+            self.terminated,
+            self.truncated,
+            dict(self.extras),
         )
 
-    def move_on(self) -> Tensor:
-        """Count the step, and stand where it led. Gives whether it ended any episode."""
+    def host_arrays(self) -> Transition:
+        """Return the transition as arrays, with action indices. On the CPU they are live views."""
+        return map_leaves(host_array, self._transition(self.action_index))
+
+    def store(self, writer: Writer) -> Tensor:
+        """Write the transition to replay, then `advance`."""
+        writer.write(self._transition(self.actions.to_actions(self.action_index)), self.valid)
+        return self.advance()
+
+    def advance(self) -> Tensor:
+        """Count the step and make `next_obs` the new `obs`. Return whether any episode ended."""
         self.count.assign(self.count + self.n_envs)
         self.returns.assign(self.returns + where(self.valid, self.reward, 0))
         self.lengths.assign(self.lengths + self.valid)
-        for part, following in zip(self.obs, self.next_obs, strict=True):
-            part.assign(following)
+        for leaf, following in zip(self.obs, self.next_obs, strict=True):
+            leaf.assign(following)
         if self.mask is not None and self.next_mask is not None:
             self.mask.assign(self.next_mask)
-        if self.memory is not None and self.next_memory is not None:
-            self.memory.assign(where((self.valid & ~self.ended())[:, None], self.next_memory, 0))
+        if self.rnn_state is not None and self.next_rnn_state is not None:
+            self.rnn_state.assign(
+                where((self.valid & ~self.ended())[:, None], self.next_rnn_state, 0)
+            )
         return self.ended().any()
 
-    def forget(self) -> None:
-        """All lanes begin new episodes."""
-        for variable in self.returns, self.lengths, self.memory:
+    def clear_episodes(self) -> None:
+        """Reset the totals and the recurrent state, because all episodes start again."""
+        for variable in self.returns, self.lengths, self.rnn_state:
             if variable is not None:
                 variable.assign(np.zeros(variable.shape))
 
-    def in_memory(self) -> Transition:
-        """As arrays, which on the processor change with each step. Actions are still numbers."""
-        optional = self.mask, self.next_mask, self.memory
-        mask, next_mask, memory = (x if x is None else host_array(x) for x in optional)
-        return Transition(
-            obs=list(map(host_array, self.obs)),
-            action=host_array(self.numbers),
-            reward=host_array(self.reward),
-            next_obs=list(map(host_array, self.next_obs)),
-            terminated=host_array(self.terminated),
-            truncated=host_array(self.truncated),
-            mask=mask,
-            next_mask=next_mask,
-            memory=memory,
-        )
+    def _saved(self) -> dict[str, Variable | None]:
+        return {
+            "returns": self.returns,
+            "lengths": self.lengths,
+            "mask": self.mask,
+            RNN_STATE: self.rnn_state,
+        }
+
+    def state_dict(self) -> Document:
+        saved = {name: x if x is None else x.numpy() for name, x in self._saved().items()}
+        return super().state_dict() | saved | {"obs": [leaf.numpy() for leaf in self.obs]}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        if (n_envs := len(state["returns"])) != self.n_envs:
+            raise InputError(f"The run had {n_envs} environments, but now has {self.n_envs}.")
+        if (state["mask"] is None) != (self.mask is None):
+            raise InputError("The run's environment has gained or lost its action masks.")
+        super().load_state_dict(state)
+        named = [(x, state[name]) for name, x in self._saved().items() if x is not None]
+        for variable, saved in [*named, *zip(self.obs, state["obs"], strict=True)]:
+            # The first release saved a single environment's arrays without a batch axis.
+            variable.assign(np.reshape(saved, variable.shape))

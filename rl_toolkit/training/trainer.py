@@ -1,19 +1,19 @@
 """`Trainer` and `train`."""
 
 import functools
-from collections.abc import Callable, Iterable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from pathlib import Path
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from threadpoolctl import ThreadpoolController
 
 from rl_toolkit.agents.agent import DQNAgent
 from rl_toolkit.datasets.dataset import Dataset, episodes_of
-from rl_toolkit.envs.types import AnyEnv, EnvLike
-from rl_toolkit.envs.unplayable import Unplayable
+from rl_toolkit.envs.types import EnvLike
 from rl_toolkit.errors import InputError, expect_instance
+from rl_toolkit.optim.serialization import constant_rate, schedule_of
 from rl_toolkit.progress import check_progress, show_progress
 from rl_toolkit.recipes.config import TrainConfig, check_together
 from rl_toolkit.replay.buffer import ReplayBuffer
@@ -21,14 +21,14 @@ from rl_toolkit.runs import metrics
 from rl_toolkit.runs.folder import RunFolder
 from rl_toolkit.settings import as_seed, changed_settings, parse_number
 from rl_toolkit.storage.atomic import PathLike
-from rl_toolkit.training.builder import assemble, require_use_for, undone_on_failure
+from rl_toolkit.training.builder import builder_for
 from rl_toolkit.training.callbacks import Callback, overrides
 from rl_toolkit.training.checkpointer import Checkpointer
 from rl_toolkit.training.environments import Environments
 from rl_toolkit.training.exploration import ExplorationRule
 from rl_toolkit.training.replay_view import TrainerReplay
 from rl_toolkit.training.schedules import Plan
-from rl_toolkit.training.session import TrainingSession, TrainingStatus
+from rl_toolkit.training.session import TrainingSession
 
 _blas = functools.cache(ThreadpoolController)
 _READ_AS_IT_RUNS = ("time_budget", "keep", "tensorboard")
@@ -69,16 +69,18 @@ class Trainer:
             expect_instance("callbacks", callback, Callback)
         expect_instance("agent", agent, DQNAgent)
         _check_config(config, agent, has_folder=out is not None)
+        source = None if isinstance(env, Dataset) else env
         if isinstance(env, Dataset):
             if dataset is not None:
                 raise InputError("The dataset is given twice: first, and as `dataset`.")
             dataset, config = env, replace(config, offline=True)
-            env = Unplayable(agent.spec.spaces or episodes_of(dataset).spaces)
-        log = None if dataset is None else episodes_of(dataset)
-        require_use_for(log, config)
+        self._dataset = (
+            dataset if dataset is None or isinstance(dataset, Dataset) else Dataset.load(dataset)
+        )
         if resume and out is None:
             raise InputError("`resume` needs a run folder: pass `out`.")
         plan = Plan(parse_number("steps", steps, int, 1), as_seed(seed), config)
+        builder = builder_for(agent, plan, episodes_of(self._dataset) if self._dataset else None)
         folder = None if out is None else RunFolder(out)
         if folder:
             folder.claim(resume)
@@ -86,29 +88,32 @@ class Trainer:
         # `run` has opened them already, to see their spaces.
         resumed = out if resume else None
         envs = (
-            env if isinstance(env, Environments) else Environments(env, eval_env, config, resumed)
+            env
+            if isinstance(env, Environments)
+            else Environments(source, eval_env, config, resumed)
         )
-        with ExitStack() as on_failure, undone_on_failure(agent):
+        with ExitStack() as on_failure, _restored_on_failure(agent):
             on_failure.callback(envs.close)
-            self._parts = parts = assemble(
-                agent, plan, envs, exploration, log, recorded=bool(folder)
+            self._components = components = builder.build(
+                envs, exploration, has_folder=bool(folder)
             )
-            self._checkpointer = Checkpointer(folder, parts) if folder else None
+            self._checkpointer = Checkpointer(folder, components) if folder else None
             if self._checkpointer:
                 self._checkpointer.open(resume)
             on_failure.pop_all()
         self._replay: ReplayBuffer | None = None
-        if parts.learner.target and parts.collector.acts:
-            spaces, writer = parts.collector.spaces, parts.users_writer
-            self._replay = TrainerReplay(agent, spaces, parts.sampler, writer, config)
+        if components.learner.target and (collection := components.collection):
+            spaces, sampler = collection.collector.spaces, components.learner.sampler
+            self._replay = TrainerReplay(agent, spaces, sampler, collection.user_writer, config)
         self._progress, self._closed = progress, False
-        self._stretch: TrainingSession | None = None
-        parts.collector.lend()
+        self._session: TrainingSession | None = None
+        if components.collector:
+            components.collector.release_env()
 
     @property
     def agent(self) -> DQNAgent:
         """The agent that it trains."""
-        return self._parts.agent
+        return self._components.agent
 
     @agent.setter
     def agent(self, agent: DQNAgent) -> None:
@@ -118,7 +123,7 @@ class Trainer:
     @property
     def seed(self) -> int:
         """That of the environment, exploration and replay."""
-        return self._parts.plan.seed
+        return self._components.plan.seed
 
     @seed.setter
     def seed(self, seed: int) -> None:
@@ -128,48 +133,49 @@ class Trainer:
     @property
     def config(self) -> TrainConfig:
         """It may be replaced by one that differs in `time_budget`, `keep` or `tensorboard`."""
-        return self._parts.plan.config
+        return self._components.plan.config
 
     @config.setter
     def config(self, config: TrainConfig) -> None:
         _check_config(config, self.agent, has_folder=self._checkpointer is not None)
         if fixed := [x for x in changed_settings(self.config, config) if x not in _READ_AS_IT_RUNS]:
             _refuse("`, `".join(fixed), "Make a new trainer, with the same agent if you like.")
-        self._parts.plan.config = config
+        self._components.plan.config = config
 
     @property
     def steps(self) -> int:
         """The step at which the run is finished."""
-        return self._parts.plan.steps
+        return self._components.plan.steps
 
     @steps.setter
     def steps(self, steps: int) -> None:
-        self._parts.plan.steps = parse_number("steps", steps, int, 0)
+        self._components.plan.steps = parse_number("steps", steps, int, 0)
 
     @property
-    def env(self) -> AnyEnv:
-        """The environment that it trains on."""
-        return self._parts.envs.training
+    def env(self) -> Any:
+        """The training environment, or the dataset in an offline run that has no environment."""
+        env = self._components.envs.training
+        return self._dataset if env is None else env
 
     @property
     def step(self) -> int:
         """Steps taken, summed over the environments."""
-        return self._parts.step
+        return self._components.step
 
     @property
     def finished(self) -> bool:
         """Whether all steps are taken, or `target_return` is reached."""
-        return self._parts.finished
+        return self._components.finished
 
     @property
     def epsilon(self) -> float:
         """The present chance of a random action."""
-        return self._parts.epsilon
+        return self._components.epsilon
 
     @property
     def target(self) -> DQNAgent | None:
         """The target network, a clone of the agent. None with PQN."""
-        return self._parts.learner.target
+        return self._components.learner.target
 
     @property
     def replay(self) -> ReplayBuffer | None:
@@ -179,12 +185,12 @@ class Trainer:
     @property
     def best(self) -> DQNAgent:
         """A clone from the best evaluation, or the agent itself if there was none."""
-        return self._parts.selector.best or self.agent
+        return self._components.selector.best or self.agent
 
     @property
     def history(self) -> list[dict[str, float]]:
         """The rows of metrics.csv."""
-        return self._parts.logger.history
+        return self._components.logger.history
 
     @property
     def out(self) -> Path | None:
@@ -193,29 +199,30 @@ class Trainer:
 
     def log(self, name: str, value: float) -> None:
         """Add a `value` of your own metric `name`. The next row has the mean of its values."""
-        self._parts.logger.add_own(name, value)
+        self._components.logger.add_own(name, value)
 
     def stop(self) -> None:
         """End this `run` at the present step. Another `run` goes on from there."""
-        if self._stretch:
-            self._stretch.halt()
+        if self._session:
+            self._session.halt()
 
     def extend(self, steps: int) -> None:
         """Add that many `steps` to the run. Schedules keep the horizon that they started with."""
-        self._parts.plan.steps += parse_number("steps", steps, int, 1)
+        self._components.plan.steps += parse_number("steps", steps, int, 1)
 
     def close(self) -> None:
         """Close the environments that the trainer made itself, and let go of yours."""
         self._closed = True
-        self._parts.collector.reclaim()
-        self._parts.envs.close()
+        if self._components.collector:
+            self._components.collector.reclaim_env()
+        self._components.envs.close()
 
     def __reduce__(self) -> NoReturn:
         raise TypeError("A trainer cannot be copied. Clone its agent, or use `out` and `resume`.")
 
     def run(self, steps: int | None = None) -> None:
         """Advance that many `steps`, or to the end."""
-        stop, collector = self.steps, self._parts.collector
+        stop, collector = self.steps, self._components.collector
         if steps is not None:
             stop = min(stop, self.step + parse_number("steps", steps, int, 0))
         with ExitStack() as stack:
@@ -223,21 +230,22 @@ class Trainer:
             if self._checkpointer:
                 stack.enter_context(self._checkpointer.folder.locked())
                 self._checkpointer.folder.check_unchanged()
-            if not self.finished:
-                stack.enter_context(show_progress(TrainingStatus(self._parts), self._progress))
-            collector.reclaim()
-            if self._closed and self._parts.envs.borrowed:
-                collector.needs_reset = True  # Nobody has watched what became of it.
-            self._closed, self._stretch = (
-                False,
-                TrainingSession(self._parts, self._checkpointer, self._hooks),
+            if collector:
+                collector.reclaim_env()
+                # After `close`, nothing has watched what became of the user's environment.
+                collector.needs_reset |= self._closed and self._components.envs.borrowed
+            self._closed = False
+            self._session = session = TrainingSession(
+                self._components, self._checkpointer, self._hooks
             )
+            if not self.finished:
+                stack.enter_context(show_progress(session.status, self._progress))
             try:
-                self._stretch.run(stop)
+                session.run(stop)
             finally:
-                self._stretch = None  # It refers to the trainer, which should be freed at once.
-                if not self._closed:
-                    collector.lend()
+                self._session = None  # It refers to the trainer, which should be freed at once.
+                if collector and not self._closed:
+                    collector.release_env()
 
     def _hooks(self, name: str) -> list[Callable[..., None]]:
         return [
@@ -247,6 +255,20 @@ class Trainer:
 
 def _refuse(name: str, advice: str) -> NoReturn:
     raise InputError(f"`{name}` cannot change once a trainer is made. {advice}")
+
+
+@contextmanager
+def _restored_on_failure(agent: DQNAgent) -> Iterator[None]:
+    """Restore the agent's spec, encoder and learning rate if the trainer cannot be built."""
+    spec, encoder, optimizer = agent.spec, agent.encoder, agent.optimizer
+    rate, schedule = constant_rate(optimizer), schedule_of(optimizer)
+    try:
+        yield
+    except BaseException:
+        agent.spec, agent.encoder, optimizer.lr = spec, encoder, rate
+        if schedule:
+            optimizer.lr = schedule
+        raise
 
 
 def _check_config(config: TrainConfig, agent: DQNAgent, has_folder: bool) -> None:

@@ -22,11 +22,11 @@ from rl_toolkit.errors import InputError, format_number, pluralize
 from rl_toolkit.progress import Status, show_progress
 from rl_toolkit.settings import as_seed, parse_number
 from rl_toolkit.storage import archive
-from rl_toolkit.training.collectors.base import Collector, Episode, Needs
+from rl_toolkit.training.collectors.base import Collector, Episode
 from rl_toolkit.training.collectors.gymnasium import GymnasiumCollector
 from rl_toolkit.training.collectors.sync import SyncCollector
 from rl_toolkit.training.collectors.vector import VectorCollector
-from rl_toolkit.training.step_state import StepState
+from rl_toolkit.training.step_state import PolicySpec, StepState
 
 MAX_SECONDS = 10.0
 """Seconds, after which a slow simulator is played no further than an episode's end."""
@@ -120,7 +120,9 @@ def check(
         with preserving_statistics(made):
             again.play(_source(made, seed), seed)
         with preserving_statistics(made):
-            env_index = as_sub_env.play(VectorCollector(_as_vector_env(made), seed, Needs()), seed)
+            env_index = as_sub_env.play(
+                VectorCollector(_as_vector_env(made), seed, PolicySpec()), seed
+            )
             resumes_exactly = _is_restored(env_index)
     returns = [episode.total_reward for episode in first.episodes]
     keys = (key for episode in first.episodes for key in infos.numeric_keys(episode.info))
@@ -160,22 +162,22 @@ class _RandomRollout:
     ) -> Collector:
         current, step, generator = (
             collector.current,
-            collector.current.in_memory(),
+            collector.current.host_arrays(),
             np.random.default_rng(seed),
         )
         boxes = [x.kind == "box" and MASK_KEY not in path for path, x in current.space.leaves()]
-        deadline, move_on = time.perf_counter() + patience, PreparedCall(StepState.move_on, current)
+        deadline, advance = time.perf_counter() + patience, PreparedCall(StepState.advance, current)
         while self.taken < self.steps and not (self.episodes and time.perf_counter() > deadline):
-            choices = current.choices()
+            choices = current.legal_actions()
             mask = None if choices is None else choices.numpy()
-            current.numbers.assign(
-                current.actions.sample(generator.random(current.numbers.shape), mask)
+            current.action_index.assign(
+                current.actions.sample(generator.random(current.action_index.shape), mask)
             )
             start = time.perf_counter()
             collector.take_step()
             self.seconds += time.perf_counter() - start
-            move_on.run()
-            collector.advance()
+            advance.run()
+            collector.reset_ended()
             valid = current.valid.numpy()
             self.taken, rewards = current.step, step.reward[valid].tolist()
             self.episodes += [episode for _, episode in collector.take_episodes()]
@@ -199,8 +201,8 @@ def _status(*walks: _RandomRollout) -> Status:
 
 def _source(env: AnyEnv, seed: int) -> GymnasiumCollector:
     if isinstance(env, VectorEnv):
-        return VectorCollector(env, seed, Needs())
-    return SyncCollector(env, [env], seed, recorded=False, can_retry=False, needs=Needs())
+        return VectorCollector(env, seed, PolicySpec())
+    return SyncCollector(env, [env], seed, recorded=False, can_retry=False, policy=PolicySpec())
 
 
 def _as_vector_env(env: AnyEnv) -> AnyVectorEnv:

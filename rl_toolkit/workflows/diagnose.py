@@ -303,7 +303,7 @@ def unscored_evidence(trainer: Trainer) -> Evidence:
         training=trainer.config,
         built_in_network=trainer.agent.spec.network != "model",
         history=trainer.history,
-        diagnostics=trainer._parts.diagnostics.state_dict(),  # noqa: SLF001
+        diagnostics=trainer._components.diagnostics.state_dict(),  # noqa: SLF001
     )
 
 

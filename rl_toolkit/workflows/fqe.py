@@ -10,45 +10,42 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from rl_toolkit.agents.action_selection import forward, next_rnn_state
+from rl_toolkit.agents.action_selection import EXPLORED, forward, next_rnn_state
 from rl_toolkit.agents.agent import DQNAgent
 from rl_toolkit.agents.base import AgentSpec, BaseAgent, indexer_of
 from rl_toolkit.agents.builder import build_agent
 from rl_toolkit.agents.recurrent import is_recurrent, zero_rnn_state
 from rl_toolkit.autodiff.indexing import take_rows
-from rl_toolkit.autodiff.prepared import PreparedCall, call
+from rl_toolkit.autodiff.prepared import call
 from rl_toolkit.autodiff.random import RandomStream
-from rl_toolkit.autodiff.routines import Routine
 from rl_toolkit.autodiff.tensor import Tensor, tensor
 from rl_toolkit.autodiff.variable import Variable
 from rl_toolkit.datasets.dataset import Dataset, episodes_of
 from rl_toolkit.datasets.episodes import EpisodeData, convert_to_spaces
-from rl_toolkit.datasets.storage import table_of
+from rl_toolkit.datasets.storage import mask_columns_of, storage_of
 from rl_toolkit.datasets.validation import masks_for
-from rl_toolkit.devices.control_flow import While
 from rl_toolkit.errors import InputError, expect_instance, format_number
 from rl_toolkit.evaluation.policies import with_spaces
 from rl_toolkit.optim import AdamW
-from rl_toolkit.program.ir import FLOAT32, Array
+from rl_toolkit.program.ir import BOOL, FLOAT32, Array, Type
 from rl_toolkit.recipes.config import TrainConfig
 from rl_toolkit.recipes.coverage import UNIT_FREE, coverage_of
 from rl_toolkit.replay.samplers import UniformSampler
 from rl_toolkit.replay.storage import Storage
-from rl_toolkit.replay.transforms import Sequencing
+from rl_toolkit.replay.writer import RewardScaling
 from rl_toolkit.settings import as_seed, parse_number
 from rl_toolkit.storage.atomic import PathLike
-from rl_toolkit.training.collectors.base import Needs
-from rl_toolkit.training.collectors.offline import OfflineSource
 from rl_toolkit.training.learners.replay import ReplayLearner
-from rl_toolkit.training.schedules import Horizon, start_lr_decay
-from rl_toolkit.training.step_state import StepState
+from rl_toolkit.training.loop import LoopHooks, training_loop
+from rl_toolkit.training.schedules import ScheduleLength, start_lr_decay
+from rl_toolkit.training.step_state import PolicySpec, StepCounter
 
 UPDATES = 10_000
 _FITS, _T_975 = 5, 2.776  # Student's t for one degree of freedom fewer than the fits.
 _SYNCS = 500  # In a fit. Each carries values at least one step further back.
 _DEPARTING = 0.25  # The weight of a step with another action, whose value no target uses.
 _NOTABLE = 0.05
-_SEQUENCES = Sequencing(16, 16)
+_N_STEPS, _SEQUENCE_LENGTH, _BURN_IN = 8, 16, 16
 _NEW_CRITIC = replace(UNIT_FREE, normalize_returns=True, dueling=True, double=False)
 
 
@@ -96,19 +93,22 @@ def estimate(
     episodes = convert_to_spaces(episodes, agent.spec.spaces, agent.spec.table_schema)
     if agent.spec.masked and episodes.masks is None:
         raise InputError("This agent was trained with action masks, but the data has none.")
-    legal = None if episodes.masks is None else masks_for(actions, episodes.masks)
-    chosen = _choices(agent, episodes, legal)
+    chosen = _choices(agent, episodes, masks_for(actions, episodes.masks))
 
     taken = actions.to_index(tensor(episodes.action)).numpy().reshape(len(episodes), -1)
     departs = np.asarray(~np.take_along_axis(chosen[episodes.before], taken, 1).all(1))
-    table, first_steps = (
-        table_of(episodes, actions, chosen, explored=departs),
+    schema = PolicySpec(agent.config.branching, {EXPLORED: Type((), BOOL)}).schema(
+        episodes.spaces, masked=True
+    )
+    columns = mask_columns_of(episodes, chosen) | {EXPLORED: departs}
+    storage, first_steps = (
+        storage_of(episodes, schema, RewardScaling(), columns),
         episodes.before[episodes.first_steps],
     )
     means, values = [], []
     for _ in range(_FITS):
         critic = _critic(agent, int(generator.integers(2**63)))
-        _fit(critic, table, generator.exponential(np.where(departs, _DEPARTING, 1)), updates)
+        _fit(critic, storage, generator.exponential(np.where(departs, _DEPARTING, 1)), updates)
         each = (values_in(critic, episodes, first_steps) * chosen[first_steps]).sum(1) / len(
             actions.branches
         )
@@ -156,42 +156,36 @@ def _critic(agent: DQNAgent, seed: int) -> DQNAgent:
     return critic
 
 
-class _Reweighted(UniformSampler):
-    def __init__(
-        self, table: Storage, seed: int, sequencing: Sequencing | None, weights: Array
-    ) -> None:
-        super().__init__(table, RandomStream(seed), sequencing)
+class _WeightedSampler(UniformSampler):
+    """Samples uniformly, and gives each row a fixed weight in the loss."""
+
+    def __init__(self, storage: Storage, seed: int, weights: Array) -> None:
+        super().__init__(storage, RandomStream(seed))
         self._weights = Variable(weights, FLOAT32)
 
-    def _pick(self, size: int, beta: Tensor | None) -> tuple[Tensor, Tensor]:
-        rows, _ = super()._pick(size, beta)
+    def sample_rows(self, size: int, beta: Tensor | None) -> tuple[Tensor, Tensor]:
+        rows, _ = super().sample_rows(size, beta)
         return rows, take_rows(self._weights, rows)
 
 
-def _fit(model: DQNAgent, table: Storage, weights: Array, updates: int) -> None:
-    assert model.spec.spaces
-    sequencing = _SEQUENCES if is_recurrent(model.model) else None
-    sampler = _Reweighted(table, int(model.stream.numpy()[0] % 2**62), sequencing, weights)
-    collector = OfflineSource(model.spec.spaces, False, Needs(model.config.branching))
+def _fit(critic: DQNAgent, storage: Storage, weights: Array, updates: int) -> None:
+    sampler = _WeightedSampler(storage, int(critic.stream.numpy()[0] % 2**62), weights)
     config = TrainConfig(
-        batch_size=16 if sequencing else 128,
-        n_steps=8,
+        batch_size=16 if is_recurrent(critic.model) else 128,
+        n_steps=_N_STEPS,
+        cut_traces=True,
+        sequence_length=_SEQUENCE_LENGTH,
+        burn_in=_BURN_IN,
         learning_starts=0,
         train_freq=1,
         target_update_interval=max(1, updates // _SYNCS),
     )
-    learner = ReplayLearner(model, sampler, config, collector.current.count, Horizon(updates))
-    start_lr_decay(model.optimizer, 0.0, updates)
-    passes = [
-        *collector.build_env_steps(),
-        *learner.build_sync_steps(),
-        *learner.build_update_steps(None),
-    ]
-    routine = Routine(
-        [*passes[1:], While(PreparedCall(StepState.is_running, collector.current), passes)]
-    )
-    collector.current.pause_at(updates)
-    while not routine.run():
+    counter = StepCounter()
+    learner = ReplayLearner(critic, sampler, config, counter.count, ScheduleLength(updates))
+    start_lr_decay(critic.optimizer, 0.0, updates)
+    loop = training_loop(counter, None, learner, LoopHooks([], [], [], None))
+    counter.pause_at(updates)
+    while not loop.run():
         pass
 
 

@@ -13,7 +13,6 @@ from rl_toolkit.datasets.dataset import Dataset, episodes_of
 from rl_toolkit.datasets.episodes import EpisodeData
 from rl_toolkit.envs.factory import EnvFactory, arcade_family
 from rl_toolkit.envs.types import EnvLike
-from rl_toolkit.envs.unplayable import Unplayable
 from rl_toolkit.errors import InputError
 from rl_toolkit.recipes.builtin import builtin_recipe
 from rl_toolkit.recipes.recipe import (
@@ -35,7 +34,7 @@ from rl_toolkit.training.run_settings import settings_begun_with
 class Request:
     recipe: Recipe
     """An auto recipe is still to be `fitted`, so that no environment is made just for that."""
-    env: EnvLike
+    env: EnvLike | None
     own: CustomParts
     continues: bool
     """Whether there is a checkpoint to go on from."""
@@ -69,26 +68,22 @@ def make_request(
     resumed: Path | None = None,
 ) -> Request:
     """A run that is `resumed` keeps the settings that it began with, but for those chosen now."""
-    given, settings, data = _data_apart(given, settings)
+    source, settings, data = _data_apart(given, settings)
     settings, own = _objects_apart(settings, own or CustomParts())
-    begun = settings_begun_with(resumed, _name_of(given)) if resumed else {}
-    if isinstance(given, Recipe):
-        recipe = given.replace(**settings) if settings else given
+    begun = settings_begun_with(resumed, _name_of(source)) if resumed else {}
+    if isinstance(source, Recipe):
+        recipe = source.replace(**settings) if settings else source
     elif "env" in settings:
         raise InputError("The environment is given twice: first, and as `env`.")
-    elif isinstance(given, str) and builtin_recipe(given.strip()):
-        recipe = Recipe.find(given, **begun | settings)
+    elif isinstance(source, str) and builtin_recipe(source.strip()):
+        recipe = Recipe.find(source, **begun | settings)
     else:
-        recipe = unfitted_auto(given, begun | settings)
+        recipe = unfitted_auto(source, begun | settings)
     if begun and is_supplied(recipe):
         recipe = under_choices(recipe, begun)
     if data is None and recipe.dataset:
         data = Dataset.load(recipe.dataset)
-    env = (
-        environment_of(recipe)
-        if has_environment(recipe) or not data
-        else Unplayable(episodes_of(data).spaces)
-    )
+    env = environment_of(recipe) if has_environment(recipe) or not data else None
 
     if recipe.eval_in_turns or not isinstance(env, EnvFactory):
         recipe = under_choices(recipe, {"n_envs": 1})  # A preset's lanes cannot be made.
@@ -113,14 +108,14 @@ def make_request(
 
 
 def _data_apart(
-    given: Recipe | EnvLike | Dataset, settings: Document
-) -> tuple[Recipe | EnvLike, Document, Dataset | None]:
+    given: Recipe | EnvLike | Dataset | None, settings: Document
+) -> tuple[Recipe | EnvLike | None, Document, Dataset | None]:
     """A dataset that comes first is learned offline. The setting says only that there is one."""
     if isinstance(given, Dataset):
         if settings.get("dataset") is not None:
             raise InputError("The dataset is given twice: first, and as `dataset`.")
         settings = {"offline": True} | settings | {"dataset": given}
-        given = Unplayable(episodes_of(given).spaces)
+        return _data_apart(None, settings)
     if settings.get("dataset") is None:
         return given, settings, None
     data = settings["dataset"]
@@ -128,7 +123,7 @@ def _data_apart(
     return given, settings | {"dataset": episodes_of(data).file or repr(data)}, data
 
 
-def _name_of(given: Recipe | EnvLike) -> str:
+def _name_of(given: Recipe | EnvLike | None) -> str:
     if isinstance(given, Recipe):
         return str(given.env)
     return given if isinstance(given, str) else getattr(given, "__name__", "")

@@ -3,12 +3,10 @@
 import logging
 import math
 from collections.abc import Iterable
-from contextlib import closing
+from contextlib import closing, nullcontext
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
-
-import numpy as np
 
 from rl_toolkit.agents.agent import DQNAgent
 from rl_toolkit.agents.base import AgentSpec, LossFunction
@@ -17,29 +15,26 @@ from rl_toolkit.agents.config import ENCODER_SETTINGS, HEAD_SETTINGS, NETWORK_SE
 from rl_toolkit.agents.encoders import require_clear_layouts
 from rl_toolkit.agents.loading import SavedAgent
 from rl_toolkit.agents.networks import Features
-from rl_toolkit.agents.recurrent import zero_rnn_state
 from rl_toolkit.datasets.dataset import Dataset
 from rl_toolkit.envs import infos
-from rl_toolkit.envs.actions import spaces_of
 from rl_toolkit.envs.factory import opened_env
-from rl_toolkit.envs.inspection import sharing_statistics, stack_size, warn_of_ignored_parts
+from rl_toolkit.envs.inspection import sharing_statistics, warn_of_ignored_parts
 from rl_toolkit.envs.types import AnyEnv, EnvLike
 from rl_toolkit.errors import InputError, pluralize
 from rl_toolkit.evaluation.evaluate import REPORT_SEEDS, Evaluation, derive_seeds, play
 from rl_toolkit.evaluation.rollout import Rollouts
 from rl_toolkit.progress import show_progress
 from rl_toolkit.recipes.config import TrainConfig, logged_info_keys
-from rl_toolkit.recipes.recipe import Recipe, fitted, under_choices
-from rl_toolkit.replay.frames import stores_for
-from rl_toolkit.replay.storage import RowSchema, Storage
+from rl_toolkit.recipes.recipe import Recipe, fitted, training_spaces, under_choices
 from rl_toolkit.runs.folder import RunFolder, write_score
 from rl_toolkit.settings import parse_number
 from rl_toolkit.storage.archive import Document
 from rl_toolkit.storage.atomic import PathLike
-from rl_toolkit.training.builder import footprint, require_use_for
+from rl_toolkit.training.builder import builder_for
 from rl_toolkit.training.callbacks import Callback
 from rl_toolkit.training.environments import Environments
 from rl_toolkit.training.exploration import ExplorationRule
+from rl_toolkit.training.schedules import Plan
 from rl_toolkit.training.trainer import Trainer, save_now
 from rl_toolkit.workflows.diagnose import (
     Finding,
@@ -220,29 +215,18 @@ def score_of(result: RunResult) -> float:
     return found.mean
 
 
-def rehearse(recipe: Recipe) -> float:
-    """Raise what would keep every run of this recipe from starting. Gives one run's least bytes."""
-    request, config = make_request(recipe, {}), recipe.train_config
-    require_use_for(request.log, config)
-    with opened_env(request.env) as env:
-        agent = _make_agent(request, env)
-        space, actions = spaces_of(env)
-        form = RowSchema.like(space.treedef, space.zeros(), np.zeros(actions.shape, int), None)
-        rows = min(
-            recipe.steps, config.buffer_size if config.q_lambda is None else config.train_freq
-        )
-        memory = zero_rnn_state(agent.model, 1)
-        form = replace(form, memory=0 if memory is None else memory.size)
-        stack = config.stacked_frames or stack_size(env)
-        rows = len(request.data) if request.data and config.offline else rows
-        replay = Storage(form, rows, stores_for(form.leaves, rows, stack)).nbytes
-    (needs := footprint(agent, config, replay)).require(config)
-    return sum(needs)
+def dry_run(recipe: Recipe) -> float:
+    """Raise whatever would keep every run of this recipe from starting. Return one run's bytes."""
+    request = make_request(recipe, {})
+    with nullcontext() if request.env is None else opened_env(request.env) as env:
+        plan = Plan(recipe.steps, recipe.seed, recipe.train_config)
+        return builder_for(_make_agent(request, env), plan, request.log).dry_run(env)
 
 
-def _make_agent(request: Request, env: AnyEnv) -> DQNAgent:
-    recipe, own, spaces = request.recipe, request.own, spaces_of(env)
-    warn_of_ignored_parts(env)
+def _make_agent(request: Request, env: AnyEnv | None) -> DQNAgent:
+    recipe, own, spaces = request.recipe, request.own, training_spaces(env, request.log)
+    if env is not None:
+        warn_of_ignored_parts(env)
     if not request.continues:
         require_clear_layouts(spaces.observations, recipe.agent_config)
     spec = AgentSpec(
@@ -282,17 +266,17 @@ def _score(trainer: Trainer, envs: Environments, seeds: list[int], options: Opti
 
     def score(policy: DQNAgent | None, seeds: list[int], verb: str) -> Evaluation:
         seconds = PAUSED_SCORING_SECONDS if paused else math.inf
-        match = Rollouts(
+        rollouts = Rollouts(
             seeds=seeds,
             max_steps=config.eval_max_steps,
             epsilon=config.eval_epsilon,
             seconds=seconds,
         )
         with (
-            sharing_statistics(trainer.env, env),
-            show_progress(lambda: match.status(verb), options.progress),
+            sharing_statistics(envs.training, env),
+            show_progress(lambda: rollouts.status(verb), options.progress),
         ):
-            return play(policy, env, match)
+            return play(policy, env, rollouts)
 
     evaluation = score(kept, seeds, "scoring")
     if (played := len(evaluation.returns)) < len(seeds):

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 import rl_toolkit as rl
 from rl_toolkit.replay import checkpoint
-from rl_toolkit.replay.writer import LaneWriter, RewardScaling
+from rl_toolkit.replay.writer import RewardScaling, Writer
 
 
 def filled(capacity, count, **options):
@@ -105,7 +105,7 @@ def test_each_frame_is_stored_once_in_its_own_dtype(dtype):
     for transition in stacked_episodes([10, 10], dtype):
         replay.add(*transition)
     assert replay.sample(1).obs.dtype == dtype
-    assert replay._sampler.table.frame_stores[0].count <= 22
+    assert replay._sampler.storage.frames[0].count <= 22
 
 
 def test_the_size_of_atari_replay_is_known_first(monkeypatch):
@@ -126,7 +126,7 @@ def test_a_save_writes_only_what_is_new(tmp_path):
     def opened(transition, **options):
         replay = rl.ReplayBuffer(30, stacked_frames=4, n_steps=3, prioritized=True, **options)
         replay.add(*transition)
-        lanes = LaneWriter(replay._sampler.table, RewardScaling(), 1)
+        lanes = Writer(replay._sampler.storage, RewardScaling(), 1)
         return replay, checkpoint.ReplayCheckpoint(tmp_path, replay._sampler, lanes, replay._writer)
 
     first, *others = stacked_episodes([7] * 10)

@@ -27,13 +27,16 @@ def test_a_sequence_stays_within_its_episode_and_what_is_held(lengths, n_steps):
     batch = replay.sample(16)
     history, obs = batch.history, np.reshape(batch.obs, (LENGTH, 16))
     seen = np.ravel(history.steps.obs)
-    np.testing.assert_array_equal(seen[np.asarray(history.place)], np.ravel(batch.obs))
-    np.testing.assert_array_equal(seen[np.asarray(history.next_place)], np.ravel(batch.next_obs))
+    np.testing.assert_array_equal(seen[history.position], np.ravel(batch.obs))
+    np.testing.assert_array_equal(
+        seen[history.position + 16 * (1 if batch.steps is None else batch.steps)],
+        np.ravel(batch.next_obs),
+    )
     counts = np.reshape(batch.weight, (LENGTH, 16)) > 0
     for i, first in enumerate(obs[0]):
         following = [x for x in first + np.arange(LENGTH) if x in held]
         assert obs[counts[:, i], i].tolist() == following
-        before = np.asarray(history.before.obs)[np.asarray(history.before.valid)[:, i], i, 0]
+        before = np.asarray(history.burn_in.obs)[np.asarray(history.burn_in.valid)[:, i], i, 0]
         assert before.tolist() == [x for x in first + np.arange(-BURN_IN, 0) if x in held]
 
 

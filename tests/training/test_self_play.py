@@ -111,7 +111,7 @@ def test_an_agent_that_loses_to_the_best_is_not_kept():
 
 def test_opponents_are_earlier_clones_with_draws_of_their_own():
     trainer = rl.run(Nim, **SMALL | {"opponents": 3}).trainer
-    agents = [trainer.agent, *trainer._parts.collector._pool.clones]
+    agents = [trainer.agent, *trainer._components.collector._pool.clones]
     assert len({x.q_values(4).tobytes() for x in agents[1:]}) > 2
     assert len({x.stream.numpy().tobytes() for x in agents}) == 5
 

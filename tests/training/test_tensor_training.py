@@ -143,7 +143,7 @@ def test_on_xla_the_loop_stays_there_and_follows_the_processors(device, algo, mo
     monkeypatch.setattr(XLARunner, "run", lambda self: launches.append(run(self)))
     there, here = (rl.run(recipe, device=x, episodes=2) for x in (device, "cpu"))
     assert len(launches) < 45
-    assert there.trainer._parts.sampler.table.device == device
+    assert there.trainer._components.learner.sampler.storage.device == device
     assert there.trainer.history[-1]["loss"] == pytest.approx(
         here.trainer.history[-1]["loss"], 1e-3
     )
@@ -174,7 +174,7 @@ def test_ctrl_c_is_heard_within_a_long_round_which_then_resumes_exactly(settings
         return quick_trainer(POLE, steps, agent, options=options, **settings)
 
     def interrupt():
-        while not first._parts.learner.counters.updates:
+        while not first._components.learner.counters.updates:
             pass
         os.kill(os.getpid(), signal.SIGINT)
 
@@ -183,7 +183,7 @@ def test_ctrl_c_is_heard_within_a_long_round_which_then_resumes_exactly(settings
     threading.Thread(target=interrupt, daemon=True).start()
     with pytest.raises(KeyboardInterrupt):
         first.run()
-    assert first._parts.learner.counters.owed > 0
+    assert first._components.learner.counters.owed > 0
     (resumed := trainer(steps, out="run", resume=True)).run()
     (whole := trainer(steps)).run()
     assert_same_state(resumed.agent, whole.agent)

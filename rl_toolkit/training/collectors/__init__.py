@@ -1,1 +1,1 @@
-"""Where experience comes from."""
+"""Collectors step the training environments, and write what happened into the step state."""

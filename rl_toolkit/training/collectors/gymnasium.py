@@ -1,4 +1,4 @@
-"""What the sources have in common that step Gymnasium's environments in Python."""
+"""What the collectors that step Gymnasium environments in Python have in common."""
 
 from abc import abstractmethod
 
@@ -8,19 +8,22 @@ from rl_toolkit.envs.stepping import Stepper
 from rl_toolkit.envs.types import AnyEnv, Info, Raw
 from rl_toolkit.errors import EnvError
 from rl_toolkit.evaluation.evaluate import derive_seeds
+from rl_toolkit.replay.schema import MASK
 from rl_toolkit.storage.archive import Document
-from rl_toolkit.training.collectors.base import Collector, Episode, Needs
+from rl_toolkit.training.collectors.base import Collector, Episode
+from rl_toolkit.training.step_state import PolicySpec, StepState
 
 Snapshot = list[Document] | Document
 
 
 class GymnasiumCollector(Collector):
-    def __init__(self, env: AnyEnv, stepper: Stepper, seed: int, needs: Needs) -> None:
-        """The stepper, and any others like it, have been reset with the seed."""
-        current = needs.present(stepper.spaces, stepper.n_envs, stepper.mask is not None)
+    """Steps `env` through a `stepper`, which must already have been reset with `seed`."""
+
+    def __init__(self, env: AnyEnv, stepper: Stepper, seed: int, policy: PolicySpec) -> None:
+        current = StepState(stepper.spaces, stepper.n_envs, stepper.mask is not None, policy)
         super().__init__(stepper.spaces, current)
-        self._seed, self._detector = seed, UseDetector(env)
-        self._arrays, self._episodes = self.current.in_memory(), list[tuple[int, Episode]]()
+        self._seed, self._detector = seed, _UseDetector(env)
+        self._arrays, self._episodes = self.current.host_arrays(), list[tuple[int, Episode]]()
         self._returns, self._lengths = (
             host_array(self.current.returns),
             host_array(self.current.lengths),
@@ -28,36 +31,37 @@ class GymnasiumCollector(Collector):
 
     @abstractmethod
     def take_step(self) -> None:
-        """It leaves the source `needs_reset` if it raises, or until `advance` if that is to come."""
+        """Step the environments. `needs_reset` stays set after an error, or until `reset_ended`."""
 
     @abstractmethod
-    def advance(self) -> None: ...
+    def reset_ended(self) -> None:
+        """Record the episodes that ended, and start new ones in their place."""
 
     @abstractmethod
     def _info(self, env_index: int) -> Info: ...
 
     @abstractmethod
     def _reset(self, seed: int) -> None:
-        """All lanes, whose steppers take on the present count."""
+        """Reset all sub-environments, and give their steppers the current step count."""
 
     @abstractmethod
     def _snapshot(self) -> Snapshot | None:
-        """None if the environment cannot be brought back to where it stands."""
+        """Return what `_restore` needs, or None if the environment cannot be restored."""
 
     @abstractmethod
     def _restore(self, snapshot: Snapshot) -> str | None:
-        """Gives the reason, if that fails."""
+        """Bring the environment back to the snapshot. Return the reason if that fails."""
 
     def build_env_steps(self) -> LoopSteps:
         return [self.take_step]
 
     def build_reset_steps(self) -> LoopSteps:
-        return [self.advance]
+        return [self.reset_ended]
 
     def infos(self) -> list[Info]:
         return list(map(self._info, range(self.current.n_envs)))
 
-    def _close_episode(self, env_index: int) -> None:
+    def _finish_episode(self, env_index: int) -> None:
         episode = Episode(
             self._returns.item(env_index), self._lengths.item(env_index), self._info(env_index)
         )
@@ -68,30 +72,30 @@ class GymnasiumCollector(Collector):
         episodes, self._episodes = self._episodes, []
         return episodes
 
-    def _show(self, stepper: Stepper, env_index: int | slice) -> None:
-        """The next actions of those lanes are chosen from what the stepper has now."""
+    def _copy_observations(self, stepper: Stepper, env_index: int | slice) -> None:
+        """Copy the stepper's observations and masks into the step state, after a reset."""
         for place, part in zip(self._arrays.obs, stepper.obs, strict=True):
             place[env_index] = part
         if stepper.mask is not None:
-            self._arrays.mask[env_index] = stepper.mask
+            self._arrays.extras[MASK][env_index] = stepper.mask
 
     def restart(self) -> None:
         self._reset(derive_seeds(1, self._seed, self.current.step)[0])
-        self.current.forget()
+        self.current.clear_episodes()
         self.needs_reset = False
 
-    def lend(self) -> None:
+    def release_env(self) -> None:
         self._detector.arm()
 
-    def reclaim(self) -> None:
+    def reclaim_env(self) -> None:
         self.needs_reset |= self._detector.disarm()
 
     def state_dict(self) -> Document:
-        return super().state_dict() | {"env": self._snapshot()}
+        return self.current.state_dict() | {"env": self._snapshot()}
 
     def load_state_dict(self, state: Document) -> str | None:
-        super().load_state_dict(state)
-        problem: str | None = "it had failed, or been used from outside"
+        self.current.load_state_dict(state)
+        problem: str | None = "it had raised an error, or other code had used it"
         if state["env"] is not None:
             try:
                 problem = self._restore(state["env"])
@@ -99,16 +103,11 @@ class GymnasiumCollector(Collector):
                 raise EnvError(
                     f"Playing the episode in progress again raised {error!r}."
                 ) from error
-        self.needs_reset = problem is not None
-        if problem is None:
-            return None
-        return (
-            f"The environment cannot be restored exactly: {problem}. Going on from a new episode."
-        )
+        return self._restored_unless(problem)
 
 
-class _Shadow:
-    """Stands in for an environment's `step` and `reset` until one is called, or nobody watches."""
+class _PatchedMethods:
+    """Replaces an environment's `step` and `reset` until either is called, to notice that call."""
 
     def __init__(self, env: AnyEnv) -> None:
         self.watchers, self.used = 0, False
@@ -138,28 +137,34 @@ class _Shadow:
         return getattr(type(self._env), name)(self._env, *args, **kwargs)
 
 
-class UseDetector:
-    """It leaves the environment as it was once it is disarmed or dropped."""
+class _UseDetector:
+    """Notices when other code steps or resets the environment while the trainer is not running.
+
+    Gymnasium has no hook for that, so the detector patches the two methods. It puts them back when
+    it is disarmed or deleted.
+    """
 
     def __init__(self, env: AnyEnv) -> None:
         self._env = env.unwrapped
-        self._shadow: _Shadow | None = None
+        self._patch: _PatchedMethods | None = None
 
     def arm(self) -> None:
-        if self._shadow is None:
-            # Detectors on one environment share a shadow, so they can leave in any order.
+        if self._patch is None:
+            # Detectors on one environment share a patch, so they can be disarmed in any order.
             present = getattr(vars(self._env).get("step"), "__self__", None)
-            self._shadow = present if isinstance(present, _Shadow) else _Shadow(self._env)
-            self._shadow.watchers += 1
+            self._patch = (
+                present if isinstance(present, _PatchedMethods) else _PatchedMethods(self._env)
+            )
+            self._patch.watchers += 1
 
     def disarm(self) -> bool:
-        """Gives whether the environment was used since it was armed."""
-        shadow, self._shadow = self._shadow, None
-        if shadow is None:
+        """Remove the patch. Return whether the environment was used since `arm`."""
+        patch, self._patch = self._patch, None
+        if patch is None:
             return False
-        shadow.watchers -= 1
-        if not shadow.watchers:
-            shadow.remove()
-        return shadow.used
+        patch.watchers -= 1
+        if not patch.watchers:
+            patch.remove()
+        return patch.used
 
     __del__ = disarm

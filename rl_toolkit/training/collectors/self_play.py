@@ -1,4 +1,4 @@
-"""The earlier clones that an agent plays against."""
+"""Self-play: collects from a two-player game against earlier clones of the agent."""
 
 from collections.abc import Collection
 
@@ -9,38 +9,40 @@ from rl_toolkit.autodiff.routines import LoopSteps
 from rl_toolkit.envs.types import AnyEnv
 from rl_toolkit.envs.vectorize import game_envs_in
 from rl_toolkit.evaluation.policies import Opponent
-from rl_toolkit.replay.writer import LaneWriter, Writer
+from rl_toolkit.program.ir import INT64
+from rl_toolkit.replay.writer import SingleWriter, Writer
 from rl_toolkit.storage.archive import Document
-from rl_toolkit.training.collectors.base import Needs
 from rl_toolkit.training.collectors.sync import SyncCollector
-from rl_toolkit.training.schedules import Horizon
+from rl_toolkit.training.schedules import ScheduleLength
+from rl_toolkit.training.step_state import PolicySpec
 
-_RENEWALS = 100  # In a run.
+_RENEWALS = 100  # How often in a run the oldest clone is replaced.
 # Careless opponents lead into positions that careful ones never do.
 _EPSILONS = 0.0, 0.1, 0.25, 0.5
 
 
 class OpponentPool:
-    """It has one clone more than are drawn. That one, the oldest, is renewed once no game has it.
+    """Keeps `size` earlier clones of the agent to draw opponents from, and one more.
 
-    So no opponent changes in the middle of a game, and a resumed run can play that game again.
+    The extra clone is the oldest. It gets the agent's current weights once no game uses it. So no
+    opponent changes during a game, and a resumed run can replay the game in progress.
     """
 
-    def __init__(self, agent: DQNAgent, size: int, horizon: Horizon, seed: int) -> None:
-        self._agent, self._horizon = agent, horizon
+    def __init__(self, agent: DQNAgent, size: int, length: ScheduleLength, seed: int) -> None:
+        self._agent, self._length = agent, length
         self.clones = [agent.clone(seed + i) for i in range(size + 1)]
         self._generator = np.random.default_rng(seed)
         self._oldest = self._renewed_at = 0
 
     def draw(self) -> tuple[int, float]:
-        """A clone's number, and its chance of a random move."""
-        age, care = self._generator.integers([len(self.clones) - 1, len(_EPSILONS)]).tolist()
-        return (self._oldest + 1 + age) % len(self.clones), _EPSILONS[care]
+        """Return the index of a random clone, and the epsilon that it plays with."""
+        age, level = self._generator.integers([len(self.clones) - 1, len(_EPSILONS)]).tolist()
+        return (self._oldest + 1 + age) % len(self.clones), _EPSILONS[level]
 
     def renew(self, step: int, playing: Collection[int]) -> None:
         if (
             self._oldest in playing
-            or (step - self._renewed_at) * _RENEWALS < self._horizon.state_dict()
+            or (step - self._renewed_at) * _RENEWALS < self._length.state_dict()
         ):
             return
         self.clones[self._oldest].to(self._agent.device).sync(self._agent)
@@ -48,7 +50,7 @@ class OpponentPool:
 
     def state_dict(self) -> Document:
         return {
-            "clones": [_but_the_optimizer(x.state_dict()) for x in self.clones],
+            "clones": [_without_optimizer(x.state_dict()) for x in self.clones],
             "generator": self._generator.bit_generator.state,
             "oldest": self._oldest,
             "renewed_at": self._renewed_at,
@@ -61,53 +63,63 @@ class OpponentPool:
         self._oldest, self._renewed_at = state["oldest"], state["renewed_at"]
 
 
-def _but_the_optimizer(state: Document) -> Document:
+def _without_optimizer(state: Document) -> Document:
     return {path: x for path, x in state.items() if not path.startswith("optimizer.")}
 
 
 class SelfPlayCollector(SyncCollector):
-    """A game follows from its seat's generator and its opponent, so it is restored as any is."""
+    """Draws an opponent for each game, and can store the opponent's moves as well."""
 
-    def __init__(self, env: AnyEnv, pool: OpponentPool, seed: int, *, needs: Needs) -> None:
+    def __init__(self, env: AnyEnv, pool: OpponentPool, seed: int, *, policy: PolicySpec) -> None:
         self._game_envs, self._pool = game_envs_in(env), pool
-        self._rivals = [
+        self._opponents = [
             [Opponent(clone, seat) for clone in pool.clones] for seat in self._game_envs
         ]
         self._drawn = [pool.draw() for _ in self._game_envs]
         self._seat_opponents()
-        super().__init__(env, self._game_envs, seed, recorded=True, can_retry=False, needs=needs)
+        super().__init__(env, self._game_envs, seed, recorded=True, can_retry=False, policy=policy)
 
-    def _rival_in(self, env_index: int) -> Opponent:
-        return self._rivals[env_index][self._drawn[env_index][0]]
+    def _opponent_in(self, env_index: int) -> Opponent:
+        return self._opponents[env_index][self._drawn[env_index][0]]
 
     def _seat_opponents(self) -> None:
         for env_index, seat in enumerate(self._game_envs):
-            seat.opponent = rival = self._rival_in(env_index)
-            rival.player.epsilon = self._drawn[env_index][1]
+            seat.opponent = opponent = self._opponent_in(env_index)
+            opponent.runner.epsilon = self._drawn[env_index][1]
 
-    def _ended_lanes(self) -> list[int]:
+    def _ended_envs(self) -> list[int]:
         return list(np.flatnonzero(self._arrays.terminated | self._arrays.truncated))
 
-    def overhearing(self, n_envs: LaneWriter) -> LoopSteps:
-        writer = Writer(LaneWriter(n_envs.table, n_envs.rewards, 1), 0)
+    def build_opponent_steps(self, writer: Writer) -> LoopSteps:
+        single = SingleWriter(writer.storage, writer.rewards)
 
-        def store_the_other_sides() -> None:
-            for env_index in self._ended_lanes():
-                for step, explored in self._rival_in(env_index).steps:
-                    writer.write(step, explored)
+        def store_opponent_moves() -> None:
+            for env_index in self._ended_envs():
+                for x in self._opponent_in(env_index).steps:
+                    single.add(
+                        (
+                            *x.obs,
+                            *x.next_obs,
+                            np.asarray(x.action, INT64),
+                            x.reward,
+                            x.terminated,
+                            x.truncated,
+                        ),
+                        x.extras,
+                    )
 
-        return [store_the_other_sides]
+        return [store_opponent_moves]
 
-    def advance(self) -> None:
-        for env_index in self._ended_lanes():
+    def reset_ended(self) -> None:
+        for env_index in self._ended_envs():
             self._drawn[env_index] = self._pool.draw()
         self._pool.renew(self.current.step, [number for number, _ in self._drawn])
         self._seat_opponents()
-        super().advance()
+        super().reset_ended()
 
-    def reclaim(self) -> None:
-        """Others may have played on the game itself, where no step of a seat shows."""
-        super().reclaim()
+    def reclaim_env(self) -> None:
+        """Also notice moves on the PettingZoo game itself, which bypass the patched methods."""
+        super().reclaim_env()
         self.needs_reset |= not all(seat.is_as_left() for seat in self._game_envs)
 
     def state_dict(self) -> Document:

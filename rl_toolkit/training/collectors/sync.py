@@ -1,4 +1,4 @@
-"""Experience from one Gymnasium environment, or from several that are stepped one after another."""
+"""Collects from one Gymnasium environment, or from several that are stepped one after another."""
 
 from collections.abc import Sequence
 
@@ -8,11 +8,23 @@ from rl_toolkit.envs.snapshot import NOT_REPRODUCIBLE, EpisodeRecorder
 from rl_toolkit.envs.stepping import SingleStepper, observation_reader
 from rl_toolkit.envs.types import AnyEnv, Env, Info
 from rl_toolkit.errors import EnvError
-from rl_toolkit.training.collectors.base import Needs
+from rl_toolkit.replay.schema import NEXT_MASK
 from rl_toolkit.training.collectors.gymnasium import GymnasiumCollector, Snapshot
+from rl_toolkit.training.step_state import PolicySpec
 
 
 class SyncCollector(GymnasiumCollector):
+    """Steps each sub-environment directly, which is quicker than through a vector environment.
+
+    Args:
+        env: The single environment, or the vector environment that holds `sub_envs`.
+        sub_envs: The environments to step.
+        seed: The seed of the first sub-environment. Each further one gets the next number.
+        recorded: Whether to record the running episodes, which `state_dict` needs.
+        can_retry: Whether a resumed run would choose the same action for a step that failed.
+        policy: What the collector must know of the policy.
+    """
+
     def __init__(
         self,
         env: AnyEnv,
@@ -21,57 +33,53 @@ class SyncCollector(GymnasiumCollector):
         *,
         recorded: bool,
         can_retry: bool,
-        needs: Needs,
+        policy: PolicySpec,
     ) -> None:
-        """`env` is the one member, or the vector of them. Only a `recorded` source has a `state`.
-
-        `can_retry` says that the same action would be chosen again for a step that failed.
-        """
         self._recorders = [EpisodeRecorder(x, i) for i, x in enumerate(sub_envs) if recorded]
         self._steppers = steppers = [
-            SingleStepper(x, needs.branching, env_index, len(sub_envs))
+            SingleStepper(x, policy.branching, env_index, len(sub_envs))
             for env_index, x in enumerate(self._recorders or sub_envs)
         ]
         for env_index, stepper in enumerate(steppers):
             stepper.reset(seed + env_index)
         if len({x.mask is None for x in steppers}) > 1:
             raise EnvError("Only some of the environments give an action mask. Give one in all.")
-        super().__init__(env, steppers[-1], seed, needs)
+        super().__init__(env, steppers[-1], seed, policy)
         self._can_retry = can_retry and len(sub_envs) == 1
         self._failed_at: int | None = None  # The count at which the environment's `step` raised.
 
         # A memoryview reads or sets one number in half the time that NumPy takes.
         arrays, actions = self._arrays, self.current.actions
-        numbers = arrays.action if actions.shape else arrays.action.data
+        action_index = arrays.action if actions.shape else arrays.action.data
         outcome = arrays.reward.data, arrays.terminated.data, arrays.truncated.data
-        self._views = actions.lookup, numbers, *outcome
+        self._views = actions.lookup, action_index, *outcome
         self._envs = list(enumerate(steppers))
         for env_index, stepper in self._envs:
             stepper.step_into([part[env_index, ...] for part in arrays.next_obs])
-            self._show(stepper, env_index)
+            self._copy_observations(stepper, env_index)
 
     def take_step(self) -> None:
-        actions, numbers, reward, terminated, truncated = self._views
+        actions, action_index, reward, terminated, truncated = self._views
         self.needs_reset, ended = True, False
         try:
             for env_index, stepper in self._envs:
-                reward[env_index], over, cut = stepper.step(actions[numbers[env_index]])
+                reward[env_index], over, cut = stepper.step(actions[action_index[env_index]])
                 terminated[env_index], truncated[env_index] = over, cut
                 ended = ended or over or cut
                 if stepper.mask is not None:
-                    self._arrays.next_mask[env_index] = stepper.mask
+                    self._arrays.extras[NEXT_MASK][env_index] = stepper.mask
         except BaseException:
             self._failed_at = self.current.step
             raise
         self.needs_reset = ended
 
-    def advance(self) -> None:
+    def reset_ended(self) -> None:
         *_, terminated, truncated = self._views
         for env_index, stepper in self._envs:
             if terminated[env_index] or truncated[env_index]:
-                self._close_episode(env_index)
+                self._finish_episode(env_index)
                 stepper.reset()
-                self._show(stepper, env_index)
+                self._copy_observations(stepper, env_index)
         self.needs_reset = False
 
     def _info(self, env_index: int) -> Info:
@@ -81,15 +89,15 @@ class SyncCollector(GymnasiumCollector):
         for env_index, stepper in self._envs:
             stepper.count = self.current.step
             stepper.reset(seed + env_index)
-            self._show(stepper, env_index)
+            self._copy_observations(stepper, env_index)
 
-    def take_back(self) -> None:
-        """Between episodes, the next begins as it would have, so evaluating changes no result."""
+    def resume_after_evaluation(self) -> None:
+        """Repeat the last reset if no step followed it, so that evaluating changes no result."""
         if self.longest_episode or len(self._recorders) != 1:
             self.restart()
         else:
             self._steppers[0].reset(self._recorders[0].rewind())
-            self._show(self._steppers[0], 0)
+            self._copy_observations(self._steppers[0], 0)
             self.needs_reset = False
 
     def _snapshot(self) -> Snapshot | None:

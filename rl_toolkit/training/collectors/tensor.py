@@ -1,4 +1,4 @@
-"""Experience from a tensor environment, which steps inside the compiled loop."""
+"""Collects from a tensor environment, which steps inside the compiled loop."""
 
 import numpy as np
 
@@ -21,13 +21,13 @@ from rl_toolkit.errors import EnvError, InputError
 from rl_toolkit.evaluation.evaluate import derive_seeds
 from rl_toolkit.program.ir import INT64
 from rl_toolkit.storage.archive import Document
-from rl_toolkit.training.collectors.base import Collector, Episode, Needs
+from rl_toolkit.training.collectors.base import Collector, Episode
 from rl_toolkit.training.exploration import steps_drawn_ahead
-from rl_toolkit.training.step_state import StepState
+from rl_toolkit.training.step_state import PolicySpec, StepState
 
 
 class _FinishedEpisodes(Stateful):
-    """Episodes that have ended since the last pause. The last row takes what is not to be kept."""
+    """The episodes that ended since the last pause. The last row absorbs unwanted writes."""
 
     def __init__(self, capacity: int, example: Tree) -> None:
         self.count, leaves = Variable(0, INT64), list[Tensor]()
@@ -54,13 +54,13 @@ class _FinishedEpisodes(Stateful):
 
 
 class _TensorSteps(Stateful):
-    """The source's tensor code. With the agent's `jit` off, a debugger can step into it."""
+    """The collector's tensor code. With the agent's `jit` off, a debugger can step into it."""
 
     _unlisted = frozenset({"_agent"})
 
     def __init__(self, agent: BaseAgent, simulation: Simulation, current: StepState) -> None:
         self._agent, self.simulation, self.current = agent, simulation, current
-        self.log = _FinishedEpisodes(
+        self.episodes = _FinishedEpisodes(
             steps_drawn_ahead(current.n_envs) * current.n_envs, self._record()
         )
 
@@ -77,7 +77,7 @@ class _TensorSteps(Stateful):
     def step(self) -> None:
         current, simulation = self.current, self.simulation
         state, reward, terminated, truncated = simulation.outcome(
-            current.actions.to_actions(current.numbers)
+            current.actions.to_actions(current.action_index)
         )
         parts, mask = simulation.observe(state)
         if current.next_mask is not None:
@@ -87,8 +87,8 @@ class _TensorSteps(Stateful):
         for place, value in zip(places, [reward, terminated, truncated, *parts], strict=True):
             place.assign(value)
 
-    def advance(self) -> None:
-        call(_FinishedEpisodes.add, self.log, self.current.ended(), self._record())
+    def reset_ended(self) -> None:
+        call(_FinishedEpisodes.add, self.episodes, self.current.ended(), self._record())
         self.restart(self.current.ended())
 
     def restart(self, selected: Tensor) -> None:
@@ -109,68 +109,64 @@ class TensorCollector(Collector):
     is_compiled = True
 
     def __init__(
-        self, agent: BaseAgent, task: TensorTask, n_envs: int, seed: int, needs: Needs
+        self, agent: BaseAgent, task: TensorTask, n_envs: int, seed: int, policy: PolicySpec
     ) -> None:
         simulation = Simulation(task.env, n_envs, task.limit)
         _, mask = simulation.observe(simulation.state)
-        current = needs.present(simulation.spaces, n_envs, mask is not None)
+        current = StepState(simulation.spaces, n_envs, mask is not None, policy)
         super().__init__(simulation.spaces, current)
-        self._env, self._world = task.env, _TensorSteps(agent, simulation, current)
+        self._env, self._steps = task.env, _TensorSteps(agent, simulation, current)
         self._seed = seed
         self._begin(seed)
         require_pure(task.env)
 
     def _begin(self, seed: int) -> None:
         seeds = range(seed, seed + self.current.n_envs)
-        self._world.simulation.seed([key_from(np.random.default_rng(x)) for x in seeds])
-        self._world.restart(self.current.valid.detach())
-        self.current.forget()
+        self._steps.simulation.seed([key_from(np.random.default_rng(x)) for x in seeds])
+        self._steps.restart(self.current.valid.detach())
+        self.current.clear_episodes()
         self.needs_reset = False
 
     def build_env_steps(self) -> LoopSteps:
-        return [PreparedCall(_TensorSteps.step, self._world)]
+        return [PreparedCall(_TensorSteps.step, self._steps)]
 
     def build_reset_steps(self) -> LoopSteps:
-        return [PreparedCall(_TensorSteps.advance, self._world)]
+        return [PreparedCall(_TensorSteps.reset_ended, self._steps)]
 
     def take_episodes(self) -> list[tuple[int, Episode]]:
-        return self._world.log.take()
+        return self._steps.episodes.take()
 
     def infos(self) -> list[Info]:
-        return rows_of(call(_TensorSteps.info, self._world), range(self.current.n_envs))
+        return rows_of(call(_TensorSteps.info, self._steps), range(self.current.n_envs))
 
     def restart(self) -> None:
         self._begin(derive_seeds(1, self._seed, self.current.step)[0])
 
-    def recover(self, error: BaseException) -> None:
+    def on_error(self, error: BaseException) -> None:
         current = self.current
         self.needs_reset |= bool(
             (current.ended() & (current.lengths > 0)).any()
-        )  # A start has failed.
+        )  # `start` has failed.
         if isinstance(error, EnvError):
             error.args = (f"At step {current.step + current.n_envs}: {error}",)
 
-    def follow(self, device: Device) -> None:
-        self._world.to(device)
+    def to(self, device: Device) -> None:
+        self._steps.to(device)
 
     def state_dict(self) -> Document:
         env = {
-            "state": self._world.simulation.state_dict(),
+            "state": self._steps.simulation.state_dict(),
             "attributes": plain_attributes(self._env),
         }
-        return super().state_dict() | {"simulation": None if self.needs_reset else env}
+        return self.current.state_dict() | {"simulation": None if self.needs_reset else env}
 
     def load_state_dict(self, state: Document) -> str | None:
-        super().load_state_dict(state)
+        self.current.load_state_dict(state)
+        if not (saved := state.get("simulation")):
+            return self._restored_unless("it had raised an error, or was stepped in Python")
         try:
-            if saved := state.get("simulation"):
-                self._world.simulation.load_state_dict(saved["state"])
-                set_attributes(self._env, saved["attributes"])
-                return None
-            problem = "it had failed, or was stepped in Python"
+            self._steps.simulation.load_state_dict(saved["state"])
         except InputError:
-            problem = "its state now has another form"
-        self.needs_reset = True
-        return (
-            f"The environment cannot be restored exactly: {problem}. Going on from a new episode."
-        )
+            return self._restored_unless("its state now has another form")
+        set_attributes(self._env, saved["attributes"])
+        return None

@@ -1,4 +1,4 @@
-"""Experience from a Gymnasium vector environment."""
+"""Collects from a Gymnasium vector environment."""
 
 from gymnasium.vector import AsyncVectorEnv
 
@@ -6,16 +6,17 @@ from rl_toolkit.autodiff.tensor import host_array
 from rl_toolkit.envs.snapshot import plain_attributes, set_attributes
 from rl_toolkit.envs.types import AnyVectorEnv, Info, wrapper_stack
 from rl_toolkit.envs.vector import VectorStepper
-from rl_toolkit.training.collectors.base import Needs
+from rl_toolkit.replay.schema import NEXT_MASK
 from rl_toolkit.training.collectors.gymnasium import GymnasiumCollector, Snapshot
+from rl_toolkit.training.step_state import PolicySpec
 
 
 class VectorCollector(GymnasiumCollector):
-    def __init__(self, env: AnyVectorEnv, seed: int, needs: Needs) -> None:
-        self._stepper = stepper = VectorStepper(env, needs.branching)
+    def __init__(self, env: AnyVectorEnv, seed: int, policy: PolicySpec) -> None:
+        self._stepper = stepper = VectorStepper(env, policy.branching)
         stepper.reset(seed)
-        super().__init__(env, stepper, seed, needs)
-        self._show(stepper, slice(None))
+        super().__init__(env, stepper, seed, policy)
+        self._copy_observations(stepper, slice(None))
         self._valid, self._ended = host_array(self.current.valid), list[int]()
 
     def take_step(self) -> None:
@@ -25,16 +26,16 @@ class VectorCollector(GymnasiumCollector):
         for place, part in zip(arrays.next_obs, outcome.obs, strict=True):
             place[...] = part
         if outcome.mask is not None:
-            arrays.next_mask[...] = outcome.mask
+            arrays.extras[NEXT_MASK][...] = outcome.mask
         arrays.reward[...], self._valid[...] = outcome.reward, outcome.valid
         arrays.terminated[...], arrays.truncated[...] = outcome.terminated, outcome.truncated
         self._ended = outcome.ended.nonzero()[0].tolist()
         self.needs_reset = bool(self._ended)
 
-    def advance(self) -> None:
+    def reset_ended(self) -> None:
         for env_index in self._ended:
-            self._close_episode(env_index)
-        self._show(self._stepper, slice(None))
+            self._finish_episode(env_index)
+        self._copy_observations(self._stepper, slice(None))
         self.needs_reset = False
 
     def _info(self, env_index: int) -> Info:
@@ -43,7 +44,7 @@ class VectorCollector(GymnasiumCollector):
     def _reset(self, seed: int) -> None:
         self._stepper.count = self.current.step
         self._stepper.reset(seed)
-        self._show(self._stepper, slice(None))
+        self._copy_observations(self._stepper, slice(None))
 
     def _snapshot(self) -> Snapshot | None:
         if self.needs_reset:
@@ -61,7 +62,7 @@ class VectorCollector(GymnasiumCollector):
 
     def _restore(self, snapshot: Snapshot) -> str | None:
         stepper, inner = self._stepper, self._stepper.env.unwrapped
-        if isinstance(snapshot, list):  # The same lanes were stepped in turn.
+        if isinstance(snapshot, list):  # `SyncCollector` wrote this snapshot.
             snapshot = {"members": snapshot, "attributes": [], "resetting": stepper.resetting}
         stepper.count, stepper.resetting = self.current.step, snapshot["resetting"]
         for layer, values in zip(wrapper_stack(stepper.env), snapshot["attributes"], strict=False):

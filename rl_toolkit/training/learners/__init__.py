@@ -1,1 +1,1 @@
-"""Learners turn stored steps into updates."""
+"""Learners turn stored transitions into updates of the agent."""

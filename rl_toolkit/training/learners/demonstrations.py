@@ -1,7 +1,7 @@
-"""Learns from demonstrations first, and then from replay with a share of them in each batch.
+"""Pretrains on demonstrations, then mixes them into each batch from replay.
 
-After Hester et al., "Deep Q-learning from demonstrations", 2018. Here it is the conservative
-penalty that favours their actions, and it fades, so that the agent can come to beat them.
+This follows DQfD: Hester et al., "Deep Q-learning from demonstrations", 2018. The CQL penalty takes
+the place of its margin loss, and fades so that the agent can come to beat the demonstrations.
 """
 
 from dataclasses import replace
@@ -18,9 +18,9 @@ from rl_toolkit.recipes.config import TrainConfig
 from rl_toolkit.replay.batch import Batch
 from rl_toolkit.replay.samplers import Sampler
 from rl_toolkit.replay.transforms import concatenate_batches, split_rows
-from rl_toolkit.training.learners.base import Counters, OnUpdate
+from rl_toolkit.training.learners.base import OnUpdate, UpdateCounters
 from rl_toolkit.training.learners.replay import ReplayLearner
-from rl_toolkit.training.schedules import Horizon
+from rl_toolkit.training.schedules import ScheduleLength
 
 
 class DemonstrationLearner(ReplayLearner):
@@ -30,65 +30,61 @@ class DemonstrationLearner(ReplayLearner):
         sampler: Sampler,
         config: TrainConfig,
         step: Variable,
-        horizon: Horizon,
-        shown: Sampler,
+        length: ScheduleLength,
+        demonstrations: Sampler,
     ) -> None:
-        super().__init__(agent, sampler, config, step, horizon)
-        self._shown, self.first_round = shown, 0  # No episode is played at random.
+        super().__init__(agent, sampler, config, step, length)
+        self._demonstrations, self.first_round = demonstrations, 0  # No episode is random play.
 
     def updates_in(self, steps: int) -> int:
         return self.config.pretrain_updates + super().updates_in(steps)
 
-    def build_update_steps(self, on_update: OnUpdate) -> LoopSteps:
+    def _build_rounds(self, on_update: OnUpdate) -> LoopSteps:
         config = self.config
-        interval = max(1, config.target_update_interval * self._round // config.train_freq)
-        early = [
-            If(
-                PreparedCall(_is_round, self.counters, interval),
-                [PreparedCall(DemonstrationLearner._copy, self)],
-            ),
+        interval = max(1, config.target_update_interval * self._per_round // config.train_freq)
+        copy_to_target = PreparedCall(DemonstrationLearner._copy_to_target, self)
+        pretrain = [
+            If(PreparedCall(_is_multiple, self.counters, interval), [copy_to_target]),
             *self._build_update(DemonstrationLearner._pretrain, on_update),
         ]
         return [
-            *self._shown.build_refresh_steps(),
-            While(PreparedCall(_is_before, self.counters, config.pretrain_updates), early),
-            *super().build_update_steps(on_update),
+            *self._demonstrations.build_refresh_steps(),
+            While(PreparedCall(_is_before, self.counters, config.pretrain_updates), pretrain),
+            *super()._build_rounds(on_update),
         ]
 
-    def _copy(self) -> None:
+    def _copy_to_target(self) -> None:
         call(polyak_update, self.target, self.agent, None)
 
     def _pretrain(self) -> UpdateTensors:
         self.counters.owed.assign(self.counters.owed + 1)
-        return self._learn_from(self._shown)
+        return super().sample_and_update(self._demonstrations)
 
-    def sample_and_learn(self) -> UpdateTensors:
-        config, sequencing = self.config, self.sampler.sequencing
-        share = min(max(round(config.dataset_share * config.batch_size), 1), config.batch_size - 1)
-        shown, own = (
-            self._draw(self._shown, share),
-            self._draw(self.sampler, config.batch_size - share),
+    def sample_and_update(self, sampler: Sampler | None = None) -> UpdateTensors:
+        config, length = self.config, self._sequences.length if self._sequences else 1
+        size = min(max(round(config.dataset_share * config.batch_size), 1), config.batch_size - 1)
+        shown = self._sample(self._demonstrations, size)
+        collected = self._sample(self.sampler, config.batch_size - size)
+        decay_steps = config.exploration_fraction * self._length.steps
+        weight = (1 - self.step / decay_steps.clip(min=1)).clip(min=0).astype(FLOAT32)
+        result = self._update(
+            concatenate_batches(
+                _penalized(shown, weight), _penalized(collected, weight * 0), length
+            )
         )
-        decay = config.exploration_fraction * self._horizon.steps
-        left = (1 - self.step / decay.clip(min=1)).clip(min=0).astype(FLOAT32)
-        length = sequencing.length if sequencing else 1
-        batch = concatenate_batches(
-            _with_caution(shown, left), _with_caution(own, left * 0), length
-        )
-        summary = self._update(batch, self.target)
-        first, second = split_rows(summary.priority, share, length)
-        self._reprioritize(self._shown, shown, first)
-        self._reprioritize(self.sampler, own, second)
-        return summary
+        first, second = split_rows(result.priority, size, length)
+        self._update_priorities(self._demonstrations, shown, first)
+        self._update_priorities(self.sampler, collected, second)
+        return result
 
 
-def _with_caution(batch: Batch, caution: Tensor) -> Batch:
-    return replace(batch, caution=caution.broadcast_to(batch.reward.shape))
+def _penalized(batch: Batch, weight: Tensor) -> Batch:
+    return replace(batch, caution=weight.broadcast_to(batch.reward.shape))
 
 
-def _is_before(counters: Counters, updates: int) -> Tensor:
+def _is_before(counters: UpdateCounters, updates: int) -> Tensor:
     return counters.updates < updates
 
 
-def _is_round(counters: Counters, interval: int) -> Tensor:
+def _is_multiple(counters: UpdateCounters, interval: int) -> Tensor:
     return counters.updates % interval == 0

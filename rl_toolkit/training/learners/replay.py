@@ -1,7 +1,9 @@
-"""Learns from replay, towards a target network."""
+"""The DQN learner: samples from replay, and learns towards a target network."""
+
+from typing import cast
 
 from rl_toolkit.agents.agent import DQNAgent
-from rl_toolkit.agents.update import UpdateTensors, polyak_update
+from rl_toolkit.agents.update import UpdateTensors, logged_update, polyak_update
 from rl_toolkit.autodiff.prepared import PreparedCall, call
 from rl_toolkit.autodiff.routines import LoopSteps
 from rl_toolkit.autodiff.tensor import Tensor, tensor, where
@@ -11,9 +13,15 @@ from rl_toolkit.program.ir import FLOAT32
 from rl_toolkit.recipes.config import TrainConfig
 from rl_toolkit.replay.batch import Batch
 from rl_toolkit.replay.samplers import Sampler
-from rl_toolkit.replay.storage import discounts_for
-from rl_toolkit.training.learners.base import Counters, Learner, OnUpdate
-from rl_toolkit.training.schedules import Horizon
+from rl_toolkit.replay.transforms import NStepReturns, Transform, sample_batch
+from rl_toolkit.training.learners.base import (
+    Learner,
+    OnUpdate,
+    UpdateCounters,
+    sequences_for,
+    trace_cutter,
+)
+from rl_toolkit.training.schedules import ScheduleLength
 
 
 class ReplayLearner(Learner):
@@ -25,26 +33,38 @@ class ReplayLearner(Learner):
         sampler: Sampler,
         config: TrainConfig,
         step: Variable,
-        horizon: Horizon,
+        length: ScheduleLength,
     ) -> None:
         first_round = (config.learning_starts // config.train_freq + 1) * config.train_freq
-        first_sync = config.target_update_interval
         super().__init__(
-            agent, sampler, config, step, first_round=first_round, first_sync=first_sync
+            agent,
+            sampler,
+            config,
+            step,
+            first_round=first_round,
+            first_sync=config.target_update_interval,
         )
-        self.target, self._horizon = agent.clone(), horizon
-        self._round = config.train_freq if config.gradient_steps < 0 else config.gradient_steps
+        self.target, self._length, self._sequences = (
+            agent.clone(),
+            length,
+            sequences_for(agent, config),
+        )
+        self._per_round = config.train_freq if config.gradient_steps < 0 else config.gradient_steps
 
     def updates_in(self, steps: int) -> int:
-        return (steps - self.config.learning_starts) // self.config.train_freq * self._round
+        return (steps - self.config.learning_starts) // self.config.train_freq * self._per_round
 
-    def build_sync_steps(self) -> LoopSteps:
-        due = PreparedCall(Counters.sync_is_due, self.counters)
-        return [If(due, [PreparedCall(ReplayLearner._sync, self)])]
+    def build_steps(self, on_update: OnUpdate) -> LoopSteps:
+        # The sync comes first, so that the updates at this step see the new target.
+        sync = [PreparedCall(ReplayLearner._sync, self)]
+        return [
+            If(PreparedCall(UpdateCounters.sync_is_due, self.counters), sync),
+            *self._build_rounds(on_update),
+        ]
 
-    def build_update_steps(self, on_update: OnUpdate) -> LoopSteps:
-        owes = PreparedCall(_owes_update, self.counters, self.config.train_freq, self._round)
-        update = self._build_update(type(self).sample_and_learn, on_update)
+    def _build_rounds(self, on_update: OnUpdate) -> LoopSteps:
+        owes = PreparedCall(_owes_update, self.counters, self.config.train_freq, self._per_round)
+        update = self._build_update(type(self).sample_and_update, on_update)
         return [While(owes, [*self.sampler.build_refresh_steps(), *update])]
 
     def _sync(self) -> None:
@@ -53,35 +73,45 @@ class ReplayLearner(Learner):
         call(polyak_update, self.target, self.agent, tau)
         self.counters.next_sync.assign(self.counters.next_multiple(config.target_update_interval))
 
-    def sample_and_learn(self) -> UpdateTensors:
-        return self._learn_from(self.sampler)
+    def sample_and_update(self, sampler: Sampler | None = None) -> UpdateTensors:
+        sampler = sampler or self.sampler
+        batch = self._sample(sampler, self.config.batch_size)
+        result = self._update(batch)
+        self._update_priorities(sampler, batch, result.priority)
+        return result
 
-    def _learn_from(self, sampler: Sampler) -> UpdateTensors:
-        batch = self._draw(sampler, self.config.batch_size)
-        summary = self._update(batch, self.target)
-        self._reprioritize(sampler, batch, summary.priority)
-        return summary
+    def _transforms(self) -> list[Transform]:
+        discounts = [self.agent.config.gamma**k for k in range(self.config.n_steps)]
+        n_step = NStepReturns(discounts, trace_cutter(self.config))
+        return [self._sequences, n_step] if self._sequences else [n_step]
 
-    def _draw(self, sampler: Sampler, size: int) -> Batch:
-        discounts = discounts_for(self.agent.config.gamma, self.config.n_steps)
-        batch: Batch = call(type(sampler).draw, sampler, size, discounts, self._beta())
-        return batch
+    def _sample(self, sampler: Sampler, size: int) -> Batch:
+        beta = None
+        if self.config.prioritized:  # Beta rises linearly to 1 over the run.
+            beta = 1 - (1 - self.config.priority_beta) * (1 - self.step / self._length.steps).clip(
+                min=0
+            )
+        return cast(Batch, call(sample_batch, sampler, size, self._transforms(), beta))
 
-    def _reprioritize(self, sampler: Sampler, batch: Batch, each: Tensor) -> None:
+    def _update(self, batch: Batch) -> UpdateTensors:
+        result = call(
+            logged_update, self.agent, self._to_agent_device(batch), self.target, self.metrics
+        )
+        self.counters.count_update()
+        return cast(UpdateTensors, result)
+
+    def _update_priorities(self, sampler: Sampler, batch: Batch, priorities: Tensor) -> None:
         if self.config.prioritized:
-            each = each.to(self.step.device)
-            each = sampler.sequencing.priorities(each) if sampler.sequencing else each
-            call(type(sampler).reprioritize, sampler, batch.index, each)
-
-    def _beta(self) -> Tensor | None:
-        if not self.config.prioritized:
-            return None
-        left = (1 - self.step / self._horizon.steps).clip(min=0)
-        return 1 - (1 - self.config.priority_beta) * left
+            priorities = priorities.to(self.step.device)
+            priorities = self._sequences.priorities(priorities) if self._sequences else priorities
+            call(type(sampler).update_priorities, sampler, batch.index, priorities)
 
 
-def _owes_update(counters: Counters, train_freq: int, per_round: int) -> Tensor:
-    """A round that is due begins. With many lanes, several may be due at one step."""
+def _owes_update(counters: UpdateCounters, train_freq: int, per_round: int) -> Tensor:
+    """Start a round if one is due, and return whether an update is owed.
+
+    With many sub-environments, several rounds can be due at one step.
+    """
     begins = counters.round_is_due()
     counters.next_round.assign(counters.next_round + where(begins, train_freq, 0))
     counters.owed.assign(where(begins, per_round, counters.owed))

@@ -1,9 +1,12 @@
-"""Parallelised Q-learning: learns from each rollout in turn, with no replay and no target."""
+"""PQN, which learns from each rollout in turn, without replay or a target network.
+
+Gallici et al., "Simplifying deep temporal difference learning", 2025.
+"""
 
 import math
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -11,7 +14,7 @@ from rl_toolkit.agents.action_selection import forward, next_rnn_state
 from rl_toolkit.agents.agent import DQNAgent
 from rl_toolkit.agents.base import indexer_of
 from rl_toolkit.agents.losses import greedy_policy
-from rl_toolkit.agents.update import UpdateTensors, lambda_returns
+from rl_toolkit.agents.update import UpdateTensors, lambda_returns, logged_update
 from rl_toolkit.autodiff.functions import maximum
 from rl_toolkit.autodiff.indexing import take_rows
 from rl_toolkit.autodiff.prepared import PreparedCall, call
@@ -23,15 +26,25 @@ from rl_toolkit.program.ir import FLOAT32, FLOAT64, INT64
 from rl_toolkit.recipes.config import TrainConfig, check_together
 from rl_toolkit.replay.batch import Batch
 from rl_toolkit.replay.samplers import Sampler
+from rl_toolkit.replay.schema import RNN_STATE
 from rl_toolkit.replay.storage import OLDEST, TOTAL
+from rl_toolkit.replay.transforms import next_in_return, transformed_batch
 from rl_toolkit.storage.archive import Document
-from rl_toolkit.training.learners.base import Counters, Learner, OnUpdate
+from rl_toolkit.training.learners.base import (
+    Learner,
+    OnUpdate,
+    UpdateCounters,
+    sequences_for,
+    trace_cutter,
+)
 
 
 class RolloutLearner(Learner):
-    """The table holds one rollout, and is emptied after each.
+    """Fits minibatches of one rollout to its Q(lambda) returns, then clears the storage.
 
-    Resets make rollouts uneven, so what is worked out for one is padded to the table's size.
+    Resets make the size of a rollout vary, so its returns are padded to the storage's capacity.
+    With `shuffle_on_device`, even the minibatch order is drawn without Python. Other runs shuffle
+    in NumPy, as stored runs did.
     """
 
     def __init__(
@@ -42,67 +55,67 @@ class RolloutLearner(Learner):
         step: Variable,
         *,
         n_envs: int,
-        stays_compiled: bool,
+        shuffle_on_device: bool,
     ) -> None:
-        """With `stays_compiled`, even the order of the minibatches is drawn without Python."""
         size = config.train_freq
         super().__init__(agent, sampler, config, step, first_round=size, first_sync=size)
-        self._table, self._stays_compiled = sampler.table, stays_compiled
-        self._longest = size // n_envs + 2
+        self._storage, self._shuffle_on_device = sampler.storage, shuffle_on_device
+        self._longest, self._sequences = size // n_envs + 2, sequences_for(agent, config, 1)
         self._epoch = size // config.batch_size, config.batch_size
-        self._returns = Variable(np.zeros(self._table.capacity), FLOAT32)
+        self._returns = Variable(np.zeros(self._storage.capacity), FLOAT32)
+        # One row of positions in the rollout for each update of each epoch.
         self._order = Variable(
             np.zeros((config.n_epochs * self._epoch[0], config.batch_size)), INT64
         )
-        """For each update of every epoch, positions in the rollout."""
 
     def updates_in(self, steps: int) -> int:
         return steps // self.config.train_freq * len(self._order)
 
-    def build_update_steps(self, on_update: OnUpdate) -> LoopSteps:
+    def build_steps(self, on_update: OnUpdate) -> LoopSteps:
         shuffle: LoopStep = self._shuffle_in_numpy
-        if self._stays_compiled:
+        if self._shuffle_on_device:
             shuffle = PreparedCall(RolloutLearner._shuffle, self)
-        due = PreparedCall(Counters.round_is_due, self.counters)
-        owes = PreparedCall(Counters.owes_update, self.counters)
+        due = PreparedCall(UpdateCounters.round_is_due, self.counters)
+        owes = PreparedCall(UpdateCounters.owes_update, self.counters)
         return [
             If(due, [shuffle, PreparedCall(RolloutLearner._begin_round, self)]),
             While(owes, self._build_update(RolloutLearner._fit, on_update)),
         ]
 
     def _count(self) -> Tensor:
-        return self._table.cursors[TOTAL] - self._table.cursors[OLDEST]
+        return self._storage.cursors[TOTAL] - self._storage.cursors[OLDEST]
 
     def _rows(self, positions: Tensor) -> Tensor:
-        return (self._table.cursors[OLDEST] + positions) % self._table.capacity
+        return (self._storage.cursors[OLDEST] + positions) % self._storage.capacity
 
     def _shuffle_in_numpy(self) -> None:
         key, _ = self.sampler.stream.numpy()
-        generator, count = np.random.default_rng([key, int(self.step)]), len(self._table.held)
+        generator, count = np.random.default_rng([key, int(self.step)]), len(self._storage.stored)
         epochs = range(self.config.n_epochs)
         orders = [np.resize(generator.permutation(count), self._epoch) for _ in epochs]
         self._order.assign(np.concatenate(orders))
 
     def _shuffle(self) -> None:
         count, device, (updates, size) = self._count(), self.step.device, self._epoch
-        keys = self.sampler.stream.uniform((self.config.n_epochs, self._table.capacity))
-        order = where(arange(self._table.capacity, device) < count, keys, 1).argsort(1)
+        keys = self.sampler.stream.uniform((self.config.n_epochs, self._storage.capacity))
+        order = where(arange(self._storage.capacity, device) < count, keys, 1).argsort(1)
         wrapped = arange(updates * size, device) % maximum(count, 1)
         self._order.assign(take_rows(order.T, wrapped).T.reshape(self._order.shape))
 
     def _begin_round(self) -> None:
-        config, counters, table, count = self.config, self.counters, self._table, self._count()
+        config, counters, storage, count = self.config, self.counters, self._storage, self._count()
         check_together(self.agent.config, config)  # The agent's may have been replaced.
-        positions = arange(table.capacity, self.step.device)
-        rows = self._rows(where(positions < count, positions, 0))  # Others may hold anything.
-        steps, memory = call(_read, self.sampler, rows)
-        moved = self._for_agent((steps, memory))
-        following = table.following(rows)
+        positions = arange(storage.capacity, self.step.device)
+        rows = self._rows(where(positions < count, positions, 0))  # Unused rows hold anything.
+        steps = call(transformed_batch, self.sampler, rows, [])
+        following = next_in_return(storage, rows, trace_cutter(config))
         returns = lambda_returns(
             reward=steps.reward.astype(FLOAT64),
             discount=self.agent.config.gamma * (~steps.terminated).astype(FLOAT64),
-            value_next=call(_max_next_q, self.agent, *moved).to(self.step.device),
-            following=where(following < 0, -1, (following - rows[0]) % table.capacity),
+            value_next=call(_max_next_q, self.agent, self._to_agent_device(steps)).to(
+                self.step.device
+            ),
+            following=where(following < 0, -1, (following - rows[0]) % storage.capacity),
             q_lambda=config.q_lambda or 0.0,
             longest=self._longest,
         )
@@ -112,15 +125,19 @@ class RolloutLearner(Learner):
 
     def _fit(self) -> UpdateTensors:
         positions = take_rows(self._order, len(self._order) - self.counters.owed)
-        if sequencing := self.sampler.sequencing:
-            positions = positions[: math.ceil(len(positions) / sequencing.length)]
-        steps = call(type(self.sampler).read, self.sampler, self._rows(positions), [1.0])
-        positions = (steps.index - self._table.cursors[OLDEST]) % self._table.capacity
+        transforms = [self._sequences] if self._sequences else []
+        if self._sequences:
+            positions = positions[: math.ceil(len(positions) / self._sequences.length)]
+        steps = call(transformed_batch, self.sampler, self._rows(positions), transforms)
+        positions = (steps.index - self._storage.cursors[OLDEST]) % self._storage.capacity
         # With no `next_obs`, the returns are the whole target.
         batch = replace(steps, reward=take_rows(self._returns, positions), next_obs=None)
-        summary = self._update(batch, self.agent)
-        self._table.clear(self.counters.owed == 0)
-        return summary
+        result = call(
+            logged_update, self.agent, self._to_agent_device(batch), self.agent, self.metrics
+        )
+        self.counters.count_update()
+        self._storage.clear_if(self.counters.owed == 0)
+        return cast(UpdateTensors, result)
 
     def state_dict(self) -> Document:
         rollout = [self._returns.numpy(), self._order.numpy()] if self.counters.owed else None
@@ -133,18 +150,14 @@ class RolloutLearner(Learner):
             self._order.assign(rollout[1])
 
 
-def _read(sampler: Sampler, rows: Tensor) -> tuple[Batch, Tensor | None]:
-    table = sampler.table
-    return table.gather(rows, [1.0]), table.read("memory", rows) if table.form.memory else None
-
-
-def _max_next_q(agent: DQNAgent, steps: Batch, rnn_state: Tensor | None) -> Tensor:
+def _max_next_q(agent: DQNAgent, steps: Batch) -> Tensor:
     """Return the largest legal Q(s', a) for each transition, shape (batch,).
 
     The stored recurrent states are still exact, since no update has happened during the rollout.
     """
     space, actions = agent.spec.observations, indexer_of(agent)
     assert space
+    rnn_state = (steps.extras or {}).get(RNN_STATE)
     if rnn_state is not None:
         _, state = forward(agent, space.split(steps.obs), rnn_state)
         rnn_state = next_rnn_state(agent, state, actions.to_index(steps.action))
