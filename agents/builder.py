@@ -22,7 +22,7 @@ from rl_toolkit.envs.actions import action_indexer, sizes_of
 from rl_toolkit.envs.factory import import_object
 from rl_toolkit.envs.spaces import Spaces
 from rl_toolkit.errors import InputError, expect_instance, short_repr
-from rl_toolkit.settings import changed_settings
+from rl_toolkit.settings import changed_settings, conflict
 
 Agent = TypeVar("Agent", bound=BaseAgent)
 OPTIMIZERS: dict[str, type[optim.Adam | optim.RMSprop]] = {
@@ -142,9 +142,11 @@ def refuse_network_settings(model: nn.Module, config: DQNConfig) -> None:
     if has_noise(model):
         given = [name for name in given if name != "noisy"]
     if given and not isinstance(model, QNetwork):
-        raise InputError(
-            f"`{'`, `'.join(given)}` cannot apply to your own model, which is the whole network. "
-            "Leave that out, or pass `features=` to put your layers under the built-in head."
+        usual = ", ".join(f"{name}={getattr(DQNConfig, name)}" for name in given)
+        raise conflict(
+            f"your own model is the whole network. Set {usual}, or pass `features=` to put your "
+            "layers under the built-in head.",
+            **dict.fromkeys(given),
         )
 
 

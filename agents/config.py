@@ -3,8 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from rl_toolkit.errors import InputError
-from rl_toolkit.settings import Settings, setting
+from rl_toolkit.settings import Settings, conflict, setting
 
 NETWORK_SETTINGS = (
     "net_arch",
@@ -97,9 +96,8 @@ class DQNConfig(Settings):
         for name in unset:
             object.__setattr__(self, name, None if floats else float(getattr(DQNConfig, name)))
         if self.v_min is not None and self.v_max is not None and self.v_min >= self.v_max:
-            raise InputError(f"`v_min` ({self.v_min}) must be below `v_max` ({self.v_max}).")
+            reason = f"the lowest return, {self.v_min}, must be below the highest, {self.v_max}."
+            raise conflict(reason, v_min=self.v_min, v_max=self.v_max)
         if self.loss == "mse" and self.head != "scalar":
-            raise InputError(
-                f"`loss` 'mse' has no meaning for the {self.head} head, which fits a distribution "
-                "with a loss of its own. Use `head` 'scalar', or leave `loss` out."
-            )
+            reason = "a distributional head has a loss of its own."
+            raise conflict(reason, loss=self.loss, head=self.head)

@@ -22,6 +22,7 @@ from rl_toolkit.envs.stepping import as_env_error, copy_arrays, observation_read
 from rl_toolkit.envs.tensor.adapters import TensorVectorEnv, tensor_task_of
 from rl_toolkit.envs.types import AnyEnv, AnyVectorEnv, Env, Info, Raw
 from rl_toolkit.errors import InputError, short_repr
+from rl_toolkit.settings import conflict
 
 _OPAQUE_KEY = "sealed"
 _MIN_NATIVE_ENVS = 10  # A step of native CartPole costs as much as this many single ones.
@@ -79,7 +80,9 @@ class _SubEnvFactory:
                 gym.registry.setdefault(self.registration.id, self.registration)
         env = self.factory()
         if isinstance(env, VectorEnv):
-            raise InputError("With `n_envs`, a factory must make one environment at a time.")
+            raise conflict(
+                "the factory makes a vector environment, and not a single one.", n_envs=None
+            )
         if self.remote and isinstance(env, GameEnv):
             raise InputError("A game's opponents are in this process, so it cannot be async.")
         return SubEnv(env, self.env_index)

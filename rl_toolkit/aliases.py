@@ -55,7 +55,7 @@ _MOVED: dict[str, dict[str, str]] = {
     "replay.writers": dict.fromkeys(("LaneWriter", "RewardRule", "Writer"), "aliases.Removed"),
     "runs.config": {"*": "recipes.config"},
     "runs.findings": {"*": "workflows.diagnose"},
-    "runs.recipe": {"*": "recipes.recipe"},
+    "runs.recipe": {"*": "recipes.recipe", "_Basis": "aliases.Removed"},
     "training.adding": {"*": "training.replay_view"},
     "training.checking": {"*": "workflows.check"},
     "training.estimation": {"*": "workflows.fqe"},

@@ -10,7 +10,7 @@ import numbers
 import re
 import types
 import typing
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Mapping
 from decimal import Decimal
 from typing import Any, Self
 
@@ -33,6 +33,46 @@ BOOLEAN_WORDS |= {"false": False, "no": False, "off": False, "0": False}
 
 class DottedFloat(float):
     """A number that a file gave as in 100.000. As a count, it is ambiguous."""
+
+
+class SettingsConflictError(InputError):
+    """Some settings have no meaning together. Make one with `conflict`.
+
+    A recipe words it again, in terms of what the user gave.
+    """
+
+    settings: Mapping[str, object]
+    reason: str
+
+
+def conflict(
+    reason: str, describe: Callable[[str], str | None] | None = None, /, **settings: object
+) -> InputError:
+    """Return the error for `settings` that cannot be used together.
+
+    `reason` must name no setting. `describe` may return other words for a setting, or "" to leave
+    it out of the message.
+    """
+
+    def subject(name: str, value: object) -> str:
+        words = describe(name) if describe else None
+        return (
+            f"`{name}`" + (f" {value!r}" if isinstance(value, str) else "")
+            if words is None
+            else words
+        )
+
+    *others, last = dict.fromkeys(filter(None, map(subject, settings, settings.values()))) or [
+        "This"
+    ]
+    problem = (
+        f"{', '.join(others)} cannot be combined with {last}"
+        if others
+        else f"{last} cannot be used here"
+    )
+    error = SettingsConflictError(f"{problem[0].upper()}{problem[1:]}: {reason}")
+    error.settings, error.reason = settings, reason
+    return error
 
 
 def read_float(text: str) -> float:

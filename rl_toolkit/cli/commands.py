@@ -155,7 +155,7 @@ def _train(args: Namespace) -> Result:
             callbacks=[Announcer()],
             episodes=args.episodes,
             progress=True,
-            plays_random=True,
+            interactive=True,
         )
         result = perform(request, options)
     trainer, file = result.trainer, out / AGENT_FILE

@@ -16,7 +16,7 @@ from rl_toolkit.datasets.dataset import episodes_of
 from rl_toolkit.envs.registry import qualified
 from rl_toolkit.errors import InputError, import_optional, short_repr
 from rl_toolkit.experiments.worker import Job, LocalWorkers, work
-from rl_toolkit.recipes.recipe import Recipe, as_before, is_supplied
+from rl_toolkit.recipes.recipe import Recipe, as_before, sources_of
 from rl_toolkit.runs.folder import new_folder, read_score, score_in
 from rl_toolkit.settings import as_seed, parse_number
 from rl_toolkit.storage.archive import Document
@@ -76,7 +76,7 @@ def _variants(recipe: Recipe, variants: object, keep: str) -> dict[str, Recipe]:
 
 def _as_begun(recipe: Recipe, folder: Path) -> Recipe:
     """A variant's seeds share the settings of its first, although our recipes may have changed."""
-    for run in sorted(folder.glob("seed-*")) if is_supplied(recipe) else ():
+    for run in sorted(folder.glob("seed-*")) if sources_of(recipe).has_recipe else ():
         done = read_score(run)
         if begun := done["recipe"] if done else settings_begun_with(run, recipe.env or ""):
             return as_before(recipe, begun)
@@ -158,7 +158,8 @@ def sweep(
         _variants(recipe, variants, keep),
         parse_number("episodes", episodes, int, 1, 10**7),
     )
-    each = dry_run(recipe.replace(device="cpu"))  # What would fail every run fails now.
+    # Whatever would make every run fail is raised now.
+    each = dry_run(recipe.replace(device="cpu"), warn=not variants or bool(scheduler))
     for variant in recipes.values() if variants and not scheduler else ():
         with suppress(Exception):  # That variant's runs will say what is wrong with it.
             each = max(each, dry_run(variant.replace(device="cpu")))

@@ -1,19 +1,17 @@
-"""The auto recipe: settings for an environment of which only the spaces are known.
+"""The auto recipe: settings for a task of which only the spaces are known.
 
-They were found on the tuning half of `benchmarks/suite`.
+The values were found on the tuning half of `benchmarks/suite`.
 """
 
 import logging
 import math
+from typing import NamedTuple
 
-from rl_toolkit.agents.config import NETWORK_SETTINGS, DQNConfig
+from rl_toolkit.agents.config import DQNConfig
 from rl_toolkit.agents.encoders import image_shapes, is_large
-from rl_toolkit.datasets.episodes import EpisodeData
 from rl_toolkit.envs.actions import needs_branching, sizes_of
 from rl_toolkit.envs.spaces import Space, Spaces
-from rl_toolkit.recipes.builtin import preset_settings
 from rl_toolkit.recipes.config import RunConfig, TrainConfig
-from rl_toolkit.recipes.coverage import coverage_of
 from rl_toolkit.storage.archive import Document
 
 _ALWAYS: Document = {
@@ -22,7 +20,7 @@ _ALWAYS: Document = {
     "normalize_returns": True,
     "layer_norm": True,
     "dueling": True,
-    "loss": "mse",  # Huber's would take a rare, large cost for an outlier.
+    "loss": "mse",  # The Huber loss would treat a rare, large cost as an outlier.
     "cut_traces": True,
     "exploration_hold": 64,
     "exploration_waits": True,
@@ -43,7 +41,7 @@ _WITH_REPLAY = {
         "target_update_interval": 1000,
     },
 }
-_WITH_MEMORY = {
+_RECURRENT = {
     "sequence_length": 32,
     "burn_in": 4,
     "batch_size": 16,
@@ -57,14 +55,14 @@ _OFFLINE: Document = {
     "target_update_interval": 50,
 }
 _MOST_CONSERVATIVE = 0.3
-_NARROW = 0.04  # Logs that explore everywhere stay far below this `narrowness`.
-_WITH_DEMONSTRATIONS: Document = {
+_NARROW = 0.04  # Datasets that explore everywhere stay far below this `narrowness`.
+WITH_DEMONSTRATIONS: Document = {
     "conservative": 0.03,
     "exploration_initial_eps": 0.1,
     "exploration_waits": False,
 }
 _FOR_GAMES: Document = {
-    "munchausen": True,  # It widens the gap between the one move that holds and those that lose.
+    "munchausen": True,  # It widens the gap between the one safe move and the losing ones.
     "learning_rate": 1.5e-3,
     "n_steps": 1,
     "batch_size": 64,
@@ -76,7 +74,7 @@ _FOR_GAMES: Document = {
     "exploration_final_eps": 0.1,
 }
 _ON_A_BOARD: Document = {
-    "image_layout": "channels_last",  # As in all of PettingZoo's.
+    "image_layout": "channels_last",  # All of PettingZoo's boards have this layout.
     "conv_filters": 64,
     "conv_kernel": 4,
     "conv_norm": False,
@@ -92,58 +90,63 @@ _REPLAY_BYTES = 2e9
 _MANY_ACTIONS = 100
 
 
-def auto_settings(spaces: Spaces | None, chosen: Document, game: bool = False) -> Document:
-    """What to put under the chosen settings. Unknown spaces are taken for small vectors."""
-    preset = preset_settings(chosen["algo"])
-    given = preset | chosen
-    steps, settings = given.get("steps", RunConfig.steps), dict(_ALWAYS)
-    network = _game_network(spaces.observations) if spaces and game else {}
-    kind = _kind(spaces.observations, network | given) if spaces else "vectors"
-    settings |= {"conv_norm": kind != "vectors"} | network
-    if given.get("q_lambda") is None:
-        settings |= _WITH_REPLAY[kind]
-        settings["buffer_size"] = _capacity(spaces, steps)
-        if game:
-            settings |= _FOR_GAMES
-        if given.get("recurrent", "none") != "none":
-            settings |= _WITH_MEMORY
-        if given.get("offline"):
-            settings |= _OFFLINE
-    else:
-        settings |= _WITH_ROLLOUTS
-    if spaces and needs_branching(spaces.actions):
-        settings["branching"] = True
+class DatasetInfo(NamedTuple):
+    """What the auto recipe needs to know of an offline run's data. See `Coverage.narrowness`."""
+
+    size: int
+    termination_rate: float
+    narrowness: float
+
+
+class TaskInfo(NamedTuple):
+    spaces: Spaces
+    is_game: bool
+    dataset: DatasetInfo | None = None
+
+
+def auto_settings(task: TaskInfo | None, preset: Document, chosen: Document) -> Document:
+    """Return settings that suit the chosen ones. An unknown task is taken to have small vectors."""
+    given, game = preset | chosen, bool(task and task.is_game)
+    offline, pqn = given.get("offline"), given.get("q_lambda") is not None
+    from_data = _offline_settings(task.dataset, given) if task and task.dataset else {}
+    steps = (from_data | given).get("steps", RunConfig.steps)
+    network = _game_network(task.spaces.observations) if task and game else {}
+    kind = _kind(task.spaces.observations, network | given) if task else "vectors"
+
+    settings = _ALWAYS | {"conv_norm": kind != "vectors"} | network
+    tables: list[tuple[object, Document]] = [  # A later row wins.
+        (task and needs_branching(task.spaces.actions), {"branching": True}),
+        (pqn, _WITH_ROLLOUTS),
+        (not pqn, _WITH_REPLAY[kind] | {"buffer_size": _capacity(task and task.spaces, steps)}),
+        (not pqn and game, _FOR_GAMES),
+        (not pqn and given.get("recurrent", "none") != "none", _RECURRENT),
+        (offline, _OFFLINE | from_data),
+    ]
+    for applies, table in tables:
+        settings |= table if applies else {}
+
+    # The preset keeps its own settings, except for those that follow.
     settings = {name: value for name, value in settings.items() if name not in preset}
     settings |= _OVER_PRESETS.get(chosen["algo"], {})
-    if given.get("offline"):
-        settings["n_steps"] = 1  # Longer returns would be those of whoever made the log.
+    if offline:
+        settings["n_steps"] = 1  # Longer returns would be those of the behaviour policy.
     settings |= _evaluations(steps, chosen) | ({"eval_episodes": 200} if game else {})
-    settings["final_learning_rate"] = (settings | chosen)["learning_rate"] / 100
-    left_out = _in_conflict(given)
-    return {name: value for name, value in settings.items() if name not in left_out}
+    return settings | {"final_learning_rate": (settings | chosen)["learning_rate"] / 100}
 
 
-def offline_settings(log: EpisodeData, config: DQNConfig, chosen: Document) -> Document:
-    """Those that follow from the data. Many more updates would fit its noise."""
-    settings: Document = {"steps": min(max(round(len(log), -4), 20_000), 500_000)}
-    if "conservative" not in chosen:
-        # The penalty also holds the agent to the log's habits, so it is raised only where values
-        # must be guessed, and as far as a wrong guess is carried on from step to step.
-        horizon = 1 / max(1 - config.gamma * (1 - log.terminated.sum() / len(log)), 1e-9)
-        need = min(coverage_of(log, config).narrowness / _NARROW, 1) * min(horizon / 50, 1)
-        settings["conservative"] = round(
-            max(_OFFLINE["conservative"], need * _MOST_CONSERVATIVE), 2
-        )
-    return settings
-
-
-def demonstration_settings(given: Document) -> Document:
-    """What to put over a recipe's own settings."""
-    return _WITH_DEMONSTRATIONS if given.get("dataset") and not given.get("offline") else {}
+def _offline_settings(data: DatasetInfo, given: Document) -> Document:
+    # The CQL penalty also holds the agent to the behaviour policy. So it is raised only where
+    # values must be guessed, and as far as a wrong guess is carried on from step to step.
+    horizon = 1 / max(1 - given.get("gamma", DQNConfig.gamma) * (1 - data.termination_rate), 1e-9)
+    need = min(data.narrowness / _NARROW, 1) * min(horizon / 50, 1)
+    return {
+        "steps": min(max(round(data.size, -4), 20_000), 500_000),  # More would fit the noise.
+        "conservative": round(max(_OFFLINE["conservative"], need * _MOST_CONSERVATIVE), 2),
+    }
 
 
 def _evaluations(steps: int, chosen: Document) -> Document:
-    """Few and long, since among many short ones the luckiest would be kept."""
+    """Choose few, long evaluations. Among many short ones, the luckiest agent would be kept."""
     often = TrainConfig.eval_every
     usual = often if chosen.get("target_return") is not None else steps // 5
     every = chosen.get("eval_every", min(max(usual, often), 50_000))
@@ -155,13 +158,6 @@ def _evaluations(steps: int, chosen: Document) -> Document:
     }
 
 
-def _in_conflict(given: Document) -> set[str]:
-    names = set(NETWORK_SETTINGS if given.get("model") else ())
-    if given.get("head", "scalar") != "scalar" or "huber_delta" in given:
-        names.add("loss")
-    return names
-
-
 def _kind(observations: Space, given: Document) -> str:
     images = image_shapes(observations, given.get("image_layout", DQNConfig.image_layout))
     if not images:
@@ -170,7 +166,10 @@ def _kind(observations: Space, given: Document) -> str:
 
 
 def _game_network(observations: Space) -> Document:
-    """Filters pay on a board that is larger than they are. A screen keeps its usual network."""
+    """Use a convolution on a board that is larger than its kernel.
+
+    A screen keeps its usual network.
+    """
     boards = image_shapes(observations, "channels_last")
     if any(map(is_large, boards)):
         return {}
@@ -179,7 +178,9 @@ def _game_network(observations: Space) -> Document:
 
 
 def _capacity(spaces: Spaces | None, steps: int) -> int:
-    """Half of a long run, so that early play is forgotten, within a laptop's memory."""
+    """Size replay for half of a long run, so that early play is forgotten, within a laptop's
+    memory.
+    """
     capacity = min(max(steps // 2, 100_000), 1_000_000)
     if spaces is None:
         return capacity
@@ -189,7 +190,10 @@ def _capacity(spaces: Spaces | None, steps: int) -> int:
 
 
 def suggest_branching(actions: Space, given: Document) -> None:
-    """Within the limit, a mask may be one of combinations, so the choice is the user's."""
+    """Suggest `branching` for many actions.
+
+    It stays the user's choice, as a mask may rule it out.
+    """
     sizes = sizes_of(actions)
     if "branching" in given or len(sizes) == 1 or needs_branching(actions):
         return

@@ -5,10 +5,10 @@ from typing import Literal, NamedTuple
 
 from rl_toolkit.agents.config import DQNConfig
 from rl_toolkit.errors import InputError
-from rl_toolkit.settings import Settings, fields_of, setting
+from rl_toolkit.settings import Settings, conflict, fields_of, setting
 
 MAX_EPISODE_STEPS = 10_000
-NO_LOGS_IN_PQN = "`q_lambda` (PQN) learns from its own latest steps, so it cannot use a dataset."
+NO_DATASET_IN_PQN = "PQN learns from its own latest steps, so it cannot use a dataset."
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -111,16 +111,18 @@ class TrainConfig(Settings):
                 "`gradient_steps` must be -1 or at least 1: with 0, nothing is learned."
             )
         if self.q_lambda is not None and self.offline:
-            raise InputError(NO_LOGS_IN_PQN)
+            raise conflict(NO_DATASET_IN_PQN, q_lambda=self.q_lambda)
         if self.q_lambda is not None and self.prioritized:
-            raise InputError(
-                "`prioritized` has no meaning with `q_lambda` (PQN), which has no replay."
+            raise conflict(
+                "PQN has no replay to prioritize.", prioritized=True, q_lambda=self.q_lambda
             )
         if self.q_lambda is not None and self.train_freq < self.batch_size:
-            raise InputError(
-                f"With `q_lambda`, `train_freq` ({self.train_freq}) is the size of a rollout, so "
-                "it "
-                f"must be at least `batch_size` ({self.batch_size})."
+            raise conflict(
+                f"a PQN rollout of {self.train_freq} steps cannot fill a batch of "
+                f"{self.batch_size}. The setting train_freq is the size of a rollout.",
+                batch_size=self.batch_size,
+                train_freq=self.train_freq,
+                q_lambda=self.q_lambda,
             )
 
 
@@ -144,22 +146,18 @@ def logged_info_keys(config: TrainConfig) -> tuple[str, ...]:
 
 
 def check_together(agent: DQNConfig, training: TrainConfig) -> None:
-    """Refuse the combinations that have no meaning."""
-    if training.q_lambda is None:
+    """Refuse settings of the agent and of training that have no meaning together."""
+    if (q_lambda := training.q_lambda) is None:
         return
     if agent.head != "scalar":
-        raise InputError(
-            f"`q_lambda` (PQN) mixes expected returns, so it has no target for the {agent.head} "
-            "`head`."
-        )
+        reason = "PQN mixes expected returns, so it has no target for a distribution."
+        raise conflict(reason, head=agent.head, q_lambda=q_lambda)
     if agent.munchausen:
-        raise InputError(
-            "`munchausen` takes its policy from a target network, and `q_lambda` (PQN) has none."
-        )
+        reason = "Munchausen DQN takes its policy from a target network, and PQN has none."
+        raise conflict(reason, munchausen=True, q_lambda=q_lambda)
     if training.n_steps not in (1, TrainConfig.n_steps):
-        raise InputError(
-            "`n_steps` has no meaning with `q_lambda` (PQN), whose returns mix all lengths."
-        )
+        reason = "PQN's Q(lambda) returns already mix all lengths."
+        raise conflict(reason, n_steps=training.n_steps, q_lambda=q_lambda)
 
 
 @dataclass(frozen=True, kw_only=True)

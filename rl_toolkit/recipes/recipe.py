@@ -1,12 +1,14 @@
-"""`Recipe`: all that a run is made from, under one flat set of names."""
+"""`Recipe`: all the settings of a run, under one flat set of names."""
 
 from __future__ import annotations
 
 import json
+import logging
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from contextlib import nullcontext
+from dataclasses import replace
 from pathlib import Path
-from typing import Any, TypeVar, cast
+from typing import Any, cast
 
 import tomli_w
 
@@ -20,24 +22,13 @@ from rl_toolkit.envs.types import AnyEnv, EnvLike
 from rl_toolkit.envs.vectorize import game_envs_in
 from rl_toolkit.errors import InputError, short_repr
 from rl_toolkit.recipes import zoo
-from rl_toolkit.recipes.auto import (
-    auto_settings,
-    demonstration_settings,
-    offline_settings,
-    suggest_branching,
-)
-from rl_toolkit.recipes.builtin import look_up, preset_settings
-from rl_toolkit.recipes.config import (
-    FIELDS,
-    MAY_CHANGE,
-    NESTED,
-    RunConfig,
-    TrainConfig,
-    check_together,
-)
+from rl_toolkit.recipes.auto import DatasetInfo, TaskInfo, suggest_branching
+from rl_toolkit.recipes.builtin import builtin_recipe
+from rl_toolkit.recipes.config import FIELDS, MAY_CHANGE, NESTED, TrainConfig
+from rl_toolkit.recipes.coverage import coverage_of
 from rl_toolkit.recipes.parsing import MAX_BYTES, parse_document, read_document
+from rl_toolkit.recipes.resolve import Sources, layers_of, resolve
 from rl_toolkit.settings import (
-    Settings,
     check_plain,
     fields_of,
     normalize_name,
@@ -47,12 +38,11 @@ from rl_toolkit.settings import (
 from rl_toolkit.storage.archive import Document
 from rl_toolkit.storage.atomic import PathLike, write_text
 
-S = TypeVar("S", bound=Settings)
 _SUPPLIED = {"steps", *fields_of(DQNConfig), *fields_of(TrainConfig)} - MAY_CHANGE
 
 
 def parse_settings(given: Mapping[Any, object]) -> Document:
-    """Settings under their proper names, with values of their proper types."""
+    """Return the settings under their canonical names, with values of their declared types."""
     settings: Document = {}
     for key, value in given.items():
         name = normalize_name(key)
@@ -99,7 +89,7 @@ def _wrapper(entry: object) -> Document:
 
 
 def as_toml(settings: Mapping[str, object]) -> str:
-    """TOML has no null, so a setting's is "none", and a nested one is written as JSON text."""
+    """Write settings as TOML. It has no null, so None is "none", or JSON text if it is nested."""
 
     def spelled(name: str, value: object) -> object:
         if name in NESTED and "null" in (text := json.dumps(value)):
@@ -109,124 +99,98 @@ def as_toml(settings: Mapping[str, object]) -> str:
     return tomli_w.dumps({name: spelled(name, value) for name, value in settings.items()})
 
 
-@dataclass(frozen=True)
-class _Basis:
-    """What a built-in or auto recipe is worked out from, each layer over the one before."""
-
-    on_auto: bool
-    book: Document | None
-    """None for the auto recipe itself."""
-    chosen: Document
-    spaces: Spaces | None = None
-    source: EnvLike | None = None
-    """An environment or a factory, which `chosen` may have no name for."""
-    game: bool = False
-    measured: Document = field(default_factory=dict)
-    """What auto has found for the data of an offline run."""
-
-    def recipe(self) -> Recipe:
-        given = (
-            (self.book or {}) | self.measured | demonstration_settings(self.chosen) | self.chosen
-        )
-        recipe = Recipe(
-            **(auto_settings(self.spaces, given, self.game) if self.on_auto else {}) | given
-        )
-        vars(recipe)["_basis"] = self
-        return recipe
-
-
 class Recipe:
-    """`settings` for `env`, over the defaults and the preset that `algo` names.
+    """The settings of a run. A recipe never changes; `replace` makes a new one.
 
-    Each is also an attribute, as are `agent_config` and `train_config`. A recipe never changes.
+    Every setting is an attribute. So are `agent_config` and `train_config`, which hold the settings
+    as a `DQNConfig` and a `TrainConfig`.
+
+    Args:
+        env: A Gymnasium id, `module:id` or `module:Class`.
+        **settings: Settings by name. They override the preset that `algo` names, and the defaults.
     """
 
     def __init__(self, env: str | None = None, **settings: object) -> None:
-        given = parse_settings({"env": env, **settings})
-        preset = preset_settings(given.get("algo", "dqn"))
-        merged: Document = {"env_kwargs": {}, "wrappers": [], **preset, **given}
-
-        def part(kind: type[S]) -> S:
-            return kind(**{name: merged[name] for name in fields_of(kind) if name in merged})
-
-        run, agent, training = part(RunConfig), part(DQNConfig), part(TrainConfig)
-        check_together(agent, training)
-        nested = {name: merged[name] for name in NESTED}
-        vars(self).update(_given=given, _all=vars(run) | nested | vars(agent) | vars(training))
-        vars(self).update(_basis=None, agent_config=agent, train_config=training)
+        vars(self).update(
+            vars(make_recipe(Sources(given=parse_settings({"env": env, **settings}))))
+        )
 
     @classmethod
     def find(cls, env: str, algo: str = "dqn", **changes: Any) -> Recipe:
-        """The built-in recipe for the id `env` and the preset `algo`, with your `changes`.
+        """Look up the built-in recipe that was tuned for an environment.
 
-        Where there is none, it gives the preset's defaults, and says so.
+        If there is none, this logs a notice and uses the preset's defaults.
+
+        Args:
+            env: The environment's Gymnasium id.
+            algo: The name of the preset.
+            **changes: Settings that override the recipe's. `env_kwargs` add to the recipe's.
+
+        Returns:
+            The recipe.
         """
-        changes = parse_settings({"env": env, "algo": algo, **changes})
-        book, on_auto = look_up(changes)
-        if "env_kwargs" in changes:
-            changes["env_kwargs"] = book.get("env_kwargs", {}) | changes["env_kwargs"]
-        return _Basis(on_auto, book, changes).recipe()
+        return find_recipe(parse_settings({"env": env, "algo": algo, **changes}), {})
 
     @classmethod
     def auto(cls, env: EnvLike | Dataset, algo: str = "dqn", **settings: Any) -> Recipe:
-        """A recipe that needs no tuning, for `env`: an id, factory, environment, game or dataset.
+        """Choose settings that need no tuning, from the task's spaces.
 
-        The `settings` that you give win, then the preset `algo`, and the rest are chosen to suit
-        them.
+        Args:
+            env: An id, a factory, an environment or a game, or a dataset for offline RL.
+            algo: The name of the preset, whose own settings are kept.
+            **settings: Settings that you fix. The others are chosen to suit them.
+
+        Returns:
+            The recipe.
         """
-        log = episodes_of(env) if isinstance(env, Dataset) else None
-        if log:
-            recipe = unfitted_auto(
-                None, {"algo": algo, "offline": True, "dataset": log.file} | settings
-            )
-            return fitted(recipe, None, log)
-        recipe = unfitted_auto(cast(EnvLike, env), {"algo": algo, **settings})
-        with opened_env(environment_of(recipe)) as made:
-            return fitted(recipe, made, episodes_of(recipe.dataset) if recipe.dataset else None)
+        if not isinstance(env, Dataset):
+            return _fit_by_name(unfitted_auto(env, {"algo": algo, **settings}))
+        episodes = episodes_of(env)
+        settings = {"algo": algo, "offline": True, "dataset": episodes.file} | settings
+        return fitted(unfitted_auto(None, settings), None, episodes)
 
     @classmethod
     def load(cls, path: PathLike, **changes: Any) -> Recipe:
-        """The recipe in `path`, with your `changes`: TOML, YAML, JSON or a run folder.
+        """Read a recipe from a file.
 
-        One of RL Zoo's files also needs `env`.
+        Args:
+            path: A TOML, YAML or JSON file, a run folder, or one of RL Zoo's hyperparameter files.
+            **changes: Settings that override the file's. An RL Zoo file needs `env` among them.
+
+        Returns:
+            The recipe.
         """
         file = Path(path, "recipe.toml") if Path(path).is_dir() else Path(path)
         data, changes = read_document(file), parse_settings(changes)
         try:
-            if zoo.recognises(data):
-                data = zoo.translate(data, file, changes)
-            return cls(**parse_settings(data) | changes)
+            data = zoo.translate(data, file, changes) if zoo.recognises(data) else data
+            return make_recipe(Sources(file=parse_settings(data), given=changes))
         except InputError as error:
             raise InputError(f"In '{file}': {error}") from error
 
     def replace(self, **changes: Any) -> Recipe:
-        """A recipe with these `changes`. What a built-in or auto one supplied follows them."""
-        changes, basis = parse_settings(changes), self._basis
-        if basis is None:
-            return Recipe(**self._given | changes)
-        chosen = basis.chosen | changes
-        changed = {name for name, value in changes.items() if value != self._all[name]}
-        if basis.book is not None and changed & {
-            "env",
-            "algo",
-            "head",
-            "model",
-            "recurrent",
-            "offline",
-        }:
-            return Recipe.find(**chosen)
-        if basis.book is None and changed & {"env", *NESTED}:
-            name = chosen.pop("env")
-            return Recipe.auto(name if "env" in changed else basis.source or name, **chosen)
-        recipe: Recipe = replace(basis, chosen=chosen).recipe()
-        return recipe
+        """Make the recipe that you would have got by giving these settings from the start.
+
+        Args:
+            **changes: Settings to override. What a built-in or auto recipe supplies follows them.
+
+        Returns:
+            The new recipe.
+        """
+        recipe = with_changes(self, changes)
+        lost_task = sources_of(self).task and not sources_of(recipe).task
+        return _fit_by_name(recipe) if lost_task else recipe
 
     def to_dict(self) -> Document:
-        """Every setting, as resolved, by name."""
+        """Return every setting by name, as plain data."""
         return dict(json.loads(json.dumps(self._all)))
 
     def save(self, path: PathLike) -> None:
-        """Write every setting to `path`, as TOML."""
+        """Write every setting to a file that `Recipe.load` reads.
+
+        Args:
+            path: The file to write, whose name must end in .toml.
+        """
         if Path(path).suffix.lower() != ".toml":
             raise InputError(f"A recipe is written as TOML, so '{path}' must end in .toml.")
         write_text(path, as_toml(self._all))
@@ -239,6 +203,12 @@ class Recipe:
     def __setattr__(self, name: str, value: object) -> None:
         raise AttributeError(f"A recipe does not change. Use `recipe.replace({name}=...)`.")
 
+    def __setstate__(self, state: Document) -> None:
+        if "_basis" in state:  # An earlier release pickled it.
+            env = state["_basis"] and state["_basis"].source
+            state = vars(make_recipe(Sources(given=state["_given"]), env))
+        vars(self).update(state)
+
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Recipe) and self._all == other._all
 
@@ -246,60 +216,111 @@ class Recipe:
         return hash(json.dumps(self._all, sort_keys=True))
 
     def __repr__(self) -> str:
-        return f"Recipe({', '.join(f'{name}={value!r}' for name, value in self._given.items())})"
+        sources = sources_of(self)
+        names = (
+            {"env": None}
+            | layers_of(sources)["recipe"]
+            | sources.implied
+            | sources.file
+            | sources.given
+        )
+        return f"Recipe({', '.join(f'{name}={self._all[name]!r}' for name in names)})"
 
 
-def _basis_of(recipe: Recipe) -> _Basis | None:
-    basis: _Basis | None = vars(recipe)["_basis"]
-    return basis
+def make_recipe(sources: Sources, env: EnvLike | None = None) -> Recipe:
+    """Resolve the settings. `env` is an environment or a factory that they may have no name for."""
+    recipe, (settings, agent, training) = object.__new__(Recipe), resolve(sources)
+    vars(recipe).update(
+        _sources=sources, _env=env, _all=settings, agent_config=agent, train_config=training
+    )
+    return recipe
 
 
-def is_supplied(recipe: Recipe) -> bool:
-    """Whether it is built in or auto, and so may differ in another release."""
-    return _basis_of(recipe) is not None
+def sources_of(recipe: Recipe) -> Sources:
+    return cast(Sources, vars(recipe)["_sources"])
 
 
-def is_on_auto(recipe: Recipe) -> bool:
-    return bool((basis := _basis_of(recipe)) and basis.on_auto)
+def _with_sources(recipe: Recipe, **changes: Any) -> Recipe:
+    return make_recipe(replace(sources_of(recipe), **changes), vars(recipe)["_env"])
 
 
-def under_choices(recipe: Recipe, settings: Document) -> Recipe:
-    """The recipe with these settings, but for those that the user chose."""
-    chosen = basis.chosen if (basis := _basis_of(recipe)) else vars(recipe)["_given"]
-    return recipe.replace(**{name: x for name, x in settings.items() if name not in chosen})
+def find_recipe(given: Document, implied: Document) -> Recipe:
+    sources = Sources(given=given, implied=implied, builtin=builtin_recipe(given["env"] or ""))
+    if notice := sources.tuned()[1]:
+        logging.getLogger("rl_toolkit").warning("%s", notice)
+    return make_recipe(sources)
+
+
+def with_changes(recipe: Recipe, changes: Document) -> Recipe:
+    """Add to what the user gave. An auto recipe must be fitted again if its task has changed."""
+    old, changes = sources_of(recipe), parse_settings(changes)
+    new = replace(old, given=old.given | changes)
+    changed = {name for name, value in changes.items() if value != getattr(recipe, name)}
+    if old.builtin is not None and "env" in changed:
+        new = replace(new, builtin=builtin_recipe(changes["env"] or ""))
+    if (notice := new.tuned()[1]) and notice != old.tuned()[1]:
+        logging.getLogger("rl_toolkit").warning("%s", notice)
+    env = None if "env" in changed else vars(recipe)["_env"]
+    can_refit = env is not None or new.chosen["env"] or new.chosen.get("dataset")
+    if can_refit and changed & {"env", "dataset", "offline", *NESTED}:
+        new = replace(new, task=None)
+    return make_recipe(new, env)
+
+
+def with_implied(recipe: Recipe, settings: Document) -> Recipe:
+    """Apply these settings, except where the user gave one, or one was implied earlier."""
+    return _with_sources(recipe, implied=parse_settings(settings) | sources_of(recipe).implied)
 
 
 def as_before(recipe: Recipe, stored: Document) -> Recipe:
-    """A supplied recipe with what it supplied to earlier work, which may lack newer settings."""
-    earlier = Recipe(**stored).to_dict()
-    if not is_supplied(recipe) or earlier == recipe.to_dict():
+    """Make a built-in or auto recipe supply what it supplied to a stored run or search."""
+    earlier = Recipe(**stored).to_dict()  # This fills in settings that are newer than the run.
+    if not sources_of(recipe).has_recipe or earlier == recipe.to_dict():
         return recipe
-    return under_choices(recipe, {name: earlier[name] for name in _SUPPLIED})
+    return with_implied(recipe, {name: earlier[name] for name in _SUPPLIED})
 
 
-def unfitted_auto(env: EnvLike | None, settings: Document) -> Recipe:
-    """The auto recipe before any environment is made. `fitted` completes it."""
+def unfitted_auto(
+    env: EnvLike | None, settings: Document, implied: Document | None = None
+) -> Recipe:
+    """Return the auto recipe before any environment is made. `fitted` completes it."""
     factory = None if env is None else factory_of(env)
-    named = env if isinstance(env, str) else factory and factory.to_document().get("env")
-    chosen = {"algo": "dqn"} | parse_settings({**settings, "env": named})
-    return _Basis(True, None, chosen, source=None if isinstance(env, str) else env).recipe()
-
-
-def fitted(recipe: Recipe, env: AnyEnv | None, log: EpisodeData | None) -> Recipe:
-    """Any recipe but an unfitted auto recipe stays as it is."""
-    basis = _basis_of(recipe)
-    if basis is None or not basis.on_auto or basis.spaces:
-        return recipe
-    basis = replace(
-        basis,
-        spaces=(spaces := training_spaces(env, log)),
-        game=env is not None and bool(game_envs_in(env)),
+    name = env if isinstance(env, str) else factory and factory.to_document().get("env")
+    sources = Sources(
+        given=parse_settings({**settings, "env": name}), implied=implied or {}, auto=True
     )
-    suggest_branching(spaces.actions, basis.chosen)
-    if log and recipe.offline:
-        log, config = convert_to_spaces(log, spaces, None), basis.recipe().agent_config
-        basis = replace(basis, measured=offline_settings(log, config, basis.chosen))
-    return basis.recipe()
+    return make_recipe(sources, None if isinstance(env, str) else env)
+
+
+def fitted(recipe: Recipe, env: AnyEnv | None, episodes: EpisodeData | None) -> Recipe:
+    """Complete an auto recipe for this task. Any other recipe is returned as it is."""
+    sources = sources_of(recipe)
+    if sources.task or not sources.uses_auto:
+        return recipe
+    task = TaskInfo(training_spaces(env, episodes), env is not None and bool(game_envs_in(env)))
+    suggest_branching(task.spaces.actions, sources.chosen)
+    if episodes and recipe.offline:
+        episodes, narrowness = convert_to_spaces(episodes, task.spaces, None), 0.0
+        if "conservative" not in sources.chosen:  # Measuring it trains a small network.
+            narrowness = coverage_of(
+                episodes, _with_sources(recipe, task=task).agent_config
+            ).narrowness
+        task = task._replace(
+            dataset=DatasetInfo(
+                len(episodes), float(episodes.terminated.sum() / len(episodes)), narrowness
+            )
+        )
+    return _with_sources(recipe, task=task)
+
+
+def _fit_by_name(recipe: Recipe) -> Recipe:
+    episodes = episodes_of(recipe.dataset) if recipe.dataset else None
+    with opened_env(environment_of(recipe)) if has_environment(recipe) else nullcontext() as env:
+        return fitted(recipe, env, episodes)
+
+
+def has_environment(recipe: Recipe) -> bool:
+    return recipe.env is not None or vars(recipe)["_env"] is not None
 
 
 def training_spaces(env: AnyEnv | None, episodes: EpisodeData | None) -> Spaces:
@@ -309,19 +330,13 @@ def training_spaces(env: AnyEnv | None, episodes: EpisodeData | None) -> Spaces:
     return Spaces(*(Space.of(x.unbounded()) for x in cast(EpisodeData, episodes).spaces))
 
 
-def has_environment(recipe: Recipe) -> bool:
-    basis = _basis_of(recipe)
-    return recipe.env is not None or bool(basis and basis.source is not None)
-
-
 def environment_of(recipe: Recipe) -> EnvLike:
-    """What makes its environment, or the one that an auto recipe was given."""
+    """Return the factory of the recipe's environment, or the object that an auto recipe was given."""
     if not isinstance(recipe, Recipe):
         raise InputError(
             f"Expected an rl.Recipe, such as Recipe.find('CartPole-v1'), not {short_repr(recipe)}."
         )
-    basis = _basis_of(recipe)
-    source = basis.source if basis and basis.source is not None else recipe.env
+    source: EnvLike | None = recipe.env if vars(recipe)["_env"] is None else vars(recipe)["_env"]
     if source is None:
         raise InputError("No environment is named. Give its id, or set `env` in the recipe.")
     if factory := factory_of(source):

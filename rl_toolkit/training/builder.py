@@ -25,12 +25,13 @@ from rl_toolkit.envs.vectorize import SequentialVectorEnv, game_envs_in
 from rl_toolkit.errors import InputError
 from rl_toolkit.evaluation.evaluate import TRAINING_SEEDS, derive_seeds
 from rl_toolkit.optim.serialization import update_count
-from rl_toolkit.recipes.config import NO_LOGS_IN_PQN, logged_info_keys
+from rl_toolkit.recipes.config import NO_DATASET_IN_PQN, logged_info_keys
 from rl_toolkit.replay.samplers import Sampler, new_storage, sampler_for
 from rl_toolkit.replay.schema import MASK, RowSchema
 from rl_toolkit.replay.storage import Storage
 from rl_toolkit.replay.sum_tree import Priorities
 from rl_toolkit.replay.writer import RewardScaling, SingleWriter, Writer
+from rl_toolkit.settings import conflict
 from rl_toolkit.storage.archive import Document
 from rl_toolkit.training.collectors.base import Collector
 from rl_toolkit.training.collectors.self_play import OpponentPool, SelfPlayCollector
@@ -44,7 +45,7 @@ from rl_toolkit.training.learners.base import Learner
 from rl_toolkit.training.learners.demonstrations import DemonstrationLearner
 from rl_toolkit.training.learners.replay import ReplayLearner
 from rl_toolkit.training.learners.rollout import RolloutLearner
-from rl_toolkit.training.loop import Collection
+from rl_toolkit.training.loop import DataCollection
 from rl_toolkit.training.memory import require_run_memory
 from rl_toolkit.training.metrics import MetricsLogger
 from rl_toolkit.training.schedules import EpsilonSchedule, Plan, ScheduleLength, start_lr_decay
@@ -86,7 +87,7 @@ class Components:
     envs: Environments
     length: ScheduleLength
     counter: StepCounter
-    collection: Collection | None
+    collection: DataCollection | None
     dataset: DatasetCheckpoint
     learner: Learner
     selector: Selector
@@ -235,7 +236,7 @@ class Builder(ABC):
 
     def _make_collection(
         self, collector: Collector, learner: Learner, rule: ExplorationRule | None
-    ) -> Collection:
+    ) -> DataCollection:
         current, storage, config = collector.current, learner.sampler.storage, self.config
         noise = ExplorationNoise(
             current.action_index.shape, config.exploration_hold, self.noise_seed
@@ -243,7 +244,9 @@ class Builder(ABC):
         schedule = EpsilonSchedule(config, self.length)
         explorer = Explorer(self.agent, current, schedule, noise, warm_up=self._warm_up, rule=rule)
         writers = Writer(storage, self.rewards, current.n_envs), SingleWriter(storage, self.rewards)
-        return Collection(collector, explorer, *writers, learns_from_opponents=bool(learner.target))
+        return DataCollection(
+            collector, explorer, *writers, learns_from_opponents=bool(learner.target)
+        )
 
     @property
     def _warm_up(self) -> int:
@@ -385,5 +388,5 @@ def builder_for(agent: DQNAgent, plan: Plan, episodes: EpisodeData | None) -> Bu
     if plan.config.q_lambda is None:
         return (OfflineBuilder if plan.config.offline else ReplayBuilder)(agent, plan, episodes)
     if episodes:
-        raise InputError(NO_LOGS_IN_PQN)
+        raise conflict(NO_DATASET_IN_PQN, q_lambda=plan.config.q_lambda)
     return RolloutBuilder(agent, plan, episodes)

@@ -24,7 +24,7 @@ class LoopHooks(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Collection:
+class DataCollection:
     """The parts that gather experience. An offline run has none.
 
     Attributes:
@@ -73,7 +73,7 @@ class Collection:
 
 
 def training_loop(
-    counter: StepCounter, collection: Collection | None, learner: Learner, hooks: LoopHooks
+    counter: StepCounter, collection: DataCollection | None, learner: Learner, hooks: LoopHooks
 ) -> Routine:
     """Build the loop: collect a step, then make the syncs and updates that are due."""
     learn = learner.build_steps(hooks.on_update)

@@ -16,6 +16,8 @@ from rl_toolkit.errors import InputError, expect_instance
 from rl_toolkit.optim.serialization import constant_rate, schedule_of
 from rl_toolkit.progress import check_progress, show_progress
 from rl_toolkit.recipes.config import TrainConfig, check_together
+from rl_toolkit.recipes.resolve import deliberate
+from rl_toolkit.recipes.unused import warn_of_unused_settings
 from rl_toolkit.replay.buffer import ReplayBuffer
 from rl_toolkit.runs import metrics
 from rl_toolkit.runs.folder import RunFolder
@@ -101,6 +103,18 @@ class Trainer:
             if self._checkpointer:
                 self._checkpointer.open(resume)
             on_failure.pop_all()
+        if (
+            not isinstance(env, Environments) and not components.step
+        ):  # `run` knows better what was given.
+            chosen, has_dataset = deliberate(vars(config)), dataset is not None
+            warn_of_unused_settings(
+                chosen,
+                agent,
+                config,
+                envs.training,
+                has_dataset=has_dataset,
+                has_rule=bool(exploration),
+            )
         self._replay: ReplayBuffer | None = None
         if components.learner.target and (collection := components.collection):
             spaces, sampler = collection.collector.spaces, components.learner.sampler

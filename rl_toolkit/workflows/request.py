@@ -6,7 +6,7 @@ from pathlib import Path
 from rl_toolkit import nn, optim
 from rl_toolkit.agents.base import AgentSpec
 from rl_toolkit.agents.builder import CustomParts
-from rl_toolkit.agents.config import NETWORK_SETTINGS
+from rl_toolkit.agents.config import NETWORK_SETTINGS, DQNConfig
 from rl_toolkit.agents.loading import SavedAgent
 from rl_toolkit.agents.recurrent import is_recurrent
 from rl_toolkit.datasets.dataset import Dataset, episodes_of
@@ -14,16 +14,17 @@ from rl_toolkit.datasets.episodes import EpisodeData
 from rl_toolkit.envs.factory import EnvFactory, arcade_family
 from rl_toolkit.envs.types import EnvLike
 from rl_toolkit.errors import InputError
-from rl_toolkit.recipes.builtin import builtin_recipe
+from rl_toolkit.recipes.builtin import builtin_recipe, preset_settings
 from rl_toolkit.recipes.recipe import (
     Recipe,
     environment_of,
+    find_recipe,
     has_environment,
-    is_on_auto,
-    is_supplied,
     parse_settings,
-    under_choices,
+    sources_of,
     unfitted_auto,
+    with_changes,
+    with_implied,
 )
 from rl_toolkit.runs.folder import LAST_FILE
 from rl_toolkit.storage.archive import Document
@@ -71,40 +72,39 @@ def make_request(
     source, settings, data = _data_apart(given, settings)
     settings, own = _objects_apart(settings, own or CustomParts())
     begun = settings_begun_with(resumed, _name_of(source)) if resumed else {}
+    begun = parse_settings(begun)
     if isinstance(source, Recipe):
-        recipe = source.replace(**settings) if settings else source
+        recipe = with_changes(source, settings)
     elif "env" in settings:
         raise InputError("The environment is given twice: first, and as `env`.")
     elif isinstance(source, str) and builtin_recipe(source.strip()):
-        recipe = Recipe.find(source, **begun | settings)
+        recipe = find_recipe(parse_settings(settings | {"env": source}), begun)
     else:
-        recipe = unfitted_auto(source, begun | settings)
-    if begun and is_supplied(recipe):
-        recipe = under_choices(recipe, begun)
+        recipe = unfitted_auto(source, settings, begun)
+    if begun and sources_of(recipe).has_recipe:
+        recipe = with_implied(recipe, begun)
     if data is None and recipe.dataset:
         data = Dataset.load(recipe.dataset)
     env = environment_of(recipe) if has_environment(recipe) or not data else None
 
     if recipe.eval_in_turns or not isinstance(env, EnvFactory):
-        recipe = under_choices(recipe, {"n_envs": 1})  # A preset's lanes cannot be made.
+        recipe = with_implied(recipe, {"n_envs": 1})  # Even if the preset sets `n_envs`.
     if own.model is not None:
-        preset = Recipe(algo=recipe.algo)
-        recipe = under_choices(recipe, {x: getattr(preset, x) for x in NETWORK_SETTINGS})
-    if own.model is not None and is_recurrent(own.model) and is_supplied(recipe):
-        recipe = under_choices(recipe, {"recurrent": "gru"})  # For the settings that go with it.
-    if own.optimizer is not None and is_on_auto(recipe):
-        recipe = under_choices(recipe, {"final_learning_rate": None})
-    if own.loss_fn and is_on_auto(recipe):  # It may make targets in the environment's units.
-        recipe = under_choices(recipe, {"normalize_returns": False})
+        names = set(NETWORK_SETTINGS) - preset_settings(recipe.algo).keys()
+        recipe = with_implied(recipe, {name: getattr(DQNConfig, name) for name in names})
+    if own.model is not None and is_recurrent(own.model) and sources_of(recipe).has_recipe:
+        recipe = with_implied(recipe, {"recurrent": "gru"})  # For the recipe's recurrent settings.
+    if own.optimizer is not None and sources_of(recipe).uses_auto:
+        recipe = with_implied(recipe, {"final_learning_rate": None})
+    if own.loss_fn and sources_of(recipe).uses_auto:  # Its targets may not be normalised.
+        recipe = with_implied(recipe, {"normalize_returns": False})
     if own.features and (own.model is not None or recipe.model):
         raise InputError("Give `model`, which is the whole network, or `features`, not both.")
     last = resumed / LAST_FILE if resumed else None
     if last and last.is_file() and arcade_family(recipe.env or "") == "ALE":
         env = as_trained(env_factory_of(recipe), SavedAgent(last).spec)
-    factory = None if own.model is not None else recipe.model
-    return Request(
-        recipe, env, replace(own, model_factory=factory), continues=bool(begun), data=data
-    )
+    own = replace(own, model_factory=None if own.model is not None else recipe.model)
+    return Request(recipe, env, own, continues=bool(begun), data=data)
 
 
 def _data_apart(

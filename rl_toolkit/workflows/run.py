@@ -25,7 +25,9 @@ from rl_toolkit.evaluation.evaluate import REPORT_SEEDS, Evaluation, derive_seed
 from rl_toolkit.evaluation.rollout import Rollouts
 from rl_toolkit.progress import show_progress
 from rl_toolkit.recipes.config import TrainConfig, logged_info_keys
-from rl_toolkit.recipes.recipe import Recipe, fitted, training_spaces, under_choices
+from rl_toolkit.recipes.recipe import Recipe, fitted, sources_of, training_spaces, with_implied
+from rl_toolkit.recipes.resolve import deliberate, naming_what_was_given
+from rl_toolkit.recipes.unused import warn_of_unused_settings
 from rl_toolkit.runs.folder import RunFolder, write_score
 from rl_toolkit.settings import parse_number
 from rl_toolkit.storage.archive import Document
@@ -93,7 +95,7 @@ class Options:
     eval_env: EnvLike | None = None
     exploration: ExplorationRule | None = None
     progress: bool | None = False
-    plays_random: bool = False
+    interactive: bool = False
 
 
 def run(
@@ -135,7 +137,7 @@ def run(
         eval_env=eval_env,
         exploration=exploration,
         progress=progress,
-        plays_random=True,
+        interactive=True,
     )
     result = perform(request, options)
     log_findings(result.trainer, result.findings)
@@ -149,10 +151,13 @@ def perform(request: Request, options: Options) -> RunResult:
     saved = None if options.init_from is None else SavedAgent(options.init_from)
     if saved:
         architecture = {name: getattr(saved.config, name) for name in _ARCHITECTURE}
-        recipe = under_choices(request.recipe, architecture)
+        recipe = with_implied(request.recipe, architecture)
         request = replace(request, recipe=recipe, continues=True)
     config, resumed = request.recipe.train_config, options.out if options.resume else None
-    with closing(Environments(request.env, options.eval_env, config, resumed)) as envs:
+    with (
+        naming_what_was_given(sources_of(request.recipe)),
+        closing(Environments(request.env, options.eval_env, config, resumed)) as envs,
+    ):
         recipe = fitted(request.recipe, envs.training, request.log)
         agent = _make_agent(replace(request, recipe=recipe), envs.training)
         if saved:
@@ -171,6 +176,8 @@ def perform(request: Request, options: Options) -> RunResult:
             dataset=request.data,
         )
         with closing(trainer):
+            if options.interactive and not trainer.step:
+                _warn_of_unused(request, agent, envs.training, options.exploration)
             if saved and not trainer.step:
                 save_now(trainer)  # No recipe names those weights, so a resumed run needs them.
             trainer.run()
@@ -215,12 +222,29 @@ def score_of(result: RunResult) -> float:
     return found.mean
 
 
-def dry_run(recipe: Recipe) -> float:
+def dry_run(recipe: Recipe, warn: bool = True) -> float:
     """Raise whatever would keep every run of this recipe from starting. Return one run's bytes."""
     request = make_request(recipe, {})
-    with nullcontext() if request.env is None else opened_env(request.env) as env:
-        plan = Plan(recipe.steps, recipe.seed, recipe.train_config)
-        return builder_for(_make_agent(request, env), plan, request.log).dry_run(env)
+    opened = nullcontext() if request.env is None else opened_env(request.env)
+    with naming_what_was_given(sources_of(recipe)), opened as env:
+        agent, plan = (
+            _make_agent(request, env),
+            Plan(recipe.steps, recipe.seed, recipe.train_config),
+        )
+        needed = builder_for(agent, plan, request.log).dry_run(env)
+        if warn:
+            _warn_of_unused(request, agent, env, None)
+    return needed
+
+
+def _warn_of_unused(
+    request: Request, agent: DQNAgent, env: AnyEnv | None, rule: ExplorationRule | None
+) -> None:
+    sources, config = sources_of(request.recipe), request.recipe.train_config
+    chosen = deliberate(sources.file) | deliberate(sources.given)
+    warn_of_unused_settings(
+        chosen, agent, config, env, has_dataset=bool(request.data), has_rule=bool(rule)
+    )
 
 
 def _make_agent(request: Request, env: AnyEnv | None) -> DQNAgent:
@@ -285,7 +309,7 @@ def _score(trainer: Trainer, envs: Environments, seeds: list[int], options: Opti
             pluralize(played, "episode"),
         )
     first = seeds[: min(played, _RANDOM_EPISODES)]
-    random = score(None, first, "scoring random play") if options.plays_random else None
+    random = score(None, first, "scoring random play") if options.interactive else None
     return RunResult(trainer, kept, evaluation, random)
 
 

@@ -85,7 +85,7 @@ def test_a_resumed_run_keeps_the_settings_that_it_began_with(monkeypatch):
     whole = rl.run("CartPole-v1", **SHORT).agent
     rl.run("CartPole-v1", "run", time_budget=1e-9, **SHORT)
     newer = {"dqn": {"gamma": 0.5, "dueling": True}}
-    monkeypatch.setattr("rl_toolkit.recipes.builtin.builtin_recipe", lambda _: newer)
+    monkeypatch.setattr("rl_toolkit.recipes.recipe.builtin_recipe", lambda _: newer)
     for given in "CartPole-v1", rl.Recipe.find("CartPole-v1"):
         assert_same_state(rl.run(given, "run", resume=True, episodes=1).agent, whole)
     with pytest.raises(rl.InputError, match="`gamma` was"):
