@@ -1,15 +1,18 @@
-"""The errors that the toolkit raises on purpose, and helpers to word them."""
+"""The errors that the toolkit raises on purpose, its logger, and helpers to word messages."""
 
 import difflib
 import importlib
+import logging
 import os
 import traceback
 from collections.abc import Iterable
 from types import ModuleType
 
+logger = logging.getLogger("rl_toolkit")  # All notices and warnings go here.
+
 
 class ToolkitError(Exception):
-    """Base of the toolkit's own errors."""
+    """The base class of the toolkit's own errors."""
 
     def __str__(self) -> str:
         # KeyError, which some subclasses also derive from, would show the message in quotes.
@@ -25,7 +28,7 @@ class FileError(InputError):
 
 
 class DeviceError(InputError):
-    """A device is not there, or values from two devices met."""
+    """A device is not available, or an operation mixed values from two devices."""
 
 
 class EnvError(ToolkitError, ValueError):
@@ -33,7 +36,7 @@ class EnvError(ToolkitError, ValueError):
 
 
 class UnsupportedEnvError(EnvError, InputError):
-    """An environment is of a kind that cannot be trained on, so it is refused before any work."""
+    """An environment is of a kind that the toolkit cannot train on."""
 
 
 class DivergenceError(ToolkitError, FloatingPointError):
@@ -57,19 +60,19 @@ class GradientMismatchError(ToolkitError, TypeError):
 
 
 def did_you_mean(given: str, names: Iterable[str]) -> str:
-    """The end of a sentence that points to the nearest valid name, if one is near."""
+    """Return the end of a sentence: a full stop, or a suggestion of the nearest valid name."""
     nearest = difflib.get_close_matches(given[:100], list(names), n=1)
     return f"; did you mean `{nearest[0]}`?" if nearest else "."
 
 
 def short_repr(value: object, limit: int = 80) -> str:
-    """A value's repr on one short line."""
+    """Return a value's repr on one line of at most `limit` characters."""
     text = " ".join(repr(value).split())
     return text if len(text) <= limit else text[: limit - 3] + "..."
 
 
 def format_number(value: float) -> str:
-    """Two decimals, or three digits for a number that those would hide or drown."""
+    """Format with two decimals, or with three significant digits if very small or large."""
     return f"{value:,.2f}" if value == 0 or 0.1 <= abs(value) < 1e12 else f"{value:.3g}"
 
 
@@ -97,7 +100,7 @@ def import_optional(module: str, extra: str, purpose: str) -> ModuleType:
 
 
 def traced_value_error(escaped: bool = False) -> TraceError:
-    """The error for a traced value that Python tried to read, with the user's own line."""
+    """Return the error for a traced value that Python tried to read, naming the user's line."""
     package = os.path.dirname(__file__)
     frames = [
         frame

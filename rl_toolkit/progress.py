@@ -1,4 +1,4 @@
-"""Shows that long work is moving: a bar on a terminal, one line in a notebook, or plain lines."""
+"""Shows progress as a bar on a terminal, as one line in a notebook, or as plain lines."""
 
 import sys
 import threading
@@ -8,12 +8,13 @@ from typing import NamedTuple
 
 from rl_toolkit.errors import InputError, short_repr
 
-_showing = threading.Lock()  # Work inside other work, as in a callback, shows nothing.
+_showing = threading.Lock()  # Nested work, as in a callback, shows no progress.
 
 
 class Status(NamedTuple):
+    """The fraction of the work that is done, from 0 to 1, and a line that describes it."""
+
     done: float
-    """From 0 to 1."""
     text: str
 
 
@@ -28,9 +29,9 @@ def check_progress(progress: object) -> None:
 
 @contextmanager
 def show_progress(status: Callable[[], Status], progress: bool | None) -> Iterator[None]:
-    """A thread asks for the status now and then, so the work itself does nothing for it.
+    """Show progress during the block. A thread polls `status`, so the work is not slowed.
 
-    None shows it on a terminal and in a notebook. True also writes lines anywhere else.
+    If `progress` is None, it is shown on a terminal and in a notebook. True shows it anywhere.
     """
     check_progress(progress)
     style: Style | None
@@ -76,7 +77,7 @@ def _lines() -> Iterator[Draw]:
 
 @contextmanager
 def _rewritten_line() -> Iterator[Draw]:
-    """A notebook obeys a carriage return, and so needs no widgets."""
+    """Redraw one line with a carriage return, which works in a notebook without widgets."""
 
     def draw(status: Status) -> None:
         print(f"\r{status.done:4.0%}  {status.text:100}", end="", file=sys.stderr, flush=True)

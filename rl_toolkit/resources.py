@@ -1,4 +1,4 @@
-"""How much memory and how many processors this process may count on."""
+"""The memory and the number of processors that this process may use."""
 
 import math
 import os
@@ -15,7 +15,7 @@ _MEGABYTE = 1 << 20
 
 
 def _groups(controller: str) -> Iterator[Path]:
-    """The process's control groups of either version, and all above them: each may set a limit."""
+    """Yield the process's cgroups (v1 or v2) and their ancestors, since each may set a limit."""
     yield from (_ROOT, _ROOT / controller)  # A container may show only its own, as the root.
     with suppress(OSError):
         for line in _MEMBERSHIP.read_text().splitlines():
@@ -30,7 +30,7 @@ def _numbers(group: Path, *files: str) -> list[int]:
 
 
 def _if_set(limit: Callable[..., float], *arguments: object) -> float:
-    """A limit that is absent, "max", 0 or -1 is none."""
+    """Return a limit, or infinity if it is absent, "max", 0 or -1."""
     with suppress(OSError, ValueError, KeyError):
         if (found := limit(*arguments)) > 0:
             return found
@@ -52,7 +52,7 @@ def _slurm(*names: str) -> float:
 
 
 def memory() -> int:
-    """In bytes: the machine's, or less in a container or a Slurm job."""
+    """Return the usable memory in bytes: the machine's, or less in a container or a Slurm job."""
     limits = [
         psutil.virtual_memory().total,
         _if_set(_slurm, "MEM_PER_NODE") * _MEGABYTE,

@@ -1,4 +1,4 @@
-"""Frozen settings that accept values as people type them, and explain what they refuse."""
+"""Frozen dataclasses of settings, which parse values as people type them and explain refusals."""
 
 from __future__ import annotations
 
@@ -32,7 +32,7 @@ BOOLEAN_WORDS |= {"false": False, "no": False, "off": False, "0": False}
 
 
 class DottedFloat(float):
-    """A number that a file gave as in 100.000. As a count, it is ambiguous."""
+    """A number that a file gave in the form 100.000, which is ambiguous as a count."""
 
 
 class SettingsConflictError(InputError):
@@ -53,23 +53,14 @@ def conflict(
     `reason` must name no setting. `describe` may return other words for a setting, or "" to leave
     it out of the message.
     """
-
-    def subject(name: str, value: object) -> str:
+    subjects = []
+    for name, value in settings.items():
+        usual = f"`{name}` {value!r}" if isinstance(value, str) else f"`{name}`"
         words = describe(name) if describe else None
-        return (
-            f"`{name}`" + (f" {value!r}" if isinstance(value, str) else "")
-            if words is None
-            else words
-        )
-
-    *others, last = dict.fromkeys(filter(None, map(subject, settings, settings.values()))) or [
-        "This"
-    ]
-    problem = (
-        f"{', '.join(others)} cannot be combined with {last}"
-        if others
-        else f"{last} cannot be used here"
-    )
+        subjects.append(usual if words is None else words)
+    *others, last = dict.fromkeys(filter(None, subjects)) or ["This"]
+    combined = f"{', '.join(others)} cannot be combined with {last}"
+    problem = combined if others else f"{last} cannot be used here"
     error = SettingsConflictError(f"{problem[0].upper()}{problem[1:]}: {reason}")
     error.settings, error.reason = settings, reason
     return error
@@ -80,7 +71,7 @@ def read_float(text: str) -> float:
 
 
 def refuse_zero_group(what: str, text: str) -> None:
-    """In 0,001 or 1,024, the comma is hardly meant to separate two numbers."""
+    """Refuse text such as 0,001 or 1,024, whose comma hardly separates two numbers."""
     if _ZERO_GROUP.search(text):
         raise _ambiguous(what, text)
 
@@ -88,8 +79,7 @@ def refuse_zero_group(what: str, text: str) -> None:
 def _ambiguous(what: str, text: str) -> InputError:
     return InputError(
         f"{what} is {short_repr(text)}, which is ambiguous. Write decimals with a point, as in "
-        "0.99, "
-        "and thousands as 100000, 100_000 or 1e5."
+        "0.99, and thousands as 100000, 100_000 or 1e5."
     )
 
 
@@ -101,7 +91,10 @@ def setting(
     *,
     above: float | None = None,
 ) -> Any:
-    """A field with its help line and range. `above` is a lower bound that is itself excluded."""
+    """Return a dataclass field with a help line and a range.
+
+    `above` is an exclusive lower bound.
+    """
     return dataclasses.field(default=default, metadata={"help": help, "range": (low, high, above)})
 
 
@@ -109,7 +102,7 @@ class Settings:
     """Base of frozen dataclasses whose fields are made with `setting`."""
 
     def __init_subclass__(cls) -> None:
-        """`help` then lists the settings."""
+        """Append every setting, with its default and help line, to the docstring."""
         fields = {name: x for name, x in vars(cls).items() if isinstance(x, dataclasses.Field)}
         lines = (f"- `{name}` ({x.default!r}): {x.metadata['help']}." for name, x in fields.items())
         cls.__doc__ = "\n".join([cls.__doc__ or "", "", *lines])
@@ -131,7 +124,7 @@ def fields_of(kind: Any) -> dict[str, Field]:
 
 
 def changed_settings(old: Settings, new: Settings) -> list[str]:
-    """The names of the settings whose values differ."""
+    """Return the names of the settings whose values differ."""
     return [name for name, value in vars(new).items() if value != getattr(old, name)]
 
 
@@ -149,7 +142,7 @@ def refuse_unknown(given: Iterable[str], known: Iterable[str]) -> None:
 
 
 def normalize_name(name: object) -> str:
-    """`Batch-Size`, `batch size` and `batchSize` are all `batch_size`."""
+    """Convert `Batch-Size`, `batch size` or `batchSize` to `batch_size`."""
     spaced = re.sub(r"(?<=[a-z])(?=[A-Z])", "_", str(name).strip())
     return re.sub(r"[-\s]", "_", spaced.lower())
 
@@ -193,7 +186,7 @@ def parse_setting(field: Field, value: object) -> Any:
 
 
 def _parse_names(name: str, value: object) -> tuple[str, ...]:
-    """From a list, or from text with commas between them. Their case and inner spaces stay."""
+    """Parse a list, or comma-separated text, of names. Case and inner spaces are kept."""
     if isinstance(value, str):
         items = value.strip().removeprefix("[").removesuffix("]").split(",")
         value = [x for item in items if (x := item.strip().strip("'\""))]
@@ -224,7 +217,7 @@ def parse_number(
     high: float = MAX_COUNT,
     above: float | None = None,
 ) -> Any:
-    """`value` as an int or float within a range. `1e5`, `100_000` and quoted numbers count."""
+    """Return `value` as an int or float within a range. `1e5` and `100_000` are accepted."""
     found: Any = value
     if kind is int and isinstance(value, DottedFloat):
         raise _ambiguous(f"`{name}`", f"{value:.3f}")
@@ -269,7 +262,7 @@ def unique(pairs: list[tuple[str, object]]) -> dict[str, object]:
 
 
 def check_plain(data: object) -> None:
-    """Counts values as they are expanded, so YAML's aliases cannot multiply a small file."""
+    """Refuse data that is not plain, or too deep or large once YAML's aliases are expanded."""
     pending, count = [(data, 0)], 0
     while pending:
         value, depth = pending.pop()

@@ -1,4 +1,4 @@
-"""Arguments as the user's shell takes them, for the commands that we print."""
+"""Quotes arguments for the user's shell, in the commands that the toolkit prints."""
 
 import json
 import os
@@ -14,7 +14,7 @@ def _is_windows() -> bool:
 
 
 def command_line(arguments: Iterable[str]) -> str:
-    """On Windows, in the form that cmd.exe and PowerShell both read."""
+    """Join and quote arguments. On Windows, both cmd.exe and PowerShell can read the result."""
     return " ".join(map(_for_windows if _is_windows() else shlex.quote, arguments))
 
 
@@ -26,7 +26,7 @@ def _for_windows(argument: str) -> str:
 
 
 def data_argument(value: object) -> str:
-    """Plain data as one argument. PowerShell loses double quotes, so there it is YAML."""
+    """Return plain data as one argument: JSON, or YAML for PowerShell, which drops quotes."""
     text = json.dumps(value)
     if not _is_windows():
         return text

@@ -1,1 +1,1 @@
-"""Tensors, their derivatives, and `jit`."""
+"""Tensors, reverse-mode automatic differentiation, and `jit`."""

@@ -1,4 +1,4 @@
-"""What a function's code reads, and whose code it is."""
+"""Finds the globals, closure cells and attributes that a function's bytecode reads."""
 
 import dis
 import functools
@@ -18,22 +18,29 @@ _STANDARD = os.path.join(os.path.dirname(os.__file__), "")
 
 
 class AttributeRead(NamedTuple):
-    """An attribute that code reads."""
+    """An attribute that code reads.
+
+    Attributes:
+        called: Whether it is called, which tells `optimizer.step(...)` from a counter named `step`.
+        of_self: Whether it is read directly from `self`.
+    """
 
     name: str
     called: bool = False
-    """Then it is no number, as the `step` of `optimizer.step(...)` is no count of steps."""
     of_self: bool = True
 
 
 class CodeReads(NamedTuple):
-    """Names that matter to the result. One that is only set, or only counted up, does not."""
+    """The names that can affect a result. Names that are only set or incremented are left out.
+
+    Attributes:
+        passes_self: Whether `self` is passed on, so that other code may know it by another name.
+    """
 
     globals: tuple[str, ...]
     cells: frozenset[str]
     attributes: tuple[AttributeRead, ...]
     passes_self: bool
-    """Whether `self` may come to have another name."""
 
 
 _ATTRIBUTES = ("LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR")
@@ -41,7 +48,7 @@ _ATTRIBUTES = ("LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR")
 
 @functools.lru_cache(maxsize=4096)
 def reads_of(code: CodeType) -> CodeReads:
-    """Nested code included."""
+    """Return the names that `code` and its nested functions read."""
     steps = [x for x in _instructions(code) if x.opname not in ("COPY", "SWAP", "EXTENDED_ARG")]
     counted = Counter(
         steps[i].argval for i in range(3, len(steps)) if _counts(*steps[i - 3 : i + 1])
@@ -73,7 +80,7 @@ def _is_self(step: dis.Instruction) -> bool:
 def _counts(
     load: dis.Instruction, _: dis.Instruction, operation: dis.Instruction, store: dis.Instruction
 ) -> bool:
-    """Whether these end `n += ...`, or are `n = n + 1`."""
+    """Return whether four instructions are the end of `n += ...`, or are `n = n + 1`."""
     if operation.opname != "BINARY_OP" or not store.opname.startswith("STORE"):
         return False
     return operation.argrepr.endswith("=") or load.argval == store.argval
@@ -95,7 +102,7 @@ def is_ours(package: str) -> bool:
 
 
 def is_library(package: str) -> bool:
-    """Whether it is part of Python or installed, by where its files are."""
+    """Return whether a package is part of Python or installed, judging by its location."""
     module = sys.modules.get(package)
     file = str(getattr(module, "__file__", None) or next(iter(getattr(module, "__path__", ())), ""))
     return package in sys.builtin_module_names or file.startswith((_STANDARD, *_INSTALLED))

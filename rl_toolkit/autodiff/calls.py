@@ -1,4 +1,4 @@
-"""A trace takes each argument for a leaf of its own. This tells when that changes a derivative."""
+"""Traces one call of a `jit` function, and binds the compiled result to the state it uses."""
 
 from __future__ import annotations
 
@@ -26,12 +26,19 @@ from rl_toolkit.program.ir import FLOAT32, FLOAT64, DType, Shape, Symbol, Type
 
 
 class GradientReach(NamedTuple):
-    """How far back the derivatives in a trace go."""
+    """The tensors that the derivatives inside a trace reach.
+
+    A trace treats every argument as a separate leaf, which is wrong if two arguments share history.
+
+    Attributes:
+        arguments: The positions of the reached arguments among all leaves of the call.
+        constants: The reached tensors, other than variables, that the function refers to by name.
+        whole: Whether a derivative was taken for all leaves, as `backward` does.
+        outside: Whether a derivative passed through a tape that was recorded before the trace.
+    """
 
     arguments: tuple[int, ...]
-    """The positions of those that they reach, among all leaves of the call."""
     constants: tuple[Tensor, ...]
-    """Tracked tensors that the function names, other than variables."""
     whole: bool
     outside: bool
 
@@ -43,7 +50,7 @@ class GradientReach(NamedTuple):
         return GradientReach(arguments, tuple(named), trace.whole, trace.outside)
 
     def needs_eager(self, leaves: Sequence[object], variables: Sequence[Tensor]) -> bool:
-        """Whether eager code would follow a path that the trace lacks."""
+        """Return whether eager code would follow a gradient path that the trace lacks."""
         if not self.arguments:
             return self.outside
         taken: set[object] = {*self.constants, *variables}
@@ -88,7 +95,7 @@ def describe_argument(leaf: object) -> DataArgument | tuple[type, object] | int:
 
 
 def as_eager(leaf: object, device: Device) -> object:
-    """An argument as the function would see it in a trace, but with its values."""
+    """Convert an argument to the tensor that a trace would see, but with real values."""
     if isinstance(leaf, Tensor) or not isinstance(data := describe_argument(leaf), DataArgument):
         return leaf
     x = tensor(np.asarray(leaf), data.type.dtype, device=device)
@@ -97,24 +104,33 @@ def as_eager(leaf: object, device: Device) -> object:
 
 
 class Traced(NamedTuple):
-    """What one trace found. It fits every call whose dependencies have the same key."""
+    """The result of tracing a function. It serves every call whose dependencies have the same key.
+
+    Attributes:
+        cells: For each input that is state, its position in `Dependencies.variables`, or the tensor
+            itself if the search did not find it.
+        results: For each leaf of the result, a `DataArgument` for a tensor or else `(value,)`.
+        unreached: The modules and optimizers that ran but were not among the dependencies.
+    """
 
     task: Task
     device: Device
     cells: list[int | Tensor]
-    """A position among the variables that were found, or else the constant or unlisted variable."""
     treedef: TreeDef
     results: list[DataArgument | tuple[object]]
-    """Per leaf of the result: a Data for a tensor, or else a one-tuple with the value."""
     unreached: list[object]
-    """Modules and optimizers that ran, but that were not among the dependencies."""
     reach: GradientReach
 
     def rebased(self, old: Dependencies, new: Dependencies) -> Traced:
-        """With its variables counted as another search found them."""
+        """Return this trace with its variables numbered by `new` instead of `old`."""
         position: dict[Tensor, int] = {variable: i for i, variable in enumerate(new.variables)}
         cells = (old.variables[x] if isinstance(x, int) else x for x in self.cells)
         return self._replace(cells=[position.get(x, x) for x in cells])
+
+    def serves_clones(self) -> bool:
+        """Return whether the trace refers to no particular object, so that clones can share it."""
+        unlisted = any(isinstance(x, Variable) for x in self.cells) or self.reach.constants
+        return not (unlisted or self.unreached or trees.has_gradients(self.treedef))
 
 
 def trace_call(
@@ -173,10 +189,7 @@ def _count_writes(written: list[Variable]) -> None:
 
 
 class Call:
-    """A compiled function bound to particular state, for one thread at a time.
-
-    `Prepared` keeps one for as long as it is `current`.
-    """
+    """A compiled function bound to particular variables, for one thread at a time."""
 
     def __init__(self, traced: Traced, found: Dependencies, threads: int) -> None:
         cells = [found.variables[x] if isinstance(x, int) else x for x in traced.cells]
@@ -198,7 +211,7 @@ class Call:
         )
 
     def count_writes(self) -> None:
-        """Its runner has been run directly."""
+        """Advance the versions of the written variables, after the runner was run directly."""
         _count_writes(self.written)
 
     def current(self) -> bool:
@@ -206,7 +219,7 @@ class Call:
         return self.epoch is Structure.epoch and (not guards or all(map(operator.call, guards)))
 
     def fits(self, found: Dependencies) -> bool:
-        """Whether a new search found the same structure and the very same state."""
+        """Return whether a new search found the same structure and the very same variables."""
         return (
             found.key == self.dependencies.key
             and all(

@@ -1,4 +1,4 @@
-"""What each thread is doing right now: recording derivatives, tracing, or both."""
+"""Thread-local flags: whether derivatives are recorded, and whether code is being traced."""
 
 from __future__ import annotations
 
@@ -13,14 +13,19 @@ if TYPE_CHECKING:
 
 
 class _Context(threading.local):
+    """The flags of the current thread.
+
+    Attributes:
+        uncompiled: Whether `jit` functions run eagerly, so that one tape spans them.
+        default_device: The device that CPU values move to when they meet values on another device.
+        mode: A value that the layers above may set. A `jit` function is traced once per value.
+    """
+
     grad_enabled = True
     trace: Trace | None = None
     uncompiled = False
-    """Whether `jit` functions run as they are written, so that one tape spans them."""
     default_device: Device | None = None
-    """Where values from the processor go when they meet others, for code that names no device."""
     mode: Hashable = None
-    """Set and read by the layers above. A compiled call is traced once for each value."""
 
 
 context = _Context()
@@ -38,6 +43,6 @@ def scope(**settings: object) -> Iterator[None]:
 
 @contextmanager
 def no_grad() -> Iterator[None]:
-    """Record no derivatives in this thread. Works as a `with` block and as a decorator."""
+    """Stop recording derivatives in this thread. Use it in a `with` block or as a decorator."""
     with scope(grad_enabled=False):
         yield

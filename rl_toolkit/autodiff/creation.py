@@ -1,4 +1,4 @@
-"""New tensors, with NumPy's meaning. Floats are float32 unless `dtype` says otherwise."""
+"""Functions that create tensors, as in NumPy. Floats are float32 unless `dtype` says otherwise."""
 
 import operator
 from collections.abc import Sequence
@@ -22,7 +22,14 @@ def full(
     dtype: DTypeLike | None = None,
     device: str | None = None,
 ) -> Tensor:
-    """`fill_value`, broadcast to `shape`, as `dtype` on `device`. Gradients reach a tensor."""
+    """Return a tensor that is filled with one value.
+
+    Args:
+        shape: The shape of the result.
+        fill_value: A number, or an array or tensor that is broadcast. Gradients reach a tensor.
+        dtype: The dtype of the result, by default that of `fill_value`.
+        device: The device of the result, by default that of `fill_value` or the CPU.
+    """
     x = fill_value if isinstance(fill_value, Tensor) else tensor(fill_value, dtype, device=device)
     x = x if device is None else x.to(device)
     return x.astype(x.dtype if dtype is None else dtype).broadcast_to(as_shape(shape))
@@ -31,25 +38,25 @@ def full(
 def zeros(
     shape: int | Sequence[int], dtype: DTypeLike | None = None, device: str | None = None
 ) -> Tensor:
-    """Zeros of that `shape`, on `device`. `dtype` is by default float32."""
+    """Return zeros of the given `shape` on `device`. The `dtype` is float32 by default."""
     return full(shape, 0.0, dtype, device)
 
 
 def ones(
     shape: int | Sequence[int], dtype: DTypeLike | None = None, device: str | None = None
 ) -> Tensor:
-    """Ones of that `shape`, on `device`. `dtype` is by default float32."""
+    """Return ones of the given `shape` on `device`. The `dtype` is float32 by default."""
     return full(shape, 1.0, dtype, device)
 
 
 def zeros_like(x: ArrayLike, dtype: DTypeLike | None = None) -> Tensor:
-    """Zeros with the shape, the device and by default the `dtype` of `x`."""
+    """Return zeros with the shape and device of `x`, and its dtype unless `dtype` is given."""
     x = as_tensor(x)
     return zeros(x.shape, x.dtype if dtype is None else dtype, x.device)
 
 
 def ones_like(x: ArrayLike, dtype: DTypeLike | None = None) -> Tensor:
-    """Ones with the shape, the device and by default the `dtype` of `x`."""
+    """Return ones with the shape and device of `x`, and its dtype unless `dtype` is given."""
     x = as_tensor(x)
     return ones(x.shape, x.dtype if dtype is None else dtype, x.device)
 
@@ -61,9 +68,14 @@ def arange(
     dtype: DTypeLike | None = None,
     device: str | None = None,
 ) -> Tensor:
-    """A vector from `start` by `step` up to `stop`, which is left out. One number is the `stop`.
+    """Return a vector of evenly spaced values, as `np.arange` does.
 
-    `dtype` is by default int64 or float32, and `device` the processor.
+    Args:
+        start: The first value. If it is the only bound given, it is the `stop`, and the start is 0.
+        stop: The end of the range, which is not included.
+        step: The distance between neighbouring values.
+        dtype: The dtype of the result, by default int64 or float32.
+        device: The device of the result, by default the CPU.
     """
     if not step:
         raise InputError("`step` cannot be 0.")
@@ -76,7 +88,7 @@ def arange(
 
 
 def one_hot(indices: ArrayLike, n: int, dtype: DTypeLike = FLOAT32) -> Tensor:
-    """(..., `n`) of that `dtype` for `indices` (...), with 1 at each index and 0 elsewhere."""
+    """Return one-hot rows of `dtype`, shape (..., `n`), for integer `indices` of shape (...)."""
     indices = as_tensor(indices)
     if indices.dtype.kind == "f":
         raise InputError(f"`one_hot` takes integers, not {indices.dtype}. Use `astype(int)`.")

@@ -1,4 +1,4 @@
-"""Tests that something which can change unannounced is as it was when a call was traced."""
+"""Finds what a `jit` function depends on, and builds guards that notice when it changes."""
 
 from __future__ import annotations
 
@@ -66,7 +66,7 @@ def same_places(container: Any, pairs: list[tuple[object, object]]) -> Guard:
 
 
 def array_digest(array: Array) -> tuple[object, ...]:
-    """Two sums, since one of 32 bits would now and then miss a change."""
+    """Return an array's shape, dtype and two checksums, since one might miss a change."""
     data = np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
     return array.shape, array.dtype, zlib.crc32(data), zlib.adler32(data)
 
@@ -74,12 +74,12 @@ def array_digest(array: Array) -> tuple[object, ...]:
 _PLAIN = (type(None), bool, int, float, str, bytes, Device, Enum, np.generic)
 _CONTAINERS = (list, dict, set, deque)
 _MAX_ITEMS = 1000
-_HOOKS = ("forward", "change", "slots")  # Methods that we call, so the user's code need not.
+_HOOKS = ("forward", "change", "slots")  # Methods that the toolkit calls by itself.
 _CONSTRUCTORS = ("__new__", "__init__", "__post_init__")
 
 
 class IdentityKey:
-    """Compares by identity, and keeps its object alive only where Python has no weak reference."""
+    """A key that compares by identity, and holds its object weakly where Python allows that."""
 
     __slots__ = ("_id", "get")
 
@@ -100,25 +100,31 @@ class IdentityKey:
 
 
 class Dependencies:
-    """The variables that a call can reach, in order, and a key for all else that it reads.
+    """Everything that a call of a `jit` function can reach.
 
-    Of a plain object, a class or a Python module, only those attributes count whose names the
-    user's code mentions, and those that hold state.
+    For a plain object, class or Python module, only two kinds of attribute count: those whose names
+    appear in the user's code, and those that hold state.
+
+    Args:
+        roots: The function and its arguments, where the search starts.
+        mutated: The ids of containers that the function changes, and so must not depend on.
+        this: The root that a method receives as `self`, or None.
+
+    Attributes:
+        key: A description of all else that the call reads. Equal keys can share a trace.
+        variables: The variables that were found, in a reproducible order.
+        structure: The attributes of each module and optimizer, to notice if a trace sets one.
+        guards: Functions that return False once something that was read has changed.
+        containers: The containers that the function may turn out to append to, with their guards.
     """
 
     def __init__(self, roots: Iterable[object], mutated: Container[int], this: object) -> None:
-        """`mutated` are the ids of containers that the function changes, and so does not rest on.
-
-        `this` is the root that a method has as `self`, or None.
-        """
         self.key: list[object] = []
         self.variables: list[Variable] = []
         self.structure: dict[int, list[tuple[str, object]]] = {}
-        """Each module's and optimizer's attributes, to tell whether a trace has set one."""
         self.seen: dict[int, int] = {}
         self.guards: list[Guard] = []
         self.containers: list[tuple[object, Guard]] = []
-        """Those that may yet turn out to be logs."""
         search = _Search(self, mutated, this)
         for root in roots:
             search.visit(root, owned=True)
@@ -134,10 +140,10 @@ class _Search:
         self._passes_self = False
         self._selves = {id(this)}  # Objects that code has so far known only as `self`.
         self._classes: set[tuple[type, bool]] = set()
-        self._homes: set[str] = set()  # Installed packages that the call was given parts of.
+        self._homes: set[str] = set()  # Installed packages that arguments come from.
 
     def visit(self, value: object, owned: bool = False) -> None:
-        """An `owned` value is an argument, or belongs to a module."""
+        """Record `value`. It is `owned` if it is an argument or belongs to a module."""
         if isinstance(value, _PLAIN):
             exact = repr(value) if isinstance(value, float | np.generic) else value
             self._key.append((type(value), exact))
@@ -198,7 +204,7 @@ class _Search:
                 self.visit(members["__wrapped__"], owned)
 
     def _is_user_code(self, module: object, owned: bool) -> bool:
-        """A library that the user's code merely calls is taken to have no settings that change."""
+        """Return whether a module's code is searched. Libraries are assumed not to change."""
         if is_ours(package := package_of(module)) or package in ("builtins", "numpy"):
             return hasattr(sys.modules.get(str(module)), "__followed__")
         if owned:
@@ -206,7 +212,7 @@ class _Search:
         return package in self._homes or not is_library(package)
 
     def _visit_class(self, kind: type, owned: bool, named: bool = False) -> None:
-        """Operators run without being named, and so do the constructors of a class that is."""
+        """Search a class's special methods, which run without appearing by name in any code."""
         if (kind, named) in self._classes:
             return
         self._classes.add((kind, named))
@@ -267,7 +273,7 @@ class _Search:
             self.visit(tuple(item for _, item in held))
 
     def follow_attributes(self) -> None:
-        """Each may lead to more code, with more names, so this goes on until none is new."""
+        """Follow the attributes that the code names, repeating until no new code is found."""
         followed: set[tuple[int, str]] = set()
         extent = None
         while extent != (extent := (len(followed), len(self._holders), len(self._names))):
@@ -284,7 +290,7 @@ class _Search:
 
 
 def _reader(holder: object, name: str) -> Callable[[], object] | None:
-    """What gives the holder's own value for an attribute. It runs none of the user's code."""
+    """Return a function that reads an attribute of `holder` without running user code, or None."""
     own: Mapping[str, object] = getattr(holder, "__dict__", {})
     if name in own:
         return entry(own, name)
@@ -298,7 +304,7 @@ def _reader(holder: object, name: str) -> Callable[[], object] | None:
     if ours or isinstance(member, MemberDescriptorType):  # As `trainer.step`, or a slot.
         read = functools.partial(getattr, holder, name, UNBOUND)
         return read if same_reading(read, read())() else None
-    return None if callable(member) else entry(own, name)  # It may come to hide the class's.
+    return None if callable(member) else entry(own, name)  # An instance may shadow it later.
 
 
 def _mark(member: object) -> object:
@@ -311,7 +317,10 @@ def _is_frozen(value: object) -> bool:
 
 
 def _parts(value: object) -> tuple[object, ...]:
-    """What a callable wraps, if it is of a kind that is made anew at will."""
+    """Return what a bound method, partial or property wraps.
+
+    Such wrappers have no fixed identity.
+    """
     if isinstance(value, MethodType):
         return value.__func__, value.__self__
     if isinstance(value, functools.partial):

@@ -1,4 +1,4 @@
-"""`backward`, `grad`, and the transformations made of them."""
+"""`backward`, `grad`, and the function transformations that are built on them."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -26,7 +26,7 @@ def _pull_back(
     seeds: Sequence[Tensor],
     targets: Sequence[Tensor],
 ) -> list[Tensor]:
-    """The targets' cotangents, by replaying the derivative program through `bind`."""
+    """Return the targets' cotangents. They are computed with `bind`, so they are differentiable."""
     roots, types = [_origin(y) for y in outputs], [y._type for y in outputs]
     program = tape.transpose(nodes, roots, types, [_origin(x) for x in targets])
     device = outputs[0].device
@@ -78,17 +78,14 @@ def _cotangents(
         context.trace.differentiates(nodes, leaves, whole=False)
     reached = {id(item) for item in (*nodes, *leaves)}
     targets = [x for x in inputs if id(_origin(x)) in reached]
-    found = (
-        dict(zip(targets, _pull_back(nodes, outputs, seeds, targets), strict=True))
-        if targets
-        else {}
-    )
+    pulled = _pull_back(nodes, outputs, seeds, targets) if targets else []
+    found = dict(zip(targets, pulled, strict=True))
     tape.run_effects(nodes)
     return [found.get(x) for x in inputs]
 
 
 def on_backward(x: Tensor, effect: Callable[[], None]) -> Tensor:
-    """The same values. The first derivative that is taken through them calls `effect`."""
+    """Return `x` unchanged, and call `effect` when a derivative first passes through it."""
     marked = x.reshape(x.shape)
     if marked._node:
         marked._node.effect = effect
@@ -104,10 +101,16 @@ def grad(
 def grad(
     output: Tensor, inputs: Tensor | Sequence[Tensor], *, allow_unused: bool = False
 ) -> object:
-    """The derivative of the scalar `output` by `inputs`: a tensor, or a list for a list.
+    """Return the derivative of a scalar with respect to one tensor or several.
 
-    Each has its input's shape, and is differentiable again. An input that the output does not
-    depend on is an error, or None with `allow_unused`.
+    Args:
+        output: The scalar tensor to differentiate.
+        inputs: A tensor, or a list of tensors.
+        allow_unused: Whether an input that `output` does not depend on gets None, not an error.
+
+    Returns:
+        A tensor of each input's shape, in a list if `inputs` is one. It can be differentiated
+        again.
     """
     listed = [inputs] if isinstance(inputs, Tensor) else list(inputs)
     results = _cotangents([output], [_unit_cotangent(output, "grad")], listed)
@@ -122,7 +125,7 @@ def grad(
 
 
 def _fresh_input(value: ArrayLike) -> Tensor:
-    """The same values under a new identity, so nested derivatives cannot confuse their inputs."""
+    """Return the same values as a new tensor, so that nested derivatives keep inputs apart."""
     x = as_tensor(value)
     return x.reshape(x.shape) if x.requires_grad else tensor(x, requires_grad=True)
 
@@ -146,7 +149,11 @@ def _or_zeros(results: Sequence[Tensor | None], like: Sequence[Tensor]) -> list[
 def vjp(
     function: Callable[..., Tensor], *primals: ArrayLike
 ) -> tuple[Tensor, Callable[[ArrayLike], tuple[Tensor, ...]]]:
-    """`function(*primals)`, and a function from a cotangent to one cotangent per primal."""
+    """Return `function(*primals)` and its vector-Jacobian product, as `jax.vjp` does.
+
+    The second result is a function that maps a cotangent of the output's shape to a tuple with one
+    cotangent per primal.
+    """
     with scope(grad_enabled=True):
         inputs = [_fresh_input(x) for x in primals]
         output = function(*inputs)
@@ -160,10 +167,9 @@ def vjp(
 def jvp(
     function: Callable[..., Tensor], primals: Sequence[ArrayLike], tangents: Sequence[ArrayLike]
 ) -> tuple[Tensor, Tensor]:
-    """`function(*primals)`, and its derivative along `tangents`, one per primal."""
-    if not all(isinstance(x, tuple | list) for x in (primals, tangents)) or len(primals) != len(
-        tangents
-    ):
+    """Return `function(*primals)` and its Jacobian-vector product with one of `tangents` each."""
+    listed = isinstance(primals, tuple | list) and isinstance(tangents, tuple | list)
+    if not listed or len(primals) != len(tangents):
         raise AutodiffError("`jvp` takes two tuples of equal length: jvp(f, (x,), (dx,)).")
     # The pullback is linear, so its own pullback is the forward derivative.
     with scope(grad_enabled=True):
@@ -175,9 +181,9 @@ def jvp(
 
 
 def value_and_grad(function: Callable[..., Tensor]) -> Callable[..., tuple[Tensor, Any]]:
-    """Make `function` also give its derivative by its first argument.
+    """Return a version of `function` that also returns its gradient for the first argument.
 
-    That is a Tensor for a tensor, and Gradients for a module.
+    The gradient is a `Tensor` if that argument is a tensor, and `Gradients` if it is a module.
     """
 
     @functools.wraps(function)
@@ -195,10 +201,10 @@ def value_and_grad(function: Callable[..., Tensor]) -> Callable[..., tuple[Tenso
 def custom_vjp(
     forward: Callable[..., ArrayLike], backward: Callable[..., Any]
 ) -> Callable[..., Tensor]:
-    """`forward`, a function of tensors, with a derivative of your own.
+    """Return the tensor function `forward` with a derivative of your own.
 
-    `backward(cotangent, output, *inputs)` gives one cotangent per input, or None for zeros. It is
-    written in tensor operations, so it compiles and has derivatives itself.
+    `backward(cotangent, output, *inputs)` returns one cotangent per input, or None for zeros. It is
+    written in tensor operations, so it compiles and can itself be differentiated.
     """
 
     @functools.wraps(forward)

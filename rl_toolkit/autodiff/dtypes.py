@@ -1,4 +1,4 @@
-"""How Python values become arrays, and which dtype two operands meet in."""
+"""Conversion of Python values to arrays, shapes and axes, and the rules of type promotion."""
 
 import functools
 import operator
@@ -22,7 +22,7 @@ def as_dtype(dtype: DTypeLike) -> DType:
 
 
 def as_array(data: object, dtype: DTypeLike | None = None) -> Array:
-    """A contiguous copy. Python floats become float32, and arrays keep their dtype."""
+    """Return a contiguous copy. Python floats become float32, and arrays keep their dtype."""
     array = np.array(data, dtype=dtype, order="C")
     if array.dtype.kind not in _RANK:
         raise TypeError(f"A tensor holds numbers, but got {short_repr(data)}.")
@@ -37,7 +37,10 @@ def as_array(data: object, dtype: DTypeLike | None = None) -> Array:
 
 @functools.cache
 def promote(first: DType, second: DType, second_is_weak: bool = False) -> DType:
-    """A float beats an integer whatever its width. A weak operand, a Python number, adapts."""
+    """Return the common dtype.
+
+    Any float outranks any integer, and a Python number (weak) adapts.
+    """
     gap = _RANK[second.kind] - _RANK[first.kind]
     if gap > 0:
         return FLOAT32 if second_is_weak and second.kind == "f" else second

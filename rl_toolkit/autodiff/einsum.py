@@ -16,13 +16,13 @@ _TERM = re.compile(r"[a-zA-Z]*(\.\.\.)?[a-zA-Z]*")
 
 
 class _LabelledTensor(NamedTuple):
-    """A tensor, and a letter for each axis. Those of an ellipsis are below any real letter."""
+    """A tensor with one letter per axis. The axes of an ellipsis get control characters."""
 
     x: Tensor
     names: str
 
     def arranged(self, *groups: Sequence[str]) -> Tensor:
-        """With one axis for each group of names."""
+        """Transpose and reshape the tensor so that each group of letters becomes one axis."""
         sizes = dict(zip(self.names, self.x.shape, strict=True))
         turned = self.x.transpose([self.names.index(name) for group in groups for name in group])
         return turned.reshape([math.prod(sizes[name] for name in group) for group in groups])
@@ -34,13 +34,13 @@ class _LabelledTensor(NamedTuple):
 
 
 def einsum(subscripts: str, *operands: ArrayLike) -> Tensor:
-    """Sums of products of `operands`, by `subscripts` in NumPy's notation, as in "bi,oi->bo".
+    """Return the Einstein sum of `operands`, with `subscripts` in NumPy's notation ("bi,oi->bo").
 
-    It multiplies them from the left, and looks for no better order.
+    Operands are multiplied from left to right, without a search for a cheaper order.
     """
     if not isinstance(subscripts, str) or not operands:
         raise InputError(
-            f"`einsum` takes text, then tensors, but got {short_repr(subscripts)} first."
+            f"`einsum` takes a string, then tensors, but got {short_repr(subscripts)} first."
         )
     given = unify_strong(*operands)
     terms, output = _parsed(subscripts, [x.ndim for x in given])
@@ -78,14 +78,13 @@ def _parsed(subscripts: str, ranks: Sequence[int]) -> tuple[list[str], str]:
     if len(set(output)) < len(output) or not set(hidden) <= set(output) <= set(counts):
         raise InputError(
             f"The result of {short_repr(subscripts)} must have distinct letters of the operands, "
-            "and "
-            "any ellipsis of theirs."
+            "and their ellipsis if they have one."
         )
     return terms, output
 
 
 def _diagonal(named: _LabelledTensor) -> _LabelledTensor:
-    """No name twice."""
+    """Take diagonals until no letter appears twice."""
     x, names = named
     for first, name in enumerate(names):
         if (second := names.find(name, first + 1)) > 0:

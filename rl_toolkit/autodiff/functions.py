@@ -1,4 +1,4 @@
-"""Functions of several tensors."""
+"""Functions that combine, split and multiply tensors."""
 
 import itertools
 import math
@@ -15,25 +15,25 @@ from rl_toolkit.program.ir import Shape
 
 
 def maximum(x: ArrayLike, y: ArrayLike) -> Tensor:
-    """The larger of each pair from `x` and `y`, which are broadcast. A tie splits the gradient."""
+    """Return the elementwise maximum of `x` and `y`, broadcast. A tie splits the gradient."""
     return bind(elementwise.maximum, unify_strong(x, y))
 
 
 def minimum(x: ArrayLike, y: ArrayLike) -> Tensor:
-    """The smaller of each pair from `x` and `y`, which are broadcast. A tie splits the gradient."""
+    """Return the elementwise minimum of `x` and `y`, broadcast. A tie splits the gradient."""
     return bind(elementwise.minimum, unify_strong(x, y))
 
 
 @with_numpy_keywords
 def concatenate(tensors: Iterable[ArrayLike], axis: int = 0) -> Tensor:
-    """Join `tensors` along `axis`. They must agree on every other."""
+    """Return `tensors` joined along `axis`. Their other axes must have equal lengths."""
     parts = _operands(tensors)
     return bind(shaping.concatenate, parts, (normalize_axis_index(axis, parts[0].ndim),))
 
 
 @with_numpy_keywords
 def stack(tensors: Iterable[ArrayLike], axis: int = 0) -> Tensor:
-    """Join `tensors` of one shape along a new `axis`."""
+    """Return `tensors`, which must all have one shape, joined along a new `axis`."""
     parts = _operands(tensors)
     axis = normalize_axis_index(axis, parts[0].ndim + 1)
     return concatenate([x.reshape(*x.shape[:axis], 1, *x.shape[axis:]) for x in parts], axis)
@@ -47,7 +47,7 @@ def _operands(tensors: Iterable[ArrayLike]) -> list[Tensor]:
 
 @with_numpy_keywords
 def split(x: ArrayLike, sections: int | Sequence[int], axis: int = 0) -> list[Tensor]:
-    """A list of parts of `x` along `axis`: as many as `sections`, or between its positions."""
+    """Return `x` cut along `axis`. `sections` is a number of equal parts, or the cut positions."""
     x = as_tensor(x)
     axis = normalize_axis_index(axis, x.ndim)
     length = x.shape[axis]
@@ -63,7 +63,7 @@ def split(x: ArrayLike, sections: int | Sequence[int], axis: int = 0) -> list[Te
 
 
 def one_hot(index: Tensor, n: int) -> Tensor:
-    """Booleans with a new last axis, true at `index`."""
+    """Return booleans with a new last axis of length `n`, true at `index`."""
     return index.reshape(*index.shape, 1) == arange(n, index.device)
 
 
@@ -86,7 +86,7 @@ def linear(x: ArrayLike, weight: Tensor, bias: Tensor | None) -> Tensor:
 
 
 def pad(x: Tensor, margins: Shape) -> Tensor:
-    """Add zeros at both ends of the last axes."""
+    """Pad both ends of the last axes with zeros."""
     if not any(margins):
         return x
     margins = (0,) * (x.ndim - len(margins)) + margins

@@ -19,10 +19,13 @@ _RAISE = object()
 
 
 class Gradients(MutableMapping[Tensor, Tensor]):
-    """Maps parameters and other leaves, by identity, to plain tensors that are off the tape.
+    """A mapping from parameters and other leaf tensors to their gradients.
 
-    `loss.backward()` gives one. `entries` are any to start with. `+`, `*` and `/` give new
-    containers.
+    `loss.backward()` returns one. Keys are compared by identity, and values are detached tensors.
+    The operators `+`, `*` and `/` return new containers.
+
+    Args:
+        entries: The gradients to start with, by leaf.
     """
 
     def __init__(self, entries: Mapping[Tensor, ArrayLike] | None = None) -> None:
@@ -68,9 +71,14 @@ class Gradients(MutableMapping[Tensor, Tensor]):
         device: str | None = None,
         dtype: DTypeLike | None = None,
     ) -> Any:
-        """The gradient of `leaf`, in its shape, or `default` if there is none.
+        """Return the gradient of a leaf, which has the leaf's shape.
 
-        One that is not of the leaf's `device` and `dtype`, or of those given, still raises.
+        Args:
+            leaf: The parameter or leaf tensor to look up.
+            default: The result if there is no gradient for `leaf`.
+            device: The device that the gradient must be on, by default the leaf's. A mismatch
+                raises.
+            dtype: The dtype that the gradient must have, by default the leaf's. A mismatch raises.
         """
         return self._find(leaf, device, dtype) if leaf in self else default
 
@@ -82,9 +90,13 @@ class Gradients(MutableMapping[Tensor, Tensor]):
         device: str | None = None,
         dtype: DTypeLike | None = None,
     ) -> Any:
-        """Remove and return the gradient of `leaf`. `default`, `device` and `dtype` as in `get`.
+        """Remove and return the gradient of a leaf. After an error, the gradient stays.
 
-        Without a default, an absent one raises. One that does not match raises, and stays.
+        Args:
+            leaf: The parameter or leaf tensor to look up.
+            default: The result if there is no gradient. Without it, a missing gradient raises.
+            device: The device that the gradient must be on, by default the leaf's.
+            dtype: The dtype that the gradient must have, by default the leaf's.
         """
         if leaf not in self and default is not _RAISE:
             return default
@@ -158,11 +170,11 @@ class Gradients(MutableMapping[Tensor, Tensor]):
         self._entries(writing=True).update(sums)
 
     def named(self, module: Stateful) -> dict[str, Tensor]:
-        """A dict of the gradients of the parameters in `module`, by path."""
+        """Return the gradients of the parameters in `module`, as a dict by parameter path."""
         return {path: self[leaf] for path, leaf in module._variables().items() if leaf in self}
 
     def select(self, module: Stateful) -> Gradients:
-        """A container with the entries of `module` alone."""
+        """Return a new container with only the gradients of the parameters in `module`."""
         entries = self._entries()
         leaves = [leaf for leaf in module._variables().values() if leaf in entries]
         return Gradients._of(((leaf, entries[leaf]) for leaf in leaves), self._closed)
@@ -191,18 +203,18 @@ class Gradients(MutableMapping[Tensor, Tensor]):
         return self * (1 / divisor)
 
     def norm(self) -> Tensor:
-        """The Euclidean norm of all entries together, as a scalar tensor."""
+        """Return the global L2 norm of all gradients together, as a scalar tensor."""
         squares = [(gradient * gradient).sum() for gradient in self._entries().values()]
         return sum(squares[1:], squares[0]).sqrt() if squares else tensor(0.0)
 
     def clip(self, max_norm: float) -> Gradients:
-        """All entries scaled alike, so that their norm is at most `max_norm`."""
+        """Return the gradients scaled by one factor so that their norm is at most `max_norm`."""
         if not isinstance(max_norm, Tensor) and not max_norm > 0:
             raise ValueError(f"`max_norm` must be positive, not {max_norm}.")
         return self * minimum(max_norm / self.norm(), 1)
 
     def to(self, device: str) -> Gradients:
-        """A container with the same entries on that `device`."""
+        """Return a new container with every gradient moved to `device`."""
         target = find_device(device)
         return self._map(lambda gradient: gradient.to(target))
 

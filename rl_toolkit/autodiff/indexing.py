@@ -1,4 +1,4 @@
-"""NumPy's indexing, composed of windows and row lookups."""
+"""NumPy-style indexing, built from the `window` and `take` primitives."""
 
 import math
 import operator
@@ -17,17 +17,17 @@ from rl_toolkit.program import ir, shaping
 
 
 def ensure(condition: Tensor, error: type[Exception], message: str) -> None:
-    """Raise unless the condition holds everywhere. Compiled code then commits no state."""
+    """Raise `error` unless the condition holds everywhere. Compiled code then changes no state."""
     bind(ir.assertion, (condition.all(),), (error, message))
 
 
 def take_rows(x: Tensor, rows: Tensor) -> Tensor:
-    """`x[rows]` for int64 rows that are known to be in range."""
+    """Return `x[rows]` for int64 rows that are known to be in range."""
     return bind(shaping.take, (x, rows))
 
 
 def put_rows(x: Tensor, rows: Tensor, values: Tensor) -> Tensor:
-    """`x` with some rows replaced, off the tape. Of repeated rows, any one value wins."""
+    """Return `x` with some rows replaced, detached. If a row repeats, any of its values is kept."""
     with no_grad():
         return bind(shaping.put, (x, rows, values), (False,))
 
@@ -42,7 +42,7 @@ def _positions(index: Tensor, length: int) -> Tensor:
 
 
 def _gather(x: Tensor, indices: Sequence[Tensor]) -> Tensor:
-    """`x[indices]`, for in-range indices into the first axes."""
+    """Return `x[indices]` for in-range indices into the leading axes."""
     leading, rest = x.shape[: len(indices)], x.shape[len(indices) :]
     flat = indices[0]
     for index, length in zip(indices[1:], leading[1:], strict=True):
@@ -52,7 +52,7 @@ def _gather(x: Tensor, indices: Sequence[Tensor]) -> Tensor:
 
 @with_numpy_keywords
 def take_along_axis(x: ArrayLike, indices: ArrayLike, axis: int = -1) -> Tensor:
-    """For each position of the other axes, the elements of `x` at `indices` along `axis`."""
+    """Return the elements of `x` at `indices` along `axis`, as `np.take_along_axis` does."""
     x = as_tensor(x)
     chosen = as_tensor(indices, x.device)
     if chosen.ndim != x.ndim:
@@ -64,7 +64,7 @@ def take_along_axis(x: ArrayLike, indices: ArrayLike, axis: int = -1) -> Tensor:
 
 
 class _BooleanIndexError(InputError, IndexError):
-    """NumPy takes it for a mask over a new axis, where most people mean 0 or 1."""
+    """An index was one boolean. NumPy adds an axis for it, but most people mean 0 or 1."""
 
 
 def _is_scalar_bool(part: object) -> bool:
@@ -74,14 +74,15 @@ def _is_scalar_bool(part: object) -> bool:
 
 
 def _parts(x: Tensor, index: object) -> list[Any]:
-    """The index as None, Ellipsis (exactly one), slices, ints and integer tensors."""
+    """Normalise an index to a list of None, slices, ints, integer tensors and one Ellipsis."""
     parts: list[Any] = []
     for part in index if isinstance(index, tuple) else (index,):
         if part is None or part is Ellipsis or isinstance(part, slice):
             parts.append(part)
         elif _is_scalar_bool(part):
             raise _BooleanIndexError(
-                "A single True or False is no index here. Use `int` of it, or None for a new axis."
+                "A single True or False is not an index. Convert it with `int`, or use None for a "
+                "new axis."
             )
         elif not isinstance(part, Tensor | np.ndarray | list | tuple):
             parts.append(operator.index(part))
@@ -99,7 +100,7 @@ def _parts(x: Tensor, index: object) -> list[Any]:
 
 
 class _MaskPositions:
-    """Where a boolean mask holds along one of its axes."""
+    """The positions along one axis at which a boolean mask is true."""
 
     def __init__(self, positions: ir.Array, length: int) -> None:
         self.positions, self.length = positions, length
@@ -130,7 +131,9 @@ def select(x: Tensor, index: object) -> Tensor:
                 continue
             elif isinstance(piece, _MaskPositions):
                 if piece.length != length:
-                    raise IndexError(f"A mask of length {piece.length} met an axis of {length}.")
+                    raise IndexError(
+                        f"A mask of length {piece.length} does not fit an axis of {length}."
+                    )
                 lookups[len(shape)] = as_tensor(piece.positions, x.device)
             else:
                 lookups[len(shape)] = _positions(as_tensor(piece, x.device), length)

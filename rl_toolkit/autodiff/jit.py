@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import copy
 import functools
-import logging
 import operator
 import sys
 import threading
@@ -30,7 +29,7 @@ from rl_toolkit.autodiff.tracing import Retrace
 from rl_toolkit.autodiff.trees import Tree, TreeDef
 from rl_toolkit.autodiff.variable import Structure, Variable
 from rl_toolkit.devices import Device
-from rl_toolkit.errors import TraceError
+from rl_toolkit.errors import TraceError, logger
 from rl_toolkit.program.cache import Cache
 
 _MAX_OWNERS = 4096
@@ -45,11 +44,14 @@ _KEEPS_CHANGING = (
     "This `jit` function changes a Python value that it also reads, which compiled code cannot do. "
     "Keep that value in a Variable and `assign` it, or run with jit=False."
 )
-_log = logging.getLogger("rl_toolkit")
+_MANY_COMPILES = (
+    "`%s` has been compiled %d times, because a value that it reads keeps changing. Keep that "
+    "value in a Variable, and `assign` it."
+)
 
 
 class Jit:
-    """See `jit`."""
+    """A function that is traced and compiled on its first call. `jit` describes the rules."""
 
     def __init__(self, function: Callable[..., Tree], threads: int = 1) -> None:
         functools.update_wrapper(self, function, updated=())
@@ -57,7 +59,6 @@ class Jit:
         self._threads = threads
         self._traces: Cache[Traced] = Cache(64)
         self._calls: Cache[Cache[list[Call]]] = Cache(_MAX_OWNERS)
-        """By the modules among the arguments, then by all else."""
         self._mutated: Cache[object] = Cache(256)
         self._said_eager = False
 
@@ -74,7 +75,7 @@ class Jit:
     def _eagerly(self, device: Device, args: Tree, kwargs: Tree) -> Tree:
         if not self._said_eager:
             self._said_eager = True
-            _log.warning(
+            logger.warning(
                 "`%s` runs uncompiled, since it differentiates through a tensor that it gets "
                 "twice, or that was computed outside it. Compute that inside, or pass it detached.",
                 self._name(),
@@ -87,7 +88,7 @@ class Jit:
         return str(getattr(self, "__qualname__", type(self._function).__name__))
 
     def call_for(self, *args: Tree, **kwargs: Tree) -> Call:
-        """This thread's call for arguments like these, compiled but not run."""
+        """Return this thread's compiled call for arguments like these, without running it."""
         return self._find(args, kwargs)[0]
 
     def _find(self, args: Tree, kwargs: Tree) -> tuple[Call, list[object], tuple[Hashable, ...]]:
@@ -97,7 +98,7 @@ class Jit:
         objects = [x for x, kind in zip(leaves, described, strict=True) if type(kind) is int]
         owners = tuple([id(x) for x in objects if isinstance(x, Stateful | Variable)])
         key = treedef, described, context.grad_enabled, context.mode, threading.get_ident()
-        calls = self._calls.get(owners, _few_calls)
+        calls = self._calls.get(owners, lambda: Cache(64))
         slot = calls.get(key, list)
         if not slot or not slot[0].current():
             epoch = Structure.epoch
@@ -118,62 +119,63 @@ class Jit:
         leaves: Sequence[object],
         described: Sequence[object],
     ) -> Call:
-        fixed = [
-            x for x, kind in zip(leaves, described, strict=True) if type(kind) is not DataArgument
-        ]
-        unreached = list(old.traced.unreached) if old else []
-
-        code = getattr(self._function, "__code__", None)
-        this = leaves[0] if leaves and code and code.co_varnames[:1] == ("self",) else None
-
-        def search(*more: object) -> Dependencies:
-            return Dependencies([*fixed, self._function, *unreached, *more], self._mutated, this)
-
-        def key_of(found: Dependencies) -> Hashable:
-            data = tuple(kind if type(kind) is DataArgument else None for kind in described)
-            return treedef, data, tuple(found.key), context.grad_enabled, context.mode
-
+        """Return `old` if it is still valid, else a call from a cached trace or a new one."""
+        search = self._dependency_search(old, leaves, described)
         found = search()
         if old and old.fits(found):
             old.dependencies = found
             return old
-        if shared := self._traces.find(key_of(found)):
+        data = tuple(kind if type(kind) is DataArgument else None for kind in described)
+        signature = treedef, data, context.grad_enabled, context.mode
+        if shared := self._traces.find((signature, *found.key)):
             return Call(shared, found, self._threads)
-
         try:
             traced = trace_call(self._function, treedef, leaves, found)
         except Retrace:
             return self._bind(old, treedef, leaves, described)
         settled = self._settle(found, search)
-        if settled is None:  # It is right for this call, after which one of its guards fails.
-            call = Call(traced._replace(unreached=unreached), found, self._threads)
-            call.unstable_traces = old.unstable_traces + 1 if old else 1
-            if call.unstable_traces >= _MAX_UNSTABLE_TRACES:
-                raise TraceError(_KEEPS_CHANGING)
-            return call
-
+        if settled is None:
+            return self._single_use_call(old, traced, found)
         traced = traced.rebased(found, settled)
-        unlisted = any(isinstance(x, Variable) for x in traced.cells) or traced.reach.constants
-        # A trace that refers to particular objects cannot serve their clones.
-        if not (unlisted or unreached or traced.unreached or trees.has_gradients(traced.treedef)):
-            self._traces.get(key_of(settled), lambda: traced)
+        if traced.serves_clones() and not _unreached(old):
+            self._traces.get((signature, *settled.key), lambda: traced)
         if traced.unreached:
             traced = traced.rebased(settled, settled := search(*traced.unreached))
-        call = Call(traced._replace(unreached=unreached + traced.unreached), settled, self._threads)
+        return self._lasting_call(old, traced, settled)
+
+    def _dependency_search(
+        self, old: Call | None, leaves: Sequence[object], described: Sequence[object]
+    ) -> Callable[..., Dependencies]:
+        """Return a function that searches the call's dependencies, from further roots if given."""
+        static = [
+            x for x, kind in zip(leaves, described, strict=True) if type(kind) is not DataArgument
+        ]
+        roots = [*static, self._function, *_unreached(old)]
+        code = getattr(self._function, "__code__", None)
+        this = leaves[0] if leaves and code and code.co_varnames[:1] == ("self",) else None
+        return lambda *more: Dependencies([*roots, *more], self._mutated, this)
+
+    def _single_use_call(self, old: Call | None, traced: Traced, found: Dependencies) -> Call:
+        """Bind a trace that changed a value that it reads, so that it is valid only once."""
+        call = Call(traced._replace(unreached=_unreached(old)), found, self._threads)
+        call.unstable_traces = old.unstable_traces + 1 if old else 1
+        if call.unstable_traces >= _MAX_UNSTABLE_TRACES:
+            raise TraceError(_KEEPS_CHANGING)
+        return call
+
+    def _lasting_call(self, old: Call | None, traced: Traced, found: Dependencies) -> Call:
+        """Bind a stable trace, and warn if the function keeps being traced again."""
+        traced = traced._replace(unreached=_unreached(old) + traced.unreached)
+        call = Call(traced, found, self._threads)
         call.retraces = old.retraces + 1 if old else 0
         if call.retraces == _MANY_RETRACES:
-            _log.warning(
-                "`%s` has been compiled %d times, as a value that it reads keeps changing. Keep "
-                "that value in a Variable, and `assign` it.",
-                self._name(),
-                _MANY_RETRACES,
-            )
+            logger.warning(_MANY_COMPILES, self._name(), _MANY_RETRACES)
         return call
 
     def _settle(
         self, before: Dependencies, search: Callable[[], Dependencies]
     ) -> Dependencies | None:
-        """What a new trace rests on. None if the function itself has just changed some of that."""
+        """Search again after a trace. Return None if the function changed a value that it reads."""
         mutated = [container for container, unchanged in before.containers if not unchanged()]
         for container in mutated:
             self._mutated.get(id(container), lambda kept=container: kept)  # type: ignore[misc]
@@ -194,7 +196,7 @@ class Jit:
         return self if function is self._function else Jit(function, self._threads)
 
     def __reduce__(self) -> str | tuple[object, ...]:
-        """As a decorator, it has taken its function's name, and is pickled by that."""
+        """Pickle a decorated function by its name, as Python pickles plain functions."""
         name: str = self._name()
         with suppress(LookupError, AttributeError):
             if operator.attrgetter(name)(sys.modules[self.__module__]) is self:
@@ -202,8 +204,8 @@ class Jit:
         return Jit, (self._function, self._threads)
 
 
-def _few_calls() -> Cache[list[Call]]:
-    return Cache(64)
+def _unreached(call: Call | None) -> list[object]:
+    return call.traced.unreached if call else []
 
 
 def _watch(value: object, cache: Cache[Any], key: Hashable) -> object:
@@ -219,12 +221,16 @@ def _forget(calls: Callable[[], Cache[Any] | None], key: Hashable, _: object) ->
 
 
 def jit(function: Callable[..., Tree], *, threads: int = 1) -> Callable[..., Tree]:
-    """Compile `function`, which may run forward passes, `backward` and `optimizer.step`.
+    """Return a compiled version of a tensor function.
 
     Tensors, arrays and floats among the arguments are data. Modules, optimizers and variables are
-    read live, whether they are arguments or names that the function uses. A change in any other
-    value that it reads traces it again. `threads` may share the largest products; the results do
-    not depend on it.
+    read at each call, whether they are arguments or names that the function uses. If any other
+    value that the function reads changes, it is traced again.
+
+    Args:
+        function: The function to compile. It may run forward passes, `backward` and
+            `optimizer.step`.
+        threads: How many threads share the largest matrix products. Results do not depend on it.
     """
     if not isinstance(threads, int) or not 1 <= threads <= 256:
         raise ValueError(f"`threads` must be a whole number from 1 to 256, not {threads!r}.")

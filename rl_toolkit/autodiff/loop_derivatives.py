@@ -1,4 +1,4 @@
-"""The derivative of a traced loop: another loop, which runs its body's tape the other way."""
+"""The derivative of a traced loop: a second loop that runs the body's tape in reverse order."""
 
 from collections.abc import Callable, Collection, Sequence
 
@@ -20,10 +20,15 @@ def _zeros(builder: Builder, type_: Type) -> Symbol:
 
 
 class BodyTape:
-    """The tape of one pass.
+    """The tape of one iteration of a traced loop.
 
-    The loop's results are slots: the last carries, the stacked rows, then stacks of `residuals`,
-    which are what a pass saves for its derivative. Those have derivatives too, for higher orders.
+    The loop's results are numbered as slots: the last carries, the stacked rows, then the stacked
+    `residuals`, which are the values that an iteration saves for its derivative. Residuals are
+    differentiable too, which gives higher orders.
+
+    Args:
+        nodes: The tape nodes that were recorded inside the body.
+        stand_ins: The traced placeholders of the `given` carries and sequences.
     """
 
     def __init__(
@@ -35,7 +40,6 @@ class BodyTape:
         results: Sequence[Tensor],
         n_carries: int,
     ) -> None:
-        """`stand_ins` are for the `given` carries and sequences. `nodes` are the body's own."""
         self._inner, self._stand_ins, self._given, self._n = nodes, stand_ins, given, n_carries
         tracked = [x for x in results if x._tracked]
         self._nodes, edge, program = self._transposed(tracked)
@@ -43,7 +47,6 @@ class BodyTape:
         self._outside = [
             (x, types[i]) for x, i in zip(edge, program.outputs, strict=True) if id(x) not in own
         ]
-        """The origin and the type of each tracked value that the body reads from around it."""
         self._matters = context.grad_enabled and (self._outside or any(x._tracked for x in given))
         self._saved: dict[object, Tensor] = {}
         for x in (
@@ -57,11 +60,11 @@ class BodyTape:
         self._slots = [*results, *self.residuals]
 
     def attach(self, found: Sequence[Tensor], length: int, reverse: bool) -> None:
-        """Put the loop on the tape. `found` are its slots."""
+        """Record the loop on the tape. `found` holds the tensor of each slot."""
         if not self._matters:
             return
         self._found, self._length, self._reverse = [x._type for x in found], length, reverse
-        fork = tape.MultiOutputNode(
+        loop_node = tape.MultiOutputNode(
             self.derivative,
             [*map(_origin, self._given), *(origin for origin, _ in self._outside)],
             [version for node in self._nodes for version in node.versions],
@@ -69,13 +72,13 @@ class BodyTape:
         assert context.trace
         for slot, (x, like) in enumerate(zip(found, self._slots, strict=True)):
             if like._tracked:
-                x._node, x._tracked = tape.OutputNode(fork, slot), True
+                x._node, x._tracked = tape.OutputNode(loop_node, slot), True
                 context.trace.note(x)
         stacks = found[len(found) - len(self.residuals) :]
-        fork.kept = [*stacks, *self._sequences.values(), *self._fixed.values()]
+        loop_node.kept = [*stacks, *self._sequences.values(), *self._fixed.values()]
 
     def derivative(self, slots: tuple[int, ...]) -> Program:
-        """From those slots' cotangents and all that is saved to the tracked parents' cotangents."""
+        """Return the program from the `slots`' cotangents and the saved values to the parents'."""
         builder, n = Builder(), self._n
         seeds = {slot: builder.input(self._found[slot]) for slot in slots}
         stacks = self._found[len(self._found) - len(self.residuals) :]
@@ -94,7 +97,7 @@ class BodyTape:
         return builder.finish(parts, [*seeds.values(), *saved])[0]
 
     def _backward_body(self, carried: list[int], stacked: list[int]) -> Program:
-        """It carries the carries' cotangents, and the sums of those for what is outside."""
+        """Build the reverse loop's body. It carries cotangents, and sums those of outer values."""
         builder = Builder()
         incoming = [builder.input(self._stand_ins[i]._type) for i in carried]
         totals = [builder.input(type_) for _, type_ in self._outside]
@@ -120,13 +123,13 @@ class BodyTape:
     def _transposed(
         self, outputs: Sequence[Tensor]
     ) -> tuple[list[tape.Node], list[object], Program]:
-        """The nodes behind them, the origins where those leave the body, and the pullback."""
+        """Return the nodes behind `outputs`, their origins outside the body, and the pullback."""
         roots = list(map(_origin, outputs))
         nodes, edge = tape.history_within(roots, self._inner)
         return nodes, edge, tape.transpose(nodes, roots, [x._type for x in outputs], edge)
 
 
 def _key(x: Tensor) -> tuple[object, int]:
-    """One value may be saved both on the tape and off it."""
+    """Identify a saved value. The same data may be saved both tracked and detached."""
     data = x._data
     return (data.builder, data.index) if isinstance(data, Symbol) else id(data), id(_origin(x))

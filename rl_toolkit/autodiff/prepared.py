@@ -1,4 +1,4 @@
-"""Calls for hot loops: bound to their arguments once, and compiled or eager as their owner says."""
+"""Calls for hot loops, which are bound to their arguments once and then run many times."""
 
 import functools
 import weakref
@@ -19,7 +19,7 @@ from rl_toolkit.program.ir import Array
 
 
 class Execution(NamedTuple):
-    """How functions of an owner are run."""
+    """Whether an owner's functions are compiled, with how many threads, and on which device."""
 
     jit: bool = True
     threads: int = 1
@@ -31,9 +31,10 @@ class Owner(Protocol):
 
 
 def execution_on(owner: Owner, device: Device) -> Execution:
-    """For functions that use the owner through `call`, and also state on `device`.
+    """Return the `Execution` for a function that uses both `owner` and state on `device`.
 
-    No program spans two devices, so there they run eagerly, and only their calls are compiled.
+    A program cannot span two devices. If they differ, the function runs eagerly, and only its calls
+    of the owner are compiled.
     """
     jit, threads, home = owner.__execution__()
     return Execution(jit and home is device, threads, device)
@@ -47,7 +48,7 @@ def as_tensors(tree: Tree, device: Device) -> Tree:
 
 
 def call(function: Callable[..., Tree], owner: Owner, *arguments: object) -> Tree:
-    """`function(owner, *arguments)`, with tensors in place of arrays."""
+    """Return `function(owner, *arguments)`, compiled if the owner asks for that."""
     jit, threads, device = owner.__execution__()
     if jit:
         return _compiled(function, threads)(owner, *arguments)
@@ -55,10 +56,10 @@ def call(function: Callable[..., Tree], owner: Owner, *arguments: object) -> Tre
 
 
 class PreparedCall:
-    """The same call, to be run many times by one thread with the least Python in between.
+    """A `call` that one thread runs many times, with as little Python overhead as possible.
 
-    The arrays among `arguments` give the first values, and fix the shapes and dtypes. The owner and
-    any other holders of state are held weakly, so they can keep calls and still be freed at once.
+    The arrays among `arguments` fix the shapes and dtypes, and give the first values. The owner and
+    other stateful arguments are held weakly, so that they can keep calls without a reference cycle.
     """
 
     def __init__(self, function: Callable[..., Tree], owner: Owner, *arguments: object) -> None:
@@ -66,14 +67,14 @@ class PreparedCall:
         self._kept = map_leaves(_kept, arguments)
         self._staged = _arrays(self._kept)
         self._call: Call | None = None
-        self._guarded: Call | None = None  # The call, if it rests on more than the epoch.
+        self._guarded: Call | None = None  # The call, if it has guards to check.
         self._epoch: object = None
         self._eager_results: list[Array] = []
 
     def run(self, values: Sequence[ArrayLike] = ()) -> Sequence[Array]:
-        """Replace the first arrays by `values`, and give the tensors among the results.
+        """Run with `values` as the first array arguments.
 
-        The next run may overwrite those.
+        The next run may overwrite the results.
         """
         compiled = self._call
         if self._epoch is not Structure.epoch or (self._guarded and not self._guarded.current()):
@@ -89,7 +90,7 @@ class PreparedCall:
         return compiled.runner.results
 
     def bound(self) -> Call | None:
-        """The compiled call that `run` would make now."""
+        """Return the compiled call that `run` would make now, or None if it would run eagerly."""
         stale = self._epoch is not Structure.epoch or (
             self._guarded and not self._guarded.current()
         )
@@ -105,11 +106,11 @@ class PreparedCall:
 
     @property
     def results(self) -> Sequence[Array]:
-        """Those of the last run, which a routine may have made."""
+        """The results of the last run, whether `run` or a `Routine` made it."""
         return self._call.runner.results if self._call else self._eager_results
 
     def _bind(self) -> Call | None:
-        """Follow whatever has changed. The staged values move to where the new call reads them."""
+        """Compile again if needed, and move the staged arguments into the new call."""
         owner, epoch = self._living_owner(), Structure.epoch
         jit, threads, _ = owner.__execution__()
         if jit:

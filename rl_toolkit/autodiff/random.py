@@ -29,13 +29,13 @@ seeds = _Seeds()
 
 
 def manual_seed(seed: int) -> None:
-    """Let `seed` fix the first weights, and the noise, of the layers that this thread builds."""
+    """Set the `seed` for the initial weights and noise of layers that this thread builds next."""
     seeds.generator = np.random.default_rng(seed)
 
 
 @contextmanager
 def seeded(seed: int | None) -> Iterator[None]:
-    """Seed the layers built inside, and leave `manual_seed`'s sequence as it was."""
+    """Seed the layers built inside the block, without disturbing `manual_seed`'s sequence."""
     before = seeds.generator
     seeds.generator = before if seed is None else np.random.default_rng(as_seed(seed))
     try:
@@ -45,9 +45,12 @@ def seeded(seed: int | None) -> Iterator[None]:
 
 
 class RandomStream(Variable):
-    """A key and a counter. Draws advance it the same way eager and compiled, on any device.
+    """A counter-based random number generator that compiled code can draw from.
 
-    Without a `seed`, it follows `rl.manual_seed`.
+    Draws are the same in eager and compiled code, on every device.
+
+    Args:
+        seed: The seed of the stream. Without one, the stream follows `rl.manual_seed`.
     """
 
     __slots__ = ()
@@ -60,14 +63,14 @@ class RandomStream(Variable):
         self.assign([int(generator.integers(2**63)), 0])
 
     def _places(self, shape: Shape) -> tuple[Tensor, Tensor]:
-        """The key and the counter of each number of a draw."""
+        """Return the key and the counter for each element of a draw, and advance the stream."""
         count = math.prod(shape)
         key, counters = self[0], self[1] + arange(count, self._device).reshape(shape)
         self.assign(self + arange(2, self._device) * count)
         return key, counters
 
     def uniform(self, shape: int | Shape, dtype: DTypeLike = FLOAT32) -> Tensor:
-        """Numbers in [0, 1), of that `shape` and `dtype`."""
+        """Return uniform random numbers in [0, 1), with the given `shape` and float `dtype`."""
         if isinstance(dtype, int | float) or np.dtype(dtype).kind != "f":
             raise InputError(
                 f"A draw takes a shape and a float dtype, not {dtype!r}. For another range, scale "
@@ -76,16 +79,19 @@ class RandomStream(Variable):
         return bind(elementwise.uniform, self._places(as_shape(shape)), (as_dtype(dtype),))
 
     def normal(self, shape: int | Shape, dtype: DTypeLike = FLOAT32) -> Tensor:
-        """Standard normal numbers of that `shape` and `dtype`, by the Box-Muller transform."""
+        """Return standard normal random numbers with the given `shape` and float `dtype`."""
         radius, angle = self.uniform(shape, dtype), self.uniform(shape, dtype)
         return (-2 * (1 - radius).log()).sqrt() * (2 * math.pi * angle).cos()
 
     def integers(
         self, low: ArrayLike, high: ArrayLike | None = None, shape: int | Shape | None = None
     ) -> Tensor:
-        """Whole numbers from `low` to below `high`, or from 0 to below the one bound given.
+        """Return uniform random int64 values. The bounds may be tensors, at most 2**53 apart.
 
-        Bounds may be tensors, whose `shape` is then the default. They are at most 2**53 apart.
+        Args:
+            low: The smallest value. If it is the only bound given, it is `high`, and `low` is 0.
+            high: The upper bound, which is not included.
+            shape: The shape of the result, by default that of the bounds.
         """
         if shape is None and isinstance(high, tuple):  # As in `integers(5, (n,))`.
             high, shape = None, high
@@ -106,9 +112,12 @@ class RandomStream(Variable):
         *,
         logits: ArrayLike | None = None,
     ) -> Tensor:
-        """Positions along the last axis, with odds of `weights`, or of the softmax of `logits`.
+        """Return indices that are sampled along the last axis of `weights` or `logits`.
 
-        There is one for each row, unless `shape` asks for more.
+        Args:
+            weights: Non-negative, unnormalised probabilities, shape (..., n).
+            shape: The shape of the result, by default one index per row.
+            logits: Unnormalised log-probabilities, to give instead of `weights`.
         """
         if weights is None and logits is not None:
             odds = as_tensor(logits, self._device).detach().softmax()
@@ -131,21 +140,21 @@ class RandomStream(Variable):
 
 
 class PerEnvStreams(RandomStream):
-    """A key for each lane, then one counter.
+    """A random stream with one key per sub-environment.
 
-    In a draw with a row for each lane, a row does not depend on how many other lanes there are.
+    In a draw with one row per sub-environment, a row does not depend on how many rows there are.
     """
 
     __slots__ = ()
 
-    def __init__(self, lanes: int) -> None:
-        Variable.__init__(self, np.zeros(lanes + 1), INT64)
+    def __init__(self, n_envs: int) -> None:
+        Variable.__init__(self, np.zeros(n_envs + 1), INT64)
 
     def _places(self, shape: Shape) -> tuple[Tensor, Tensor]:
-        lanes, key = len(self) - 1, self[0]
-        if shape[:1] == (lanes,):
-            key, shape = self[:lanes].reshape(lanes, *[1] * len(shape[1:])), shape[1:]
+        n_envs, key = len(self) - 1, self[0]
+        if shape[:1] == (n_envs,):
+            key, shape = self[:n_envs].reshape(n_envs, *[1] * len(shape[1:])), shape[1:]
         count = math.prod(shape)
-        counters = self[lanes] + arange(count, self._device).reshape(shape)
-        self.assign(self + (arange(lanes + 1, self._device) == lanes) * count)
+        counters = self[n_envs] + arange(count, self._device).reshape(shape)
+        self.assign(self + (arange(n_envs + 1, self._device) == n_envs) * count)
         return key, counters

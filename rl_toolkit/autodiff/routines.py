@@ -1,4 +1,4 @@
-"""Prepared calls in loops and branches, which run with no Python in between."""
+"""Loops and branches of prepared calls, which run without returning to Python in between."""
 
 import operator
 from collections.abc import Callable, Sequence
@@ -21,16 +21,17 @@ from rl_toolkit.devices.control_flow import (
 )
 from rl_toolkit.devices.jump_table import AT, FUEL_LEFT, MARKS, JumpTable
 
+# A prepared call or a Python function, without arguments. As a condition it returns one boolean.
 LoopStep = PreparedCall | Callable[[], object]
-"""A call without array arguments, or plain Python. As a test, it gives one boolean."""
 LoopSteps = Sequence[LoopStep | If | While]
 _PYTHON_COST = 100_000
 
 
 class Routine:
-    """Its steps must bear being left at any `While` and begun again from the top.
+    """Runs a list of steps, `If`s and `While`s, natively wherever the steps are compiled.
 
-    Calls are compiled when they are first reached, and again when what they rest on has changed.
+    `run` may return at any `While` and is then started again from the top, so the steps must allow
+    that. A call is compiled when it is first reached, and again when its dependencies change.
     """
 
     def __init__(self, steps: LoopSteps) -> None:
@@ -47,11 +48,11 @@ class Routine:
         self._epoch: object = None
 
     def leave(self) -> None:
-        """End `run` at the next `While`. A step or a signal handler may ask for that."""
+        """Make `run` return at the next `While`. A step or a signal handler may call this."""
         self._jumps.head[FUEL_LEFT] = -1
 
     def run(self) -> bool:
-        """Gives whether it reached its end, which it may not after some hundredths of a second."""
+        """Run for at most some hundredths of a second. Return whether the end was reached."""
         head = self._jumps.head
         for loop in self._loops:
             loop.begin(head)
@@ -107,7 +108,7 @@ class Routine:
         return [self._offered(x) if isinstance(x, If | While) else x for x in steps]
 
     def _offered(self, step: If | While) -> Statement:
-        """A loop that is all on one accelerator is first offered to that, whole."""
+        """Give a loop whose calls are all on one accelerator to that device to run as a whole."""
         calls = [x for x in tasks_in([step]) if isinstance(x, PreparedCall)]
         places = {isinstance(x, PreparedCall) and x.compiles_for() for x in tasks_in([step])}
         if isinstance(step, If) or len(places) > 1 or places & {False, None, CPU}:
@@ -126,7 +127,11 @@ class _DeviceLoop:
         self._head, self._failed = head, False
 
     def declines(self) -> bool:
-        """After a failed check, it leaves the same passes to single calls, one of which raises."""
+        """Try to run the loop on the device. Return True if Python must run it instead.
+
+        After a failed assertion, Python repeats the same iterations call by call, so that one
+        raises.
+        """
         if self._failed:
             return True
         calls = [x.bound() for x in self._prepared]

@@ -1,4 +1,4 @@
-"""Traces the body of a loop once, and records the loop as one instruction."""
+"""`scan`: a loop whose body is traced once and recorded as one instruction."""
 
 import operator
 from collections.abc import Callable, Sequence
@@ -18,15 +18,17 @@ from rl_toolkit.errors import InputError, short_repr
 from rl_toolkit.program.ir import Array, Params, Primitive, Program, Symbol, Type
 from rl_toolkit.program.loops import Loop, part, record_loop, repeat
 
+# Maps the carries and one row of each sequence to the new carries and the rows to stack.
 ScanBody = Callable[[Sequence[Tensor], Sequence[Tensor]], tuple[list[Tensor], list[Tensor]]]
-"""From the carries and a row of each sequence to the new carries and the rows to stack."""
 
 
 class _BodyTrace(Trace):
-    """What is the same in every pass is recorded in the trace around it instead."""
+    """The trace of a loop body. Loop-invariant operations are recorded in the outer trace.
+
+    `changing` lists the variables that the body writes, or is None while they are being found.
+    """
 
     def __init__(self, outer: Trace, changing: Sequence[Variable] | None) -> None:
-        """`changing` are the variables that it writes, or None while those are being found."""
         super().__init__(outer)
         self._outer, self._changing = outer, None if changing is None else set(changing)
         self.touched, self.nodes = outer.touched, set[tape.Node]()
@@ -63,7 +65,7 @@ class _BodyTrace(Trace):
     def run(
         self, step: ScanBody, carries: Sequence[Tensor], sequences: Sequence[Tensor]
     ) -> tuple[list[Tensor], list[Tensor]]:
-        """Gives the stand-ins for the carries and rows, and what became of them."""
+        """Trace `step`. Return the placeholders of its inputs, and its outputs."""
         stand_ins = [self.argument(x._type, x.device) for x in carries]
         stand_ins += [self.argument(Type(x.shape[1:], x.dtype), x.device) for x in sequences]
         for i, (x, given) in enumerate(zip(stand_ins, [*carries, *sequences], strict=True)):
@@ -82,7 +84,7 @@ def traced_loop(
     length: int,
     reverse: bool,
 ) -> tuple[list[Tensor], list[Tensor]]:
-    """Variables that the body writes are carried too."""
+    """Record a loop in the current trace. Variables that the body writes become extra carries."""
     outer, n = context.trace, len(carries)
     assert outer
     (trial := _BodyTrace(outer, None)).run(step, carries, sequences)
@@ -113,7 +115,7 @@ def traced_loop(
 
 
 class _TreeLayout:
-    """How the tensors of a tree nest. None may stand anywhere."""
+    """The nesting of a tree of tensors, in which any leaf may be None."""
 
     def __init__(self, tree: Tree) -> None:
         leaves: list[Tree] = []
@@ -134,11 +136,19 @@ def scan(
     length: int | None = None,
     reverse: bool = False,
 ) -> tuple[Tree, Tree]:
-    """Run `carry, y = f(carry, x)` along the first axis of `xs`. Gives the last carry and the ys.
+    """Run `carry, y = f(carry, x)` along the first axis of `xs`, as `jax.lax.scan` does.
 
-    Each of `carry`, `xs` and y may be a tensor, None, or a tuple or dict of them. The carry keeps
-    its shapes and dtypes, and the ys are stacked along a new first axis. Without `xs`, give
-    `length`. With `reverse`, it goes from the last row to the first. `f` is traced once.
+    Each of `carry`, `xs` and `y` may be a tensor, None, or a tuple or dict of those.
+
+    Args:
+        f: The body of the loop, which `jit` traces only once.
+        carry: The first value of the carry. `f` must keep its shapes and dtypes.
+        xs: The inputs, with one row per iteration.
+        length: The number of iterations, which is needed if `xs` is None.
+        reverse: Whether to go from the last row to the first.
+
+    Returns:
+        The last carry, and the `y`s stacked along a new first axis.
     """
     first, inputs, outputs = _TreeLayout(carry), _TreeLayout(xs), list[_TreeLayout]()
     device = next((x.device for x in first.leaves + inputs.leaves if isinstance(x, Tensor)), CPU)
@@ -165,7 +175,7 @@ def scan(
 
 
 def _as_constant(value: Tree, device: Device) -> Tensor:
-    """A variable as it stands now, and a number with its dtype settled."""
+    """Return a variable's current value, or a Python number with a fixed dtype, as a tensor."""
     x = to_default_device(as_tensor(value, device))
     return x.astype(x.dtype)
 
@@ -181,7 +191,7 @@ def _length(sequences: Sequence[Tensor], length: int | None) -> int:
 
 
 def _checked_carry(before: Sequence[Tensor], form: _TreeLayout, carry: Tree) -> list[Tensor]:
-    """The new carry's tensors, which must be as the old ones."""
+    """Return the new carry's tensors, after checking that their types have not changed."""
     try:
         given = [x for x in trees.pick(form.treedef, carry) if x is not None]
     except (LookupError, TypeError, ValueError):
@@ -221,7 +231,7 @@ def _loop(
 
 
 def evaluate_on_tensors(program: Program, inputs: Sequence[Tensor], device: Device) -> list[Tensor]:
-    """Run a program on tensors, so that it is traced and put on the tape as any code is."""
+    """Run a program on tensors, so that it is traced and differentiated like any other code."""
 
     def apply(op: Primitive, operands: Sequence[Any], params: Params) -> object:
         if op is repeat:

@@ -1,4 +1,4 @@
-"""The one protocol through which modules, optimizers and agents list their state."""
+"""The base class through which modules, optimizers and agents expose their state."""
 
 from __future__ import annotations
 
@@ -19,10 +19,13 @@ from rl_toolkit.settings import as_seed
 
 
 class Stateful:
-    """Holds Variables and other Statefuls as attributes, directly or in lists, tuples and dicts."""
+    """An object that holds variables and other such objects, directly or in lists and dicts.
+
+    Attributes:
+        _unlisted: The attributes that hold no state, and that no compiled function depends on.
+    """
 
     _unlisted: ClassVar[frozenset[str]] = frozenset()
-    """Attributes that hold no state, and that no compiled function depends on."""
 
     def __setattr__(self, name: str, value: object) -> None:
         unchanged = vars(self).get(name, self) is value
@@ -45,7 +48,7 @@ class Stateful:
         return [item for item in vars(self).items() if item[0] not in self._unlisted]
 
     def _walk(self) -> Iterator[tuple[str, Variable | Stateful]]:
-        """Every Variable and Stateful inside, once each, by its first path."""
+        """Yield every nested variable and stateful object once, with the first path to it."""
         seen = set()
 
         def visit(path: str, value: object) -> Iterator[tuple[str, Variable | Stateful]]:
@@ -76,20 +79,20 @@ class Stateful:
         return variables
 
     def state_dict(self) -> dict[str, Array]:
-        """A copy of all state, as arrays by path."""
+        """Return a copy of all state, as a dict of arrays by path."""
         return {path: variable.numpy() for path, variable in self._variables().items()}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Take on `state`, as `state_dict` gives it. Unless all fits, nothing changes."""
+        """Load `state`, as `state_dict` returns it. If any entry does not fit, nothing changes."""
         for variable, array in match_state(self._variables(), state, type(self).__name__):
             variable.assign(array)
 
     def clone(self) -> Self:
-        """A copy that shares nothing that can change. The same as `copy.deepcopy`."""
+        """Return an independent deep copy, as `copy.deepcopy` does."""
         return copy.deepcopy(self)
 
     def to(self, device: str) -> Self:
-        """Move all state to that `device`, in place. Gives itself."""
+        """Move all state to `device` in place, and return this object."""
         target = find_device(device)
         for variable in self._variables().values():
             variable._move(target)
@@ -97,17 +100,17 @@ class Stateful:
 
 
 def members_in(owner: Stateful) -> Iterator[tuple[str, Variable | Stateful]]:
-    """The owner, and every Variable and Stateful inside, once each, by its first path."""
+    """Yield the owner and every nested variable and stateful object, each with its path."""
     return owner._walk()
 
 
 def variables_in(owner: Stateful) -> dict[str, Variable]:
-    """Every Variable inside, by its path in `state_dict`."""
+    """Return every nested variable, by its path in `state_dict`."""
     return owner._variables()
 
 
 def reseed(owner: Stateful, seed: int) -> None:
-    """Start every random stream inside anew."""
+    """Restart every random stream inside `owner` from `seed`."""
     generator = np.random.default_rng([as_seed(seed), 1])
     for variable in owner._variables().values():
         if isinstance(variable, RandomStream):
@@ -117,7 +120,7 @@ def reseed(owner: Stateful, seed: int) -> None:
 def match_state(
     variables: Mapping[str, Variable], state: Mapping[str, ArrayLike], owner: str
 ) -> list[tuple[Variable, Array]]:
-    """Each variable with its new value, or one error that lists all that does not fit."""
+    """Pair each variable with its new value, or raise one error that lists every mismatch."""
     arrays = {path: np.asarray(value) for path, value in state.items()}
     problems = [f"'{path}' is missing" for path in variables if path not in arrays]
     for path, array in arrays.items():

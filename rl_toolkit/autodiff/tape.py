@@ -15,19 +15,24 @@ from rl_toolkit.program.reductions import sum_to
 
 
 class Pullback(NamedTuple):
-    """The derivative of one operation."""
+    """The derivative of one operation.
+
+    Attributes:
+        program: Maps the output's cotangent and the saved values to the tracked operands'
+            cotangents.
+        saves: The positions of the operands that the program reads. One past the last is the
+            output.
+    """
 
     program: Program
-    """From the output's cotangent and the saved values to the tracked operands' cotangents."""
     saves: tuple[int, ...]
-    """The operands that the program reads. The position after the last stands for the output."""
 
 
 @functools.lru_cache(maxsize=4096)
 def type_and_pullback(
     op: Primitive, params: Params, types: tuple[Type, ...], tracked: tuple[bool, ...]
 ) -> tuple[Type, Pullback | None]:
-    """An operation's result type and derivative. It saves just what the derivative reads."""
+    """Return an operation's result type and its derivative, which saves only what it reads."""
     result = op.infer(*types, *params)
     if not any(tracked) or op.derivative is None or result.dtype.kind != "f":
         return result, None
@@ -60,24 +65,26 @@ class Node:
         self.pullback = pullback
         self.parents = parents  # Per operand: its Node, the leaf itself, or None if untracked.
         self.saved = saved
-        self.versions = versions  # Of the variables that it read.
+        self.versions = versions  # The version of each variable that it read.
         self.serial = next(_serials)
         self.effect: Callable[[], None] | None = None  # Runs when a derivative first passes.
 
 
 class JitResultNode(Node):
-    """Stands for the tape of a `jit` call, which is gone once the call returns."""
+    """A stand-in for the tape of a finished `jit` call. `leaves` are its results' sources."""
 
     __slots__ = ("leaves",)
 
     def __init__(self, leaves: Iterable[object]) -> None:
         super().__init__(None, (), (), ())
         self.leaves = frozenset(leaves)
-        """All that its results may have come from."""
 
 
 class MultiOutputNode(Node):
-    """A traced operation with several results, each of which is a `OutputNode` of it."""
+    """A traced operation with several results, each of which has an `OutputNode`.
+
+    `derivative` returns the pullback program for the output slots that have cotangents.
+    """
 
     __slots__ = ("derivative", "kept")
 
@@ -87,7 +94,6 @@ class MultiOutputNode(Node):
         parents: Sequence[Any],
         versions: Sequence[tuple[Any, int]],
     ) -> None:
-        """`derivative` gives the pullback's program for the slots that have cotangents."""
         super().__init__(None, parents, (), versions)
         self.derivative, self.kept = derivative, list[Any]()  # The tensors that it saves.
 
@@ -108,12 +114,12 @@ _derivatives: Cache[Program] = Cache(256)
 
 
 def cache_stats() -> CacheStats:
-    """The entries, hits, misses and evictions of the cache of derivative programs."""
+    """Return the entries, hits, misses and evictions of the cache of derivative programs."""
     return _derivatives.stats()
 
 
 def clear_cache() -> None:
-    """Forget the prepared derivative programs, and reset their statistics."""
+    """Empty the cache of derivative programs, and reset its statistics."""
     _derivatives.clear()
 
 
@@ -135,19 +141,19 @@ def _walk(
 
 
 def sources(root: object) -> set[object]:
-    """The leaves behind a node, also those behind finished calls."""
+    """Return the leaves that a node was computed from, including through finished `jit` calls."""
     nodes, leaves = _walk([root])
     return set(leaves).union(*(node.leaves for node in nodes if isinstance(node, JitResultNode)))
 
 
 def bytes_saved(x: Any) -> int:
-    """By the operations that led to a tensor. An array that several of them saved counts once."""
+    """Return how many bytes the tape behind a tensor holds. A shared array counts once."""
     nodes, _ = _walk([x._node])
     return sum({id(data): data.nbytes for node in nodes for data in node.saved}.values())
 
 
 def history(roots: Sequence[Any]) -> tuple[list[Node], list[Any]]:
-    """The nodes that led to `roots`, latest first, and the leaves that they started from."""
+    """Return the nodes that led to `roots`, latest first, and the leaves that they start from."""
     nodes, leaves = _walk(roots)
     nodes.sort(key=lambda node: -node.serial)
     if JitResultNode in map(type, nodes):
@@ -167,7 +173,7 @@ def history(roots: Sequence[Any]) -> tuple[list[Node], list[Any]]:
 
 
 def history_within(roots: Sequence[Any], inner: Container[Node]) -> tuple[list[Node], list[Any]]:
-    """As `history`, but a node that is not among `inner` counts as a leaf."""
+    """Return the same as `history`, treating every node outside `inner` as a leaf."""
     nodes, edge = _walk(roots, inner)
     return sorted(nodes, key=lambda node: -node.serial), edge
 
@@ -182,9 +188,10 @@ def run_effects(nodes: Sequence[Node]) -> None:
 def transpose(
     nodes: Sequence[Node], roots: Sequence[object], types: Sequence[Type], targets: Sequence[object]
 ) -> Program:
-    """The program from the roots' cotangents, then all saved values, to the targets' cotangents.
+    """Return the program from the roots' cotangents and the saved values to the targets'
+    cotangents.
 
-    Every target must be among the roots or their history.
+    Every target must be a root or in the roots' history.
     """
     number = {id(item): i for i, item in enumerate(itertools.chain(nodes, targets))}
     steps = []
@@ -196,16 +203,16 @@ def transpose(
         steps.append(tuple(step))
     seeds = tuple(zip([number.get(id(root)) for root in roots], types, strict=True))
     key = tuple(steps), seeds, tuple([number[id(target)] for target in targets])
-    if MultiOutputNode in map(type, nodes):  # No other tape has the same one.
+    if MultiOutputNode in map(type, nodes):  # Such a tape is unique, so skip the cache.
         return _accumulate(*key)
     return _derivatives.get(key, lambda: _accumulate(*key))
 
 
 def _accumulate(steps: Sequence[Any], seeds: Sequence[Any], targets: Sequence[int]) -> Program:
-    """The backward pass: hand each node's cotangent to its parents, summing where paths meet."""
+    """Build the backward pass, which hands each cotangent to the node's parents and sums there."""
     builder = Builder()
     cotangents: dict[int | None, Symbol] = {}
-    by_slot: dict[int, dict[int, Symbol]] = {}  # A fork's cotangents.
+    by_slot: dict[int, dict[int, Symbol]] = {}  # The cotangents of multi-output nodes.
 
     def contribute(to: int | None, part: Symbol) -> None:
         if to is not None:

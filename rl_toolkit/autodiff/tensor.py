@@ -1,4 +1,4 @@
-"""`bind`, which every operation goes through, and the `Tensor` that it gives."""
+"""`Tensor`, and `bind`, the one function through which every operation goes."""
 
 from __future__ import annotations
 
@@ -11,10 +11,9 @@ from numpy.typing import ArrayLike, DTypeLike
 
 from rl_toolkit.autodiff.context import context
 from rl_toolkit.autodiff.dtypes import as_array, promote
-from rl_toolkit.autodiff.methods.axes import AlongAxes
+from rl_toolkit.autodiff.methods.axes import AlongAxes, Shapes
 from rl_toolkit.autodiff.methods.elementwise import Elementwise
 from rl_toolkit.autodiff.methods.operators import Operators
-from rl_toolkit.autodiff.methods.shapes import Shapes
 from rl_toolkit.autodiff.tape import MultiOutputNode, Node, Pullback, type_and_pullback
 from rl_toolkit.autodiff.torch_compat import attribute_error
 from rl_toolkit.devices import CPU, Device, find_device
@@ -44,7 +43,7 @@ _NUMBERS = {bool: BOOL, int: INT64, float: FLOAT64}
 def bind(
     op: Primitive, operands: Sequence[Tensor], params: Params = (), device: Device = CPU
 ) -> Tensor:
-    """Compute or record one primitive, then put it on the tape."""
+    """Compute or trace one primitive, and record it on the tape."""
     # Every eager operation passes here, and one loop costs less than a comprehension per list.
     types, values, tracked = [], [], []
     if operands:
@@ -77,7 +76,7 @@ def bind(
 
 
 def record(result: Tensor, pullback: Pullback, operands: Sequence[Tensor]) -> None:
-    """Put `result` on the tape. A tracked variable is saved by version, any other by copy."""
+    """Record `result` on the tape. A tracked variable is saved by version, any other by copy."""
     parents, saved, versions = [], [], []
     for x in operands:
         parents.append((x._node or x) if x._tracked else None)
@@ -93,7 +92,7 @@ def record(result: Tensor, pullback: Pullback, operands: Sequence[Tensor]) -> No
 
 
 def saved_tensors(nodes: Sequence[Node], device: Device) -> list[Tensor]:
-    """Saved values, each joined again to the node that made it, so derivatives of them follow."""
+    """Return the nodes' saved values as tensors on the tape, for higher-order derivatives."""
     tensors = []
     for node in nodes:
         if isinstance(node, MultiOutputNode):
@@ -117,7 +116,7 @@ def _on_one_device(operands: Sequence[Tensor]) -> list[Tensor]:
 
 
 def to_default_device(x: Tensor) -> Tensor:
-    """On `context.default_device`, if there is one and `x` is a plain value on the processor."""
+    """Move a constant on the CPU to `context.default_device`, if that is set."""
     home = context.default_device
     if home is None or x._device is not CPU or x._mutable or x._tracked:
         return x
@@ -139,10 +138,13 @@ def tensor(
     requires_grad: bool = False,
     device: str | None = None,
 ) -> Tensor:
-    """A tensor with a copy of `data`, on `device` or the processor.
+    """Return a new tensor that holds a copy of `data`.
 
-    Without `dtype`, Python floats become float32 and arrays keep theirs. With `requires_grad`, it
-    is a leaf that derivatives reach.
+    Args:
+        data: A number, a nested list, an array or a tensor.
+        dtype: The dtype. By default Python floats become float32, and arrays keep theirs.
+        requires_grad: Whether the tensor is a leaf for which gradients are computed.
+        device: The device, by default the CPU or the device of `data`.
     """
     home = data.device if isinstance(data, Tensor) else CPU
     place = home if device is None else find_device(device)
@@ -160,18 +162,21 @@ def tensor(
 
 
 def host_array(x: Tensor) -> Array:
-    """The array behind a tensor, or off the processor a copy. Writing to it goes unseen."""
+    """Return a CPU tensor's own array, or a copy for other devices.
+
+    Writes to it are not tracked.
+    """
     array: Array = x._data if x._device is CPU else np.array(x._data)
     return array
 
 
 def as_tensor(value: ArrayLike, device: Device = CPU) -> Tensor:
-    """A tensor stays as it is. Anything else becomes one on `device`."""
+    """Return a tensor unchanged, and convert anything else to a tensor on `device`."""
     return value if isinstance(value, Tensor) else tensor(value, device=device)
 
 
 def as_weak_scalar(x: Tensor) -> Tensor:
-    """A scalar that takes the other operand's dtype, as a Python number does."""
+    """Return `x` as a scalar that adopts the other operand's dtype, as a Python number does."""
     number = x.detach()
     number._weak = True
     return number
@@ -182,12 +187,12 @@ def arange(n: int, device: Device = CPU) -> Tensor:
 
 
 def full(shape: Shape, value: float, dtype: DTypeLike, device: Device = CPU) -> Tensor:
-    """One value in every position. On the processor it takes no memory."""
+    """Return one value broadcast to `shape`. On the CPU it takes no memory."""
     return tensor(value, dtype, device=device).broadcast_to(shape)
 
 
 def where(condition: ArrayLike, x: ArrayLike, y: ArrayLike) -> Tensor:
-    """`x` where `condition` holds, and `y` elsewhere, with all three broadcast together."""
+    """Return `x` where `condition` is true and `y` elsewhere, with all three broadcast."""
     device = next((v._device for v in (x, y, condition) if isinstance(v, Tensor)), CPU)
     return bind(
         ew.where, (as_tensor(condition, device).astype(BOOL), *unify_strong(x, y, device=device))
@@ -195,7 +200,7 @@ def where(condition: ArrayLike, x: ArrayLike, y: ArrayLike) -> Tensor:
 
 
 def unify(*values: Any, device: Device = CPU) -> Sequence[Tensor]:
-    """The operands as tensors of one dtype. Arrays and numbers go to the tensors' device."""
+    """Convert operands to tensors of one dtype. Arrays and numbers go to the tensors' device."""
     if len(values) == 2 and isinstance(first := values[0], Tensor):  # The two commonest cases.
         dtype, second = first._type.dtype, values[1]
         if isinstance(second, Tensor):
@@ -219,7 +224,7 @@ def unify(*values: Any, device: Device = CPU) -> Sequence[Tensor]:
 
 
 def unify_strong(*values: ArrayLike, device: Device = CPU) -> Sequence[Tensor]:
-    """Like `unify`, but where all are Python floats, they become float32."""
+    """Convert operands as `unify` does, but to float32 if all of them are Python floats."""
     operands = unify(*values, device=device)
     if all(x._weak for x in operands):
         return [x.astype(FLOAT32 if x.dtype.kind == "f" else x.dtype) for x in operands]
@@ -235,12 +240,10 @@ def _adapted(x: ArrayLike, dtype: DType, device: Device) -> Tensor:
 
 
 class Tensor(Operators, Elementwise, AlongAxes, Shapes):
-    """An array that never changes, on a device, with the record of how it was made.
+    """An immutable array on a device, which records how it was computed.
 
-    Make one with `rl.tensor`. Names and broadcasting are NumPy's.
-
-    Make one with `rl.tensor`. Operators and indexing have NumPy's meaning. A reduction's `axis` is
-    a number, a tuple, or None for all, and with `keepdims` those axes stay with length 1.
+    Create one with `rl.tensor`. Method names, operators, indexing and broadcasting follow NumPy.
+    The `axis` of a reduction is a number, a tuple, or None for all axes.
     """
 
     __slots__ = ("__weakref__", "_data", "_device", "_node", "_tracked", "_type", "_weak")
@@ -264,12 +267,12 @@ class Tensor(Operators, Elementwise, AlongAxes, Shapes):
 
     @property
     def dtype(self) -> DType:
-        """The NumPy dtype of its elements."""
+        """The NumPy dtype of the elements."""
         return self._type.dtype
 
     @property
     def device(self) -> Device:
-        """Where its values are: a device, which equals its name, such as "cpu"."""
+        """The device that holds the values. It compares equal to its name, such as "cpu"."""
         return self._device
 
     @property
@@ -284,33 +287,36 @@ class Tensor(Operators, Elementwise, AlongAxes, Shapes):
 
     @property
     def requires_grad(self) -> bool:
-        """Whether derivatives reach it."""
+        """Whether gradients are computed for this tensor or flow through it."""
         return self._tracked
 
     # Leaving the tape
 
     def numpy(self) -> Array:
-        """A copy of the values."""
+        """Return a copy of the values as a NumPy array."""
         if isinstance(self._data, Symbol) or (self._mutable and context.trace):
             raise traced_value_error()
         return np.array(self._data, order="C")
 
     def item(self) -> Any:
-        """Its one element, as a Python number."""
+        """Return the only element as a Python number."""
         if self.size != 1:
             raise ValueError(f"Only one element can become a Python number, not {self.shape}.")
         return self.numpy().item()
 
     def tolist(self) -> Any:
-        """The values as nested lists of Python numbers."""
+        """Return the values as nested lists of Python numbers."""
         return self.numpy().tolist()
 
     def detach(self) -> Tensor:
-        """The present values, off the tape."""
+        """Return the current values as a tensor through which no gradient flows."""
         return Tensor(self._snapshot(), self._type, self._device)
 
     def to(self, device: str) -> Tensor:
-        """The values on that `device`. The tape does not span devices, so a moved leaf is new."""
+        """Return the values on `device`.
+
+        Gradients do not cross devices, so the result is a new leaf.
+        """
         target = find_device(device)
         if target is self._device:
             return self
@@ -319,7 +325,7 @@ class Tensor(Operators, Elementwise, AlongAxes, Shapes):
         return tensor(self.numpy(), device=target, requires_grad=self._tracked)
 
     def backward(self, into: Gradients | None = None) -> Gradients:
-        """The gradients of this scalar for every leaf, added to `into` if that is given."""
+        """Return this scalar's `Gradients` for every leaf, added to `into` if that is given."""
         from rl_toolkit.autodiff.derivatives import backward
 
         return backward(self, into)

@@ -1,4 +1,4 @@
-"""Turns the calls that PyTorch and NumPy have taught people into ours, or into errors that do."""
+"""Errors that name our equivalent of a PyTorch method or keyword argument."""
 
 import functools
 from collections.abc import Callable
@@ -46,14 +46,14 @@ _KEYWORDS = {"dim": "axis", "keepdim": "keepdims", "unbiased": "ddof", "correcti
 
 
 def attribute_error(owner: object, name: str) -> AttributeError:
-    """The error for an attribute that it does not have."""
+    """Return the error for a missing attribute, with advice if PyTorch has that attribute."""
     text = f"'{type(owner).__name__}' object has no attribute '{name}'"
     advice = f". Here that is {_EQUIVALENTS[name]}." if name in _EQUIVALENTS else ""
     return AttributeError(text + advice, name=name, obj=owner)
 
 
 def with_numpy_keywords(function: Callable[P, T]) -> Callable[P, T]:
-    """`np.mean(x)` calls `x.mean` with empty `dtype` and `out`, and PyTorch says `dim`."""
+    """Accept the empty `dtype` and `out` that `np.mean(x)` passes, and explain PyTorch's `dim`."""
 
     @functools.wraps(function)
     def checked(*args: P.args, **kwargs: P.kwargs) -> T:

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 
 class Retrace(BaseException):
-    """Starts a trace over, because an optimizer has just created its state."""
+    """Raised to restart a trace, because an optimizer has just created its state."""
 
 
 class Trace:
@@ -29,11 +29,11 @@ class Trace:
         self.arguments: list[Symbol] = []
         self.held: dict[Tensor, Symbol] = {}  # Variables and constants, as the call finds them.
         self.written: dict[Tensor, Symbol] = {}
-        self.versions: dict[Variable, int] = {}  # Of the written ones, before the trace.
+        self.versions: dict[Variable, int] = {}  # The written variables' earlier versions.
         self.touched: dict[int, object] = {}  # The modules and optimizers that ran.
         self.reached: set[Tensor] = set()  # The leaves that derivatives went back to.
-        self.whole = False  # Whether one was by all leaves, as in `backward`.
-        self.outside = False  # Whether one passed through a tape from before the trace.
+        self.whole = False  # Whether a derivative was for all leaves, as in `backward`.
+        self.outside = False  # Whether a derivative passed through an earlier tape.
         self._parent, self._first_serial = parent, tape.next_serial()
 
     def differentiates(
@@ -67,11 +67,11 @@ class Trace:
         return self.read(variable)
 
     def note(self, result: Tensor) -> None:
-        """It has just been put on the tape."""
+        """Observe a result that was just recorded on the tape. Loop bodies override this."""
 
     def write(self, variable: Variable, value: Tensor) -> None:
         if self._parent is not None:
-            raise TraceError("A derivative of your own cannot change state.")
+            raise TraceError("The `backward` function of a `custom_vjp` cannot change state.")
         self._write(variable, value)
 
     def _write(self, variable: Variable, value: Tensor) -> None:
@@ -80,21 +80,21 @@ class Trace:
         self.written[variable] = self.read(value)
 
     def undo_versions(self) -> None:
-        """Tracing changes no value, so tapes from outside still hold."""
+        """Restore the variables' versions. Tracing changes no value, so outer tapes stay valid."""
         for variable, version in self.versions.items():
             variable._version = version
 
     def apply(
         self, op: Primitive, operands: Sequence[Tensor], params: Params, device: Device
     ) -> Array | Symbol:
-        """Record a primitive, or compute it now if its operands are known for good."""
+        """Record a primitive, or compute it now if all its operands are constants."""
         known = all(not x._mutable and not isinstance(x._data, Symbol) for x in operands)
         if known and operands and op is not shaping.broadcast:
             return np.asarray(CPU.apply(op, [np.asarray(x._data) for x in operands], params))
         return self.builder.record(op, [self.read(x) for x in operands], params)
 
     def finish(self, results: Sequence[Tensor]) -> tuple[Task, list[Tensor]]:
-        """The task, and the variables and constants that are its cells."""
+        """Return the traced task, and the variables and constants that it reads and writes."""
         outputs = [*self.written.values(), *(self.read(x) for x in results)]
         others = [x for x in self.held if x not in self.written]
         required = [*self.arguments, *(self.held[x] for x in self.written)]

@@ -1,4 +1,4 @@
-"""Takes nested tuples, lists, dicts and dataclasses apart, and puts them together again."""
+"""Flattens and rebuilds nested tuples, lists, dicts and dataclasses, as JAX does for pytrees."""
 
 import dataclasses
 import functools
@@ -9,16 +9,15 @@ from rl_toolkit.autodiff.gradients import Gradients
 from rl_toolkit.autodiff.stateful import Stateful
 
 T = TypeVar("T")
-Tree = Any
-"""A leaf, or containers of leaves to any depth."""
+Tree = Any  # A leaf, or containers of leaves to any depth.
+# A container's type, its children's names if any, and their structures. None stands for a leaf.
 TreeDef: TypeAlias = "tuple[type, Any, tuple[TreeDef, ...]] | None"
-"""A container's type, its children's names if they have any, and their outlines. None is a leaf."""
 _Opener = Callable[[Tree], tuple[type, object, Iterable[Tree]]]
 
 
 @functools.lru_cache(maxsize=256)
 def _any_container(kind: type) -> _Opener | None:
-    """What gives the type, the names and the children of such a container. None for a leaf."""
+    """Return the function that opens this kind of container, or None if it is a leaf."""
     if issubclass(kind, tuple | list):
         return lambda tree: (kind, None, tree)
     if issubclass(kind, dict):
@@ -33,7 +32,7 @@ def _any_container(kind: type) -> _Opener | None:
 
 @functools.lru_cache(maxsize=256)
 def records(kind: type) -> _Opener | None:
-    """Opens only tuples, and dicts in the order of their keys. A list is a leaf, as an array is."""
+    """Open only tuples, and dicts in the order of their keys. A list is a leaf, like an array."""
     if issubclass(kind, tuple):
         return lambda tree: (tuple, None, tree)
     if issubclass(kind, dict):
@@ -44,7 +43,7 @@ def records(kind: type) -> _Opener | None:
 def flatten(
     tree: Tree, leaves: list[Tree], containers: Callable[[type], _Opener | None] = _any_container
 ) -> TreeDef:
-    """Append the leaves to `leaves`, and give the tree's outline."""
+    """Append the tree's leaves to `leaves`, and return its structure."""
     opener = containers(type(tree))
     if opener is None:
         leaves.append(tree)
@@ -60,7 +59,7 @@ def leaves_of(tree: Tree) -> list[Tree]:
 
 
 def pick(treedef: TreeDef, tree: Tree) -> list[Tree]:
-    """What `tree` holds at each leaf of an outline of records. It may hold more besides."""
+    """Return what `tree` holds at each leaf of `treedef`, ignoring anything else in it."""
     if treedef is None:
         return [tree]
     _, names, treedefs = treedef

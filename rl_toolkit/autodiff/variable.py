@@ -1,4 +1,4 @@
-"""All state that changes is a Variable."""
+"""`Variable`, the one kind of mutable state."""
 
 from __future__ import annotations
 
@@ -15,9 +15,9 @@ from rl_toolkit.program.ir import Array, DType, Shape, Type
 
 
 class Structure:
-    """Changes whenever something might change what a compiled function should do.
+    """A global token that is replaced whenever a module's attributes or devices change.
 
-    While `epoch` is the same object, a compiled call skips looking at its arguments' insides.
+    While `epoch` is the same object, a compiled call need not search its arguments again.
     """
 
     epoch = object()
@@ -28,9 +28,12 @@ class Structure:
 
 
 class Variable(Tensor):
-    """A tensor whose values can be replaced. As a module's attribute, it is a buffer.
+    """A tensor whose values can be replaced. As an attribute of a module, it is a buffer.
 
-    It starts as a copy of `data`, with that `dtype` and on that `device`.
+    Args:
+        data: The initial values, which are copied.
+        dtype: The dtype. By default Python floats become float32, and arrays keep theirs.
+        device: The device, by default the CPU or the device of `data`.
     """
 
     __slots__ = ("_name", "_version")
@@ -68,7 +71,10 @@ class Variable(Tensor):
             Structure.changed()
 
     def assign(self, value: ArrayLike) -> None:
-        """Take on `value`, which must have its shape. The dtype and the device stay."""
+        """Replace the values with `value`, which must have the same shape.
+
+        The dtype and device stay.
+        """
         if not isinstance(value, Tensor):
             value = as_tensor(as_array(value, self.dtype), self._device)
         if (value := to_default_device(value)).device is not self._device:
@@ -98,12 +104,12 @@ class Variable(Tensor):
 
 
 def version_of(variable: Variable) -> int:
-    """It rises with each `assign`."""
+    """Return a counter that increases with every `assign`."""
     return variable._version
 
 
 def lazy_zeros(shape: Shape, dtype: DType) -> Variable:
-    """Zeros on the processor, which take up memory only as they are written."""
+    """Return a CPU variable of zeros, which takes up memory only as it is written."""
     variable = Variable(0, dtype)
     variable._data, variable._type = aligned_zeros(shape, dtype), Type(shape, dtype)
     return variable

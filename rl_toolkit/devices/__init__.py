@@ -1,4 +1,4 @@
-"""Devices hold arrays and run programs."""
+"""Devices, which hold arrays and run programs: the CPU, and GPUs through XLA."""
 
 import functools
 
@@ -10,7 +10,7 @@ __all__ = ["CPU", "Device", "find_device"]
 
 
 def find_device(name: str | Device) -> Device:
-    """The device called "cpu", "xla:cpu", "cuda" or "cuda:N". There is one object for each."""
+    """Return the one device object that is called "cpu", "xla:cpu", "cuda" or "cuda:N"."""
     if isinstance(name, Device):
         return name
     if name == "cpu":

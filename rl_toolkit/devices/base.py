@@ -1,4 +1,4 @@
-"""What every back end provides."""
+"""The interface that every back end implements."""
 
 from __future__ import annotations
 
@@ -12,21 +12,20 @@ import numpy as np
 from rl_toolkit.devices.control_flow import Statement
 from rl_toolkit.program.ir import Array, DType, Params, Primitive, Program
 
-DeviceArray = Any
-"""A device's own kind of array."""
+DeviceArray = Any  # A device's own array type.
 
 
 class Cell(Protocol):
-    """Holds an array that a program reads, and may replace."""
+    """A holder of an array that a program reads and may replace, such as a `Variable`."""
 
     _data: DeviceArray
 
 
 class Task(NamedTuple):
-    """A program, and which of its inputs and outputs are state.
+    """A program, together with which of its inputs and outputs are state.
 
-    The inputs are `n_arguments` arguments, then one per cell. The outputs are the new values of
-    the first `n_writes` cells, then the results.
+    The inputs are `n_arguments` arguments, then one per cell. The outputs are the new values of the
+    first `n_writes` cells, then the results.
     """
 
     program: Program
@@ -35,14 +34,17 @@ class Task(NamedTuple):
 
 
 class Runner(ABC):
-    """A task bound to its cells, for one thread at a time.
+    """A compiled task that is bound to its cells, for one thread at a time.
 
-    The quickest call fills `arguments` in place, calls `run` and reads `results`, which the next
-    run may overwrite. A failed check raises and leaves every cell as it was.
+    The fastest way to call it is to fill `arguments` in place, call `run` and read `results`, which
+    the next run may overwrite. A failed assertion raises and leaves every cell unchanged.
+
+    Attributes:
+        addresses: The addresses of a native function that does what `run` does, and of its
+            argument.
     """
 
     addresses: tuple[int, int] | None = None
-    """Of a native function that does what `run` does, and of its one argument."""
 
     def __init__(self, task: Task) -> None:
         self.arguments = [
@@ -54,7 +56,7 @@ class Runner(ABC):
     def run(self) -> None: ...
 
     def __call__(self, arrays: Sequence[DeviceArray]) -> list[DeviceArray]:
-        """Run on `arrays`, and give results that are the caller's own."""
+        """Run on `arrays`, and return copies of the results."""
         for staged, array in zip(self.arguments, arrays, strict=True):
             staged[...] = array
         self.run()
@@ -62,16 +64,16 @@ class Runner(ABC):
 
 
 Executable = Callable[[Sequence[Cell]], Runner]
+# Maps a loop's fuel to the fuel left. If an assertion fails, it returns None and changes nothing.
 WholeLoop = Callable[[int], int | None]
-"""From fuel to the fuel that is left. If a check fails, it gives None and changes nothing."""
 
 
 class Device(str, ABC):
-    """A place to compute. It is also its own name, so `agent.device == "cpu"` holds."""
+    """A place to compute. It is a string too, so that `agent.device == "cpu"` holds."""
 
     @abstractmethod
     def put(self, array: Array) -> DeviceArray:
-        """The device's form of an array that nobody else will change."""
+        """Return the device's form of an array that nothing else will change."""
 
     @abstractmethod
     def apply(self, op: Primitive, operands: Sequence[DeviceArray], params: Params) -> DeviceArray:
@@ -81,19 +83,22 @@ class Device(str, ABC):
     def compile(self, task: Task, threads: int = 1) -> Executable: ...
 
     def whole_loop(self, loop: Statement) -> WholeLoop | None:
-        """A loop of this device's runners as one call, if it has a use for that."""
+        """Return a loop of this device's runners as one call, or None if that would not help."""
         return None
 
     def deferring_checks(self) -> AbstractContextManager[None]:
-        """Calls made inside may return before they are done. If a check in one then fails, it has
-        changed nothing, and the next call outside raises, or else `raise_deferred`."""
+        """Let the calls inside the block return before they finish.
+
+        A call whose assertion fails changes nothing. Its error is raised by the next call outside
+        the block, or by `raise_deferred`.
+        """
         return nullcontext()
 
     def raise_deferred(self) -> None:
-        """Raise what an unhurried call has left to be raised."""
+        """Raise the first error of the calls that were made under `deferring_checks`."""
 
     def describe(self) -> str:
-        """All about it that a result's last bits depend on."""
+        """Return the device's name, with everything that its rounding may depend on."""
         return str(self)
 
     def __reduce__(self) -> tuple[object, ...]:
@@ -103,7 +108,7 @@ class Device(str, ABC):
 
 
 def aligned_zeros(shape: tuple[int, ...], dtype: DType) -> Array:
-    """Zeros that start on a cache line. The system backs their pages only once they are used."""
+    """Return zeros that start on a cache line. Their pages take memory only once written."""
     size = int(np.prod(shape, dtype=np.int64)) * dtype.itemsize
     raw = np.zeros(size + 64, np.uint8)
     start = -raw.ctypes.data % 64

@@ -10,10 +10,9 @@ from typing import Any, NamedTuple, TypeAlias
 from rl_toolkit.program.ir import Instruction, Program
 from rl_toolkit.program.loops import repeat
 
-Leaf = Any
-"""A task, in the form that a layer has it."""
+Leaf = Any  # A task, in whichever form the calling layer holds it.
+# The cost in nanoseconds after which a native loop returns to Python, so that Ctrl-C works.
 FUEL = 20_000_000
-"""The cost after which a loop gives Python a turn, so that Ctrl-C is heard."""
 
 
 @dataclass(frozen=True)
@@ -24,7 +23,7 @@ class If:
 
 @dataclass(frozen=True)
 class While:
-    """Its test may change state, but asking twice in a row must be the same as asking once."""
+    """A loop. Its test may change state, but testing twice in a row must equal testing once."""
 
     test: Leaf
     body: Sequence[Statement]
@@ -50,7 +49,7 @@ def map_tasks(function: Callable[[Leaf], Leaf], step: Statement) -> Statement:
 
 
 class Jump(NamedTuple):
-    """A leaf, and the rows to go on to if it gives true, and false."""
+    """A row of a jump table: a task, and the rows to go to if it returns true or false."""
 
     leaf: Leaf
     yes: int
@@ -59,7 +58,9 @@ class Jump(NamedTuple):
 
 
 def to_jumps(steps: Sequence[Statement], first: int = 0, then: int | None = None) -> list[Jump]:
-    """The steps as rows from number `first`, which lead on to `then` or else past their end."""
+    """Flatten `steps` to rows numbered from `first`, which end by jumping to `then` or past the
+    end.
+    """
     rows: list[Jump] = []
     for i, step in enumerate(steps, 1):
         at = first + len(rows)
@@ -75,7 +76,7 @@ def to_jumps(steps: Sequence[Statement], first: int = 0, then: int | None = None
 
 
 def cost_of(program: Program) -> int:
-    """Roughly the nanoseconds that one core takes for it."""
+    """Return a rough estimate of the nanoseconds that one core needs for a program."""
     types = program.types
 
     def cost(x: Instruction) -> int:

@@ -1,4 +1,4 @@
-"""Joins a loop of tasks into one XLA program, which runs without coming back to the host."""
+"""The XLA device, which runs programs and whole loops through JAX, on a GPU or the CPU."""
 
 import functools
 import operator
@@ -23,13 +23,13 @@ from rl_toolkit.program.ir import Array, Params, Primitive, Program, Shape, asse
 from rl_toolkit.program.loops import Loop, checks_in, part, repeat
 from rl_toolkit.program.shaping import as_slices
 
+# Maps a task and its inputs to its outputs, and whether each assertion passed.
 Lowered = Callable[..., tuple[list[DeviceArray], DeviceArray]]
-"""From a task and its inputs to its outputs, and whether each check passed."""
 _LAUNCH = 100  # The nanoseconds that an instruction may cost a device, however small it is.
 
 
 class PlacedTask(NamedTuple):
-    """A task, and the number of each of its cells among those of the whole loop."""
+    """A task, and the position of each of its cells among the cells of a whole loop."""
 
     task: Task
     cells: tuple[int, ...]
@@ -38,19 +38,19 @@ class PlacedTask(NamedTuple):
 class _LoopState(NamedTuple):
     values: dict[int, DeviceArray]
     fuel: DeviceArray
-    sound: DeviceArray
+    passed: DeviceArray
 
 
 def run_loop(
     lowered: Lowered, loop: Statement, values: Sequence[DeviceArray], fuel: int
 ) -> tuple[dict[int, DeviceArray], DeviceArray, DeviceArray]:
-    """The new values of the cells that it writes, the fuel left, and whether all checks passed."""
+    """Return the written cells' new values, the fuel left, and whether all assertions passed."""
     start = _LoopState(dict(enumerate(values)), jnp.int64(fuel), jnp.bool(True))
     return _only_written(loop, _steps(lowered, [loop], start, may_leave=True))
 
 
 def _only_written(step: Statement, now: _LoopState) -> _LoopState:
-    """XLA may copy what a loop or a branch carries, so it carries no more than it must."""
+    """Drop the cells that `step` does not write, since XLA may copy whatever a loop carries."""
     written = {i for x in tasks_in([step]) for i in x.cells[: x.task.n_writes]}
     return now._replace(values={i: now.values[i] for i in written})
 
@@ -62,13 +62,13 @@ def _task(
     outputs, passed = lowered(task, *(now.values[i] for i in cells))
     values = now.values | dict(zip(cells[: task.n_writes], outputs, strict=False))
     cost = cost_of(task.program) + _LAUNCH * len(task.program.instructions)
-    return _LoopState(values, now.fuel - cost, now.sound & passed.all()), outputs[task.n_writes :]
+    return _LoopState(values, now.fuel - cost, now.passed & passed.all()), outputs[task.n_writes :]
 
 
 def _steps(
     lowered: Lowered, steps: Sequence[Statement], now: _LoopState, may_leave: bool
 ) -> _LoopState:
-    """Only a loop that nothing follows may be left for want of fuel."""
+    """Lower a list of steps. Only a loop that comes last may stop early for lack of fuel."""
     for i, step in enumerate(steps, 1):
         if isinstance(step, If | While):
             now = _nested(lowered, step, now, may_leave and i == len(steps))
@@ -87,7 +87,7 @@ def _nested(lowered: Lowered, step: If | While, before: _LoopState, may_leave: b
     def tested(carried: _LoopState) -> tuple[_LoopState, DeviceArray]:
         now, (holds,) = _task(lowered, step.test, whole(carried))
         leaves = may_leave and isinstance(step, While)
-        return _only_written(step, now), holds & now.sound & (now.fuel >= 0 if leaves else True)
+        return _only_written(step, now), holds & now.passed & (now.fuel >= 0 if leaves else True)
 
     now, holds = tested(before)
     if isinstance(step, If):
@@ -164,7 +164,7 @@ _RULES: dict[str, Callable[..., DeviceArray]] = {
 
 
 class _Checks(threading.local):
-    """Reading whether checks passed waits for the device, so it may be put off."""
+    """The assertions whose results are unread. Reading them would wait for the device."""
 
     def __init__(self) -> None:
         self.may_defer = False
@@ -172,11 +172,11 @@ class _Checks(threading.local):
 
 
 class XLADevice(Device):
-    """64-bit types are switched on around each call only, to leave a user's own JAX code alone."""
+    """A JAX device. 64-bit types are enabled only during our calls, not for a user's JAX code."""
 
     def __init__(self, name: str) -> None:
         platform, number = ("cpu", 0) if name == "xla:cpu" else ("cuda", int(name[5:] or 0))
-        # Or else each process takes 75% of a card, and a sweep's second worker finds none.
+        # Otherwise each process takes 75% of a card, and a sweep's second worker finds none.
         os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
         try:
             found = jax.devices(platform)
@@ -246,8 +246,8 @@ class XLADevice(Device):
 
         def run(fuel: int) -> int | None:
             with jax.enable_x64(True), jax.default_device(self.handle):
-                written, left, sound = function([cell._data for cell in cells], fuel)
-            if not sound:
+                written, left, passed = function([cell._data for cell in cells], fuel)
+            if not passed:
                 return None
             for i, value in written.items():
                 cells[i]._data = value
@@ -257,13 +257,16 @@ class XLADevice(Device):
 
 
 def _lowered(task: Task, *inputs: DeviceArray) -> tuple[list[DeviceArray], DeviceArray]:
-    """The outputs, and whether each check passed."""
+    """Return a task's outputs, and whether each assertion passed."""
     outputs, passed = _evaluated(task.program, inputs)
     return outputs, jnp.array(passed, bool)
 
 
 def _with_rollback(task: Task, *inputs: DeviceArray) -> tuple[list[DeviceArray], DeviceArray]:
-    """The old state's buffers are given up to it, so after a failed check it gives that again."""
+    """Run a task whose state buffers are donated.
+
+    After a failed assertion, return the old state.
+    """
     outputs, passed = _lowered(task, *inputs)
     for i in range(task.n_writes if len(passed) else 0):
         outputs[i] = jnp.where(passed.all(), outputs[i], inputs[task.n_arguments + i])
@@ -349,5 +352,5 @@ _ALONE = _holders(_Probe)
 
 
 def _donated(cell: Cell) -> DeviceArray:
-    """Its buffer, for the call to write into. One that a tensor or a clone shares is copied."""
+    """Return a cell's buffer for XLA to overwrite, or a copy if a tensor or clone shares it."""
     return cell._data if _holders(cell) == _ALONE else jnp.copy(cell._data)

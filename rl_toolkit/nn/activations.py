@@ -7,49 +7,49 @@ from rl_toolkit.nn.module import Module
 
 
 class ReLU(Module):
-    """max(x, 0), element by element."""
+    """Applies max(x, 0) elementwise."""
 
     def forward(self, x: Tensor) -> Tensor:
         return x.relu()
 
 
 class Tanh(Module):
-    """tanh(x), element by element."""
+    """Applies tanh(x) elementwise."""
 
     def forward(self, x: Tensor) -> Tensor:
         return x.tanh()
 
 
 class Sigmoid(Module):
-    """1 / (1 + exp(-x)), element by element."""
+    """Applies 1 / (1 + exp(-x)) elementwise."""
 
     def forward(self, x: Tensor) -> Tensor:
         return x.sigmoid()
 
 
 class SiLU(Module):
-    """x sigmoid(x), element by element."""
+    """Applies x * sigmoid(x) elementwise. This function is also called swish."""
 
     def forward(self, x: Tensor) -> Tensor:
         return x * x.sigmoid()
 
 
 class Softplus(Module):
-    """log(1 + exp(x)), element by element."""
+    """Applies log(1 + exp(x)) elementwise."""
 
     def forward(self, x: Tensor) -> Tensor:
         return x.softplus()
 
 
 class GELU(Module):
-    """x Φ(x), element by element, in the form that PyTorch calls `approximate="tanh"`."""
+    """Applies x * Φ(x) elementwise, in the form that PyTorch calls `approximate="tanh"`."""
 
     def forward(self, x: Tensor) -> Tensor:
         return 0.5 * x * (1 + (math.sqrt(2 / math.pi) * (x + 0.044715 * x**3)).tanh())
 
 
 class ExactGELU(Module):
-    """x times the normal distribution function, which is PyTorch's default form."""
+    """Applies x * Φ(x) with the exact normal distribution function, as PyTorch does by default."""
 
     def forward(self, x: Tensor) -> Tensor:
         # Abramowitz and Stegun's 26.2.17 gives the tail to within 7.5e-8.
@@ -63,7 +63,7 @@ class ExactGELU(Module):
 
 
 class LeakyReLU(Module):
-    """x where that is positive, and else `negative_slope` times x."""
+    """Applies x where x is positive, and `negative_slope` * x elsewhere."""
 
     def __init__(self, negative_slope: float = 0.01) -> None:
         self.negative_slope = negative_slope
@@ -73,7 +73,7 @@ class LeakyReLU(Module):
 
 
 class ELU(Module):
-    """x where that is positive, and else `alpha` (exp(x) - 1)."""
+    """Applies x where x is positive, and `alpha` * (exp(x) - 1) elsewhere."""
 
     def __init__(self, alpha: float = 1.0) -> None:
         self.alpha = alpha
@@ -83,7 +83,7 @@ class ELU(Module):
 
 
 class Softmax(Module):
-    """exp(x), scaled to sum to 1 along the axis `dim`."""
+    """Applies exp(x), scaled to sum to 1 along the axis `dim`."""
 
     def __init__(self, dim: int = -1) -> None:
         self.dim = dim

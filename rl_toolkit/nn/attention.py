@@ -1,4 +1,4 @@
-"""`MultiheadAttention`."""
+"""Multi-head attention."""
 
 import math
 
@@ -13,10 +13,14 @@ from rl_toolkit.program.ir import BOOL
 
 
 class MultiheadAttention(Module):
-    """Vaswani et al., "Attention is all you need", 2017, with PyTorch's parameters.
+    """Multi-head attention (Vaswani et al., 2017), with PyTorch's parameters.
 
-    Inputs are (length, batch, `embed_dim`), or with `batch_first` (batch, length, width). The width
-    is shared among `num_heads`. `dropout` applies to the weights, and `bias` to the projections.
+    Args:
+        embed_dim: The width of the inputs and of the output.
+        num_heads: The number of heads, which must divide `embed_dim`.
+        dropout: The dropout probability of the attention weights.
+        bias: Whether the projections have a bias.
+        batch_first: Whether inputs are (batch, length, width) instead of (length, batch, width).
     """
 
     def __init__(
@@ -50,13 +54,23 @@ class MultiheadAttention(Module):
         average_attn_weights: bool = True,
         is_causal: bool = False,
     ) -> tuple[Tensor, Tensor | None]:
-        """The output, in the shape of `query`, and the weights of each `key` and its `value`.
+        """Attend from each query to the keys. A query that may see no key gets zero weights.
 
-        The weights are (batch, queries, keys), with an axis for the heads after the first unless
-        `average_attn_weights`, or None unless `need_weights`. `key_padding_mask` is (batch, keys),
-        and `attn_mask` (queries, keys) or one such for each head of each row. True hides a key, and
-        floats are added to the scores. `is_causal` hides later keys. A query that may see no key
-        gets weights of 0.
+        In both masks, True hides a key, and floats are added to the scores.
+
+        Args:
+            query: The queries, shape (length, batch, width) unless `batch_first`.
+            key: The keys, in the same layout.
+            value: The values, one per key.
+            key_padding_mask: The keys to hide in each row of the batch, shape (batch, keys).
+            need_weights: Whether to return the attention weights.
+            attn_mask: The keys to hide, shape (queries, keys) or (batch * heads, queries, keys).
+            average_attn_weights: Whether the returned weights are averaged over the heads.
+            is_causal: Whether to hide from each query the keys that come after it.
+
+        Returns:
+            The output in the shape of `query`, and the weights or None. The weights have shape
+            (batch, queries, keys), or (batch, heads, queries, keys) if they are not averaged.
         """
         if not (query.ndim == key.ndim == value.ndim and query.ndim in (2, 3)):
             shapes = ", ".join(str(x.shape) for x in (query, key, value))
@@ -91,7 +105,7 @@ class MultiheadAttention(Module):
         return out, weights if need_weights else None
 
     def _by_head(self, x: Tensor) -> Tensor:
-        """(batch, heads, length, width of a head)."""
+        """Reshape to (batch, heads, length, width of a head)."""
         if x.ndim == 2:
             x = x[None]
         elif not self.batch_first:

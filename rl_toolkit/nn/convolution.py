@@ -22,10 +22,17 @@ def _pair(name: str, value: Pair, least: int = 1) -> tuple[int, int]:
 
 
 class Conv2d(Module):
-    """From (batch, `in_channels`, height, width) to (batch, `out_channels`, height', width').
+    """A 2-D convolution from (batch, in_channels, H, W) to (batch, out_channels, H', W').
 
-    `kernel_size`, `stride` and `padding` are each a number or a pair, and a side of n becomes (n +
-    2 padding - kernel) // stride + 1. With `bias`, each channel has a learned shift.
+    A side of length n becomes (n + 2 * padding - kernel_size) // stride + 1.
+
+    Args:
+        in_channels: The number of input channels.
+        out_channels: The number of output channels.
+        kernel_size: The size of the kernel, as a number or a pair.
+        stride: The step between kernel positions, as a number or a pair.
+        padding: The zeros added on each side, as a number or a pair.
+        bias: Whether each output channel has a learned shift.
     """
 
     def __init__(
@@ -54,9 +61,15 @@ class Conv2d(Module):
 
 
 class Conv1d(Module):
-    """From (batch, `in_channels`, length) to (batch, `out_channels`, length').
+    """A 1-D convolution from (batch, in_channels, L) to (batch, out_channels, L').
 
-    `kernel_size`, `stride` and `padding` are numbers. They and `bias` act as in `Conv2d`.
+    Args:
+        in_channels: The number of input channels.
+        out_channels: The number of output channels.
+        kernel_size: The length of the kernel.
+        stride: The step between kernel positions.
+        padding: The zeros added at each end.
+        bias: Whether each output channel has a learned shift.
     """
 
     def __init__(
@@ -102,7 +115,7 @@ class _Pool2d(Module):
             )
 
     def _windows(self, x: Tensor) -> Tensor:
-        """The pixels of each window, along a new first axis."""
+        """Return the pixels of each window, stacked along a new first axis."""
         (height, width), (down, across) = self.kernel_size, self.stride
         if x.ndim < 3 or x.shape[-2] < height or x.shape[-1] < width:
             raise ValueError(f"Pooling needs images of at least {height}x{width}, not {x.shape}.")
@@ -112,10 +125,12 @@ class _Pool2d(Module):
 
 
 class MaxPool2d(_Pool2d):
-    """The largest pixel in each window of (..., height, width). Equal ones share the gradient.
+    """Takes the maximum of each window of images (..., H, W). Ties share the gradient.
 
-    `kernel_size`, `stride` and `padding` act as in `Conv2d`, but the stride is by default the
-    kernel's size.
+    Args:
+        kernel_size: The size of a window, as a number or a pair.
+        stride: The step between windows, by default `kernel_size`.
+        padding: The border added on each side, which is never the maximum.
     """
 
     def forward(self, x: Tensor) -> Tensor:
@@ -126,9 +141,12 @@ class MaxPool2d(_Pool2d):
 
 
 class AvgPool2d(_Pool2d):
-    """The mean of each window of (..., height, width), in which padding counts as zeros.
+    """Takes the mean of each window of images (..., H, W).
 
-    `kernel_size`, `stride` and `padding` are as in `MaxPool2d`.
+    Args:
+        kernel_size: The size of a window, as a number or a pair.
+        stride: The step between windows, by default `kernel_size`.
+        padding: The zeros added on each side, which count in the mean.
     """
 
     def forward(self, x: Tensor) -> Tensor:

@@ -1,6 +1,6 @@
-"""Initial weights, as float32 arrays of a shape. `rl.manual_seed` seeds them.
+"""Weight initialisers, which return float32 arrays and follow `rl.manual_seed`.
 
-A weight's first axis is its outputs, and the second its inputs.
+A weight's first axis is its outputs, and its second axis is its inputs.
 """
 
 import math
@@ -24,22 +24,22 @@ __all__ = [
 
 
 def zeros(shape: Shape) -> Array:
-    """Zeros of that `shape`."""
+    """Return float32 zeros of the given `shape`."""
     return np.zeros(shape, np.float32)
 
 
 def ones(shape: Shape) -> Array:
-    """Ones of that `shape`."""
+    """Return float32 ones of the given `shape`."""
     return np.ones(shape, np.float32)
 
 
 def uniform(shape: Shape, low: float = 0.0, high: float = 1.0) -> Array:
-    """An array of that `shape`, uniform from `low` to `high`."""
+    """Return an array of the given `shape`, drawn uniformly between `low` and `high`."""
     return seeds.generator.uniform(low, high, shape).astype(np.float32)
 
 
 def normal(shape: Shape, mean: float = 0.0, std: float = 1.0) -> Array:
-    """An array of that `shape`, normal with that `mean` and `std`."""
+    """Return an array of the given `shape`, drawn from a normal with this `mean` and `std`."""
     return seeds.generator.normal(mean, std, shape).astype(np.float32)
 
 
@@ -50,29 +50,29 @@ def _fans(shape: Shape) -> tuple[int, int]:
 
 
 def xavier_uniform(shape: Shape, gain: float = 1.0) -> Array:
-    """A uniform weight of that `shape`, with variance 2 `gain`² / (inputs + outputs)."""
+    """Return a uniform weight of this `shape`, with variance 2 `gain`² / (fan-in + fan-out)."""
     bound = gain * math.sqrt(6 / sum(_fans(shape)))
     return uniform(shape, -bound, bound)
 
 
 def xavier_normal(shape: Shape, gain: float = 1.0) -> Array:
-    """A normal weight of that `shape`, with variance 2 `gain`² / (inputs + outputs)."""
+    """Return a normal weight of this `shape`, with variance 2 `gain`² / (fan-in + fan-out)."""
     return normal(shape, std=gain * math.sqrt(2 / sum(_fans(shape))))
 
 
 def kaiming_uniform(shape: Shape, gain: float = math.sqrt(2)) -> Array:
-    """A uniform weight of that `shape`, with variance `gain`² / inputs."""
+    """Return a uniform weight of the given `shape`, with variance `gain`² / fan-in."""
     bound = gain * math.sqrt(3 / _fans(shape)[0])
     return uniform(shape, -bound, bound)
 
 
 def kaiming_normal(shape: Shape, gain: float = math.sqrt(2)) -> Array:
-    """A normal weight of that `shape`, with variance `gain`² / inputs."""
+    """Return a normal weight of the given `shape`, with variance `gain`² / fan-in."""
     return normal(shape, std=gain / math.sqrt(_fans(shape)[0]))
 
 
 def orthogonal(shape: Shape, gain: float = 1.0) -> Array:
-    """A weight of that `shape`, whose rows or columns are orthogonal with length `gain`."""
+    """Return a weight of the given `shape` with orthogonal rows or columns of length `gain`."""
     rows, columns = shape[0], _fans(shape)[0]
     q, r = np.linalg.qr(seeds.generator.normal(size=(max(rows, columns), min(rows, columns))))
     q = q * np.sign(np.diag(r)) * gain

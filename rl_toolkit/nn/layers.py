@@ -16,7 +16,7 @@ from rl_toolkit.nn.module import Mode, Module, Parameter, positive_size
 
 
 class Sequential(Module):
-    """Calls its `modules` in turn. Their paths are "0", "1" and so on, and it can be indexed."""
+    """Calls the given `modules` in order. It can be indexed, and their paths are "0", "1", ..."""
 
     def __init__(self, *modules: Module) -> None:
         for i, module in enumerate(modules):
@@ -43,14 +43,14 @@ class Sequential(Module):
 
 
 class Identity(Module):
-    """Gives its input."""
+    """Returns its input unchanged."""
 
     def forward(self, x: Any) -> Any:
         return x
 
 
 class Flatten(Module):
-    """Joins all axes from `start_dim` into one, by default to give (batch, width)."""
+    """Merges all axes from `start_dim` on into one. By default the result is (batch, width)."""
 
     def __init__(self, start_dim: int = 1) -> None:
         self.start_dim = start_dim
@@ -60,9 +60,14 @@ class Flatten(Module):
 
 
 class Linear(Module):
-    """x Wᵀ + b, from (..., `in_features`) to (..., `out_features`). Without `bias`, b is 0.
+    """Applies x Wᵀ + b, from (..., in_features) to (..., out_features).
 
-    `weight` is (out, in). Both start uniform within ±1/√in.
+    `weight` has shape (out, in). The weight and the bias start uniform within ±1/√in.
+
+    Args:
+        in_features: The size of the input's last axis.
+        out_features: The size of the output's last axis.
+        bias: Whether to add the learned vector b.
     """
 
     def __init__(self, in_features: int, out_features: int, bias: bool = True) -> None:
@@ -77,10 +82,14 @@ class Linear(Module):
 
 
 class NoisyLinear(Module):
-    """From (..., `in_features`) to (..., `out_features`), with learned, factorised noise.
+    """A linear layer with learned, factorised noise (NoisyNet; Fortunato et al., 2018).
 
-    The noise is drawn anew per call, and eval mode has none. Its scale starts at `sigma`/√in.
-    Fortunato et al., "Noisy networks for exploration", 2018.
+    The noise is drawn anew for each call, and is off in eval mode.
+
+    Args:
+        in_features: The size of the input's last axis.
+        out_features: The size of the output's last axis.
+        sigma: The initial scale of the noise, which is divided by √in_features.
     """
 
     def __init__(self, in_features: int, out_features: int, sigma: float = 0.5) -> None:
@@ -105,7 +114,7 @@ class NoisyLinear(Module):
 
 
 class Embedding(Module):
-    """From integers (...) below `num_embeddings` to learned rows (..., `embedding_dim`)."""
+    """Maps integers (...) below `num_embeddings` to learned vectors (..., `embedding_dim`)."""
 
     def __init__(self, num_embeddings: int, embedding_dim: int) -> None:
         self.num_embeddings = positive_size("num_embeddings", num_embeddings)
@@ -119,7 +128,7 @@ class Embedding(Module):
 
 
 class Dropout(Module):
-    """In train mode, sets each element to 0 with probability `p`, and divides the rest by 1 - p."""
+    """Sets each element to 0 with probability `p` in train mode, and divides the rest by 1 - p."""
 
     def __init__(self, p: float = 0.5) -> None:
         if not 0 <= p <= 1:

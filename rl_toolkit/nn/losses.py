@@ -1,4 +1,4 @@
-"""Losses. `reduction` is "mean", "sum" or "none". Shapes must agree: nothing is broadcast."""
+"""Supervised losses. The shapes of prediction and target must agree: nothing is broadcast."""
 
 from numpy.typing import ArrayLike
 
@@ -30,17 +30,23 @@ def _reduce(losses: Tensor, reduction: str) -> Tensor:
 
 
 def mse_loss(prediction: ArrayLike, target: ArrayLike, reduction: str = "mean") -> Tensor:
-    """(`prediction` - `target`)², for two of one shape.
+    """Return the squared error.
 
-    `reduction` is "mean" or "sum" for a scalar, or "none".
+    Args:
+        prediction: The predicted values.
+        target: The wanted values, of the same shape.
+        reduction: "mean" or "sum" for a scalar, or "none" for one loss per element.
     """
     return _reduce(difference(prediction, target) ** 2, reduction)
 
 
 def l1_loss(prediction: ArrayLike, target: ArrayLike, reduction: str = "mean") -> Tensor:
-    """|`prediction` - `target`|, for two of one shape.
+    """Return the absolute error.
 
-    `reduction` is "mean" or "sum" for a scalar, or "none".
+    Args:
+        prediction: The predicted values.
+        target: The wanted values, of the same shape.
+        reduction: "mean" or "sum" for a scalar, or "none" for one loss per element.
     """
     return _reduce(difference(prediction, target).abs(), reduction)
 
@@ -48,18 +54,24 @@ def l1_loss(prediction: ArrayLike, target: ArrayLike, reduction: str = "mean") -
 def huber_loss(
     prediction: ArrayLike, target: ArrayLike, reduction: str = "mean", delta: float = 1.0
 ) -> Tensor:
-    """For u = `prediction` - `target`: u²/2 up to |u| = `delta`, and then delta (|u| - delta/2).
+    """Return the Huber loss of the error u: u²/2 if |u| ≤ delta, else delta (|u| - delta/2).
 
-    The two have one shape. `reduction` is "mean" or "sum" for a scalar, or "none".
+    Args:
+        prediction: The predicted values.
+        target: The wanted values, of the same shape.
+        reduction: "mean" or "sum" for a scalar, or "none" for one loss per element.
+        delta: The error at which the loss turns from quadratic to linear.
     """
     return _reduce(huber(difference(prediction, target), delta), reduction)
 
 
 def cross_entropy(logits: Tensor, target: ArrayLike, reduction: str = "mean") -> Tensor:
-    """-Σ p log softmax(`logits`), along the last axis of (..., classes).
+    """Return the cross-entropy between a target distribution and softmax(logits).
 
-    `target` holds class numbers (...), or the probabilities p. `reduction` is "mean" or "sum" for a
-    scalar, or "none".
+    Args:
+        logits: Unnormalised log-probabilities, shape (..., classes).
+        target: Class indices of shape (...), or probabilities of shape (..., classes).
+        reduction: "mean" or "sum" for a scalar, or "none" for one loss per row.
     """
     target = as_tensor(target, logits.device)
     soft = target.dtype.kind == "f"

@@ -20,9 +20,12 @@ from rl_toolkit.devices import CPU, Device, find_device
 
 
 class Parameter(Variable):
-    """A variable that is trained: a copy of the floats in `data`, as that `dtype`.
+    """A variable that an optimizer trains.
 
-    It is frozen unless `requires_grad`.
+    Args:
+        data: The initial float values, which are copied.
+        dtype: The float dtype. By default Python floats become float32, and arrays keep theirs.
+        requires_grad: Whether the parameter is trained. False freezes it.
     """
 
     __slots__ = ()
@@ -38,7 +41,7 @@ class Parameter(Variable):
 
     @property
     def requires_grad(self) -> bool:
-        """Whether it is trained. Set it to freeze or thaw it."""
+        """Whether the parameter is trained. Set it to freeze or unfreeze the parameter."""
         return self._tracked
 
     @requires_grad.setter
@@ -48,12 +51,16 @@ class Parameter(Variable):
 
 
 class Module(Stateful):
-    """Define `forward`, and hold parameters, buffers (`Variable`s) and modules as attributes."""
+    """The base class of networks and layers.
+
+    A subclass defines `forward`, and holds its parameters, buffers (`Variable`s) and submodules as
+    attributes.
+    """
 
     _training = True
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        """What calling the module does. Call the module itself, which also takes arrays."""
+        """Return the module's output. Call the module itself instead, which also accepts arrays."""
         raise NotImplementedError(f"{type(self).__name__} must define `forward` to be called.")
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -76,7 +83,10 @@ class Module(Stateful):
 
     @property
     def training(self) -> bool:
-        """Whether it is in train mode. It never is while an agent acts or makes targets."""
+        """Whether the module is in train mode.
+
+        It is False while an agent acts or computes targets.
+        """
         return self._training and context.mode is None
 
     @training.setter
@@ -85,40 +95,43 @@ class Module(Stateful):
 
     @property
     def device(self) -> Device:
-        """That of its first variable, or the processor."""
+        """The device of the module's first variable, or the CPU if it has none."""
         return next((x.device for _, x in self._walk() if isinstance(x, Variable)), CPU)
 
     def named_parameters(self) -> list[tuple[str, Parameter]]:
-        """Every parameter, frozen ones too, with its path."""
+        """Return every parameter with its path, including frozen ones."""
         return [(path, x) for path, x in self._walk() if isinstance(x, Parameter)]
 
     def parameters(self) -> list[Parameter]:
-        """Every parameter, frozen ones too."""
+        """Return every parameter, including frozen ones."""
         return [parameter for _, parameter in self.named_parameters()]
 
     def modules(self) -> list[Module]:
-        """Itself, and every module inside it, once each."""
+        """Return this module and every module nested in it, once each."""
         return [x for _, x in self._walk() if isinstance(x, Module)]
 
     def train(self, mode: bool = True) -> Self:
-        """Put all of it in train mode, or if `mode` is False in eval mode. Gives itself."""
+        """Switch to train mode, or to eval mode if `mode` is False. Return this module."""
         for module in Module.modules(self):  # A subclass may have an attribute of that name.
             if module._training != mode:
                 module._training = bool(mode)
         return self
 
     def eval(self) -> Self:
-        """Turn off dropout, weight noise and batch statistics. Gives itself."""
+        """Turn off dropout, weight noise and batch statistics. Return this module."""
         return self.train(False)
 
     def freeze(self, frozen: bool = True) -> Self:
-        """Stop training its parameters, or if `frozen` is False, train them again. Gives itself."""
+        """Stop training the parameters, or resume if `frozen` is False. Return this module."""
         for parameter in self.parameters():
             parameter.requires_grad = not frozen
         return self
 
     def to(self, device: str | None = None, dtype: DTypeLike | None = None) -> Self:
-        """Move all state to a `device`, or its floats to a `dtype`, in place. Gives itself."""
+        """Move all state to `device`, or convert its floats to `dtype`, in place.
+
+        Return this module.
+        """
         target = None if device is None else find_device(device)
         floats = None if dtype is None else as_dtype(dtype)
         if floats is not None and floats.kind != "f":
@@ -130,11 +143,13 @@ class Module(Stateful):
         return self
 
     def alloc_grads(self) -> Gradients:
-        """Zeros for the trainable parameters. Backward passes into it keep nothing else."""
+        """Return zero `Gradients` that accumulate for this module's trainable parameters only."""
         return self.zero_grads(Gradients())
 
     def zero_grads(self, grads: Gradients) -> Gradients:
-        """Give each trainable parameter a zero entry in `grads`, and drop all other entries."""
+        """Reset `grads` to zeros for the trainable parameters, drop its other entries, and return
+        it.
+        """
         grads._reset(x for x in self.parameters() if x.requires_grad)
         return grads
 
@@ -167,10 +182,10 @@ class Mode(Enum):
 
 
 def inference(mode: Mode = Mode.EVAL) -> AbstractContextManager[None]:
-    """Run modules in that mode, and record no derivatives."""
+    """Run modules in `mode` inside the block, and record no derivatives."""
     return scope(mode=mode, grad_enabled=False)
 
 
 def differentiable_inference() -> AbstractContextManager[None]:
-    """Change no module's state, but record the tape that learning would."""
+    """Run modules in eval mode inside the block, but record derivatives."""
     return scope(mode=Mode.EVAL, grad_enabled=True)

@@ -9,9 +9,12 @@ from rl_toolkit.nn.module import Module, Parameter, positive_size
 
 
 class LayerNorm(Module):
-    """(x - mean) / √(variance + `eps`), over the last axes, which have `normalized_shape`.
+    """Layer normalisation (Ba et al., 2016): standardises each sample over its last axes.
 
-    With `elementwise_affine`, a learned scale and shift follow.
+    Args:
+        normalized_shape: The shape of the last axes, over which the mean and variance are taken.
+        eps: A small number that is added to the variance.
+        elementwise_affine: Whether a learned scale and shift follow.
     """
 
     def __init__(
@@ -80,19 +83,28 @@ class _BatchNorm(Module):
 
 
 class BatchNorm1d(_BatchNorm):
-    """Standardises each of `num_features` in (batch, features) or (batch, features, length).
+    """Batch normalisation (Ioffe and Szegedy, 2015) of (batch, features[, length]).
 
-    Train mode uses the batch's mean and variance, plus `eps`, and moves running ones by `momentum`.
-    Eval mode uses those. With `affine`, a learned scale and shift follow.
+    Train mode uses the batch's mean and variance, and eval mode uses their running averages.
+
+    Args:
+        num_features: The size of the second axis.
+        eps: A small number that is added to the variance.
+        momentum: The weight of each batch in the running averages.
+        affine: Whether a learned scale and shift follow.
     """
 
     _ranks = (2, 3)
 
 
 class BatchNorm2d(_BatchNorm):
-    """As `BatchNorm1d`, for (batch, `num_features`, height, width).
+    """Batch normalisation of images (batch, channels, H, W), which works like `BatchNorm1d`.
 
-    `eps`, `momentum` and `affine` mean the same.
+    Args:
+        num_features: The number of channels.
+        eps: A small number that is added to the variance.
+        momentum: The weight of each batch in the running averages.
+        affine: Whether a learned scale and shift follow.
     """
 
     _ranks = (4,)

@@ -27,10 +27,14 @@ class _Cell(Module):
 
 
 class GRUCell(_Cell):
-    """One step of a gated recurrent unit (Cho et al., 2014), with `bias` terms or without.
+    """One step of a gated recurrent unit (Cho et al., 2014).
 
-    `cell(x, h)` takes (batch, `input_size`) and (batch, `hidden_size`), and gives the new h. None
-    stands for zeros.
+    `cell(x, h)` returns the new h. Passing None for h starts from zeros.
+
+    Args:
+        input_size: The width of x, which has shape (batch, input_size).
+        hidden_size: The width of h, which has shape (batch, hidden_size).
+        bias: Whether the gates have bias terms.
     """
 
     _gates = 3
@@ -40,10 +44,14 @@ class GRUCell(_Cell):
 
 
 class LSTMCell(_Cell):
-    """One step of an LSTM (Hochreiter and Schmidhuber, 1997), with `bias` terms or without.
+    """One step of an LSTM (Hochreiter and Schmidhuber, 1997).
 
-    `cell(x, (h, c))` takes (batch, `input_size`) and two of (batch, `hidden_size`), and gives the
-    new pair. None stands for zeros.
+    `cell(x, (h, c))` returns the new pair. Passing None for the pair starts from zeros.
+
+    Args:
+        input_size: The width of x, which has shape (batch, input_size).
+        hidden_size: The width of h and c, which have shape (batch, hidden_size).
+        bias: Whether the gates have bias terms.
     """
 
     _gates = 4
@@ -55,18 +63,18 @@ class LSTMCell(_Cell):
 
 
 def input_gates(cell: _Cell, x: Tensor) -> Tensor:
-    """The input's share of the gates, which can be worked out for a whole sequence at once."""
+    """Return the input's share of the gates, which can be computed for a whole sequence at once."""
     return linear(x, cell.weight_ih, cell.bias_ih)
 
 
 def gru_step(cell: _Cell, given: Tensor, h: Tensor) -> Tensor:
     outer, inner = (split(x, 3, -1) for x in (given, linear(h, cell.weight_hh, cell.bias_hh)))
-    reset, keep = ((outer[i] + inner[i]).sigmoid() for i in range(2))
+    reset, update = ((outer[i] + inner[i]).sigmoid() for i in range(2))
     new = (outer[2] + reset * inner[2]).tanh()
-    return new + keep * (h - new)
+    return new + update * (h - new)
 
 
 def lstm_step(cell: _Cell, given: Tensor, h: Tensor, c: Tensor) -> tuple[Tensor, Tensor]:
-    admit, keep, new, show = split(given + linear(h, cell.weight_hh, cell.bias_hh), 4, -1)
-    c = keep.sigmoid() * c + admit.sigmoid() * new.tanh()
-    return show.sigmoid() * c.tanh(), c
+    input_, forget, new, output = split(given + linear(h, cell.weight_hh, cell.bias_hh), 4, -1)
+    c = forget.sigmoid() * c + input_.sigmoid() * new.tanh()
+    return output.sigmoid() * c.tanh(), c

@@ -5,10 +5,13 @@ from rl_toolkit.optim.optimizer import Optimizer, Rate, Slots, in_range
 
 
 class Adam(Optimizer):
-    """Subtracts `lr` m / (√v + `eps`), for unbiased running means m of g and v of g².
+    """Adam (Kingma and Ba, 2015), which subtracts lr * m / (√v + eps) from each parameter.
 
-    `betas` are their decays. `weight_decay` times the parameter is first added to the gradient.
-    Kingma and Ba, "Adam: a method for stochastic optimization", 2015.
+    Args:
+        lr: The learning rate, as a number or a schedule.
+        betas: The decays of m and v, the bias-corrected averages of the gradient and its square.
+        eps: A small number that is added to the denominator.
+        weight_decay: The L2 penalty: this times the parameter is added to the gradient.
     """
 
     def __init__(
@@ -43,9 +46,13 @@ class Adam(Optimizer):
 
 
 class AdamW(Adam):
-    """`Adam` with `lr`, `betas` and `eps`, which also subtracts lr `weight_decay` times a weight.
+    """Adam with decoupled weight decay (Loshchilov and Hutter, 2019).
 
-    Loshchilov and Hutter, "Decoupled weight decay regularization", 2019.
+    Args:
+        lr: The learning rate, as a number or a schedule.
+        betas: The decays of the running averages of the gradient and its square.
+        eps: A small number that is added to the denominator.
+        weight_decay: Each step also subtracts lr times this times the parameter.
     """
 
     def __init__(
@@ -68,9 +75,13 @@ class AdamW(Adam):
 
 
 class RAdam(Adam):
-    """`Adam`, with its `lr`, `betas`, `eps` and `weight_decay`, but with cautious first steps.
+    """Rectified Adam (Liu et al., 2020), which takes cautious first steps and needs no warm-up.
 
-    Liu et al., "On the variance of the adaptive learning rate and beyond", 2020.
+    Args:
+        lr: The learning rate, as a number or a schedule.
+        betas: The decays of the running averages of the gradient and its square.
+        eps: A small number that is added to the denominator.
+        weight_decay: The L2 penalty: this times the parameter is added to the gradient.
     """
 
     def change(

@@ -1,4 +1,4 @@
-"""What all optimizers share: state by parameter path, and a step that checks first."""
+"""The base class of optimizers, which keep their state by parameter path."""
 
 from __future__ import annotations
 
@@ -40,11 +40,13 @@ def _refusing_parameters(construct: Callable[..., None]) -> Callable[..., None]:
 
 
 class Optimizer(Stateful, ABC):
-    """Holds no parameters, so one optimizer fits a model and any clone of it.
+    """The base class of optimizers. It holds no parameters, so it fits a model and any clone.
 
     A subclass names the arrays that it keeps per parameter in `slots`, and defines `change`.
 
-    `lr` is a number, or a function of the count of updates. `weight_decay` is for its rule to use.
+    Args:
+        lr: The learning rate, as a number or a function of the number of updates.
+        weight_decay: A coefficient that the subclass's rule may use.
     """
 
     def __init__(self, lr: Rate, weight_decay: float = 0.0) -> None:
@@ -68,14 +70,19 @@ class Optimizer(Stateful, ABC):
     def change(
         self, parameter: Tensor, gradient: Tensor, state: Slots, lr: Tensor, step: Tensor
     ) -> Tensor:
-        """Update `state` for this `gradient`, and give what to subtract from the `parameter`.
+        """Update the state of one parameter, and return the amount to subtract from it.
 
-        `lr` and `step`, which counts this parameter's updates from 1, are float64 scalars.
+        Args:
+            parameter: The parameter's current value.
+            gradient: The gradient, of the same shape.
+            state: The variables that `slots` names, which this method assigns.
+            lr: The learning rate, as a float64 scalar.
+            step: The number of this parameter's update, counted from 1, as a float64 scalar.
         """
 
     @property
     def lr(self) -> Any:
-        """The rate of the next update. Set it to a number, or to a function of the update count."""
+        """The learning rate of the next update. Set it to a number or to a schedule."""
         rate = self._current_rate()
         return rate if context.trace else rate.item()
 
@@ -94,9 +101,12 @@ class Optimizer(Stateful, ABC):
         ).astype(FLOAT64)
 
     def step(self, model: Module, grads: Gradients, allow_missing: bool = False) -> None:
-        """Update the trainable parameters of `model` by `grads`: all of them, or on an error none.
+        """Update the trainable parameters of a model. After an error, none has changed.
 
-        A trainable parameter without a gradient is an error, or is skipped with `allow_missing`.
+        Args:
+            model: The module whose parameters are updated in place.
+            grads: The gradients, as `loss.backward()` returns them.
+            allow_missing: Whether a parameter without a gradient is skipped instead of raising.
         """
         if not isinstance(model, Module) or not isinstance(grads, Gradients):
             raise TypeError("`step` takes a model and its gradients: step(model, loss.backward()).")
@@ -122,7 +132,7 @@ class Optimizer(Stateful, ABC):
             self._count.assign(self._count + 1)
 
     def _init_state(self, model: Module) -> None:
-        """Check that the state fits the model, and create what is not there yet."""
+        """Check that the state fits the model, and create whatever is missing."""
         parameters = dict(model.named_parameters())
         for path, x in parameters.items():
             if self._state and x.device is not self._rate.device:
@@ -154,7 +164,7 @@ class Optimizer(Stateful, ABC):
             raise Retrace
 
     def _members(self) -> list[tuple[str, object]]:
-        # Listed flat, the state needs no guard in a compiled call: `_make_room` announces changes.
+        # Listed flat, the state needs no guard in a compiled call: `_init_state` announces changes.
         members = [member for member in super()._members() if member[0] != "_state"]
         return members + [
             (f"state.{path}.{name}", held)
@@ -163,7 +173,7 @@ class Optimizer(Stateful, ABC):
         ]
 
     def load_state_dict(self, state: Mapping[str, ArrayLike]) -> None:
-        """Take on `state`, also in an optimizer that has not stepped yet."""
+        """Load `state`, as `state_dict` returns it. This also works before the first step."""
         loaded = self._for_state(state)
         pairs = match_state(loaded._variables(), state, type(self).__name__)
         for variable, array in pairs:
@@ -172,7 +182,7 @@ class Optimizer(Stateful, ABC):
         Structure.changed()
 
     def _for_state(self, state: Mapping[str, ArrayLike]) -> Optimizer:
-        """Itself, or if it has not met a model, a copy with room for the parameters in `state`."""
+        """Return this optimizer or, before its first step, a copy with room for `state`."""
         if self._state:
             return self
         roomy = self.clone()

@@ -6,9 +6,13 @@ from rl_toolkit.optim.optimizer import Optimizer, Rate, Slots, in_range
 
 
 class SGD(Optimizer):
-    """Subtracts `lr` v, where v becomes `momentum` v + g. With `nesterov`, lr (g + momentum v).
+    """Stochastic gradient descent, which subtracts lr * v, where v becomes momentum * v + g.
 
-    `weight_decay` times the parameter is first added to the gradient.
+    Args:
+        lr: The learning rate, as a number or a schedule.
+        momentum: The decay of the velocity v. With 0, v is the gradient g.
+        weight_decay: The L2 penalty: this times the parameter is added to the gradient.
+        nesterov: Whether to subtract lr * (g + momentum * v) instead.
     """
 
     def __init__(
@@ -41,10 +45,15 @@ class SGD(Optimizer):
 
 
 class RMSprop(Optimizer):
-    """Subtracts `lr` g / (√v + `eps`), for a running mean v of g² with decay `alpha`.
+    """RMSprop, which subtracts lr * g / (√v + eps), where v is a running average of g².
 
-    If `centered`, v is the running variance. `momentum` acts as in `SGD`. `weight_decay` times the
-    parameter is first added to the gradient.
+    Args:
+        lr: The learning rate, as a number or a schedule.
+        alpha: The decay of the running average.
+        eps: A small number that is added to the denominator.
+        weight_decay: The L2 penalty: this times the parameter is added to the gradient.
+        momentum: The decay of a velocity that accumulates the scaled gradients.
+        centered: Whether v is the running variance of g instead.
     """
 
     def __init__(
@@ -85,9 +94,13 @@ class RMSprop(Optimizer):
 
 
 class Adagrad(Optimizer):
-    """Subtracts `lr` g / (√Σg² + `eps`), divided by 1 + `lr_decay` times the updates so far.
+    """Adagrad (Duchi et al., 2011), which subtracts lr * g / (√Σg² + eps).
 
-    `weight_decay` times the parameter is first added to the gradient.
+    Args:
+        lr: The learning rate, as a number or a schedule.
+        lr_decay: The learning rate is divided by 1 + this times the updates so far.
+        weight_decay: The L2 penalty: this times the parameter is added to the gradient.
+        eps: A small number that is added to the denominator.
     """
 
     def __init__(

@@ -1,4 +1,4 @@
-"""Schedules give a learning rate for a number of updates, which may be a tensor."""
+"""Learning-rate schedules. Call one with a number of updates, or set it as an optimizer's `lr`."""
 
 import math
 from abc import ABC, abstractmethod
@@ -15,11 +15,12 @@ class _Schedule(ABC):
     end: float
     steps: int
     delay: int = 0
-    """The updates before it sets out from `start`."""
 
     def __post_init__(self) -> None:
         if not (0 <= self.start < math.inf and 0 <= self.end < math.inf and self.steps > 0):
-            raise InputError(f"{self} needs rates from 0 up, and a positive number of steps.")
+            raise InputError(
+                f"{self} needs learning rates from 0 up, and a positive number of steps."
+            )
 
     def __call__(self, step: Any) -> Any:
         if not isinstance(step, Tensor):
@@ -31,10 +32,13 @@ class _Schedule(ABC):
 
 
 class LinearSchedule(_Schedule):
-    """A straight line from `start` to `end` over `steps` updates, and `end` from then on.
+    """A learning rate that changes linearly. Call it with an update count, or pass it as `lr`.
 
-    It sets out after `delay` updates. Call it with a count of updates, or set it as an optimizer's
-    `lr`.
+    Args:
+        start: The first learning rate.
+        end: The last learning rate, which then stays.
+        steps: The number of updates from `start` to `end`.
+        delay: The number of updates before the change begins.
     """
 
     def _at(self, progress: Tensor) -> Tensor:
@@ -42,10 +46,13 @@ class LinearSchedule(_Schedule):
 
 
 class CosineSchedule(_Schedule):
-    """Half a cosine from `start` to `end` over `steps` updates, and `end` from then on.
+    """A learning rate that follows half a cosine. Call it with an update count, or pass it as `lr`.
 
-    It sets out after `delay` updates. Call it with a count of updates, or set it as an optimizer's
-    `lr`.
+    Args:
+        start: The first learning rate.
+        end: The last learning rate, which then stays.
+        steps: The number of updates from `start` to `end`.
+        delay: The number of updates before the change begins.
     """
 
     def _at(self, progress: Tensor) -> Tensor:
@@ -53,10 +60,13 @@ class CosineSchedule(_Schedule):
 
 
 class ExponentialSchedule(_Schedule):
-    """A constant ratio from `start` to `end` over `steps` updates, and `end` from then on.
+    """A learning rate that changes by a constant ratio. Call it with a count, or pass it as `lr`.
 
-    It sets out after `delay` updates. Call it with a count of updates, or set it as an optimizer's
-    `lr`.
+    Args:
+        start: The first learning rate.
+        end: The last learning rate, which then stays.
+        steps: The number of updates from `start` to `end`.
+        delay: The number of updates before the change begins.
     """
 
     def _at(self, progress: Tensor) -> Tensor:

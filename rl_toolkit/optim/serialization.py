@@ -1,4 +1,4 @@
-"""What the layers above may know of an optimizer, and its settings as plain data for files."""
+"""Reads an optimizer's private state for the layers above, and saves its settings as plain data."""
 
 from collections.abc import Callable
 
@@ -15,7 +15,7 @@ _SCHEDULES = {x.__name__: x for x in (CosineSchedule, ExponentialSchedule, Linea
 
 
 def init_state(optimizer: Optimizer, model: Module) -> None:
-    """Create the optimizer's state for a model now, and not at its first step."""
+    """Create the optimizer's state for a model now, instead of at its first step."""
     optimizer._init_state(model)
 
 
@@ -28,12 +28,12 @@ def schedule_of(optimizer: Optimizer) -> Callable[[Tensor], Tensor | float] | No
 
 
 def constant_rate(optimizer: Optimizer) -> float:
-    """The last number that `lr` was set to, even if a schedule has since taken its place."""
+    """Return the last number that `lr` was set to, even if a schedule has since replaced it."""
     return float(optimizer._rate.item())
 
 
 def starting_rate(optimizer: Optimizer) -> float:
-    """The rate before any decay."""
+    """Return the learning rate before any decay."""
     schedule = optimizer._schedule
     return constant_rate(optimizer) if schedule is None else float(schedule(tensor(0, "float64")))
 
@@ -45,7 +45,7 @@ def _described_schedule(schedule: object) -> Document:
 
 
 def describe_optimizer(optimizer: Optimizer) -> Document:
-    """A kind of None stands for the user's own class or function."""
+    """Return an optimizer's settings as plain data. A user's own class has the kind None."""
     ours = type(optimizer) in _OPTIMIZERS.values()
     return {
         "kind": type(optimizer).__name__ if ours else None,
@@ -56,12 +56,12 @@ def describe_optimizer(optimizer: Optimizer) -> Document:
 
 
 def rebuild_optimizer(described: Document) -> Optimizer:
-    """A new optimizer of a built-in kind. `restore` brings back its schedule."""
+    """Return a new built-in optimizer. `restore_optimizer` brings back its schedule."""
     return _OPTIMIZERS[described["kind"]](**described["settings"])
 
 
 def restore_optimizer(optimizer: Optimizer, described: Document) -> None:
-    """Settings that are no Variables: a callback may have changed them since the run began."""
+    """Restore the schedule and the plain settings, which a callback may have changed."""
     schedule = described["schedule"]
     if schedule is None:
         optimizer._schedule = None

@@ -1,1 +1,1 @@
-"""Primitives, and pure programs made of them."""
+"""The intermediate representation: primitive operations, and pure programs made of them."""

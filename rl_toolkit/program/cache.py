@@ -1,4 +1,4 @@
-"""A bounded cache that threads can share."""
+"""A thread-safe LRU cache that counts its hits and misses."""
 
 import os
 import threading
@@ -18,7 +18,7 @@ class CacheStats(NamedTuple):
 
 
 class Cache(Generic[T]):
-    """Drops the entry that was used longest ago."""
+    """A cache that evicts the least recently used entry when it exceeds `capacity`."""
 
     def __init__(self, capacity: int) -> None:
         self.capacity = capacity
@@ -68,7 +68,7 @@ _all: weakref.WeakSet[Cache[Any]] = weakref.WeakSet()
 
 
 def _unlock_all() -> None:
-    """A thread that held a lock during a fork does not exist in the child, to release it."""
+    """Replace every lock after a fork, since the thread that held one is not in the child."""
     for cache in _all:
         cache._lock = threading.RLock()
 

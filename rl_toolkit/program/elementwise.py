@@ -34,12 +34,12 @@ def _comparison(name: str, kernel: Callable[..., Any]) -> Primitive:
 
 
 def _quiet(kernel: Callable[..., Any]) -> Callable[..., Any]:
-    """Give inf and NaN without a warning, as compiled code does."""
+    """Wrap a kernel so that it returns inf and NaN without a warning, as compiled code does."""
     return np.errstate(all="ignore")(kernel)
 
 
 def _share(g: Symbol, out: Symbol, mine: Symbol, other: Symbol) -> Symbol:
-    """The winner of a maximum or minimum takes the cotangent, and a tie halves it."""
+    """Send the cotangent to the operand that a maximum or minimum chose. A tie halves it."""
     return where(eq(mine, out), where(eq(mine, other), mul(g, 0.5), g), 0)
 
 
@@ -72,7 +72,7 @@ div: Primitive = _define(
     lambda g, out, x, y: neg(mul(div(g, y), out)),
 )
 power: Primitive = _define("power", 2, _quiet(np.power), _power_by_base, _power_by_exponent)
-# What is left of x after dividing by y towards zero. It is exact.
+# The exact remainder of x / y, with the sign of x.
 fmod: Primitive = _define(
     "fmod",
     2,
@@ -131,7 +131,7 @@ cast: Primitive = Primitive(
     elementwise=True,
 )
 
-# A number in [0, 1) that depends on the key and the counter alone, so every device draws alike.
+# A number in [0, 1) that depends on the key and the counter alone, so all devices agree.
 uniform: Primitive = Primitive(
     "uniform",
     2,

@@ -1,4 +1,4 @@
-"""A program is a straight line of primitives over arrays whose shapes are all known."""
+"""A program is a list of primitive operations on arrays whose shapes are all known."""
 
 from __future__ import annotations
 
@@ -12,8 +12,7 @@ import numpy as np
 Shape = tuple[int, ...]
 DType = np.dtype[Any]
 Array = np.ndarray[Any, Any]
-Params = tuple[Any, ...]
-"""A primitive's static parameters, which differ from one primitive to the next."""
+Params = tuple[Any, ...]  # A primitive's static parameters, such as axes.
 
 BOOL: DType = np.dtype(bool)
 INT64: DType = np.dtype(np.int64)
@@ -25,7 +24,7 @@ DTYPES = frozenset(
 
 
 def numbers_in(array: Array) -> Array:
-    """An array of objects, as a row of a mixed table gives, in a numeric dtype if it has one."""
+    """Convert an array of objects, such as a row of a table, to a numeric dtype if possible."""
     if array.dtype != object or not all(hasattr(x, "__float__") for x in array.flat):
         return array
     plain = np.array(array.tolist())
@@ -46,16 +45,21 @@ class Type(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Primitive:
-    """One operation. Each of its rules takes the operands first, then the static parameters."""
+    """One operation. Each of its rules takes the operands first, then the static parameters.
+
+    Attributes:
+        arity: The number of arguments that are operands. None means all but the last.
+        infer: The rule that computes the result's shape and dtype.
+        kernel: The reference implementation in NumPy.
+        derivative: Maps `(operand index, cotangent, output, *arguments)` to that operand's
+            cotangent.
+    """
 
     name: str
     arity: int | None
-    """How many arguments are operands. None stands for all but the last."""
     infer: Callable[..., Type]
     kernel: Callable[..., Any]
-    """The NumPy reference."""
     derivative: Callable[..., Symbol] | None = None
-    """(operand number, cotangent, output, *arguments) to that operand's cotangent."""
     elementwise: bool = False
 
     def __call__(self, *arguments: Any) -> Symbol:
@@ -73,7 +77,7 @@ class Primitive:
 
 
 def each(*rules: Callable[..., Symbol]) -> Callable[..., Symbol]:
-    """A derivative made of one rule per operand."""
+    """Combine one derivative rule per operand into a primitive's `derivative`."""
     return lambda which, *arguments: rules[which](*arguments)
 
 
@@ -103,7 +107,10 @@ class Instruction(NamedTuple):
 
 
 class Program:
-    """Values are numbered: the inputs first, then one per instruction. Equal by structure."""
+    """An immutable list of instructions, compared by structure.
+
+    Values are numbered: the inputs come first, then one value per instruction.
+    """
 
     __slots__ = ("_hash", "inputs", "instructions", "outputs")
 
@@ -120,7 +127,7 @@ class Program:
         return [*self.inputs, *(instruction.type for instruction in self.instructions)]
 
     def evaluate(self, inputs: Sequence[Any], apply: Callable[..., Any]) -> list[Any]:
-        """Run with `apply(op, operands, params)` standing for every primitive."""
+        """Run the program, calling `apply(op, operands, params)` for every instruction."""
         values = list(inputs)
         for op, operands, params, _ in self.instructions:
             values.append(apply(op, [values[i] for i in operands], params))
@@ -161,7 +168,7 @@ class Symbol:
 
 
 class Builder:
-    """Records instructions, merging repeated ones, and drops what no output or check needs."""
+    """Records a program. Common subexpressions are merged and dead code is dropped."""
 
     def __init__(self) -> None:
         self._entries: list[Instruction | Type] = []
@@ -185,9 +192,9 @@ class Builder:
     def finish(
         self, outputs: Sequence[Symbol], required: Sequence[Symbol], optional: Sequence[Symbol] = ()
     ) -> tuple[Program, list[int]]:
-        """The program, and the positions in `optional` of the inputs that it reads.
+        """Return the program, and the positions in `optional` of the inputs that it reads.
 
-        Its inputs are `required`, then those of `optional`.
+        The program's inputs are `required`, followed by the `optional` inputs that it reads.
         """
         live = {x.index for x in outputs}
         kept: list[tuple[int, Instruction]] = []

@@ -1,4 +1,4 @@
-"""A loop as one instruction. Its several results are a bundle, which `part` takes apart."""
+"""A loop as one instruction. `repeat` returns a tuple of results, and `part` extracts one."""
 
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeVar
@@ -12,9 +12,10 @@ T = TypeVar("T")
 
 
 class Loop(NamedTuple):
-    """The body takes the carries, one row of each sequence, then values that stay the same.
+    """The static parameters of a loop, as in `jax.lax.scan`.
 
-    It gives the new carries, then rows. The loop gives the last carries, then those rows stacked.
+    The body takes the carries, one row of each sequence, then the loop invariants. It returns the
+    new carries, then output rows. The loop returns the last carries, then the stacked rows.
     """
 
     body: Program
@@ -24,7 +25,7 @@ class Loop(NamedTuple):
     reverse: bool = False
 
     def split(self, operands: Sequence[T]) -> tuple[Sequence[T], Sequence[T], Sequence[T]]:
-        """The carries, the sequences and the rest."""
+        """Split the operands into carries, sequences and loop invariants."""
         middle = self.n_carries + self.n_sequences
         return operands[: self.n_carries], operands[self.n_carries : middle], operands[middle:]
 
@@ -42,7 +43,7 @@ class Loop(NamedTuple):
         row: Callable[[T, int], T],
         stack: Callable[[Sequence[T]], T],
     ) -> tuple[T, ...]:
-        """Its results, with `apply` standing for every primitive of the body."""
+        """Run the loop step by step, calling `apply` for every instruction of the body."""
         (carries, sequences, fixed), rows = self.split(operands), []
         for t in range(self.length)[:: -1 if self.reverse else 1]:
             given = self.body.evaluate([*carries, *(row(x, t) for x in sequences), *fixed], apply)
@@ -52,7 +53,7 @@ class Loop(NamedTuple):
 
 
 def on_arrays(op: Primitive, operands: Sequence[Any], params: Params) -> Any:
-    """One primitive, by its NumPy kernel."""
+    """Apply one primitive with its NumPy kernel."""
     result = op.kernel(*operands, *params)
     return result if op is repeat else np.asarray(result)
 
@@ -60,7 +61,7 @@ def on_arrays(op: Primitive, operands: Sequence[Any], params: Params) -> Any:
 repeat: Primitive = Primitive(
     "repeat",
     None,
-    infer=lambda *_: Type((), BOOL),  # A bundle has no type of its own.
+    infer=lambda *_: Type((), BOOL),  # A tuple of results has no type of its own.
     kernel=lambda *xs: xs[-1].unroll(xs[:-1], on_arrays, lambda x, t: x[t, ...], np.stack),
 )
 part: Primitive = Primitive(
@@ -74,7 +75,7 @@ def record_loop(builder: Builder, loop: Loop, operands: Sequence[Symbol]) -> lis
 
 
 def checks_in(program: Program) -> Iterator[Params]:
-    """The error and the message of each check, those in loops too, in order."""
+    """Yield the error class and message of every assertion in order, including those in loops."""
     for op, _, params, _ in program.instructions:
         if op is assertion:
             yield params
@@ -83,7 +84,7 @@ def checks_in(program: Program) -> Iterator[Params]:
 
 
 def unroll_loops(program: Program) -> Program:
-    """The same program in a straight line."""
+    """Return the same program with every loop unrolled."""
     builder = Builder()
 
     def row(x: Symbol, t: int) -> Symbol:

@@ -27,7 +27,7 @@ def _by_right(g: Symbol, out: Symbol, a: Symbol, b: Symbol, flip_a: bool, flip_b
     return matmul(g, a, True, flip_a) if flip_b else matmul(a, g, not flip_a, False)
 
 
-# The two flags transpose an operand, so a layer's weight is never copied to be turned.
+# The two flags transpose an operand, so a layer's weight is never copied to transpose it.
 matmul: Primitive = Primitive(
     "matmul",
     2,
@@ -49,7 +49,7 @@ def _convolved(x: Type, w: Type, stride: Shape) -> Type:
 
 
 def _taps(kernel: Shape, out: Shape, stride: Shape) -> Iterator[tuple[Any, Any]]:
-    """For each position in the kernel: its index, and the pixels that it meets."""
+    """Yield the index of each kernel position, with the slice of pixels that it multiplies."""
     for i, j in np.ndindex(kernel[2:]):
         rows = slice(i, i + stride[0] * out[2], stride[0])
         columns = slice(j, j + stride[1] * out[3], stride[1])

@@ -1,4 +1,4 @@
-"""Primitives that combine elements along axes. Reduced axes stay, with length one."""
+"""Primitives that reduce along axes. A reduced axis stays, with length 1."""
 
 from collections.abc import Callable
 from typing import Any
@@ -35,7 +35,7 @@ def _flip(x: Symbol, axis: int) -> Symbol:
 
 
 def sum_to(x: Symbol, shape: Shape) -> Symbol:
-    """Undo broadcasting from `shape`."""
+    """Sum `x` down to `shape`, which undoes broadcasting."""
     if x.shape == shape:
         return x
     padded = (1,) * (len(x.shape) - len(shape)) + shape

@@ -106,7 +106,7 @@ window: Primitive = Primitive(
     kernel=lambda x, spans: x[as_slices(spans)],
     derivative=each(lambda g, out, x, spans: embed(g, spans, x.shape)),
 )
-# Zeros of a shape, with the operand in a window of them.
+# The operand placed in a window of an array of zeros.
 embed: Primitive = Primitive(
     "embed",
     1,
@@ -130,7 +130,7 @@ take: Primitive = Primitive(
     kernel=lambda x, rows: np.take(x, rows, 0, mode="clip"),
     derivative=each(_scatter_back),
 )
-# Only the accumulating form is differentiated: overwriting serves state, which is off the tape.
+# Only the accumulating form is differentiated: overwriting is only used on state.
 put: Primitive = Primitive(
     "put",
     3,

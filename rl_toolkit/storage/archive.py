@@ -12,15 +12,14 @@ from safetensors.numpy import save_file
 from rl_toolkit.errors import FileError, short_repr
 from rl_toolkit.storage.atomic import PathLike, atomic_path
 
-Document = dict[str, Any]
-"""JSON's kinds of value, and arrays, by name."""
+Document = dict[str, Any]  # A dict of JSON values and arrays, nested to any depth.
 
 VERSION = 1
 _KEY = "rl_toolkit"
 
 
 class NewerFileError(FileError):
-    """Not damage, so no older checkpoint may silently take its place."""
+    """A file is from a newer release. It is not damaged, so no older checkpoint replaces it."""
 
 
 def _checksum(header: Document, arrays: Document) -> str:
@@ -52,7 +51,7 @@ def _insert(value: object, arrays: Document) -> Any:
 
 
 def digest(document: Document) -> str:
-    """It differs for any two documents that do."""
+    """Return a SHA-256 digest of a document's contents."""
     arrays: Document = {}
     return _checksum({"document": _extract(document, "", arrays)}, arrays)
 
@@ -69,7 +68,7 @@ def write(path: PathLike, kind: str, document: Document) -> None:
 
 
 def read(path: PathLike, kind: str) -> Document:
-    """The document. safetensors checks every size against the file's before it allocates."""
+    """Return the document in a file. safetensors checks every size before it allocates memory."""
     if not Path(path).is_file():
         raise FileError(f"There is no file '{path}'.")
     try:
@@ -80,8 +79,7 @@ def read(path: PathLike, kind: str) -> Document:
             if header["version"] > VERSION:
                 raise NewerFileError(
                     f"'{path}' has format version {short_repr(header['version'])}, which is newer "
-                    "than "
-                    f"this release reads ({VERSION}). Upgrade rl-toolkit."
+                    f"than this release reads ({VERSION}). Upgrade rl-toolkit."
                 )
             arrays = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
         if header.pop("checksum") != _checksum(header, arrays):

@@ -1,4 +1,4 @@
-"""Writes that either happen whole or leave the old file as it was."""
+"""Atomic file writes, which either complete or leave the old file as it was."""
 
 import os
 import secrets
@@ -11,7 +11,7 @@ PathLike = str | os.PathLike[str]
 
 @contextmanager
 def atomic_path(path: PathLike) -> Iterator[Path]:
-    """Gives a new file beside `path`, which takes its place once it is written and synced."""
+    """Yield a temporary path beside `path`, which replaces `path` once it is written and synced."""
     target = Path(path).resolve()
     target.parent.mkdir(parents=True, exist_ok=True)
     partial = target.with_name(f".partial-{secrets.token_hex(6)}{target.suffix}")

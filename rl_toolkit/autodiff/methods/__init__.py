@@ -1,4 +1,4 @@
-"""The methods of `Tensor`, by kind.
+"""The methods of `Tensor`, grouped into mixins.
 
-They reach primitives through `_bind`, `_unify` and `_where`, so none imports the class to run.
+They reach primitives through `_bind`, `_unify` and `_where`, so none has to import the class.
 """

@@ -1,4 +1,4 @@
-"""Functions of one element."""
+"""The elementwise methods of `Tensor`."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ class Elementwise:
     __slots__ = ()
 
     def astype(self: Tensor, dtype: DTypeLike) -> Tensor:
-        """The values as that `dtype`. Floats are cut towards zero to become integers."""
+        """Return the values converted to `dtype`. Floats become integers by rounding towards 0."""
         dtype = as_dtype(dtype)
         if dtype == self.dtype and not self._weak and not self._mutable:
             return self
@@ -41,77 +41,77 @@ class Elementwise:
         return self._bind(op, (self._floating(),))
 
     def abs(self: Tensor) -> Tensor:
-        """The size of each element."""
+        """Return the absolute value of each element."""
         return self._bind(ew.absolute, (self,))
 
     __abs__ = abs
 
     def sign(self: Tensor) -> Tensor:
-        """-1, 0 or 1, and NaN for NaN. Its derivative is 0."""
+        """Return -1, 0 or 1 for each element, and NaN for NaN. The derivative is 0."""
         (x,) = numeric((self,))
         rest = x._where(x == 0, x * 0, x.detach())
         return x._where(x > 0, 1, rest if x.dtype.kind == "u" else x._where(x < 0, -1, rest))
 
     def relu(self: Tensor) -> Tensor:
-        """max(x, 0) for each element."""
+        """Return max(x, 0) for each element."""
         return self._bind(ew.relu, numeric((self,)))
 
     def floor(self: Tensor) -> Tensor:
-        """Each element rounded down, as a float. No gradient passes."""
+        """Return each element rounded down, as a float. No gradient passes."""
         return self._real(ew.floor)
 
     def sqrt(self: Tensor) -> Tensor:
-        """The square root of each element."""
+        """Return the square root of each element."""
         return self._real(ew.sqrt)
 
     def exp(self: Tensor) -> Tensor:
-        """e to the power of each element."""
+        """Return e to the power of each element."""
         return self._real(ew.exp)
 
     def log(self: Tensor) -> Tensor:
-        """The natural logarithm of each element."""
+        """Return the natural logarithm of each element."""
         return self._real(ew.log)
 
     def log1p(self: Tensor) -> Tensor:
-        """log(1 + x) for each element, which stays precise near 0."""
+        """Return log(1 + x) for each element, precisely even near 0."""
         return self._real(ew.log1p)
 
     def tanh(self: Tensor) -> Tensor:
-        """The hyperbolic tangent of each element."""
+        """Return the hyperbolic tangent of each element."""
         return self._real(ew.tanh)
 
     def sigmoid(self: Tensor) -> Tensor:
-        """1 / (1 + exp(-x)) for each element."""
+        """Return 1 / (1 + exp(-x)) for each element."""
         return self._real(ew.sigmoid)
 
     def sin(self: Tensor) -> Tensor:
-        """The sine of each element, in radians."""
+        """Return the sine of each element, which is in radians."""
         return self._real(ew.sin)
 
     def cos(self: Tensor) -> Tensor:
-        """The cosine of each element, in radians."""
+        """Return the cosine of each element, which is in radians."""
         return self._real(ew.cos)
 
     def softplus(self: Tensor) -> Tensor:
-        """log(1 + exp(x)) for each element, without overflow."""
+        """Return log(1 + exp(x)) for each element, without overflow."""
         # One condition picks both branches, which keeps every derivative right at zero.
         x, positive = self._floating(), self > 0
         return self._where(positive, x, 0) + self._where(positive, -x, x).exp().log1p()
 
     def clip(self: Tensor, min: ArrayLike | None = None, max: ArrayLike | None = None) -> Tensor:
-        """Each element raised to `min` and lowered to `max`. Either may be None, or a tensor."""
+        """Return the values limited to between `min` and `max`. Each may be None or a tensor."""
         raised = self if min is None else self._where(self < min, min, self)
         return raised if max is None else self._where(raised > max, max, raised)
 
     def isfinite(self: Tensor) -> Tensor:
-        """Booleans that are false for NaN and for the infinities."""
+        """Return booleans that are false for NaN and for infinities."""
         return self.abs() < math.inf
 
 
 def _truncated(x: Tensor, dtype: DType) -> Tensor:
-    """Devices differ on floats that do not fit, so all follow NumPy on x86.
+    """Cast floats to integers as NumPy does on x86, since devices differ when a value overflows.
 
-    There, a signed integer of 32 or 64 bits gets its least value, and other types wrap around.
+    A signed integer of 32 or 64 bits then gets its least value, and other types wrap around.
     """
     if dtype == np.uint64:
         return _truncated(x._where(x >= 2.0**63, x - 2.0**64, x), INT64)._cast(dtype)

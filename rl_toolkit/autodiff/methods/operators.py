@@ -1,4 +1,4 @@
-"""Python's operators."""
+"""The arithmetic, comparison and logical operators of `Tensor`."""
 
 from __future__ import annotations
 
@@ -154,7 +154,7 @@ def _matmul(a: Tensor, b: Tensor) -> Tensor:
 
 
 def _towards_zero(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
-    """The exact remainder with the sign of `a`, and where that is not the sign of `b`."""
+    """Return the exact remainder with the sign of `a`, and where `b` has the other sign."""
     rest = a._bind(ew.fmod, (a, b))
     return rest, ((rest < 0) & (b > 0)) | ((rest > 0) & (b < 0))
 

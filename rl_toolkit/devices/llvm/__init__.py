@@ -1,1 +1,1 @@
-"""Compiles programs to native code: `lowering` plans kernels, and `engine` builds and runs them."""
+"""Generates LLVM IR for the kernels that `devices.native` plans, compiles it and runs it."""

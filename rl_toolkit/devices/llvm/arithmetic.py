@@ -1,7 +1,7 @@
-"""The elementwise primitives on registers.
+"""The elementwise primitives, emitted on vector registers.
 
-LLVM turns exp, log and the like into one C library call per lane, so float32 gets vector forms:
-a range reduction, then a Taylor series that is exact to rounding on the reduced range.
+LLVM turns exp, log and the like into one C library call per SIMD lane, so float32 gets vector
+forms: a range reduction, then a Taylor series that is exact to rounding on the reduced range.
 """
 
 import math
@@ -63,7 +63,7 @@ def _log1p(x: Reg) -> Reg:
 
 
 def _tanh(x: Reg) -> Reg:
-    """Ours for float64 too: the LLVM of llvmlite 0.44 has none, and would call address 0."""
+    """Emit tanh. Float64 needs this too, since llvmlite 0.44's LLVM has no tanh intrinsic."""
     size, series_holds = x.call("fabs"), 0.35 if x.dtype == FLOAT32 else 0.07
     small = x * _series(x * x, [1, -1 / 3, 2 / 15, -17 / 315, 62 / 2835, -1382 / 155925])
     large = x.like(1) - x.like(2) / (_exp(size * 2) + 1)

@@ -80,7 +80,7 @@ def _sums(
 def _sums_in_blocks(
     f: Function, kernel: Contraction, cursors: list[Cursor], rows: int, widths: Sequence[int]
 ) -> list[Reg]:
-    """One long chain of additions would lose its late terms, so blocks add up in float64."""
+    """Sum in blocks that are added in float64, since one long sum would lose its late terms."""
     at = next(i for i in range(len(kernel.depth)) if count(kernel.depth[i + 1 :]) <= _BLOCK)
     outer, split, inner = kernel.depth[:at], kernel.depth[at], kernel.depth[at + 1 :]
     totals = [f.literal(0, FLOAT64, width) for _ in range(rows) for width in widths]

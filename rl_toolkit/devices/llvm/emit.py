@@ -36,7 +36,7 @@ def _literal(value: Any, dtype: DType) -> str:
 
 
 class Reg:
-    """A scalar or vector in a register. A Python number on the other side takes its type."""
+    """A scalar or vector in a register. A Python number as the other operand takes its type."""
 
     def __init__(self, f: Function, name: str, dtype: DType, lanes: int = 1) -> None:
         self.f, self.name, self.dtype, self.lanes = f, name, dtype, lanes
@@ -121,7 +121,7 @@ class Reg:
         return self.derive(f"{code} {self} to {type_name(dtype, self.lanes)}", dtype)
 
     def cast(self, dtype: DType) -> Reg:
-        """The same number in another dtype, as NumPy's `astype` gives it."""
+        """Convert to another dtype, as NumPy's `astype` does."""
         source = self.dtype
         if source == dtype:
             return self
@@ -147,7 +147,7 @@ class Reg:
         return first.derive(f"shufflevector {first}, {empty}, <{lanes} x i32> zeroinitializer")
 
     def pick(self, positions: Sequence[int], fill: float = 0) -> Reg:
-        """Some of the lanes. Positions past the end give `fill`."""
+        """Select SIMD lanes by position. Positions past the end give `fill`."""
         if len(positions) == 1:
             return self.f.value(f"extractelement {self}, i32 {positions[0]}", self.dtype)
         order = ", ".join(f"i32 {min(i, self.lanes)}" for i in positions)
@@ -155,7 +155,7 @@ class Reg:
         return self.f.value(text, self.dtype, len(positions))
 
     def mix(self, other: Reg, positions: Sequence[int]) -> Reg:
-        """Lanes of the two, counted end to end."""
+        """Select SIMD lanes from this vector followed by `other`."""
         order = ", ".join(f"i32 {i}" for i in positions)
         return self.derive(f"shufflevector {self}, {other}, <{self.lanes} x i32> <{order}>")
 
@@ -196,7 +196,7 @@ class Pointer:
             self.f.line(self.f.intrinsic("void", f"masked.scatter.{name}", str(value), *places))
 
     def _spread(self, lanes: int, stride: int) -> tuple[str, list[str]]:
-        """The name suffix and the address arguments of a gather or scatter."""
+        """Return the intrinsic's name suffix and the address arguments of a gather or scatter."""
         places = self + self.f.ramp(lanes, stride)
         kind = "f" if self.dtype.kind == "f" else "i"
         name = f"v{lanes}{kind}{self.dtype.itemsize * 8}.v{lanes}p0"
@@ -209,7 +209,7 @@ class Pointer:
 
 
 class Counter(NamedTuple):
-    """Reads as its own position, so that a range needs no memory."""
+    """A cursor that loads its own position, so that a range needs no memory."""
 
     position: Reg
 
@@ -222,7 +222,7 @@ class Counter(NamedTuple):
 
 
 class Literal(NamedTuple):
-    """Reads as one number everywhere."""
+    """A cursor that loads the same number at every position."""
 
     f: Function
     value: Any
@@ -240,10 +240,12 @@ def moved(cursors: Sequence[Cursor], axis: Axis, steps: Reg | int) -> list[Curso
 
 
 class Function:
-    """The body of one function, written top to bottom."""
+    """The body of one LLVM function, written from top to bottom.
+
+    `declarations` collects the declarations of the intrinsics that the module calls.
+    """
 
     def __init__(self, machine: VectorUnit, declarations: dict[str, str]) -> None:
-        """`declarations` gathers those of the intrinsics that its module's functions call."""
         self.machine, self._declarations = machine, declarations
         self._lines = ["entry:"]
         self._block = "entry"
@@ -264,7 +266,7 @@ class Function:
         return name
 
     def intrinsic(self, result: str, name: str, *arguments: str) -> str:
-        """The text of a call. Each argument begins with its type."""
+        """Return the text of a call to an intrinsic. Each argument begins with its type."""
         if name not in self._declarations:
             types = (x[: x.index("> ") + 1] if x[0] == "<" else x.split()[0] for x in arguments)
             self._declarations[name] = f"declare {result} @llvm.{name}({', '.join(types)})"
@@ -295,7 +297,7 @@ class Function:
         self._block = label
 
     def when(self, condition: Reg, line: str) -> None:
-        """Run the line if the condition holds. Then go on, unless the line returns."""
+        """Emit `line` under a condition. Execution then continues, unless the line returns."""
         body, after = self._label(), self._label()
         self.line(f"br {condition}, label %{body}, label %{after}")
         self._start(body)
@@ -305,7 +307,7 @@ class Function:
         self._start(after)
 
     def first_status(self, calls: Sequence[str]) -> Reg:
-        """Make the calls until one gives other than 0, and give that."""
+        """Emit calls that stop at the first non-zero status, and return that status."""
         done, arrivals = self._label(), []
         for text in calls:
             status, following = self.value(text, INT32), self._label()
@@ -319,7 +321,7 @@ class Function:
 
     @contextmanager
     def loop(self, count: int, carried: list[Reg]) -> Iterator[Reg | int]:
-        """Repeat the body `count` > 0 times. It may replace entries of `carried` as it goes."""
+        """Repeat the block `count` > 0 times. The block may replace entries of `carried`."""
         if count == 1:
             yield 0
             return
@@ -344,7 +346,7 @@ class Function:
     def nest(
         self, axes: Sequence[Axis], cursors: Sequence[Cursor], carried: list[Reg] | None = None
     ) -> Iterator[list[Cursor]]:
-        """Loop over `axes`, the first outermost, and give the cursors as they stand inside."""
+        """Loop over `axes`, the first outermost, and yield the cursors of the innermost body."""
         with ExitStack() as loops:
             for axis in axes:
                 step = loops.enter_context(self.loop(axis.size, carried or []))
@@ -354,7 +356,7 @@ class Function:
     def chunks(
         self, axis: Axis, width: int, cursors: Sequence[Cursor], carried: list[Reg] | None = None
     ) -> Iterator[tuple[list[Cursor], int]]:
-        """Cover an axis with a loop over chunks of `width`, then the rest. Gives each width."""
+        """Loop over an axis in chunks of `width`, then the remainder. Yield cursors and widths."""
         whole, rest = divmod(axis.size, width)
         if whole:
             outer = Axis(whole, tuple(stride * width for stride in axis.strides))

@@ -1,4 +1,4 @@
-"""Builds machine code with llvmlite, and calls it."""
+"""Compiles LLVM IR to machine code with llvmlite, and calls it."""
 
 import ctypes
 import functools
@@ -26,7 +26,7 @@ _IS_OLD = llvm.llvm_version_info < (16,)
 
 
 def _acquire_llvm() -> None:
-    """A child that is forked while another thread is inside LLVM would inherit its locks, held."""
+    """Take LLVM's locks before a fork, or the child could inherit them held by another thread."""
     _compiling.acquire()
     llvm.ffi.lib._lock.__enter__()
 
@@ -72,8 +72,8 @@ def _processor(target: Host) -> llvm.TargetMachine:
     )
 
 
+# All modules share one target machine, since it builds a megabyte of tables on first use.
 _generator = functools.cache(_processor)
-"""One serves all modules, since it builds a megabyte of tables on first use."""
 
 
 def object_code(text: str, target: Host) -> bytes:
@@ -85,7 +85,7 @@ def object_code(text: str, target: Host) -> bytes:
 
 
 def _parsed(text: str, target: Host) -> llvm.ModuleRef:
-    """In a context of its own, since LLVM frees constants and types only with their context."""
+    """Parse a module in its own context, since LLVM frees constants only with their context."""
     opaque = llvm.ContextRef(llvm.ffi.lib.LLVMPY_ContextCreate(True)) if _IS_OLD else None
     module = llvm.parse_assembly(text, opaque or llvm.create_context())
     module.triple = target.triple
@@ -93,7 +93,7 @@ def _parsed(text: str, target: Host) -> llvm.ModuleRef:
 
 
 def load_module(text: str, target: Host | None = None) -> tuple[object, int]:
-    """The engine, with which the code dies, and the address of the module's `run`."""
+    """Compile a module. Return the engine that keeps the code alive, and the address of `run`."""
     target = target or host()
     code = object_code(text, target)
     with _compiling:
@@ -104,7 +104,7 @@ def load_module(text: str, target: Host | None = None) -> tuple[object, int]:
 
 
 def text_of(task: Task, threads: int, target: Host) -> tuple[str, int, Failures]:
-    """The module, the size of its arena, and what each status that it may give stands for."""
+    """Return a task's LLVM module, the size of its arena, and the error of each failure status."""
     schedule, failures = lower(task, target.machine)
     arena_size = plan_arena(schedule)
     return str(ModuleText(schedule, threads, system_of(target.triple))), arena_size, failures
@@ -117,7 +117,7 @@ class NativeCode:
         self.task, target = task, target or host()
         text, self.arena_size, self.failures = text_of(task, threads, target)
         self._engine, self.address = load_module(text, target)
-        # Letting go of the GIL costs more than other threads could gain from a tiny program.
+        # Releasing the GIL costs more than other threads could gain from a tiny program.
         tiny = cost_of(task.program) < 15_000
         self.function = (ctypes.PYFUNCTYPE if tiny else ctypes.CFUNCTYPE)(
             ctypes.c_int32, ctypes.c_void_p
@@ -128,7 +128,7 @@ class NativeCode:
 
 
 class NativeRunner(Runner):
-    """Passes one table of pointers, made once: cells on the processor never move in memory."""
+    """Calls native code with one table of pointers, since CPU cells never move in memory."""
 
     def __init__(self, code: NativeCode, cells: Sequence[Cell]) -> None:
         super().__init__(code.task)
@@ -156,7 +156,7 @@ class NativeRunner(Runner):
             raise error(message)
 
     def __call__(self, arrays: Sequence[DeviceArray]) -> list[DeviceArray]:
-        """Large arguments are read where they lie."""
+        """Run on `arrays`, reading large ones in place instead of copying them."""
         if not self._has_large:
             return super().__call__(arrays)
         own = self._table.copy()

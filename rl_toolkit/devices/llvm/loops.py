@@ -15,7 +15,7 @@ from rl_toolkit.program.ir import BOOL, FLOAT32, FLOAT64, DType
 
 
 def emit_body(body: Body, loaded: list[Reg]) -> list[Reg]:
-    """All of a body's values."""
+    """Emit a loop body, and return the registers of all its values."""
     values = list(loaded)
     for name, operands, params in body.steps:
         values.append(RULES[name](*(values[i] for i in operands), *params))
@@ -72,7 +72,7 @@ def _reduce_across(f: Function, loop: LoopKernel, cursors: list[Cursor]) -> Reg:
 
 
 def _folded(x: Reg, total: Accumulator) -> Reg:
-    """The lanes combined into one."""
+    """Reduce the SIMD lanes of a vector to one value."""
     while x.lanes > 1:
         half = 1 << (x.lanes - 1).bit_length() - 1
         x = total.rule(x.pick(range(half)), x.pick(range(half, 2 * half), total.identity))
@@ -128,7 +128,7 @@ class _Widened(Accumulator):
 
 
 class _Compensated(Accumulator):
-    """Also sums what each addition rounds off, which Knuth's TwoSum gives exactly."""
+    """A sum that also accumulates its rounding errors, which Knuth's TwoSum gives exactly."""
 
     def start(self, f: Function, lanes: int) -> list[Reg]:
         return 2 * super().start(f, lanes)
@@ -145,7 +145,7 @@ class _Compensated(Accumulator):
 
 
 def accumulator_for(combine: str, dtype: DType, length: int) -> Accumulator:
-    """`length` elements are combined one after another."""
+    """Return an accumulator that is accurate enough for `length` elements in a row."""
     if combine != "add" or dtype.kind != "f" or length <= _SHORT:
         return Accumulator(combine, dtype)
     return _Widened(combine, dtype) if dtype == FLOAT32 else _Compensated(combine, dtype)

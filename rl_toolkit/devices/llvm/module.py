@@ -68,7 +68,7 @@ class ModuleText:
         return Function(self._machine, self._declarations)
 
     def _entry(self, stages: Sequence[str], helpers: int, undoes: bool) -> None:
-        """Denormals, as in Adam's moments, can be slow: flush them for this call only."""
+        """Emit `run`. It flushes denormals for the call, since they slow down Adam's moments."""
         f = self._function()
         mode = f.value("call i64 @flush_denormals()", INT64)
         with thread_pool.running_pool(f, helpers) if helpers else nullcontext("null") as address:
@@ -80,7 +80,7 @@ class ModuleText:
         self._parts.append(f.text("i32 @run(ptr %table)"))
 
     def _launches(self, divided: Sequence[Sequence[Launch]]) -> list[str]:
-        """The names of functions to call in turn, until one gives a status other than 0."""
+        """Emit the launches as functions to call in turn, and return their names."""
         f, names, stages = self._function(), list[str](), list[str]()
         for i, shares in enumerate(divided, 1):
             if len(shares) == 1:
@@ -151,7 +151,7 @@ class ModuleText:
 
 
 def _key(launch: Launch) -> object:
-    """Launches with equal keys can share their code."""
+    """Return a key that is equal for launches that can share their code."""
     return launch.kernel, tuple(
         (v.dtype, v.in_memory or (v.source, v.offset)) for v in launch.views
     )

@@ -1,4 +1,4 @@
-"""Emits the kernels that move elements about."""
+"""Emits the kernels that move elements: row gathers and scatters, sorting and transposition."""
 
 from collections.abc import Iterator
 
@@ -39,7 +39,7 @@ def emit_sort(f: Function, sort: Sort, cursors: list[Cursor]) -> None:
 def _merge(
     f: Function, keys: Pointer, source: Pointer, target: Pointer, width: Reg, n: int
 ) -> None:
-    """Each pair of sorted runs of `width` becomes one. No branch depends on the keys."""
+    """Merge each pair of sorted runs of length `width`, without branching on the keys."""
 
     def at_most(x: Reg, limit: int) -> Reg:
         return (x < limit).select(x, limit)
@@ -70,7 +70,7 @@ def emit_transposition(f: Function, kernel: Transposition, cursors: list[Cursor]
 
 
 def _squares(f: Function, axis: Axis, side: int, cursors: list[Cursor]) -> Iterator[list[Cursor]]:
-    """The last overlaps the one before, where the axis is no multiple of the side."""
+    """Loop over an axis in steps of `side`. The last step overlaps if the axis is no multiple."""
     with f.loop(-(-axis.size // side), []) as i:
         first, last = f.literal(side, INT64) * i, axis.size - side
         yield moved(
@@ -79,7 +79,7 @@ def _squares(f: Function, axis: Axis, side: int, cursors: list[Cursor]) -> Itera
 
 
 def _transposed(rows: list[Reg]) -> list[Reg]:
-    """Each round swaps one bit of the row's number with the same bit of the column's."""
+    """Transpose a square in registers. Each round swaps one bit of the row and column numbers."""
     n = len(rows)
     for bit in (1 << k for k in range(n.bit_length() - 1)):
         low = [n + j - bit if j & bit else j for j in range(n)]

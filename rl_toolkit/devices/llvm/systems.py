@@ -1,15 +1,19 @@
-"""What differs between processors and between operating systems, chosen by the target's triple."""
+"""The LLVM code that differs between processors and between operating systems."""
 
 from typing import NamedTuple
 
 
 class System(NamedTuple):
-    """Definitions of the functions that the rest of a module calls."""
+    """The definitions of the platform-specific functions that a module calls.
+
+    Attributes:
+        denormals: `i64 @flush_denormals()`, which returns the old mode, and `@restore_mode(i64)`.
+        threads: `i1 @start_thread(ptr handle, ptr function, ptr argument)`, `@join_thread`,
+            `@yield`.
+    """
 
     denormals: str
-    """`i64 @flush_denormals()` gives the former mode, for `@restore_mode(i64)`."""
     threads: str
-    """`i1 @start_thread(ptr handle, ptr function, ptr argument)`, `@join_thread` and `@yield`."""
 
 
 _X86 = """

@@ -69,7 +69,7 @@ end:
 
 
 def runtime(shares: Sequence[str]) -> str:
-    """The team's functions, given the names of those that run one share each."""
+    """Return the thread pool's functions, given the names of those that run one share each."""
     cases = " ".join(f"i64 {i}, label %s{i}" for i in range(len(shares)))
     lines = [
         "define internal void @share(ptr %table, i64 %number) #0 {",
@@ -82,7 +82,7 @@ def runtime(shares: Sequence[str]) -> str:
 
 @contextmanager
 def running_pool(f: Function, helpers: int) -> Iterator[str]:
-    """Gives the team's address. Its helpers run from the start of the block to its end."""
+    """Run helper threads for the duration of the block, and yield the address of their team."""
     team, started = f.scratch(4, INT64), []
     for i in range(3):
         (team + i).store(f.literal(0, INT64))
@@ -98,7 +98,7 @@ def running_pool(f: Function, helpers: int) -> Iterator[str]:
 
 
 def divide(launch: Launch, threads: int) -> list[Launch]:
-    """Split a launch into shares that write apart, so the result is the same for any number."""
+    """Split a launch into shares that write disjoint memory, so any count gives the same result."""
     if threads == 1 or not (found := launch.kernel.divisible()):
         return [launch]
     axis, cycles = found

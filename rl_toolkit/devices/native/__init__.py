@@ -1,1 +1,1 @@
-"""Plans a program as kernel launches over buffers. Nothing here depends on who emits the code."""
+"""Plans a program as kernel launches over buffers, independently of the code generator."""

@@ -8,27 +8,32 @@ from rl_toolkit.program import elementwise
 from rl_toolkit.program.ir import Builder, Params, Primitive, Program, Shape, Symbol
 from rl_toolkit.program.shaping import concatenate
 
+# The elementwise rule by which each reduction combines two elements.
 COMBINE = {"sum": "add", "max": "maximum", "min": "minimum"}
-"""The reductions, and the rule by which each combines two elements."""
 _LONG = frozenset(["exp", "log", "log1p", "tanh", "sigmoid", "sin", "cos", "uniform"])
 # LLVM's time grows with the square of a loop's length, so a long chain becomes several loops.
 _LONGEST = 160
 
 
 class Fusion(NamedTuple):
+    """The result of loop fusion.
+
+    Attributes:
+        groups: The values that each launch computes, keyed by its last value.
+        readers: The groups that read each value. The number after the last value means the outputs.
+    """
+
     groups: dict[int, list[int]]
-    """The values that each launch computes, by its last one."""
     readers: dict[int, set[int]]
-    """The groups that read each value. The number after the last value stands for the outputs."""
 
 
 def length_of(name: str) -> int:
-    """Roughly, in machine instructions."""
+    """Return roughly how many machine instructions an elementwise primitive needs."""
     return 20 if name in _LONG else 1
 
 
 def fuse(program: Program) -> Fusion:
-    """An elementwise value joins the first loop that reads it, if that loop has its shape.
+    """Put each elementwise value into the first loop that reads it, if that loop has its shape.
 
     Every other reader runs later, so the order always stays valid.
     """
@@ -55,7 +60,7 @@ _MAX_PARTS = 16
 
 
 def fuse_stack_reductions(program: Program) -> Program:
-    """A reduction across a stack, as in pooling, combines its parts and never builds it."""
+    """Rewrite a reduction across a stack, as in pooling, so that the stack is never built."""
     builder, stacks = Builder(), dict[tuple[int, Params], Sequence[Symbol]]()
 
     def apply(op: Primitive, operands: Sequence[Symbol], params: Params) -> Symbol:

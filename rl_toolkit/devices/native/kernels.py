@@ -9,8 +9,7 @@ from typing import NamedTuple
 
 from rl_toolkit.program.ir import DType, Params
 
-MAX_DENSE_STRIDE = 4
-"""Up to this stride, a load reads the gaps too, which is quicker than a gather."""
+MAX_DENSE_STRIDE = 4  # Up to this stride, a load reads the gaps too, which is faster than a gather.
 
 
 class VectorUnit(NamedTuple):
@@ -21,7 +20,7 @@ class VectorUnit(NamedTuple):
         return self.vector_bytes // max(dtype.itemsize, 4)
 
     def panel(self, dtype: DType) -> int:
-        """The width of a product's tile."""
+        """Return the width of a matrix product's tile, in elements."""
         return self.lanes(dtype) * (self.registers // 8)
 
 
@@ -55,33 +54,35 @@ class Body(NamedTuple):
 class Kernel:
     @property
     def last_status(self) -> int:
-        """The highest that it may end the program with. 0 if it has no checks."""
+        """The highest failure status that the kernel can return, or 0 if it has no assertion."""
         return 0
 
     def divisible(self) -> tuple[Axis, float] | None:
-        """An axis whose steps write apart from each other, and the kernel's rough cycle count."""
+        """Return an axis that threads can split, and the kernel's rough cycle count, or None."""
         return None
 
     def shortened(self, size: int) -> Kernel:
-        """The kernel with `size` steps along that axis."""
+        """Return the kernel with `size` steps along the axis that `divisible` returned."""
         raise NotImplementedError
 
 
 @dataclass(frozen=True)
 class LoopKernel(Kernel):
-    """Runs a body, one of whose values may feed a reduction.
+    """A loop nest that runs a body, one of whose values may feed a reduction.
 
     The cursors are the loads, then the stores, then the reduction's result.
+
+    Attributes:
+        across: Whether SIMD lanes lie along the last reduced axis instead of the last kept one.
+        reduction: The rule that combines elements, and the number of the value that it combines.
     """
 
     kept: tuple[Axis, ...]
     reduced: tuple[Axis, ...]
     across: bool
-    """Whether vector lanes lie along the last reduced axis, and not the last kept one."""
     width: int
     body: Body
     reduction: tuple[str, int] | None = None
-    """The rule that combines elements, and the value that it combines."""
 
     def divisible(self) -> tuple[Axis, float] | None:
         moves = count(self.kept + self.reduced) * (self.body.n_loads + len(self.body.stores))
@@ -93,10 +94,15 @@ class LoopKernel(Kernel):
 
 @dataclass(frozen=True)
 class Contraction(Kernel):
-    """c = sum over `depth` of a * b, a tile of registers at a time.
+    """The kernel c = sum over `depth` of a * b, computed one tile of registers at a time.
 
-    `a` is read one number at a time, so it may have any strides: that is what lets a convolution
-    read its image in place. `b` and `c` are contiguous along `columns`.
+    `a` is read one number at a time, so it may have any strides, which lets a convolution read its
+    image in place. `b` and `c` are contiguous along `columns`.
+
+    Attributes:
+        by_rows: Whether tiles advance along each band of rows instead of down each panel of
+            columns.
+        finish: An epilogue that computes `c`, and which of its loads is the sum.
     """
 
     outer: tuple[Axis, ...]
@@ -105,9 +111,7 @@ class Contraction(Kernel):
     depth: tuple[Axis, ...]
     accumulate: bool = False
     by_rows: bool = False
-    """Whether tiles go along each band of rows, and not down each panel of columns."""
     finish: tuple[Body, int] | None = None
-    """What gives `c`, and which of its loads the sums are. The others are further cursors."""
 
     def divisible(self) -> tuple[Axis, float] | None:
         axes = (*self.outer, self.rows, self.columns, *self.depth)
@@ -130,13 +134,15 @@ class Transposition(Kernel):
 
 @dataclass(frozen=True)
 class MoveRows(Kernel):
-    """Copies rows between a table, at clamped row numbers, and a dense list of rows."""
+    """Copies rows between a table, at clamped row numbers, and a dense array of rows.
+
+    The `mode` "take" reads the table, and "set" and "add" write it.
+    """
 
     count: int
     table_rows: int
     row_size: int
     mode: str
-    """The mode "take" reads the table; "set" and "add" write it."""
 
 
 @dataclass(frozen=True)
@@ -149,7 +155,7 @@ class CumulativeSum(Kernel):
 
 @dataclass(frozen=True)
 class Sort(Kernel):
-    """Merge-sorts the positions of each row of keys, to and fro between two rows of its own."""
+    """Merge-sorts the positions of each row of keys, alternating between two scratch rows."""
 
     rows: int
     length: int

@@ -10,7 +10,6 @@ import numpy as np
 
 from rl_toolkit.devices.base import Task
 from rl_toolkit.devices.native import products
-from rl_toolkit.devices.native.epilogues import fuse_epilogues
 from rl_toolkit.devices.native.fusion import COMBINE, fuse, fuse_stack_reductions
 from rl_toolkit.devices.native.kernels import (
     Assertion,
@@ -22,6 +21,7 @@ from rl_toolkit.devices.native.kernels import (
     VectorUnit,
 )
 from rl_toolkit.devices.native.memory import assign_outputs, plan_arena
+from rl_toolkit.devices.native.products import fuse_epilogues
 from rl_toolkit.devices.native.schedule import Reduction, Repetition, Schedule
 from rl_toolkit.devices.native.views import IOTA, View, axes_of
 from rl_toolkit.program.ir import DType, Instruction, Params, Program, Shape, Type
@@ -30,7 +30,7 @@ from rl_toolkit.program.shaping import Spans
 
 
 def lower(task: Task, machine: VectorUnit) -> tuple[Schedule, list[Params]]:
-    """The schedule, and the error and message of each failure status from 1 on.
+    """Return a task's schedule, and the error and message of each failure status from 1 on.
 
     The pointer table holds the arena, the program's inputs, then its results.
     """
@@ -44,7 +44,10 @@ def lower(task: Task, machine: VectorUnit) -> tuple[Schedule, list[Params]]:
 
 
 class _Lowering:
-    """Each method that is named after a primitive gives the view of that primitive's result."""
+    """Builds a schedule. A method named after a primitive returns the view of its result.
+
+    `row_major` says whether the results must end up in row-major order.
+    """
 
     def __init__(
         self,
@@ -55,7 +58,6 @@ class _Lowering:
         *,
         row_major: bool,
     ) -> None:
-        """`row_major` says that the results will have to be laid out so."""
         self.schedule, self.failures = Schedule(machine), failures
         self.views, self.types = dict(enumerate(inputs)), program.types
         self.outputs = set(program.outputs if row_major else ())
@@ -113,7 +115,10 @@ class _Lowering:
         self.views.update(zip(stored, written, strict=True))
 
     def _repeat(self, loop: Loop, operands: Sequence[View]) -> list[View]:
-        """The body's table holds its arena, its inputs, then a row of each stack."""
+        """Lower a loop.
+
+        The body's pointer table holds its arena, its inputs, then each stack's row.
+        """
         schedule, program, n = self.schedule, fuse_stack_reductions(loop.body), loop.n_carries
         first, sequences, fixed = loop.split(operands)
         sequences = [x if x.in_memory else schedule.dense(x) for x in sequences]
@@ -210,7 +215,7 @@ class _Lowering:
         return result
 
     def put(self, out: Type, base: View, rows: View, values: View, accumulate: bool) -> View:
-        # Where the result replaces `base` as state, `deliver` drops this copy.
+        # Where the result replaces `base` as state, `assign_outputs` drops this copy.
         result = self.schedule.copy(base, View.fresh(out))
         if values.type.size:
             self._move_rows(

@@ -9,10 +9,10 @@ from rl_toolkit.devices.native.views import Buffer, View
 
 
 def assign_outputs(schedule: Schedule, outputs: Sequence[tuple[View, View]], n_writes: int) -> None:
-    """Get each value to its destination: by computing it there if that is safe, or by a copy.
+    """Get each value to its destination, by computing it there if that is safe, or by a copy.
 
-    The first `n_writes` are state, which is overwritten only after the last read of its old value.
-    A loop that does so before the last check keeps what it overwrites, for `Schedule.undoing`.
+    The first `n_writes` outputs are state, which is overwritten only after its last read. A loop
+    that overwrites state before the last assertion keeps the old values, for `Schedule.undoing`.
     """
     launches = schedule.launches
     uses: dict[object, list[int]] = {}
@@ -51,7 +51,7 @@ def assign_outputs(schedule: Schedule, outputs: Sequence[tuple[View, View]], n_w
 
 
 def _can_run_in_place(launch: Launch, read: Buffer, written: Buffer) -> bool:
-    """Whether it is a loop that writes each element of one buffer as it reads that of another."""
+    """Return whether a launch writes each element of one buffer as it reads that of another."""
     kernel, views = launch
     if not isinstance(kernel, LoopKernel) or read.nbytes != written.nbytes:
         return False
@@ -68,7 +68,7 @@ def _only_copies(launch: Launch) -> bool:
 
 
 def _keep_old(schedule: Schedule, index: int, state: View, passed: int) -> None:
-    """Give the loop one more store, of the state as it reads it. `passed` checks come before it."""
+    """Make a loop also store the state that it overwrites. `passed` assertions come before it."""
     kernel, views = schedule.launches[index]
     assert isinstance(kernel, LoopKernel)
     load = next(i for i, view in enumerate(views) if view.source is state.source)
@@ -90,7 +90,7 @@ def _keep_old(schedule: Schedule, index: int, state: View, passed: int) -> None:
 
 
 def plan_arena(schedule: Schedule) -> int:
-    """Give each temporary an offset, reusing the memory of dead ones. Returns the size."""
+    """Give each temporary an offset, reusing the memory of dead ones. Return the arena's size."""
     launches = [*schedule.launches, *(launch for _, launch in schedule.undoing)]
     lives: dict[Buffer, list[int]] = {}
     for i, launch in enumerate(launches):

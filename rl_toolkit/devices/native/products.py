@@ -1,15 +1,21 @@
-"""Lowers matrix products and convolutions to the one contraction kernel."""
+"""Lowers matrix products and convolutions to the one contraction kernel, with fused epilogues.
+
+An epilogue applies a bias and an activation to the sums while they are still in registers.
+"""
 
 import math
+from collections import Counter
 from collections.abc import Sequence
+from dataclasses import replace
 
-from rl_toolkit.devices.native.kernels import Axis, BodyOp, Contraction
-from rl_toolkit.devices.native.schedule import Reduction, Schedule
+from rl_toolkit.devices.native.fusion import length_of
+from rl_toolkit.devices.native.kernels import Axis, Body, BodyOp, Contraction, LoopKernel
+from rl_toolkit.devices.native.schedule import Launch, Reduction, Schedule
 from rl_toolkit.devices.native.views import View, merged
 from rl_toolkit.program.ir import Shape, Type
 
 _CHANNELS_LAST = (0, 2, 3, 1)
-_BLOCK_BYTES, _BLOCK_DEPTH = 256 << 10, 256  # Half of a small second cache.
+_BLOCK_BYTES, _BLOCK_DEPTH = 256 << 10, 256  # Half of a small L2 cache.
 _TRANSPOSE_CYCLES = 0.5  # Cycles to transpose one element.
 
 
@@ -23,14 +29,14 @@ def _in_memory(schedule: Schedule, view: View) -> View:
 
 
 def _is_wide(a: View, b: View) -> bool:
-    """Whether `b` is too large for the second cache, and read often enough for that to matter."""
+    """Return whether `b` overflows the L2 cache, and is read often enough for that to matter."""
     (rows, depth), columns = a.shape[-2:], b.shape[-1]
     large = depth * columns * b.dtype.itemsize >= 2 * _BLOCK_BYTES
     return large and a.shape == (rows, depth) and min(rows, depth, columns) >= 64
 
 
 def _cycles(a: View, b: View, lanes: int) -> float:
-    """A rough cost of a @ b with vectors along b's columns."""
+    """Return the rough cost of a @ b with vectors along the columns of `b`."""
     (rows, depth), columns = a.shape[-2:], b.shape[-1]
     moved = depth * columns * (b.strides[-1] != 1)
     if _is_wide(a, b):
@@ -67,7 +73,7 @@ def _product(schedule: Schedule, a: View, b: View) -> View:
 
 
 def _in_blocks(schedule: Schedule, a: View, b: View) -> View:
-    """Each block of `b` is packed in the order that tiles read it, and then serves all of `a`."""
+    """Multiply block by block. Each block of `b` is packed once, and then serves all of `a`."""
     (rows, depth), columns, panel = a.shape, b.shape[1], schedule.machine.panel(a.dtype)
     a, c = schedule.dense(a), View.fresh(Type((rows, columns), a.dtype))
     whole, deep = columns - columns % panel, math.ceil(depth / math.ceil(depth / _BLOCK_DEPTH))
@@ -97,7 +103,7 @@ def _pieces(span: range, size: int) -> list[range]:
 
 
 def _dots(schedule: Schedule, out: Type, a: View, b: View) -> View:
-    """A product with one row or column has no tile to fill: multiply and sum."""
+    """Lower a product with one row or column, which fills no tile, to a multiply and a sum."""
     *batch, rows, depth = a.shape
     shape = (*batch, rows, depth, b.shape[-1])
     left, right = a.reshape((*a.shape, 1)), b.reshape((*batch, 1, *b.shape[-2:]))
@@ -133,7 +139,10 @@ def _tiled(schedule: Schedule, a: View, b: View) -> View:
 
 
 def _conv_axes(x: View, w: View, y: View, stride: Shape, roles: Sequence[int]) -> dict[str, Axis]:
-    """The seven loops of a convolution. `roles` says which of x, w, y are the kernel's a, b, c."""
+    """Return a convolution's seven loops.
+
+    `roles` says which of x, w, y are the kernel's a, b, c.
+    """
     xs, ws, ys = x.strides, w.strides, y.strides
     loops = {
         "image": (y.shape[0], xs[0], 0, ys[0]),
@@ -148,7 +157,7 @@ def _conv_axes(x: View, w: View, y: View, stride: Shape, roles: Sequence[int]) -
 
 
 def _tap_order(x: View) -> tuple[list[str], list[int]]:
-    """The loops over a patch in the image's memory order, and a weight's layout to match."""
+    """Return the loops over a patch in the image's memory order, and the matching weight layout."""
     axes = [axis for axis in x.order() if axis]
     return [("in", "down", "across")[axis - 1] for axis in axes], [*axes, 0]
 
@@ -203,3 +212,56 @@ def conv_weight(schedule: Schedule, out: Type, x: View, y: View, stride: Shape, 
     )
     schedule.launch(kernel, [x, y, w])
     return schedule.dense(w)
+
+
+_LONGEST = 8  # It is emitted once for each register of a tile. Longer ones gain nothing.
+
+
+def fuse_epilogues(schedule: Schedule, outputs: list[View]) -> None:
+    """Fuse each short loop that is the only reader of a matrix product into that product."""
+    launches = schedule.launches
+    uses = Counter(
+        view.source for views in [outputs, *(x.views for x in launches)] for view in views
+    )
+    products = {
+        x.views[2].source: i
+        for i, x in enumerate(launches)
+        if isinstance(x.kernel, Contraction) and uses[x.views[2].source] == 2
+    }
+    moved = set()
+    for at, (kernel, views) in enumerate(launches):
+        if not (isinstance(kernel, LoopKernel) and _is_short(kernel)):
+            continue
+        for load, view in enumerate(views[:-1]):
+            product = products.get(view.source)
+            if product is not None and (
+                fused := _fused(launches[product], kernel.body, views, load)
+            ):
+                launches[at] = fused
+                moved.add(product)
+                break
+    schedule.launches = [x for i, x in enumerate(launches) if i not in moved]
+
+
+def _is_short(loop: LoopKernel) -> bool:
+    length = sum(length_of(step.name) for step in loop.body.steps)
+    return not loop.reduction and len(loop.body.stores) == 1 and length <= _LONGEST
+
+
+def _fused(product: Launch, body: Body, views: Sequence[View], load: int) -> Launch | None:
+    kernel, (a, b, c), sums, result = product.kernel, product.views, views[load], views[-1]
+    assert isinstance(kernel, Contraction)
+    others = [view for i, view in enumerate(views[:-1]) if i != load]
+    # The loop's axes are found by where they lie in the product's result.
+    places = {place: i for i, place in enumerate(zip(sums.shape, sums.strides, strict=True))}
+    axes = []
+    for size, strides in (*kernel.outer, kernel.rows, kernel.columns):
+        if (axis := places.get((size, strides[2] * (size > 1)))) is None:
+            return None
+        axes.append(Axis(size, (*strides, *(view.strides[axis] for view in others))))
+    *outer, rows, columns = axes
+    same = (result.strides, result.dtype, result.type.size) == (sums.strides, c.dtype, c.type.size)
+    if not same or kernel.accumulate or any(stride not in (0, 1) for stride in columns.strides):
+        return None
+    finished = replace(kernel, outer=tuple(outer), rows=rows, columns=columns, finish=(body, load))
+    return Launch(finished, [a, b, result, *others])

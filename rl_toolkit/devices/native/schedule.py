@@ -37,7 +37,7 @@ class Reduction(NamedTuple):
 
 
 def _transposition_axes(source: View, target: View) -> tuple[int, int] | None:
-    """The axes along which each is contiguous, if those differ and are worth a `Transposition`."""
+    """Return the contiguous axis of each view, if a `Transposition` is worthwhile, or None."""
     fits = source.in_memory and source.dtype.itemsize == 4 and source.distinct == target.type.size
     if not (fits and target.type.size >= 128 and 1 in source.strides and 1 in target.strides):
         return None
@@ -47,17 +47,26 @@ def _transposition_axes(source: View, target: View) -> tuple[int, int] | None:
 
 
 def _vectors_at_once(available: int, steps: Sequence[BodyOp], across: bool) -> int:
-    """Several hide an addition's latency and a loop's own cost, and fill whole cache lines."""
+    """Return how many vectors a loop handles per iteration.
+
+    Several hide the latency of additions.
+    """
     short = sum(length_of(step.name) for step in steps) <= 8
     return 4 if short and available >= (16 if across else 4) else 1
 
 
 class Schedule:
+    """The launches of a program, in order.
+
+    Attributes:
+        undoing: The launches that restore state after a failed assertion, each with the number of
+            assertions that must have passed for it to be needed.
+    """
+
     def __init__(self, machine: VectorUnit) -> None:
         self.machine = machine
         self.launches: list[Launch] = []
         self.undoing: list[tuple[int, Launch]] = []
-        """What restores the state when a check fails, after at least that many have passed."""
 
     def launch(self, kernel: Kernel, views: Sequence[View]) -> None:
         self.launches.append(Launch(kernel, views))
@@ -70,10 +79,10 @@ class Schedule:
         stores: Sequence[tuple[int, View | Type]],
         reduction: Reduction | None = None,
     ) -> list[View]:
-        """Launch a fused loop, and give the views that it writes.
+        """Launch a fused loop, and return the views that it writes.
 
-        A store that is only a Type gets the layout that suits the loop, so results follow their
-        operands' layout, and nothing is transposed until something needs it.
+        A store that is given as a `Type` gets the layout that suits the loop. Results thus follow
+        their operands' layout, and nothing is transposed until something needs it.
         """
         loads = [view.broadcast(shape) for view in loads]
         fixed = [to for _, to in stores if isinstance(to, View)]
@@ -139,7 +148,7 @@ class Schedule:
         return self.copy(zero, View.fresh(type_, order))
 
     def dense(self, view: View, order: Sequence[int] | None = None) -> View:
-        """The view itself if it is contiguous in `order`, or else a copy that is."""
+        """Return the view itself if it is contiguous in `order`, or else a contiguous copy."""
         target = View.fresh(view.type, order)
         return (
             view if view.in_memory and view.strides == target.strides else self.copy(view, target)
@@ -148,7 +157,7 @@ class Schedule:
 
 @dataclass(frozen=True, eq=False)
 class Repetition(Kernel):
-    """Runs a schedule of its own, whose pointer table holds the cursors as they stand each time."""
+    """A loop that runs its own schedule, with a pointer table that advances each iteration."""
 
     body: Schedule
     along: Axis

@@ -14,16 +14,18 @@ IOTA = "iota"
 
 @dataclass(eq=False)
 class Buffer:
+    """A block of memory. `slot` is its place in the pointer table, where 0 is the shared arena."""
+
     nbytes: int
     slot: int = 0
-    """Its place in the pointer table. Slot 0 is the arena, which temporaries share."""
     offset: int = 0
 
 
 @dataclass(frozen=True)
 class View:
+    """A strided view. `source` is a buffer, the bytes of a constant, or `IOTA` for a range."""
+
     source: Buffer | bytes | str
-    """Memory, the bytes of one constant, or IOTA, where each element is its own offset."""
     dtype: DType
     shape: Shape
     strides: Shape
@@ -31,7 +33,7 @@ class View:
 
     @staticmethod
     def fresh(type_: Type, order: Sequence[int] | None = None, slot: int = 0) -> View:
-        """A new buffer whose axes lie in memory in `order`, the outermost first."""
+        """Return a view of a new buffer whose axes lie in memory in `order`, outermost first."""
         strides, stride = [0] * len(type_.shape), 1
         for axis in reversed(range(len(strides)) if order is None else order):
             if type_.shape[axis] != 1:
@@ -50,7 +52,7 @@ class View:
 
     @property
     def distinct(self) -> int:
-        """How many different elements it shows."""
+        """The number of different elements, not counting those repeated by broadcasting."""
         return math.prod(n for n, stride in zip(self.shape, self.strides, strict=True) if stride)
 
     def order(self) -> list[int]:
@@ -75,18 +77,18 @@ class View:
         )
 
     def row(self) -> View:
-        """The first."""
+        """Return the view of the first row."""
         return replace(self, shape=self.shape[1:], strides=self.strides[1:])
 
     def backwards(self) -> View:
         return self.window([range(self.shape[0])[::-1], *map(range, self.shape[1:])])
 
     def in_slot(self, slot: int) -> View:
-        """As code sees it that has the address of its first element in that slot."""
+        """Return the view as seen by code that has its first element's address in `slot`."""
         return replace(self, source=Buffer(self.type.size * self.dtype.itemsize, slot), offset=0)
 
     def reshape(self, shape: Shape) -> View | None:
-        """None where the elements would have to move."""
+        """Return the reshaped view, or None if the elements would have to move."""
         runs = merged(Axis(n, (s,)) for n, s in zip(self.shape, self.strides, strict=True))
         strides, left, stride = [], 1, 0
         for size in reversed(shape):
@@ -100,7 +102,7 @@ class View:
 
 
 def merged(axes: Iterable[Axis]) -> list[Axis]:
-    """The same iteration in as few loops as possible."""
+    """Return the same iteration in as few loops as possible."""
     result: list[Axis] = []
     for axis in axes:
         if result and result[-1].strides == tuple(s * axis.size for s in axis.strides):
@@ -111,5 +113,5 @@ def merged(axes: Iterable[Axis]) -> list[Axis]:
 
 
 def axes_of(views: Sequence[View], order: Iterable[int]) -> list[Axis]:
-    """The loops that walk views of one shape together."""
+    """Return the loops that walk several views of one shape together."""
     return merged(Axis(views[0].shape[i], tuple(v.strides[i] for v in views)) for i in order)
