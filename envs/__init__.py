@@ -1,4 +1,4 @@
-"""`TensorEnv`, and the environments that importing this registers as `rl_toolkit/...`."""
+"""`TensorEnv`, and the built-in environments, which are registered as `rl_toolkit/...`."""
 
 import gymnasium as gym
 

@@ -115,7 +115,7 @@ class ActionIndexer(ABC):
         return take_rows(table, index).reshape(len(index), *self.space.shape)
 
     def to_index(self, actions: Tensor) -> Tensor:
-        """Return the indices of a batch of the environment's actions, or raise if one is invalid."""
+        """Return the indices of a batch of the environment's actions. An invalid one raises."""
         expect_shape(actions.shape[:1] + self.space.shape, action=actions)
         if actions.dtype.kind == "f":
             ensure(actions == actions.floor(), InputError, "Actions must be whole numbers.")
@@ -152,7 +152,7 @@ class ActionIndexer(ABC):
         return masked_values(q, mask).argmax(1)
 
     def weights(self, index: Tensor, q: Tensor) -> Tensor:
-        """Return weights in the shape of `q`, whose product with `q` sums to each action's value."""
+        """Return weights shaped like `q`, whose product with `q` sums to each action's value."""
         return self.merge_branches(
             one_hot(self.index_in_branch(index), max(self.branches)).astype(q.dtype)
         )
@@ -193,7 +193,7 @@ class JointIndexer(ActionIndexer):
 
     @functools.cached_property
     def components(self) -> Array:
-        """For each action, the positions of its components in a concatenated per-component mask."""
+        """The positions of each action's components in a concatenated per-component mask."""
         return np.asarray(self._choices() + np.cumsum((0, *self.sizes[:-1])))
 
     def _index_of(self, choices: Tensor) -> Tensor:
@@ -244,10 +244,7 @@ class BranchedIndexer(ActionIndexer):
         return choices + self.offsets
 
     def _padded(self, x: ArrayOrTensor) -> ArrayOrTensor:
-        """Reshape (batch, n) to (batch, branches, width).
-
-        Padding repeats a branch's last column.
-        """
+        """Reshape (batch, n) to (batch, branches, width), repeating each branch's last column."""
         x = x if self._is_choice.all() else x[:, self._columns.ravel()]
         return x.reshape(len(x), *self._columns.shape)
 

@@ -1,4 +1,4 @@
-"""Atari and MinAtar, with their standard preprocessing. Both are optional, and imported by name."""
+"""Creates Atari and MinAtar games with their standard preprocessing. Both are optional."""
 
 import importlib
 import re
@@ -19,7 +19,7 @@ LEGACY_ID = re.compile(r"[A-Z]\w+NoFrameskip-v[04]")
 
 
 def register(env_id: str) -> None:
-    """Import the package of an id, if that is or may be one of these two."""
+    """Import the package that registers `env_id`, if that may be an Atari or MinAtar id."""
     if env_id.startswith("MinAtar/"):
         if "MinAtar/Breakout-v0" not in gym.registry:
             import_optional("minatar.gym", "minatar", "MinAtar").register_envs()
@@ -36,7 +36,7 @@ def family(spec: EnvSpec | None) -> str | None:
 
 
 def is_atari(env: AnyEnv) -> bool:
-    """One of ale-py's, alone or as a vector, or one of EnvPool's."""
+    """Return whether `env` is an Atari game from ale-py or EnvPool, alone or as a vector."""
     inner = env.unwrapped
     if isinstance(inner, gym.vector.SyncVectorEnv):
         return is_atari(inner.envs[0])
@@ -73,7 +73,7 @@ class StallDetector:
         self._idle = 0
 
     def observe(self, screen: Array, reward: float) -> bool:
-        """Whether neither a reward nor a new screen has come for `PATIENCE` steps."""
+        """Return whether neither a reward nor a new screen has come for `PATIENCE` steps."""
         mark = hash((screen[-1] if screen.ndim == 3 and len(screen) <= 4 else screen).tobytes())
         self._idle = self._idle + 1 if mark in self._seen and not reward else 0
         self._seen.add(mark)
@@ -81,7 +81,7 @@ class StallDetector:
 
 
 class SeededMinAtar(Wrapper, gym.utils.RecordConstructorArgs):
-    """Makes an episode follow from `np_random` alone.
+    """Makes a MinAtar episode depend on `np_random` alone.
 
     MinAtar has a generator of its own, and carries its sticky action across a reset.
     """

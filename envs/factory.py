@@ -1,4 +1,4 @@
-"""An environment as plain data: its name, arguments and wrappers."""
+"""Creates environments from plain data: a name, keyword arguments and wrappers."""
 
 import importlib
 import inspect
@@ -41,7 +41,7 @@ _CLASSIC_GAME = re.compile(r"pettingzoo\.classic(\.[a-z]\w*){1,2}:(raw_)?env")
 
 
 def _import_module(name: str) -> ModuleType:
-    """The module of `module:attribute`."""
+    """Import the module of a name of the form `module:attribute`."""
     module, _, attribute = name.partition(":")
     if not module or not attribute or module.startswith(".") or ":" in attribute:
         raise InputError(f"{short_repr(name)} must have the form module:name.")
@@ -53,7 +53,7 @@ def _import_module(name: str) -> ModuleType:
 
 
 def import_object(name: str) -> Callable[..., Any]:
-    """What `module:attribute` names."""
+    """Return the object that a name of the form `module:attribute` refers to."""
     module, attribute = _import_module(name), name.partition(":")[2]
     if not hasattr(module, attribute):
         raise InputError(
@@ -65,14 +65,17 @@ def import_object(name: str) -> Callable[..., Any]:
 
 @dataclass(frozen=True)
 class EnvFactory:
-    """Calling it makes an environment."""
+    """A description of an environment. Calling it creates the environment.
+
+    Attributes:
+        env: An id, `module:id`, `module:Name`, or the class or function itself.
+        raw_frames: Whether an Atari game skips our preprocessing, whatever its wrappers.
+    """
 
     env: str | Creator
-    """An id, `module:id`, `module:Name`, or the class or function itself."""
     env_kwargs: Mapping[str, object] = field(default_factory=dict)
     wrappers: Sequence[Mapping[str, Mapping[str, object]]] = ()
     raw_frames: bool = False
-    """Whether an Atari game goes without our preprocessing, whatever its wrappers."""
 
     def __call__(self, **overrides: object) -> AnyEnv:
         with warnings.catch_warnings():
@@ -116,7 +119,7 @@ class EnvFactory:
         return short_repr(getattr(self.env, "__qualname__", self.env))
 
     def _source(self) -> str | Creator:
-        """A registered id, with no module, or else a class or function."""
+        """Return the registered id without its module, or else the class or function."""
         if callable(self.env):
             return self.env
         module = _import_module(self.env) if ":" in self.env else None
@@ -146,14 +149,14 @@ class EnvFactory:
         return None if callable(source := self._source()) else gym.registry[source]
 
     def arguments(self) -> Document:
-        """`env_kwargs`, in the types that the environment declares."""
+        """Return `env_kwargs`, converted to the types that the environment's signature declares."""
         if not self.env_kwargs:
             return {}
         creator = _creator_of(spec) if (spec := self.registration()) else self._source()
         return with_declared_types(self.env_kwargs, creator, gym.make)
 
     def _has_own_preprocessing(self) -> bool:
-        """Ids that begin with ALE/ always get ours, under any wrappers."""
+        """Return whether the wrappers preprocess Atari frames. Ids in ALE/ always get ours."""
         if str(self.env).startswith("ALE/"):
             return False
         names = [name.removeprefix("gymnasium.wrappers.") for x in self.wrappers for name in x]
@@ -162,7 +165,7 @@ class EnvFactory:
         )
 
     def to_document(self) -> Document:
-        """What makes it in a new process. Empty if plain data cannot say that."""
+        """Return plain data that recreates the environment in a new process, or {} if none can."""
         name = _importable_name(self.env) if callable(self.env) else registry.qualified(self.env)
         fields = {"env": name, "env_kwargs": self.env_kwargs, "wrappers": self.wrappers}
         try:
@@ -171,7 +174,7 @@ class EnvFactory:
             return {}
 
     def third_party_names(self) -> list[str]:
-        """The names in it that are neither Gymnasium's nor ours. Finding them imports none."""
+        """Return the names that are neither Gymnasium's nor ours, without importing them."""
         names = [name for wrapper in self.wrappers for name in wrapper]
         wrappers = [
             x for x in names if not _is_gymnasium_wrapper(x) or x in WRAPPERS_WITH_SIDE_EFFECTS
@@ -196,7 +199,7 @@ def _creator_of(spec: EnvSpec) -> object:
 
 
 def _create(creator: Creator, kwargs: Document) -> AnyEnv:
-    """`max_episode_steps` and `render_mode` work as for an id, if the creator has no such."""
+    """Call a class or function, supplying `max_episode_steps` and `render_mode` as for an id."""
     try:
         signature = inspect.signature(creator)
     except ValueError:  # Native code may have none.
@@ -228,7 +231,7 @@ def _create(creator: Creator, kwargs: Document) -> AnyEnv:
 
 
 def _refusal_by_gymnasium(error: Exception) -> str | None:
-    """`gymnasium.make` checks an environment's class and spaces before we see them."""
+    """Reword the error if `gymnasium.make` rejected an environment's class or spaces."""
     text = str(error)
     if "Gym is incompatible with Gymnasium" in text or "<class 'gym." in text:
         return f"uses classes {OLD_GYM}"
@@ -281,7 +284,10 @@ def _wrapper(name: str) -> Callable[..., Env]:
 
 
 def arcade_family(env: str) -> str | None:
-    """ "ALE" or "MinAtar" for a game of theirs under any id. It may import the id's module."""
+    """Return "ALE" or "MinAtar" for one of their games, or None.
+
+    This may import the id's module.
+    """
     name = env.rpartition(":")[2]
     if name.startswith(("ALE/", "MinAtar/")):
         return name.partition("/")[0]
@@ -302,7 +308,7 @@ def _declared_type(parameter: inspect.Parameter) -> type | None:
 
 
 def with_declared_types(kwargs: Mapping[str, object], *creators: object) -> Document:
-    """Only a signature can say whether "5" means a number. Where none does, it stays text."""
+    """Convert text such as "5" to a number or boolean, but only where a signature declares one."""
     typed: Document = dict(kwargs)
     parameters: dict[str, inspect.Parameter] = {}
     for creator in filter(callable, creators):
@@ -320,7 +326,7 @@ def with_declared_types(kwargs: Mapping[str, object], *creators: object) -> Docu
 
 
 def factory_of(source: EnvLike) -> EnvFactory | None:
-    """What makes new environments of an id or a factory. None for an environment itself."""
+    """Return the factory for an id, class or function, or None for an environment instance."""
     if isinstance(source, EnvFactory):
         return source
     if isinstance(source, gym.Env | VectorEnv) or is_game(source):
@@ -333,7 +339,7 @@ def factory_of(source: EnvLike) -> EnvFactory | None:
 
 
 def as_env(env: EnvLike) -> AnyEnv:
-    """One that the user has made. A game is played from one of its seats."""
+    """Return a user's environment instance, wrapping a PettingZoo game as one of its seats."""
     return GameEnv(env) if is_game(env) else cast(AnyEnv, env)
 
 
@@ -344,7 +350,7 @@ def open_env(source: EnvLike) -> AnyEnv:
 
 @contextmanager
 def opened_env(source: EnvLike) -> Iterator[AnyEnv]:
-    """The environment, which is closed afterwards if it was made here."""
+    """Yield the environment for `source`, and close it afterwards if it was created here."""
     env = open_env(source)
     try:
         yield env

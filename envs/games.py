@@ -13,20 +13,18 @@ from rl_toolkit.envs.stepping import SingleStepper, as_reward, copy_arrays
 from rl_toolkit.envs.types import Info, Raw
 from rl_toolkit.errors import EnvError, UnsupportedEnvError, short_repr
 
-SEATS = "first", "second"
-"""In the order of the game's `possible_agents`."""
+SEATS = "first", "second"  # In the order of the game's `possible_agents`.
+# A game's last `info` holds the agent's seat, and its return minus the opponent's.
 SEAT_KEY, MARGIN_KEY = "game_seat", "game_margin"
-"""In a game's last `info`: the seat's number, and its return less the other player's."""
 _MAX_CONSECUTIVE_MOVES = 100_000
 Game = Any
 
 
 class Turn(NamedTuple):
-    """What a player is told when the game turns to it."""
+    """What a player observes when its turn comes. `reward` is the total since its last move."""
 
     obs: Raw
     reward: float
-    """All since its own last move."""
     terminated: bool
     truncated: bool
     info: Info
@@ -38,10 +36,10 @@ class Turn(NamedTuple):
 
 class OpponentLike(Protocol):
     def begin(self, seed: int) -> None:
-        """A game starts, in which its random draws are to follow from this seed."""
+        """Start a game, in which the opponent's random choices follow from `seed`."""
 
     def reply(self, turn: Turn) -> Raw:
-        """Its action, or None if the game is over for it."""
+        """Return the opponent's action, or None if the game is over for it."""
 
 
 def is_game(value: object) -> bool:
@@ -68,9 +66,9 @@ def _players_of(game: Game) -> list[Any]:
 
 
 class GameEnv(gym.Env[Any, Any]):
-    """A step is one of its moves, and all of the other player's until its next turn.
+    """One seat of a game. A step is the agent's move and the opponent's moves that follow it.
 
-    An even seed gives it the first seat, an odd one the second, and no seed either.
+    An even seed gives the agent the first seat, an odd seed the second, and no seed a random one.
     """
 
     def __init__(self, game: Game) -> None:
@@ -91,7 +89,7 @@ class GameEnv(gym.Env[Any, Any]):
             self.opponent = before
 
     def reset(self, *, seed: int | None = None, options: Info | None = None) -> tuple[Raw, Info]:
-        """A game may end before this seat's first turn. Unless it has a seed, another begins."""
+        """Start a game. If it ends before the agent's first turn and has no seed, start another."""
         super().reset(seed=seed)
         for _ in range(1000):
             drawn, own, others = self.np_random.integers(2**31, size=3).tolist()
@@ -118,7 +116,7 @@ class GameEnv(gym.Env[Any, Any]):
         return turn.obs, reward, turn.terminated, turn.truncated, turn.info | outcome
 
     def _play_on(self) -> Turn:
-        """To this seat's next turn. If that is its last, the other player finishes too."""
+        """Let the opponent move until it is the agent's turn, or the game is over for both."""
         game = self.game
         for _ in range(_MAX_CONSECUTIVE_MOVES):
             if not game.agents:
@@ -141,7 +139,7 @@ class GameEnv(gym.Env[Any, Any]):
         )
 
     def is_as_left(self) -> bool:
-        """Whether the game still waits for this seat's move."""
+        """Return whether the game is still waiting for the agent's move."""
         turn, game = self._turns[self._seat], self.game
         if not turn or turn.over:
             return True
@@ -156,7 +154,7 @@ class GameEnv(gym.Env[Any, Any]):
 
 
 def _with_all_actions_legal(turn: Turn) -> tuple[Raw, Info]:
-    """An episode cannot end at its reset, so it gets one step, whose action is ignored."""
+    """Give a game that is over at its reset one step, since an episode cannot be empty."""
 
     def freed(holder: Raw) -> Raw:
         masked = isinstance(holder, dict) and holder.get(MASK_KEY) is not None

@@ -1,4 +1,4 @@
-"""Finds the plain description of an environment that was passed as an object."""
+"""Finds an id and arguments that recreate an environment that was passed as an object."""
 
 from collections import deque
 from collections.abc import Iterable, Mapping
@@ -24,7 +24,7 @@ _NOT_THE_TASK = ("num_envs", "vectorization_mode", "vector_kwargs", "wrappers", 
 
 
 def describe_by_spec(env: AnyEnv) -> Document:
-    """How `gymnasium.make` made it, or nothing if plain data cannot say that."""
+    """Return how `gymnasium.make` created `env`, or {} if plain data cannot describe that."""
     spec = spec_of(env)
     if spec is None or spec.id not in gym.registry or atari.family(spec):
         return {}  # We would make an arcade game with other preprocessing.
@@ -46,25 +46,21 @@ def _own_arguments(spec: EnvSpec) -> Document:
 
 
 def reproduces(factory: EnvFactory, env: AnyEnv, seed: int) -> bool:
-    """Whether the blueprint gives what `env` is now, which has just been reset with `seed`."""
+    """Return whether `factory` creates the same environment as `env`, just reset with `seed`."""
     try:
         with ExitStack() as stack:
             if isinstance(env, gym.vector.VectorWrapper):
                 env = env.unwrapped
             if isinstance(env, AsyncVectorEnv):
-                return False  # Its lanes cannot be seen from here.
+                return False  # Its sub-environments are in other processes.
             if isinstance(env, VectorEnv) and not isinstance(env, SyncVectorEnv):
                 twins = gym.make_vec(str(factory.env), env.num_envs, **factory.arguments())
                 stack.enter_context(closing(twins)).reset(seed=seed)
                 return not environments_differ(env, twins)
             twin = stack.enter_context(closing(factory()))
-            for env_index, sub_env in enumerate(
-                env.envs if isinstance(env, SyncVectorEnv) else [env]
-            ):
-                with_full_reset(twin).reset(seed=seed + env_index)  # type: ignore[arg-type]
-                if environments_differ(
-                    sub_env.env if isinstance(sub_env, EpisodeRecorder) else sub_env, twin
-                ):
+            for i, own in enumerate(env.envs if isinstance(env, SyncVectorEnv) else [env]):
+                with_full_reset(twin).reset(seed=seed + i)  # type: ignore[arg-type]
+                if environments_differ(own.env if isinstance(own, EpisodeRecorder) else own, twin):
                     return False
             return True
     except Exception:
@@ -72,13 +68,8 @@ def reproduces(factory: EnvFactory, env: AnyEnv, seed: int) -> bool:
 
 
 _MAX_PAIRS = 1_000_000
-# None of these changes the task.
-_WRAPPERS = (
-    *WRAPPERS_WITH_SIDE_EFFECTS,
-    "PassiveEnvChecker",
-    "OrderEnforcing",
-    "RecordEpisodeStatistics",
-)
+_PASSIVE_WRAPPERS = "PassiveEnvChecker", "OrderEnforcing", "RecordEpisodeStatistics"
+_WRAPPERS = (*WRAPPERS_WITH_SIDE_EFFECTS, *_PASSIVE_WRAPPERS)
 _ATTRIBUTES = (
     "env",
     "spec",
@@ -93,7 +84,7 @@ _MISSING = object()
 
 
 def environments_differ(first: AnyEnv, second: AnyEnv) -> bool:
-    """Both should just have been reset with one seed. What lives in native code is not seen."""
+    """Compare the attributes of two environments that were just reset with the same seed."""
     mine, theirs = (
         [x for x in wrapper_stack(env) if type(x).__name__ not in _WRAPPERS]
         for env in (first, second)
@@ -108,7 +99,7 @@ def environments_differ(first: AnyEnv, second: AnyEnv) -> bool:
 
 
 def differ(first: object, second: object) -> bool:
-    """Whether they differ anywhere, to any depth. A tuple may stand for a list."""
+    """Return whether two values differ at any depth. A tuple equals a list with the same items."""
     pending = [(first, second)]
     seen: dict[tuple[int, int], object] = {}
     while pending and len(seen) < _MAX_PAIRS:
@@ -122,7 +113,7 @@ def differ(first: object, second: object) -> bool:
 
 
 def _parts(a: Raw, b: Raw) -> Iterable[tuple[object, object]] | None:
-    """The pairs that remain to be compared, or None if the two differ already."""
+    """Return the pairs of parts that remain to be compared, or None if the values differ."""
     if isinstance(a, list | tuple | deque) and isinstance(b, list | tuple | deque):
         return zip(a, b, strict=True) if len(a) == len(b) else None
     if type(a) is not type(b):

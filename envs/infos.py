@@ -1,4 +1,4 @@
-"""Numbers from the `info` of episodes."""
+"""Reads numbers from the `info` dicts of episodes."""
 
 import math
 import statistics
@@ -8,13 +8,13 @@ from rl_toolkit.envs.stepping import as_float
 from rl_toolkit.envs.types import Info
 from rl_toolkit.errors import did_you_mean
 
+# This key is always logged. Once it has appeared, an episode without it counts as a failure.
 SUCCESS = "is_success"
-"""Logged without being asked for. Once it has appeared, an episode without it is a failure."""
 _MAX_DEPTH = 3
 
 
 def number_in(info: Info, key: str) -> float | None:
-    """`a.b` is `info["a"]["b"]`. None if that is missing or no finite number."""
+    """Return the finite number at `key`, where `a.b` means `info["a"]["b"]`, or else None."""
     if key not in info:
         outer, _, rest = key.partition(".")
         return number_in(info[outer], rest) if isinstance(info.get(outer), dict) else None
@@ -31,7 +31,7 @@ def numeric_keys(info: Info, depth: int = _MAX_DEPTH) -> Iterator[str]:
 
 
 def means(infos: Sequence[Info], keys: Iterable[str]) -> dict[str, float]:
-    """Each key's mean over the episodes that gave a number for it, if any did."""
+    """Return each key's mean over the episodes that gave a number for it."""
     found = {}
     for key in keys:
         if values := [x for info in infos if (x := number_in(info, key)) is not None]:
@@ -40,7 +40,7 @@ def means(infos: Sequence[Info], keys: Iterable[str]) -> dict[str, float]:
 
 
 def missing_key_message(key: str, info: Info) -> str:
-    """Says that no episode had this key, and what one of them had."""
+    """Return a message that says that no episode had `key`, and lists the keys of `info`."""
     keys = list(numeric_keys(info))
     has = f"It has numbers for {', '.join(keys[:20])}" if keys else "It has no numbers at all"
     return f"No episode's last `info` has a number for `{key}`. {has}{did_you_mean(key, keys)}"

@@ -1,6 +1,5 @@
-"""What an environment's spec and wrappers tell about it."""
+"""Reads an environment's spec, time limit, frame stack and observation statistics."""
 
-import logging
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
@@ -14,10 +13,11 @@ from rl_toolkit.envs.snapshot import EpisodeRecorder, plain_attributes, set_attr
 from rl_toolkit.envs.spaces import ignored_parts
 from rl_toolkit.envs.tensor.adapters import TensorVectorEnv
 from rl_toolkit.envs.types import AnyEnv, wrapper_stack
+from rl_toolkit.errors import logger
 
 
 def spec_of(env: AnyEnv) -> EnvSpec | None:
-    """That of one lane, if it tells all that was done to the environment."""
+    """Return the spec of one sub-environment, or None if wrappers make the spec incomplete."""
     if isinstance(env, gym.vector.VectorWrapper):
         return spec_of(env.env) if type(env).__name__ == "RecordEpisodeStatistics" else None
     if isinstance(env, SyncVectorEnv):
@@ -34,7 +34,7 @@ def spec_of(env: AnyEnv) -> EnvSpec | None:
 
 
 def stack_size(env: AnyEnv) -> int:
-    """How many frames the environment stacks, as far as its wrappers show."""
+    """Return how many frames the environment stacks, as far as its wrappers show."""
     inner = env.unwrapped
     if isinstance(inner, AsyncVectorEnv):
         return int(inner.get_attr("stack_size")[0]) if _sub_envs_have(inner, "stack_size") else 1
@@ -45,15 +45,15 @@ def stack_size(env: AnyEnv) -> int:
 
 
 def warn_of_ignored_parts(env: AnyEnv) -> None:
-    """Say which parts of the observations no network can take."""
+    """Warn about the parts of the observations that no network can take."""
     if not isinstance(env, VectorEnv):
         parts = list(ignored_parts(env.observation_space))
-    elif isinstance(env, SyncVectorEnv | AsyncVectorEnv) and _sub_envs_have(env, "left_out"):
-        parts = env.get_attr("left_out")[0]
+    elif isinstance(env, SyncVectorEnv | AsyncVectorEnv) and _sub_envs_have(env, "ignored_parts"):
+        parts = env.get_attr("ignored_parts")[0]
     else:
         parts = list(ignored_parts(env.single_observation_space))
     if parts:
-        logging.getLogger("rl_toolkit").warning(
+        logger.warning(
             "The agent will not see %s, which a network cannot take. To use it, turn it into "
             "numbers in an ObservationWrapper.",
             ", ".join(parts),
@@ -80,11 +80,10 @@ def time_limit(env: AnyEnv) -> int | None:
 
 
 def _wrapper_stacks(env: AnyEnv) -> list[list[AnyEnv]]:
-    """The layers of each lane that this process can reach, under those that all lanes share."""
+    """Return the shared and own wrappers of each sub-environment that is in this process."""
     sub_envs = env.unwrapped.envs if isinstance(env.unwrapped, SyncVectorEnv) else []
-    return [wrapper_stack(env) + wrapper_stack(sub_env) for sub_env in sub_envs] or [
-        wrapper_stack(env)
-    ]
+    shared = wrapper_stack(env)
+    return [shared + wrapper_stack(x) for x in sub_envs] or [shared]
 
 
 def _normalizers(stack: list[AnyEnv]) -> list[AnyEnv]:
@@ -93,7 +92,7 @@ def _normalizers(stack: list[AnyEnv]) -> list[AnyEnv]:
 
 @contextmanager
 def preserving_statistics(env: AnyEnv) -> Iterator[None]:
-    """Whatever is played inside, the statistics are as before when it ends."""
+    """Restore the statistics of normalising wrappers when the block ends."""
     # Not through `vars`, after which Python is slower to read an object's attributes.
     found = (layer for stack in _wrapper_stacks(env) for layer in stack)
     values = (getattr(layer, name, None) for layer in found for name in ("obs_rms", "return_rms"))
@@ -107,7 +106,7 @@ def preserving_statistics(env: AnyEnv) -> Iterator[None]:
 
 @contextmanager
 def sharing_statistics(training: AnyEnv | None, env: AnyEnv) -> Iterator[None]:
-    """Lend `env` the training environment's observation statistics, frozen."""
+    """Let `env` use the training environment's observation statistics, frozen, in the block."""
     lenders = [] if training is None else _normalizers(_wrapper_stacks(training)[0])
     with ExitStack() as undo:
         for stack in _wrapper_stacks(env):

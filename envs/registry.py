@@ -1,4 +1,4 @@
-"""Gymnasium's registry: what an id stands for, and which import puts it there."""
+"""Looks up ids in Gymnasium's registry, and finds the module whose import registers one."""
 
 import ast
 import importlib.util
@@ -25,13 +25,13 @@ _NEEDS_NO_IMPORT = ("gymnasium", "rl_toolkit", "ale_py", "minatar")
 
 
 def find(name: str) -> EnvSpec | None:
-    """For an id with no module. Without a version it is the latest, as in `gymnasium.make`."""
+    """Return the spec of an id. Without a version it is the latest, as in `gymnasium.make`."""
     versions = [x for x in gym.registry.values() if x.id == f"{name}-v{x.version}"]
     return gym.registry.get(name) or max(versions, key=lambda x: x.version or 0, default=None)
 
 
 def is_versioned(name: str) -> bool:
-    """Whether it ends as an id does, and so cannot be a class or a function."""
+    """Return whether a name ends like an id, so that it cannot be a class or a function."""
     return re.search(r"-v\d+$", name) is not None
 
 
@@ -45,7 +45,7 @@ def known_module(env_id: str) -> str | None:
 
 
 def how_to_find(env_id: str) -> str:
-    """Advice for an id that is not registered."""
+    """Return advice for an id that is not registered."""
     for start, module, package in _PACKAGES:
         if re.match(start, env_id):
             install = "" if importlib.util.find_spec(module) else f" (pip install {package})"
@@ -57,9 +57,10 @@ def how_to_find(env_id: str) -> str:
 
 
 def qualified(env_id: str) -> str:
-    """`module:id`, where a new process would have to import that module to know the id.
+    """Return `module:id` if a new process must import a module to know the id, or else the id.
 
-    Gymnasium does not record who registered an id, so this reads the imported modules' source.
+    Resumed runs and sweep workers depend on this. Gymnasium does not record who registered an id,
+    and importing the candidates again would run users' code, so their source is searched.
     """
     if ":" in env_id or (spec := find(env_id)) is None:
         return env_id
@@ -101,7 +102,7 @@ def _registers(module: ModuleType | None, env_id: str, may_compute: bool) -> boo
 
 
 def _calls_on_import(tree: ast.Module) -> Iterator[ast.Call]:
-    """Those of the top-level statements, and of the module's functions that these call."""
+    """Yield the calls that a module makes on import, including inside its own functions."""
     functions = {x.name: x for x in tree.body if isinstance(x, ast.FunctionDef)}
     pending = [x for x in tree.body if not isinstance(x, ast.FunctionDef | ast.ClassDef)]
     for statement in pending:

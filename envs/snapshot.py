@@ -1,4 +1,7 @@
-"""The plain attributes of an environment or wrapper, as data for a checkpoint."""
+"""Saves and restores an environment for a checkpoint, by replaying its current episode.
+
+Pickling would silently lose the state of Box2D and Atari.
+"""
 
 import hashlib
 import random
@@ -20,17 +23,13 @@ GENERATORS = (np.random.Generator, np.random.RandomState, random.Random)
 
 
 def _describe_attribute(value: object) -> Document | None:
-    """A description of a number, array, generator or running mean. None for anything else."""
+    """Return a number, array, generator or running mean as plain data, and None for the rest."""
     if type(value) in _NUMBERS:
         return {"number": value}
     if isinstance(value, np.ndarray | np.generic):
         storable = value.dtype.kind in "biuf" and value.itemsize <= 8 and value.dtype.isnative
-        fits = storable and value.nbytes <= _MAX_ATTRIBUTE_BYTES
-        return (
-            {"array" if isinstance(value, np.ndarray) else "scalar": np.array(value)}
-            if fits
-            else None
-        )
+        if storable and value.nbytes <= _MAX_ATTRIBUTE_BYTES:
+            return {"array" if isinstance(value, np.ndarray) else "scalar": np.array(value)}
     if isinstance(value, np.random.Generator):
         return {"generator": value.bit_generator.state}
     if isinstance(value, np.random.RandomState):
@@ -42,33 +41,22 @@ def _describe_attribute(value: object) -> Document | None:
     return None
 
 
-def plain_attributes(owner: object) -> Document:
-    """An object's plain attributes. They carry counters and normalisers from episode to episode."""
-    return {
-        name: plain for name, value in vars(owner).items() if (plain := _describe_attribute(value))
-    }
-
-
-def plain_attribute(owner: object, name: str) -> Document:
-    """As `attributes`, for one of them."""
-    return {name: plain} if (plain := _describe_attribute(getattr(owner, name, None))) else {}
+def plain_attributes(owner: object, *names: str) -> Document:
+    """Return the named attributes, or by default all, that can be saved as plain data."""
+    values = {name: getattr(owner, name, None) for name in names} if names else vars(owner)
+    return {name: plain for name, x in values.items() if (plain := _describe_attribute(x))}
 
 
 def set_attributes(owner: object, saved: Document) -> None:
     for name, plain in saved.items():
         ((kind, value),) = plain.items()
         current = vars(owner).get(name)
-        if current is not None and (
-            _describe_attribute(current) is None and not isinstance(current, tuple)
-        ):
+        if not (current is None or isinstance(current, tuple) or _describe_attribute(current)):
             continue
         if kind == "array" and _fits(current, value):
             current[...] = value
         elif kind in ("number", "array", "scalar"):
-            if not hasattr(type(owner), name) or type(getattr(type(owner), name)) in (
-                *_NUMBERS,
-                type(None),
-            ):
+            if type(getattr(type(owner), name, None)) in (*_NUMBERS, type(None)):
                 vars(owner)[name] = value[()] if kind == "scalar" else value
         elif isinstance(current, np.random.Generator):
             current.bit_generator.state = value
@@ -108,7 +96,7 @@ def _digest(value: Raw) -> str:
 
 
 class EpisodeRecorder(Wrapper):
-    """Keeps what it takes to play the current episode again."""
+    """Records the generator states and actions that replay the current episode."""
 
     def __init__(self, env: Env, env_index: int = 0) -> None:
         super().__init__(env)
@@ -124,7 +112,7 @@ class EpisodeRecorder(Wrapper):
     def reset(self, *, seed: int | None = None, options: Info | None = None) -> tuple[Raw, Info]:
         if not self._start:
             self._find_generators()
-        states = [(i, plain_attribute(self._layers[i], name)) for i, name in self._generators]
+        states = [(i, plain_attributes(self._layers[i], name)) for i, name in self._generators]
         self._start = {"seed": seed, "generators": states}
         if seed is None and (emulator := getattr(self.unwrapped, "ale", None)):
             state = emulator.cloneState(include_rng=True).__getstate__()
@@ -180,12 +168,12 @@ class EpisodeRecorder(Wrapper):
         }
 
     def snapshot_before_failure(self, steps: int) -> Document:
-        """The failed step may have left anything behind, so the caller checks the outcome."""
+        """Return a snapshot from before a failed step. The caller must verify its outcome."""
         actions = np.array(self._actions[:steps])
         return {"start": self._start, "actions": actions, "outcome": None, "attributes": []}
 
     def restore(self, snapshots: list[Document]) -> str | None:
-        """Go back to this lane's snapshot. Gives the reason if that cannot be done exactly."""
+        """Replay this sub-environment's snapshot. Return the reason if that is not exact."""
         saved = snapshots[self._env_index]
         problem = self._play(saved)
         for layer, values in zip(self._layers, saved["attributes"], strict=False):
@@ -195,9 +183,7 @@ class EpisodeRecorder(Wrapper):
     def _play(self, saved: Document) -> str | None:
         start, actions = saved["start"], saved["actions"]
         if len(actions) > MAX_REPEATED_STEPS:
-            return (
-                f"its episode is longer than the {MAX_REPEATED_STEPS:,} steps that are played again"
-            )
+            return f"its episode is longer than the {MAX_REPEATED_STEPS:,} steps that are replayed"
         self.reset(seed=self._rewind_to(start))
         for i, action in enumerate(actions, 1):
             if any(self.step(action)[2:4]) and i < len(actions):
@@ -205,7 +191,7 @@ class EpisodeRecorder(Wrapper):
         return None if saved["outcome"] in (None, self._outcome()) else NOT_REPRODUCIBLE
 
     def rewind(self) -> int | None:
-        """Make the next `reset`, with the seed that this gives, repeat the last one."""
+        """Prepare to repeat the last `reset`, and return the seed to pass to it."""
         return self._rewind_to(self._start)
 
     def _rewind_to(self, start: Document) -> int | None:

@@ -27,19 +27,24 @@ OLD_GYM = (
 
 @dataclass(frozen=True)
 class Space:
+    """An immutable description of a Gymnasium space, without its bounds.
+
+    Attributes:
+        kind: One of "box", "discrete" (also for MultiDiscrete), "binary", "tuple" or "dict".
+        pixels: Whether the values are uint8 with an upper bound of 255.
+        children: The parts by position, or sorted by key: the order of a Dict's keys is ignored.
+        treedef: How the leaves nest. It is derived from `children`, and is not a field.
+    """
+
     kind: str
-    """One of "box", "discrete" (also for MultiDiscrete), "binary", "tuple" or "dict"."""
     shape: Shape = ()
     dtype: str = ""
     sizes: tuple[int, ...] = ()
     starts: tuple[int, ...] = ()
     pixels: bool = False
-    """Whether it is uint8 that reaches 255."""
     children: tuple[tuple[Key, Space], ...] = ()
-    """By position, or sorted by key: the order that a Dict was written in is ignored."""
 
     treedef: ClassVar[trees.TreeDef]
-    """How its leaves nest. Each space has its own, which is no field."""
 
     def __post_init__(self) -> None:
         keys = tuple(key for key, _ in self.children)
@@ -78,7 +83,7 @@ class Space:
         )
 
     def unbounded(self) -> spaces.Space[Raw]:
-        """Gymnasium's space for observations as they are stored."""
+        """Return the Gymnasium space of observations as they are stored, with the widest bounds."""
         parts = {key: child.unbounded() for key, child in self.children}
         if self.kind == "dict":
             return spaces.Dict(parts)  # type: ignore[arg-type]
@@ -122,7 +127,10 @@ class Space:
         return f"{name}({sizes}, start={starts})" if any(self.starts) else f"{name}({sizes})"
 
     def accepts(self, other: Space) -> bool:
-        """Whether an agent for this space works in the other. Bounds and precision may differ."""
+        """Return whether an agent for this space works in `other`.
+
+        Bounds and precision may differ.
+        """
 
         def essence(x: Space) -> object:
             family = "uint8" if x.dtype == "uint8" else x.dtype[:3]
@@ -142,7 +150,7 @@ class Space:
             yield from child.leaves((*path, key))
 
     def split(self, value: Raw) -> list[Raw]:
-        """The parts of an observation, or of a batch of them, in the order of `leaves`."""
+        """Return the arrays of an observation, or of a batch of them, in the order of `leaves`."""
         try:
             return trees.pick(self.treedef, value)
         except (LookupError, TypeError):
@@ -158,7 +166,7 @@ class Space:
         return np.dtype(np.int64 if self.kind == "discrete" else self.dtype)
 
     def zeros(self, *batch: int) -> list[Array]:
-        """The parts of a valid observation."""
+        """Return the arrays of a valid observation, with `batch` as their leading axes."""
         return [
             np.zeros(batch + x.shape, x.storage) + np.reshape(x.starts, x.shape)
             if x.starts
@@ -172,7 +180,7 @@ def is_old_gym(value: object) -> bool:
 
 
 def is_unusable(space: object) -> bool:
-    """Whether it is a proper space that no network can take, such as text or a graph."""
+    """Return whether `space` is a valid space that no network can take, such as text or a graph."""
     if isinstance(space, spaces.Dict):
         return all(map(is_unusable, space.values()))
     if isinstance(space, spaces.Tuple):
@@ -182,7 +190,7 @@ def is_unusable(space: object) -> bool:
 
 
 def ignored_parts(space: object, path: str = "obs") -> Iterator[str]:
-    """Describes each part of a Dict that `Space.of` leaves out."""
+    """Yield a description of each part of a Dict that `Space.of` leaves out."""
     if is_unusable(space):
         yield f"{path} ({type(space).__name__})"
     elif isinstance(space, spaces.Dict | spaces.Tuple):
@@ -191,7 +199,7 @@ def ignored_parts(space: object, path: str = "obs") -> Iterator[str]:
 
 
 class Spaces(NamedTuple):
-    """Those of one lane of an environment."""
+    """The observation and action space of a single environment."""
 
     observations: Space
     actions: Space

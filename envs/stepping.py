@@ -1,4 +1,4 @@
-"""Reads what `reset` and `step` return, in the forms that people write, or says what is wrong."""
+"""Steps an environment, and checks and converts what `reset` and `step` return."""
 
 from __future__ import annotations
 
@@ -50,7 +50,7 @@ def unpack_step(result: Raw) -> tuple[Raw, float, bool, bool, Info]:
 
 
 def as_float(value: Raw) -> float | None:
-    """A number, a boolean or an array of one such, as a float. None for anything else."""
+    """Return a number, a boolean or an array of one element as a float, and None otherwise."""
     if not isinstance(value, numbers.Number | np.bool):
         if not hasattr(value, "__array__") or np.size(value := np.asarray(value)) != 1:
             return None
@@ -81,7 +81,7 @@ def _as_info(info: Raw) -> Info:
 
 
 def copy_arrays(value: Raw, depth: int = 8) -> Raw:
-    """A copy of the arrays and containers in a value, which an environment may go on to change.
+    """Copy the arrays and containers in a value, since the environment may change them later.
 
     Other objects are shared: they may refuse to be copied, or hold the whole simulator.
     """
@@ -95,9 +95,9 @@ def copy_arrays(value: Raw, depth: int = 8) -> Raw:
 
 
 def as_env_error(error: Exception) -> EnvError | None:
-    """The cause, if `error` is a breach of the contract that Gymnasium or Python met before us.
+    """Return an `EnvError` if `error` comes from a breach of Gymnasium's API, or else None.
 
-    A bug in the environment's own code is not: its traceback is what the user needs.
+    A bug in the environment's own code gives None, because the user needs its traceback.
     """
     text = str(error)
     if isinstance(error, EnvError):
@@ -152,7 +152,7 @@ def with_full_reset(env: Env) -> Env:
 
 
 def adapt_old_resets(env: AnyEnv) -> None:
-    """Gymnasium's wrappers pass both arguments, whatever they wrap. This changes `env`."""
+    """Adapt an old-style `reset` under wrappers, which always pass `seed` and `options`."""
     for layer in wrapper_stack(env):
         if isinstance(layer, gym.Wrapper) and not isinstance(layer, _OldResetAdapter):
             layer.env = with_full_reset(layer.env)
@@ -162,12 +162,18 @@ MAX_REWARD = float(np.finfo(np.float32).max)
 
 
 class Stepper(ABC):
-    """`obs`, in parts, and `mask` are what the next action is chosen from. Both are copies."""
+    """Steps one or more environments, and holds what the next action is chosen from.
+
+    Attributes:
+        obs: Copies of the observation's arrays, one per leaf of the space.
+        mask: The legal actions as booleans, or None if the environment gives no masks.
+        count: The number of steps so far, summed over the sub-environments.
+    """
 
     def __init__(self, spaces: Spaces, branching: bool | None, n_envs: int) -> None:
         self.spaces, self.n_envs = spaces, n_envs
         self.space, self.actions = spaces.observations, action_indexer(spaces.actions, branching)
-        self.count = 0  # Steps so far, summed over the lanes.
+        self.count = 0
         self.obs: list[Array] = []
         self.mask: Array | None = None
         self._info: Info = {}
@@ -176,20 +182,20 @@ class Stepper(ABC):
 
     @abstractmethod
     def reset(self, seed: int | None = None) -> None:
-        """Start new episodes in all lanes."""
+        """Start a new episode in every sub-environment."""
 
     @abstractmethod
     def info(self, env_index: int = 0) -> Info:
-        """A copy of what the last step gave in that lane."""
+        """Return a copy of the last `info` of one sub-environment."""
 
     def choices(self) -> Array | None:
-        """The mask, with a row per lane. One that waits for its reset may choose any action."""
+        """Return the mask with shape (n_envs, actions). An ended episode allows every action."""
         if self.mask is None:
             return None
         return np.atleast_2d(self.mask | ~self.mask.any(-1, keepdims=True))
 
     def _refuse(self, error: Exception, resetting: bool = False) -> NoReturn:
-        """Raise an EnvError that says when it happened, unless this is a bug of the user's own."""
+        """Raise an `EnvError` that names the step, or `error` itself if it is the user's bug."""
         cause = error if isinstance(error, InputError) else as_env_error(error)
         if cause is None:
             raise error
@@ -211,10 +217,11 @@ class Stepper(ABC):
 
 
 class SingleStepper(Stepper):
+    """Steps one environment, which may be sub-environment `env_index` of `n_envs`."""
+
     def __init__(
         self, env: Env, branching: bool | None = None, env_index: int = 0, n_envs: int = 1
     ) -> None:
-        """It may be one of several lanes, which all take a step in turn."""
         super().__init__(spaces_of(env), branching, n_envs)
         self.env, self._which_env = env, f" of environment {env_index}" if n_envs > 1 else ""
         self._read = self._read_next = observation_reader(self.space)
@@ -223,7 +230,7 @@ class SingleStepper(Stepper):
         self.raw: Raw = None  # The observation as the environment gave it.
 
     def step_into(self, places: list[Array]) -> None:
-        """From now on `step` fills these arrays, which are then `obs`, and makes no new ones."""
+        """Make `step` write each observation into these arrays instead of allocating new ones."""
         self._read_next = _reader_into(self.space, places)
 
     def reset(self, seed: int | None = None) -> None:
@@ -233,12 +240,12 @@ class SingleStepper(Stepper):
             self._refuse(error, resetting=True)
 
     def observe(self, obs: Raw, info: Info, ended: bool) -> None:
-        """Stand where a reset, or someone else's step, has led."""
+        """Adopt the observation of a reset, or of a step that other code took."""
         self.raw = obs
         self.obs, self.mask = self._read(obs), self._read_mask(info, ended)
 
     def step(self, action: Raw) -> tuple[float, bool, bool]:
-        """Take one of the environment's own actions. Gives the reward, terminated and truncated."""
+        """Take an action in the environment's own form. Return reward, terminated and truncated."""
         try:
             self.raw, reward, terminated, truncated, info = unpack_step(self.env.step(action))
             if not -MAX_REWARD <= reward <= MAX_REWARD:
@@ -273,7 +280,7 @@ Reader = Callable[[Raw], list[Array]]
 
 
 def _is_short_vector(shape: Shape, dtype: DType) -> bool:
-    """Summing one in Python is several times quicker than any NumPy call."""
+    """Return whether summing such an array in Python is faster than any NumPy call."""
     return len(shape) == 1 and shape[0] <= 64 and dtype.kind == "f"
 
 

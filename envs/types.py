@@ -1,4 +1,4 @@
-"""Names for the types that cross the border to an environment."""
+"""Type aliases for environments and the values that they return."""
 
 from collections.abc import Callable
 from typing import Any, Protocol
@@ -12,7 +12,7 @@ AnyEnv = Env | AnyVectorEnv
 
 
 class TensorEnvLike(Protocol):
-    """A `TensorEnv`, for the code that it is itself built on."""
+    """The methods of a `TensorEnv`, for the modules that it is itself built on."""
 
     observation_space: gym.Space[Any]
     action_space: gym.Space[Any]
@@ -26,15 +26,14 @@ class TensorEnvLike(Protocol):
 
 
 EnvFunction = Callable[[], AnyEnv | TensorEnvLike]
+# An id, an environment, or a function that creates one.
 EnvLike = str | AnyEnv | TensorEnvLike | EnvFunction
-"""An id, an environment, or a function that makes one."""
 Info = dict[str, Any]
-Raw = Any
-"""An observation, action, reward or mask in whatever form the environment has it."""
+Raw = Any  # An observation, action, reward or mask in the environment's own form.
 
 
 def wrapper_stack(env: AnyEnv) -> list[AnyEnv]:
-    """The wrappers, outermost first, then the environment."""
+    """Return the wrappers, outermost first, followed by the unwrapped environment."""
     if isinstance(env, gym.Wrapper | gym.vector.VectorWrapper):
         return [env, *wrapper_stack(env.env)]
     return [env]

@@ -4,27 +4,31 @@ import warnings
 from typing import NamedTuple
 
 import numpy as np
-from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
+from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
 
 from rl_toolkit.envs.actions import spaces_of
 from rl_toolkit.envs.snapshot import EpisodeRecorder
 from rl_toolkit.envs.spaces import MASK_KEY
 from rl_toolkit.envs.stepping import (
     MAX_REWARD,
+    SingleStepper,
     Stepper,
     as_env_error,
     copy_arrays,
     observation_reader,
     unpack_reset,
 )
-from rl_toolkit.envs.types import AnyVectorEnv, Info, Raw
+from rl_toolkit.envs.types import AnyEnv, AnyVectorEnv, Info, Raw
 from rl_toolkit.envs.vectorize import mask_in, sub_env_info
 from rl_toolkit.errors import EnvError, InputError, UnsupportedEnvError
 from rl_toolkit.program.ir import Array
 
 
 class VectorStepResult(NamedTuple):
-    """What each lane's action led to, before any reset."""
+    """The result of each sub-environment's action, before any automatic reset.
+
+    `valid` is False for a sub-environment that spent this step on a reset.
+    """
 
     obs: list[Array]
     mask: Array | None
@@ -33,11 +37,10 @@ class VectorStepResult(NamedTuple):
     truncated: Array
     ended: Array
     valid: Array
-    """False for a lane that spent this step on a reset."""
 
 
 class _RecordedSubEnvs:
-    """Inside `with`, and only there, the lanes of a sync environment are wrapped in recorders."""
+    """Wraps the sub-environments of a sync environment in recorders, only inside `with`."""
 
     def __init__(self, env: AnyVectorEnv) -> None:
         self._env = env if isinstance(env, SyncVectorEnv) else None
@@ -57,7 +60,7 @@ class _RecordedSubEnvs:
 
 
 def _batch_size(env: AnyVectorEnv) -> int:
-    """How many lanes `recv` gives: EnvPool keeps that in `config`, and ale-py in an attribute."""
+    """Return how many sub-environments an asynchronous pool steps at a time."""
     if not hasattr(env, "recv"):
         return env.num_envs
     return int(getattr(env, "config", vars(env)).get("batch_size", env.num_envs))
@@ -71,10 +74,8 @@ class VectorStepper(Stepper):
         declared = env.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP)
         self._mode = AutoresetMode(getattr(inner, "autoreset_mode", declared))
         self.resetting = self._ended = np.zeros(self.n_envs, bool)
-        self._read, self._read_one = (
-            observation_reader(self.space, self.n_envs),
-            observation_reader(self.space),
-        )
+        self._read = observation_reader(self.space, self.n_envs)
+        self._read_one = observation_reader(self.space)
         self._method = getattr(inner, "action_masks", None)
         self.recorded = isinstance(inner, SyncVectorEnv)
         self._sub_envs = _RecordedSubEnvs(inner)
@@ -84,8 +85,8 @@ class VectorStepper(Stepper):
                 self._method = lambda: np.stack(inner.call("action_masks"))
         if _batch_size(inner) < self.n_envs:
             raise UnsupportedEnvError(
-                "This vector environment steps only some of its lanes at a time. Make it with "
-                "`batch_size` equal to `num_envs`."
+                "This vector environment steps only some of its sub-environments at a time. Make "
+                "it with `batch_size` equal to `num_envs`."
             )
         if self._method and self._mode is AutoresetMode.SAME_STEP:
             raise InputError(
@@ -125,7 +126,7 @@ class VectorStepper(Stepper):
             elif ended.any() and self._mode is AutoresetMode.SAME_STEP:
                 outcome = self._before_reset(outcome, info)
             elif ended.any():
-                self._reset_lanes(ended)
+                self._reset_ended(ended)
         except Exception as error:
             self._refuse(self._plainest(error))
         self.count += self.n_envs
@@ -139,14 +140,14 @@ class VectorStepper(Stepper):
         return copy
 
     def ask_recorders(self, method: str, *arguments: object) -> tuple[Raw, ...]:
-        """Each lane's answer, if the lanes are `recorded`."""
+        """Call a method of each sub-environment's recorder. This needs `recorded` to be true."""
         inner = self.env.unwrapped
         assert isinstance(inner, SyncVectorEnv | AsyncVectorEnv)
         with self._sub_envs:
             return inner.call(method, *arguments)
 
     def _plainest(self, error: Exception) -> Exception:
-        """Gymnasium trips over a faulty observation before we can see it."""
+        """Return the real cause if Gymnasium failed on a faulty observation before we saw it."""
         if not isinstance(error, EnvError) and as_env_error(error):
             for sub_env in self._sub_envs.recorders:
                 try:
@@ -171,7 +172,7 @@ class VectorStepper(Stepper):
                 mask[env_index] = self.actions.mask(final[MASK_KEY])
         return outcome._replace(obs=obs, mask=mask)
 
-    def _reset_lanes(self, ended: Array) -> None:
+    def _reset_ended(self, ended: Array) -> None:
         with self._sub_envs:
             raw, info = self.env.reset(options={"reset_mask": ended.copy()})
         self.obs = [
@@ -179,12 +180,11 @@ class VectorStepper(Stepper):
             for new, old in zip(self._read(raw), self.obs, strict=True)
         ]
         if self.mask is not None:
-            self.mask = np.where(
-                ended[:, None], np.asarray(self._read_mask(raw, info, ~ended)), self.mask
-            )
+            fresh = np.asarray(self._read_mask(raw, info, ~ended))
+            self.mask = np.where(ended[:, None], fresh, self.mask)
 
     def _read_mask(self, raw: Raw, info: Info, excused: Array) -> Array | None:
-        """`excused` lanes need no legal action, and get all actions if they give no mask."""
+        """Return the masks. `excused` sub-environments may have no legal action, or no mask."""
         if self._masked is False and MASK_KEY not in info:
             return None
         given = raw[MASK_KEY] if self._in_obs else info.get(MASK_KEY)
@@ -193,11 +193,8 @@ class VectorStepper(Stepper):
         self._expect_mask(given is not None, bool(excused.all()))
         if given is None:
             return np.ones((self.n_envs, self.actions.n), bool) if self._masked else None
-        present = (
-            np.ones(self.n_envs, bool)
-            if self._in_obs
-            else info.get(f"_{MASK_KEY}", np.ones(self.n_envs, bool))
-        )
+        everywhere = np.ones(self.n_envs, bool)
+        present = everywhere if self._in_obs else info.get(f"_{MASK_KEY}", everywhere)
         self._expect_mask(bool(present.all()), bool((present | excused).all()))
         if getattr(given, "dtype", None) == np.dtype(object):
             everything = np.ones(self.actions.n, bool)
@@ -208,3 +205,9 @@ class VectorStepper(Stepper):
         if not (mask.any(1) | excused).all():
             raise EnvError("an action mask allows no action, but its episode has not ended")
         return mask
+
+
+def stepper_for(env: AnyEnv, branching: bool | None = None) -> SingleStepper | VectorStepper:
+    if isinstance(env, VectorEnv):
+        return VectorStepper(env, branching)
+    return SingleStepper(env, branching)

@@ -1,4 +1,4 @@
-"""Makes a vector of environments, which works with any environment that works alone."""
+"""Creates a vector environment from any environment that works alone."""
 
 import inspect
 import multiprocessing
@@ -25,13 +25,14 @@ from rl_toolkit.errors import InputError, short_repr
 from rl_toolkit.settings import conflict
 
 _OPAQUE_KEY = "sealed"
+_FINAL_KEYS = "final_obs", "final_info"
 _MIN_NATIVE_ENVS = 10  # A step of native CartPole costs as much as this many single ones.
 
 
 def vectorize(factory: EnvFactory, n: int, mode: str, began_native: bool = False) -> AnyVectorEnv:
-    """Mode "auto" takes a native vector form where that is quicker, and else "sync".
+    """Return `n` sub-environments. Mode "auto" uses a native vector form if that is faster.
 
-    A resumed run that `began_native` stays so, since the two draw different episodes.
+    A resumed run that `began_native` stays native, since the two forms draw different episodes.
     """
     spec, pays = factory.registration(), began_native or n >= _MIN_NATIVE_ENVS
     if mode == "auto" and spec and pays and _is_native(factory, spec):
@@ -47,15 +48,15 @@ def vectorize(factory: EnvFactory, n: int, mode: str, began_native: bool = False
 
 
 class SequentialVectorEnv(SyncVectorEnv):
-    """One that was made here, so that a trainer may step its members without it."""
+    """A sync vector environment of ours, whose sub-environments a trainer may step directly."""
 
     @property
     def sub_envs(self) -> list[Env]:
-        return [env_index.env for env_index in self.envs if isinstance(env_index, SubEnv)]
+        return [x.env for x in self.envs if isinstance(x, SubEnv)]
 
 
 def _is_native(factory: EnvFactory, spec: EnvSpec) -> bool:
-    """Whether Gymnasium has a vector form of it, in which its arguments mean the same."""
+    """Return whether Gymnasium has a vector form of the environment that takes its arguments."""
     entry, arguments = spec.vector_entry_point, factory.arguments()
     if factory.wrappers or not (isinstance(entry, str) and entry.startswith("gymnasium.")):
         return False
@@ -89,15 +90,16 @@ class _SubEnvFactory:
 
 
 class SubEnv(EpisodeRecorder):
-    """Gives Gymnasium only what it can batch: arrays of the space's dtypes, and a sealed `info`."""
+    """Checks a sub-environment's results, and wraps its `info`, before Gymnasium batches them.
+
+    Batching assumes exact dtypes, and values in `info` that never change their shape.
+    """
 
     def __init__(self, env: Env, env_index: int = 0) -> None:
         super().__init__(env, env_index)
         self._space, actions = spaces_of(env)
-        self._read, self._own_actions = (
-            observation_reader(self._space),
-            action_indexer(actions, None),
-        )
+        self._read = observation_reader(self._space)
+        self._own_actions = action_indexer(actions, None)
         self.observation_space = self._space.unbounded()
         self._usual_array = self.observation_space.shape, self.observation_space.dtype
         self._is_one_state = isinstance(self.observation_space, gym.spaces.Discrete)
@@ -121,7 +123,7 @@ class SubEnv(EpisodeRecorder):
         return self._batchable(obs), reward, terminated, truncated, info
 
     def _batchable(self, obs: Raw) -> Raw:
-        """The usual forms pass at once, as their values are checked in the batch."""
+        """Convert an unusual observation. Usual ones pass, since the batch is checked later."""
         if type(obs) is np.ndarray and (obs.shape, obs.dtype) == self._usual_array:
             return obs
         if type(obs) is int and self._is_one_state:
@@ -139,7 +141,7 @@ class SubEnv(EpisodeRecorder):
 
 
 def _raise_plainly(error: Exception) -> NoReturn:
-    """The cause is read from the traceback, which does not leave a worker's process."""
+    """Explain an error here, since the traceback that explains it stays in a worker process."""
     raise as_env_error(error) or error
 
 
@@ -152,7 +154,7 @@ class _OpaqueInfo:
 
 
 def _picklable(value: object) -> object:
-    """What cannot leave a worker's process arrives as text."""
+    """Return `value`, or its repr if it cannot be sent out of a worker process."""
     try:
         pickle.dumps(value)
     except Exception:
@@ -161,24 +163,21 @@ def _picklable(value: object) -> object:
 
 
 def mask_in(entry: Raw) -> Raw:
-    """One lane's mask, from its entry in a vector's `info`."""
+    """Return one sub-environment's mask, given its entry in a vector environment's `info`."""
     return entry.info[MASK_KEY] if isinstance(entry, _OpaqueInfo) else entry
 
 
 def sub_env_info(batched: Info, env_index: int, n_envs: int) -> Info:
-    """One environment's `info`, from that of a vector. A key `_x` says which lanes gave `x`."""
+    """Return one sub-environment's `info`. In `batched`, a key `_x` marks who gave `x`."""
     sealed = batched.get(_OPAQUE_KEY)
     if sealed is not None and isinstance(sealed[env_index], _OpaqueInfo):
         return dict(sealed[env_index].info)
     own: Info = {}
     for key, value in batched.items():
         is_marker = isinstance(key, str) and key.startswith("_") and key[1:] in batched
-        given = batched.get(f"_{key}")
-        if (
-            is_marker
-            or key in ("final_obs", "final_info")
-            or not (given is None or given[env_index])
-        ):
+        given = None if is_marker or key in _FINAL_KEYS else batched.get(f"_{key}")
+        is_absent = given is not None and not given[env_index]
+        if is_marker or key in _FINAL_KEYS or is_absent:
             continue
         if isinstance(value, dict):
             own[key] = sub_env_info(value, env_index, n_envs)
@@ -189,6 +188,6 @@ def sub_env_info(batched: Info, env_index: int, n_envs: int) -> Info:
 
 
 def game_envs_in(env: AnyEnv) -> list[GameEnv]:
-    """One for each lane of a game, and none for any other environment."""
+    """Return the sub-environments that are games."""
     sub_envs = env.sub_envs if isinstance(env, SequentialVectorEnv) else [env]
     return [x for x in sub_envs if isinstance(x, GameEnv)]

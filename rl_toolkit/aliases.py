@@ -46,6 +46,7 @@ _MOVED: dict[str, dict[str, str]] = {
     "envs.tensors.base": {"*": "envs.tensor.base"},
     "envs.tensors.classic": {"*": "envs.builtin.classic"},
     "experiments.comparison": {"Estimate": "experiments.comparison.Interval"},
+    "replay.batch": {"Steps": "replay.batch.SequenceSteps"},
     "replay.intake": dict.fromkeys(("Intake", "VectorIntake"), "aliases.Removed"),
     "replay.observations": dict.fromkeys(("FrameStore", "WholeStore"), "aliases.Removed"),
     "replay.priorities": {"*": "replay.sum_tree"},
@@ -65,8 +66,10 @@ _MOVED: dict[str, dict[str, str]] = {
     "training.sources.base": {"*": "training.collectors.base"},
     "training.steps": {"*": "evaluation.rollout"},
 }
-_RENAMED_ATTRIBUTES = {"legend": "table_schema", "headings": "columns", "_log": "_episodes"}
+_RENAMED_ATTRIBUTES = {"legend": "table_schema", "headings": "columns", "_log": "_data"}
 _RENAMED_ATTRIBUTES |= {"_lanes": "_n_envs", "_memory": "_rnn_state"}
+_RENAMED_FIELDS = {"real": "valid", "before": "burn_in", "memory": "rnn_state"}
+_RENAMED_FIELDS |= {"place": "position", "next_place": "next_position"}
 
 
 def released_names(module: str) -> Callable[[str], object]:
@@ -80,6 +83,13 @@ def released_names(module: str) -> Callable[[str], object]:
         return getattr(importlib.import_module(f"rl_toolkit.{home}"), name)
 
     return look_up
+
+
+def released_field(record: object, name: str) -> object:
+    """Return the field of a batch's history that a release called `name`."""
+    if name not in _RENAMED_FIELDS:
+        raise AttributeError(f"'{type(record).__name__}' object has no attribute '{name}'")
+    return getattr(record, _RENAMED_FIELDS[name])
 
 
 class RenamedAttributes:

@@ -10,9 +10,12 @@ SIZE = 10
 
 
 class Catch(gym.Env[Array, int]):
-    """Move a paddle left, not at all, or right, to meet a falling ball: 1 for a catch, else -1.
+    """Move a paddle left, not at all, or right to catch a falling ball: reward 1, or else -1.
 
-    With a `render_mode` of "rgb_array", `render` gives its screen.
+    Observations are RGB images of shape (10, 10, 3).
+
+    Args:
+        render_mode: With "rgb_array", `render` returns the enlarged screen.
     """
 
     metadata = {"render_modes": ["rgb_array"], "render_fps": 10}  # noqa: RUF012

@@ -1,4 +1,4 @@
-"""Three classic control tasks, which take the same steps as Gymnasium's. States are float64."""
+"""Three classic control tasks as tensor environments, with Gymnasium's dynamics in float64."""
 
 import math
 
@@ -25,12 +25,11 @@ def _four_within(size: float, n: int, random: RandomStream) -> Coordinates:
 
 
 class CartPole(TensorEnv):
-    """Barto, Sutton and Anderson, 1983, without friction, by Euler's method."""
+    """Cart-pole balancing (Barto, Sutton and Anderson, 1983), by Euler's method, frictionless."""
 
     max_episode_steps = 500
     gravity, masscart, masspole, force_mag, tau = 9.8, 1.0, 0.1, 10.0, 0.02
-    length = 0.5
-    """To the middle of the pole."""
+    length = 0.5  # From the hinge to the middle of the pole.
     x_threshold, theta_threshold_radians = 2.4, math.radians(12)
 
     def __init__(self) -> None:
@@ -46,10 +45,8 @@ class CartPole(TensorEnv):
     ) -> tuple[Coordinates, float, Tensor]:
         place, speed, angle, spin = state
         sin, cos, mass = angle.sin(), angle.cos(), self.masscart + self.masspole
-        force, moment = (
-            self.force_mag * (2 * action.astype(FLOAT64) - 1),
-            self.masspole * self.length,
-        )
+        force = self.force_mag * (2 * action.astype(FLOAT64) - 1)
+        moment = self.masspole * self.length
         push = (force + moment * spin**2 * sin) / mass
         inertia = self.length * (4 / 3 - self.masspole * cos**2 / mass)
         turning = (self.gravity * sin - cos * push) / inertia
@@ -63,7 +60,7 @@ class CartPole(TensorEnv):
 
 
 class MountainCar(TensorEnv):
-    """Moore, 1990."""
+    """The mountain car task (Moore, 1990)."""
 
     max_episode_steps = 200
     force, gravity, max_speed = 0.001, 0.0025, 0.07
@@ -92,9 +89,9 @@ class MountainCar(TensorEnv):
 
 
 class Acrobot(TensorEnv):
-    """Sutton and Barto's form, by one Runge-Kutta step.
+    """The acrobot task in Sutton and Barto's form, with one Runge-Kutta step per action.
 
-    Both links have length, mass and moment of inertia 1, and their mass lies at their middle.
+    Both links have length, mass and moment of inertia 1, with their mass at their middle.
     """
 
     max_episode_steps = 500

@@ -10,7 +10,7 @@ from rl_toolkit.program.ir import Array
 
 
 class Tabular(gym.Env[int, int], ABC):
-    """States and actions are numbers, and `q_values` gives the exact answer."""
+    """An environment with integer states and actions, whose exact Q-values are known."""
 
     n_states, n_actions = 1, 2
     starts: tuple[int, ...] = (0,)
@@ -23,10 +23,10 @@ class Tabular(gym.Env[int, int], ABC):
 
     @abstractmethod
     def outcome(self, state: int, action: int) -> tuple[float, int | None]:
-        """The mean reward for `action` in `state`, and the next state, or None if it terminates."""
+        """Return the mean reward of `action` in `state`, and the next state or None at the end."""
 
     def q_values(self, gamma: float) -> Array:
-        """The optimal Q-values for `gamma`, of shape (states, actions), by value iteration."""
+        """Return the optimal Q-values for the discount `gamma`, shape (states, actions)."""
         q = np.zeros((self.n_states, self.n_actions))
         for _ in range(100_000):
             before = q.copy()
@@ -49,14 +49,14 @@ class Tabular(gym.Env[int, int], ABC):
 
 
 class ConstantReward(Tabular):
-    """One step with reward 1."""
+    """An episode of one step with reward 1."""
 
     def outcome(self, state: int, action: int) -> tuple[float, int | None]:
         return 1.0, None
 
 
 class ObservationReward(Tabular):
-    """One step, whose reward is -1 or 1 as the observation says."""
+    """An episode of one step, whose reward is -1 or 1 depending on the observation."""
 
     n_states, starts = 2, (0, 1)
 
@@ -65,7 +65,7 @@ class ObservationReward(Tabular):
 
 
 class DelayedReward(Tabular):
-    """Two steps with reward 1 at the end, so the first is worth gamma."""
+    """An episode of two steps with reward 1 at the end, so that the first state is worth gamma."""
 
     n_states = 2
 
@@ -74,7 +74,7 @@ class DelayedReward(Tabular):
 
 
 class ActionReward(Tabular):
-    """One step with reward 1 for the action that equals the observation, and -1 for the other."""
+    """An episode of one step, with reward 1 if the action equals the observation, or else -1."""
 
     n_states, starts = 2, (0, 1)
 
@@ -83,7 +83,7 @@ class ActionReward(Tabular):
 
 
 class TimeLimited(Tabular):
-    """Reward 1 for ever, truncated every three steps. Its value is still 1 / (1 - gamma)."""
+    """Reward 1 at every step, truncated after three. The value is still 1 / (1 - gamma)."""
 
     time_limit = 3
 
@@ -92,7 +92,7 @@ class TimeLimited(Tabular):
 
 
 class CoinFlip(ConstantReward):
-    """One step with reward 0 or 2, equally likely: a distribution with two values."""
+    """An episode of one step with reward 0 or 2, equally likely, to test distributional heads."""
 
     def step(self, action: int) -> tuple[int, float, bool, bool, Info]:
         return 0, 2.0 * int(self.np_random.integers(2)), True, False, {}

@@ -1,1 +1,1 @@
-"""Environments in tensor code, which compile into the training loop."""
+"""Environments that are written in tensor code, and compile into the training loop."""

@@ -1,4 +1,4 @@
-"""A tensor environment's lanes, for callers that have arrays and take one step at a time."""
+"""Adapters that give a tensor environment Gymnasium's single and vector interfaces."""
 
 import inspect
 from collections.abc import Callable, Sequence
@@ -54,7 +54,7 @@ class _GymnasiumSteps(Stateful):
         return self.obs_and_info(self.simulation.state)
 
     def step(self, action: Tensor) -> tuple[Tensor, Tensor, Tensor, _ObsAndInfo]:
-        """A lane that has ended spends the step on its reset."""
+        """Step every sub-environment. One whose episode has ended spends the step on its reset."""
         simulation, space, valid = self.simulation, self.simulation.spaces.actions, ~self.ended
         sizes = sizes_of(space)
         in_space = is_within(action, space.starts or (0,) * len(sizes), sizes).all(1)
@@ -75,7 +75,7 @@ class _GymnasiumSteps(Stateful):
 
 
 class CompiledSimulation:
-    """Code that cannot be traced, such as an `if` on a tensor, runs eagerly."""
+    """Runs a simulation on arrays. Code that cannot be traced runs eagerly."""
 
     def __init__(self, env: TensorEnvLike, n_envs: int, limit: int | None, autoreset: bool) -> None:
         simulation = Simulation(env, n_envs, limit)
@@ -100,14 +100,14 @@ class CompiledSimulation:
         self._envs.simulation.seed(keys)
 
     def reset(self, selected: Array | bool, pick: Callable[[Array], Raw]) -> _ObsAndInfo:
-        """`pick` makes each array the caller's own."""
+        """Reset the selected sub-environments. `pick` copies each result for the caller."""
         return self._obs_and_info(self._run(self._reset, selected), pick)
 
     def step(self, action: Array, pick: Callable[[Array], Raw]) -> tuple[Raw, Raw, Raw, Raw, Info]:
         if action.shape != self._shape or (action.dtype.kind not in "biu" and (action % 1).any()):
             space = self._envs.simulation.spaces.actions
             raise InputError(
-                f"Expected an action in {space} for each lane, not {short_repr(action)}."
+                f"Expected an action in {space} for each sub-environment, not {short_repr(action)}."
             )
         reward, terminated, truncated, *rest = self._run(self._step, action)
         obs, info = self._obs_and_info(rest, pick)
@@ -129,7 +129,7 @@ _OWN = ("max_episode_steps", "observation_space", "action_space", "metadata", "s
 
 
 class _Adapter:
-    """The tensor environment's settings can be read and set through this."""
+    """Forwards reads and writes of the tensor environment's own attributes to it."""
 
     tensor_env: TensorEnvLike
     _running: CompiledSimulation | None = None
@@ -160,7 +160,7 @@ def _first(array: Array) -> Raw:
 
 
 class TensorEnvAdapter(_Adapter, gym.Env[Any, Any]):
-    """It has no time limit of its own."""
+    """A tensor environment as one Gymnasium environment, without a time limit."""
 
     def __init__(self, env: TensorEnvLike) -> None:
         spaces_of(env)
@@ -169,9 +169,8 @@ class TensorEnvAdapter(_Adapter, gym.Env[Any, Any]):
 
     def reset(self, *, seed: int | None = None, options: Info | None = None) -> tuple[Raw, Info]:
         super().reset(seed=seed)
-        self._running = self._running or CompiledSimulation(
-            self.tensor_env, 1, None, autoreset=False
-        )
+        if self._running is None:
+            self._running = CompiledSimulation(self.tensor_env, 1, None, autoreset=False)
         self._running.seed([key_from(self.np_random)])
         obs, info = self._running.reset(True, _first)
         return obs, info
@@ -182,7 +181,7 @@ class TensorEnvAdapter(_Adapter, gym.Env[Any, Any]):
 
 
 class TensorVectorEnv(_Adapter, VectorEnv[Any, Any, Any]):
-    """As in Gymnasium's own, the step after an episode's end resets that lane."""
+    """A tensor environment as a Gymnasium vector environment, with next-step autoreset."""
 
     def __init__(
         self, env: TensorEnvLike, n_envs: int, limit: int | None, spec: EnvSpec | None = None
@@ -199,13 +198,11 @@ class TensorVectorEnv(_Adapter, VectorEnv[Any, Any, Any]):
     def reset(
         self, *, seed: int | Sequence[int] | None = None, options: Info | None = None
     ) -> tuple[Raw, Info]:
-        """With a number as the seed, lane i begins as one environment does with `seed + i`."""
+        """Reset. Sub-environment i starts as a single environment does with `seed + i`."""
         selected = (options or {}).get("reset_mask", True) if self._running else True
         if self._running is None:
-            limit = self.max_episode_steps
-            self._running = CompiledSimulation(
-                self.tensor_env, self.num_envs, limit, autoreset=True
-            )
+            env, limit = self.tensor_env, self.max_episode_steps
+            self._running = CompiledSimulation(env, self.num_envs, limit, autoreset=True)
         if seed is not None:
             seeds = seed if isinstance(seed, Sequence) else range(seed, seed + self.num_envs)
             super().reset(seed=seeds[0])
@@ -220,7 +217,7 @@ class TensorVectorEnv(_Adapter, VectorEnv[Any, Any, Any]):
         return obs, reward, terminated, truncated, self._marked(info)
 
     def _marked(self, info: Info) -> Info:
-        """A key `_x` says which lanes gave `x`."""
+        """Add the keys `_x`, by which Gymnasium marks the sub-environments that gave `x`."""
         inner = {key: self._marked(x) if isinstance(x, dict) else x for key, x in info.items()}
         return inner | {f"_{key}": np.ones(self.num_envs, bool) for key in info}
 
@@ -238,21 +235,18 @@ def _as_limit(steps: object) -> int | None:
 
 
 def as_gymnasium(env: TensorEnvLike, limit: object = None, render_mode: object = None) -> Env:
-    """With its own time limit, unless there is another. -1 is none."""
+    """Wrap a tensor environment, with its own time limit or `limit`, where -1 means none."""
     _refuse_rendering(render_mode)
     steps = _as_limit(env.max_episode_steps if limit is None else limit)
     return TensorEnvAdapter(env) if steps is None else TimeLimit(TensorEnvAdapter(env), steps)
 
 
 class _BaseEntryPoint:
-    """To the registry, it looks like the class that it makes."""
+    """An entry point with the module and signature of the class that it creates."""
 
     def __init__(self, kind: Callable[..., TensorEnvLike]) -> None:
-        self.kind, self.__module__, self.__signature__ = (
-            kind,
-            kind.__module__,
-            inspect.signature(kind),
-        )
+        self.kind, self.__module__ = kind, kind.__module__
+        self.__signature__ = inspect.signature(kind)
 
     def __deepcopy__(self, memo: object) -> "_BaseEntryPoint":
         return self
@@ -293,7 +287,7 @@ class TensorTask(NamedTuple):
 
 
 def tensor_task_of(env: AnyEnv) -> TensorTask | None:
-    """Those that `env` follows, if it is a tensor environment in no wrapper that changes it."""
+    """Return the tensor environment behind `env` and its time limit, unless wrappers change it."""
     *wrappers, inner = wrapper_stack(env)
     if type(inner) is TensorVectorEnv and not wrappers:
         return TensorTask(inner.tensor_env, inner.max_episode_steps)

@@ -1,4 +1,4 @@
-"""`TensorEnv`."""
+"""The base class of environments that are written in tensor operations."""
 
 import inspect
 from abc import ABC, abstractmethod
@@ -14,45 +14,58 @@ from rl_toolkit.errors import InputError
 
 
 class TensorEnv(ABC):
-    """An environment in tensor operations. Each method works on n lanes, along the first axis.
+    """An environment in tensor operations, which simulates n sub-environments at once.
 
-    The object holds only settings. All that changes is in the state, which is a tensor, or a tuple
-    or dict of them, and keeps the shapes and dtypes that `start` gives it.
+    The object holds only settings. Everything that changes is in the state: a tensor, or a tuple or
+    dict of tensors, each with a first axis of length n and a fixed shape and dtype.
+
+    Attributes:
+        max_episode_steps: The number of steps after which episodes are truncated, or None.
     """
 
     observation_space: gym.Space[Any]
     action_space: gym.Space[Any]
     max_episode_steps: int | None = None
-    """Episodes are truncated after this many steps."""
 
     @abstractmethod
     def start(self, n: int, random: RandomStream) -> Tree:
-        """The first state of `n` new episodes, drawn from the stream `random`."""
+        """Return the first state of `n` new episodes, drawn from the stream `random`."""
 
     @abstractmethod
     def step(self, state: Tree, action: Tensor, random: RandomStream) -> tuple[Tree, Any, Any]:
-        """From `state` and `action`: the next state, and the reward and terminated, each (n,).
+        """Take one step in every sub-environment.
 
-        All chance is drawn from `random`.
+        Args:
+            state: The current state, in the form that `start` returns.
+            action: The int64 actions, shape (n, *action_space.shape).
+            random: The stream that all chance must be drawn from.
+
+        Returns:
+            The next state, the rewards of shape (n,), and the terminated flags of shape (n,).
         """
 
     @abstractmethod
     def observe(self, state: Tree) -> Tree:
-        """What the agent sees of `state`: (n, ...) in the form of `observation_space`."""
+        """Return the observations of `state`, shape (n, ...), as in `observation_space`."""
 
     def action_mask(self, state: Tree) -> Tree:
-        """Which actions are legal in `state`, as booleans (n, actions). None allows all."""
+        """Return the legal actions in `state` as booleans (n, actions), or None to allow all."""
         return None
 
     def info(self, state: Tree) -> dict[str, Tree]:
-        """Tensors (n, ...) about `state`, for callbacks, `info_keys` and `select_by`."""
+        """Return tensors (n, ...) that describe `state`, for callbacks, `info_keys` and
+        `select_by`.
+        """
         return {}
 
     @classmethod
     def register(cls, id: str, *, reward_threshold: float | None = None, **kwargs: Any) -> None:
-        """Let `gymnasium.make` and `make_vec` make it as `id`. `kwargs` go to the constructor.
+        """Register the class with Gymnasium, for both `gymnasium.make` and `make_vec`.
 
-        `reward_threshold` is the return at which it counts as solved.
+        Args:
+            id: The id to register, such as "Maze-v0".
+            reward_threshold: The return at which the task counts as solved.
+            kwargs: The arguments for the constructor.
         """
         if inspect.isabstract(cls):
             missing = "`, `".join(sorted(cls.__abstractmethods__))

@@ -1,4 +1,4 @@
-"""Lanes of a tensor environment: their state, and checked tensor code that moves it on."""
+"""The state of a tensor environment's sub-environments, and checked code that advances it."""
 
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
@@ -27,8 +27,7 @@ from rl_toolkit.envs.types import TensorEnvLike
 from rl_toolkit.errors import EnvError, short_repr
 from rl_toolkit.program.ir import INT64
 
-StateLeaves = Sequence[Tensor]
-"""The leaves of what the environment calls its state."""
+StateLeaves = Sequence[Tensor]  # The tensors of an environment's state, flattened.
 
 
 class TensorStepResult(NamedTuple):
@@ -43,18 +42,22 @@ def where_rows(chosen: Tensor, yes: Tensor, no: Tensor) -> Tensor:
 
 
 def key_from(generator: np.random.Generator) -> int:
-    """The key of one lane's random numbers."""
+    """Draw the key of one sub-environment's random stream."""
     return int(generator.integers(2**63))
 
 
 class Simulation(Stateful):
+    """Holds the state of `n_envs` sub-environments.
+
+    `settings` are the environment's own variables.
+    """
+
     def __init__(self, env: TensorEnvLike, n_envs: int, limit: int | None) -> None:
         self.spaces, self.n_envs, self.limit = spaces_of(env), n_envs, limit
         # As methods, so that a compiled call follows whatever attributes their code reads.
         self._start, self._step, self._observe = env.start, env.step, env.observe
         self._action_mask, self._info = env.action_mask, env.info
         self.settings = tuple(x for x in vars(env).values() if isinstance(x, Variable | Stateful))
-        """The environment's own state, which is moved and saved with its lanes."""
         self.random, self._starts = PerEnvStreams(n_envs), PerEnvStreams(n_envs)
         self.elapsed = Variable(np.zeros(n_envs), INT64)
         self.to(CPU)
@@ -72,12 +75,12 @@ class Simulation(Stateful):
             return checked_leaves("`start`", self._start(self.n_envs, self._starts), self.n_envs)
 
     def seed(self, keys: Sequence[int]) -> None:
-        """Starts draw apart from steps, so that other lanes' resets leave an episode alone."""
+        """Seed the streams. Resets have their own, so that they do not disturb running episodes."""
         self.random.assign([*keys, 0])
         self._starts.assign([*keys, 2**62])
 
     def restart(self, selected: Tensor | None = None) -> None:
-        """Begin new episodes in those lanes, or in all."""
+        """Start new episodes in the selected sub-environments, or by default in all."""
         state = checked_state("`start`", *self._started(), self._treedef, self.state)
         self.enter(state, self.elapsed * 0, selected)
 
@@ -86,14 +89,13 @@ class Simulation(Stateful):
             variable.assign(new if selected is None else where_rows(selected, new, variable))
 
     def outcome(self, action: Tensor, checked: Tensor | bool = True) -> TensorStepResult:
-        """Of a step from the present state, which stays. Only `checked` lanes are checked."""
+        """Return the result of a step without applying it. Only `checked` rows are validated."""
         with self._users_code():
             result = self._step(self._whole(self.state), action.astype(INT64), self.random)
             if not (isinstance(result, tuple | list) and len(result) == 3):
                 raise EnvError(
                     "`step` must return (state, reward, terminated), but gave "
-                    f"{short_repr(result)}. "
-                    "Time limits come from `max_episode_steps`."
+                    f"{short_repr(result)}. Time limits come from `max_episode_steps`."
                 )
             found = checked_leaves("`step`", result[0], self.n_envs)
             return TensorStepResult(
@@ -106,7 +108,7 @@ class Simulation(Stateful):
     def observe(
         self, state: StateLeaves, checked: Tensor | bool = True
     ) -> tuple[list[Tensor], Tree]:
-        """The parts of the observation, and any mask in the form that the environment gives it."""
+        """Return the observation's tensors, and the mask in the environment's own form."""
         space = self.spaces.observations
         with self._users_code():
             parts = checked_observation(
@@ -132,7 +134,7 @@ class Simulation(Stateful):
 
 
 def rows_of(tree: Tree, rows: range) -> list[Tree]:
-    """From a tree of tensors, a tree of copies for each of these rows."""
+    """Return a tree of copied arrays for each of the given rows of a tree of tensors."""
     leaves: list[Tensor] = []
     treedef = trees.flatten(tree, leaves)
     columns = [host_array(x)[: rows.stop].copy() for x in leaves]

@@ -1,4 +1,4 @@
-"""Checks what a tensor environment gives: shapes and dtypes once, and values in compiled code."""
+"""Checks a tensor environment's results: shapes and dtypes once, and values in compiled code."""
 
 from collections.abc import Sequence
 from contextlib import suppress
@@ -34,12 +34,12 @@ def _tensor(what: str, value: Tree) -> Tensor:
 
 
 def _require(holds: Tensor, checked: Tensor | bool, problem: str) -> None:
-    sound = flatten(holds).all(1)
-    ensure(sound if checked is True else sound | ~checked, EnvError, f"{problem}. {_NOT_STORED}")
+    valid = flatten(holds).all(1)
+    ensure(valid if checked is True else valid | ~checked, EnvError, f"{problem}. {_NOT_STORED}")
 
 
 def checked_leaves(method: str, tree: Tree, n_envs: int) -> tuple[TreeDef, list[Tensor]]:
-    """Each has a row for each lane."""
+    """Flatten a result, checking that each tensor has one row per sub-environment."""
     found: list[Tree] = []
     treedef = trees.flatten(tree, found)
     parts = [_tensor(f"Each part of what {method} gives", x) for x in found]
@@ -47,7 +47,7 @@ def checked_leaves(method: str, tree: Tree, n_envs: int) -> tuple[TreeDef, list[
         if x.shape[:1] != (n_envs,):
             raise EnvError(
                 f"{method} gave a tensor of shape {x.shape}, but each needs a first axis of length "
-                f"n, here {n_envs}, with a row for each lane."
+                f"n, here {n_envs}, with a row for each sub-environment."
             )
     return treedef, parts
 
@@ -55,15 +55,14 @@ def checked_leaves(method: str, tree: Tree, n_envs: int) -> tuple[TreeDef, list[
 def checked_state(
     method: str, treedef: TreeDef, parts: list[Tensor], first: TreeDef, kept: Sequence[Tensor]
 ) -> list[Tensor]:
-    """In the order and the dtypes of the state that is `kept`, whose outline is `first`."""
+    """Return a new state's tensors in the order and dtypes of `kept`, which nests as `first`."""
     given = trees.unflatten(treedef, iter(parts))
     try:
         ordered = parts if treedef == first else trees.pick(first, given)
     except (LookupError, TypeError):
         ordered = []
-    if len(parts) != len(kept) or [getattr(x, "shape", 0) for x in ordered] != [
-        x.shape for x in kept
-    ]:
+    shapes = [getattr(x, "shape", 0) for x in ordered]
+    if len(parts) != len(kept) or shapes != [x.shape for x in kept]:
         before, now = (_shapes(x) for x in (trees.unflatten(first, iter(kept)), given))
         raise EnvError(f"{method} gave a state of the form {now}, but it began as {before}.")
     for new, old in zip(ordered, kept, strict=True):
@@ -82,7 +81,7 @@ def _shapes(tree: Tree) -> Tree:
 def _one_per_env(what: str, value: Tree, n_envs: int) -> Tensor:
     x = _tensor(what, np.float64(value) if isinstance(value, float) else value)
     if x.shape not in ((), (n_envs,)):
-        raise EnvError(f"{what} has shape {x.shape}, but needs one value per lane: ({n_envs},).")
+        raise EnvError(f"{what} has shape {x.shape}, but needs one value each: ({n_envs},).")
     return x.broadcast_to((n_envs,))
 
 
@@ -99,7 +98,7 @@ def checked_terminated(value: Tree, n_envs: int) -> Tensor:
 def checked_observation(
     space: Space, obs: Tree, n_envs: int, checked: Tensor | bool
 ) -> list[Tensor]:
-    """Its parts, in the dtypes that they are stored in."""
+    """Return the observation's tensors, in the dtypes that they are stored in."""
     try:
         given = space.split(obs)
     except (InputError, ValueError):
@@ -110,8 +109,8 @@ def checked_observation(
         x = _tensor(name, value)
         if x.shape != (n_envs, *leaf.shape):
             raise EnvError(
-                f"{name} has shape {x.shape}, but {n_envs} lanes of {leaf} need "
-                f"{(n_envs, *leaf.shape)}. `rl.stack(parts, 1)` makes columns of values per lane."
+                f"{name} has shape {x.shape}, but {n_envs} rows of {leaf} need "
+                f"{(n_envs, *leaf.shape)}. `rl.stack(parts, 1)` stacks vectors as columns."
             )
         parts.append(stored := x.astype(leaf.storage))
         if leaf.storage.kind == "f":
@@ -126,13 +125,13 @@ def checked_observation(
 
 
 def is_within(x: Tensor, starts: Sequence[int], sizes: Sequence[int]) -> Tensor:
-    """For each number of each row."""
+    """Return whether each component of each row is in its range, shape (rows, components)."""
     digits = flatten(x) - tensor(starts, INT64, device=x.device)
     return (digits >= 0) & (digits < tensor(sizes, INT64, device=x.device))
 
 
 def checked_mask(mask: Tree, actions: ActionIndexer, goes_on: Tensor | bool) -> Tensor:
-    """One boolean for each column of Q, as `Actions.mask` gives for arrays."""
+    """Return one boolean per column of Q, as `ActionIndexer.mask` does for arrays."""
     by_component = isinstance(mask, tuple | list)
     given = concatenate(map(flatten, mask), 1) if by_component else flatten(mask)
     if given.dtype != BOOL:
@@ -166,8 +165,8 @@ def _first_step(env: TensorEnvLike) -> list[bytes]:
     results = [state := env.start(_PURITY_ENVS, random)]
     results.append(env.observe(state))
     with suppress(IndexError):  # The action may be an illegal one.
-        numbers = actions.sample(np.zeros((_PURITY_ENVS, *actions.shape)), None)
-        results.append(env.step(state, tensor(actions[numbers], np.int64), random))
+        indices = actions.sample(np.zeros((_PURITY_ENVS, *actions.shape)), None)
+        results.append(env.step(state, tensor(actions[indices], np.int64), random))
     return [np.asarray(x).tobytes() for x in trees.leaves_of(results)]
 
 

@@ -1,1 +1,1 @@
-"""Logged steps: reading them from arrays, tables and files, and keeping them."""
+"""Datasets for offline RL: transitions that are read from arrays, tables and files."""

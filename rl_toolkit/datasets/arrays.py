@@ -1,7 +1,6 @@
-"""A log from arrays with a row for each step."""
+"""Reads a dataset from arrays that have one row per transition."""
 
-import logging
-from dataclasses import dataclass
+from collections.abc import Mapping
 
 import numpy as np
 
@@ -19,85 +18,69 @@ from rl_toolkit.datasets.validation import (
 from rl_toolkit.envs.actions import MAX_ACTIONS, action_indexer, action_space_of
 from rl_toolkit.envs.spaces import MASK_KEY, Space, Spaces
 from rl_toolkit.envs.types import Raw
-from rl_toolkit.errors import InputError
+from rl_toolkit.errors import InputError, logger
 from rl_toolkit.program.ir import Array
 
 
-@dataclass(frozen=True, kw_only=True)
-class TransitionArrays:
-    """As the user gave them."""
+def from_arrays(
+    given: Mapping[str, Raw], observation_space: object, action_space: object
+) -> EpisodeData:
+    """Check the arrays that `Dataset` was given, and group their rows into episodes."""
+    if observation_space is None:
+        space = observation_space_for("obs", given["obs"], given["next_obs"])
+    else:
+        space = Space.of(observation_space)
+    sides = [parts_of(name, given[name], space) for name in ("obs", "next_obs")]
+    action, reward, *ends = (Column(x, given[x]) for x in ("action", "reward", "terminated"))
+    ends += [] if given["truncated"] is None else [Column("truncated", given["truncated"])]
+    legal, next_legal = _mask_columns(given, space)
+    same_length([*sides[0], action, reward, *sides[1], *ends, *legal, *next_legal])
 
-    obs: Raw
-    action: Raw
-    reward: Raw
-    next_obs: Raw
-    terminated: Raw
-    truncated: Raw
-    mask: Raw
-    next_mask: Raw
+    leaves = [leaf for _, leaf in space.leaves()]
+    obs, next_obs = (list(map(Column.within, side, leaves)) for side in sides)
+    flags = [x.single().booleans() for x in ends]
+    last_steps = np.flatnonzero(_ends(np.any(flags, 0), obs, next_obs))
+    lengths = np.diff(last_steps, prepend=-1)
+    inferred = action_space is None
+    actions = action_space_for(action, legal) if inferred else action_space_of(action_space)
+    taken, masks = action.within(actions), None
 
-    def read(self, observation_space: object, action_space: object) -> EpisodeData:
-        if observation_space is None:
-            space = observation_space_for("obs", self.obs, self.next_obs)
-        else:
-            space = Space.of(observation_space)
-        sides = parts_of("obs", self.obs, space), parts_of("next_obs", self.next_obs, space)
-        action, reward = Column("action", self.action), Column("reward", self.reward)
-        ends = [Column("terminated", self.terminated)]
-        ends += [] if self.truncated is None else [Column("truncated", self.truncated)]
-        legal, next_legal = self._mask_columns(space)
-        same_length([*sides[0], action, reward, *sides[1], *ends, *legal, *next_legal])
+    def with_final_states(before: Array, after: Array) -> Array:
+        return np.insert(before, last_steps + 1, after[last_steps], 0)
 
-        leaves = [leaf for _, leaf in space.leaves()]
-        obs, next_obs = (list(map(Column.within, side, leaves)) for side in sides)
-        flags = [x.single().booleans() for x in ends]
-        last_steps = np.flatnonzero(_ends(np.any(flags, 0), obs, next_obs))
-        lengths = np.diff(last_steps, prepend=-1)
-        actions = (
-            action_space_for(action, legal)
-            if action_space is None
-            else action_space_of(action_space)
-        )
-        taken, states = action.within(actions), None
+    if legal:
+        now = read_masks(legal, actions)
+        require_legal(action, taken, now, actions)
+        later = read_masks(next_legal, actions) if next_legal else np.ones_like(now)
+        masks = with_final_states(now, later)
+    return EpisodeData(
+        spaces=Spaces(space, actions),
+        frames=frames_of(list(map(with_final_states, obs, next_obs)), lengths),
+        masks=masks,
+        action=taken.copy(),
+        reward=reward.single().numbers().astype(float),
+        lengths=lengths,
+        terminated=flags[0][last_steps],
+        unfollowed=np.zeros(len(last_steps)),
+    )
 
-        def with_lasts(before: Array, after: Array) -> Array:
-            return np.insert(before, last_steps + 1, after[last_steps], 0)
 
-        if legal:
-            now = read_masks(legal, actions)
-            require_legal(action, taken, now, actions)
-            later = read_masks(next_legal, actions) if next_legal else np.ones_like(now)
-            states = with_lasts(now, later)
-        return EpisodeData(
-            spaces=Spaces(space, actions),
-            frames=frames_of(list(map(with_lasts, obs, next_obs)), lengths),
-            masks=states,
-            action=taken.copy(),
-            reward=reward.single().numbers().astype(float),
-            lengths=lengths,
-            terminated=flags[0][last_steps],
-            unfollowed=np.zeros(len(last_steps)),
-        )
-
-    def _mask_columns(self, space: Space) -> tuple[list[Column], list[Column]]:
-        now, later = self.mask, self.next_mask
-        if now is None and space.mask_space:
-            now, later = self.obs[MASK_KEY], self.next_obs[MASK_KEY]
-        if now is None and later is not None:
-            raise InputError("`next_mask` needs `mask` too.")
-        return (
-            [] if now is None else mask_columns("mask", now),
-            [] if later is None else mask_columns("next_mask", later),
-        )
+def _mask_columns(given: Mapping[str, Raw], space: Space) -> tuple[list[Column], list[Column]]:
+    now, later = given["mask"], given["next_mask"]
+    if now is None and space.mask_space:
+        now, later = given["obs"][MASK_KEY], given["next_obs"][MASK_KEY]
+    if now is None and later is not None:
+        raise InputError("`next_mask` needs `mask` too.")
+    return mask_columns("mask", now), mask_columns("next_mask", later)
 
 
 def _ends(flagged: Array, obs: list[Array], next_obs: list[Array]) -> Array:
-    """A step also ends its episode if the next row does not start where it led."""
+    """Mark the last step of each episode: it is flagged, or the next row starts somewhere else."""
     parted = np.zeros_like(flagged)
     for before, after in zip(obs, next_obs, strict=True):
         parted[:-1] |= (before[1:] != after[:-1]).any(tuple(range(1, before.ndim)))
     if (unflagged := np.flatnonzero(parted & ~flagged)).size:
-        logging.getLogger("rl_toolkit").warning(
+        logger.warning(
             "%s rows, first row %d, do not start where the row before them led, so each begins an "
             "episode. `returns` and `estimate` need the rows of an episode in order.",
             f"{len(unflagged):,}",
@@ -108,7 +91,7 @@ def _ends(flagged: Array, obs: list[Array], next_obs: list[Array]) -> Array:
 
 
 def action_space_for(action: Column, legal: list[Column]) -> Space:
-    """From the least action to the greatest, or as far as the masks go."""
+    """Infer an action space from the smallest and largest action, widened to fit the masks."""
     values = action.numbers()
     action.require(values % 1 == 0, "is not a whole number, and actions must be discrete")
     space = discrete_space_spanning(values.reshape(-1) if values.size == len(values) else values)

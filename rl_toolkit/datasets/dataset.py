@@ -1,20 +1,20 @@
-"""`Dataset`."""
+"""`Dataset`, the public class of recorded transitions."""
 
 from __future__ import annotations
 
 import os
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import gymnasium as gym
 import numpy as np
 
 from rl_toolkit.aliases import RenamedAttributes
-from rl_toolkit.datasets.arrays import TransitionArrays
+from rl_toolkit.datasets.arrays import from_arrays
 from rl_toolkit.datasets.episodes import EpisodeData
 from rl_toolkit.datasets.minari import from_minari
-from rl_toolkit.datasets.tables import Names, TableColumns
+from rl_toolkit.datasets.tables import Names, from_table
 from rl_toolkit.envs.registry import is_versioned
 from rl_toolkit.envs.types import Raw
 from rl_toolkit.errors import FileError, InputError, pluralize, short_repr
@@ -26,12 +26,22 @@ _TABLES = (".csv", ".tsv", ".parquet", ".xlsx", ".json", ".jsonl", ".feather")
 
 
 class Dataset(RenamedAttributes):
-    """Logged steps, in episodes. It never changes, and its columns come out as copies.
+    """Recorded transitions for offline RL, grouped into episodes.
 
-    `obs`, `action`, `reward` and `next_obs` have a row for each step, and observations may be dicts
-    or tuples of arrays. A step ends its episode if it is `terminated` or `truncated`, or the next
-    row starts elsewhere. `mask` and `next_mask` are (steps, actions). `observation_space` and
-    `action_space` are by default worked out from the values.
+    A dataset never changes, and its columns are returned as copies. A step ends its episode if it
+    is terminated or truncated, or if the next row does not start from its `next_obs`.
+
+    Args:
+        obs: The observations, shape (steps, ...), or a dict or tuple of such arrays.
+        action: The actions, shape (steps, *action_space.shape).
+        reward: The rewards, shape (steps,).
+        next_obs: The observations that the steps led to, in the form of `obs`.
+        terminated: Whether each step reached a terminal state, shape (steps,).
+        truncated: Whether each step was cut off, as by a time limit, shape (steps,).
+        mask: The legal actions in `obs`, shape (steps, actions).
+        next_mask: The legal actions in `next_obs`, shape (steps, actions).
+        observation_space: The space of `obs`, by default inferred from the values.
+        action_space: The space of `action`, by default inferred from the values.
     """
 
     def __init__(
@@ -48,16 +58,10 @@ class Dataset(RenamedAttributes):
         observation_space: gym.Space[Any] | None = None,
         action_space: gym.Space[Any] | None = None,
     ) -> None:
-        self._episodes = TransitionArrays(
-            obs=obs,
-            action=action,
-            reward=reward,
-            next_obs=next_obs,
-            terminated=terminated,
-            truncated=truncated,
-            mask=mask,
-            next_mask=next_mask,
-        ).read(observation_space, action_space)
+        given = {"obs": obs, "action": action, "reward": reward, "next_obs": next_obs}
+        given |= {"terminated": terminated, "truncated": truncated}
+        given |= {"mask": mask, "next_mask": next_mask}
+        self._data = from_arrays(given, observation_space, action_space)
 
     @staticmethod
     def from_table(
@@ -71,27 +75,28 @@ class Dataset(RenamedAttributes):
         truncated: Names = None,
         mask: Names = None,
     ) -> Dataset:
-        """A dataset from a `table`: anything that gives a column for `table[name]`.
+        """Return the dataset in a table that has one row per decision.
 
-        The rest name columns. A row has what was seen (`obs`), what was then done (`action`), what
-        was legal (`mask`) and what that earned (`reward`). The rows of each `episode` are in time
-        order, and `terminated` or `truncated` end it. Its last row is no step unless it terminated;
-        terminated=True says that all did.
+        The rows of each episode must be in time order. An episode's last row is only a step if it
+        terminated, since no next observation is known otherwise.
+
+        Args:
+            table: A data frame, a dict of columns, or anything else that supports `table[name]`.
+            obs: The names of the columns that describe the state.
+            action: The name of the column, or columns, of the action that was taken.
+            reward: The name of the column of the reward that followed.
+            episode: The name of the column, or columns, that identify an episode.
+            terminated: The name of a column of terminal flags, or True if every episode terminated.
+            truncated: The name of a column that flags where an episode was cut off.
+            mask: The names of the columns that say which actions were legal.
         """
-        roles = TableColumns(
-            obs=obs,
-            action=action,
-            reward=reward,
-            episode=episode,
-            terminated=terminated,
-            truncated=truncated,
-            mask=mask,
-        )
-        return dataset_of(roles.read(table))
+        roles = {"obs": obs, "action": action, "reward": reward, "episode": episode}
+        roles |= {"terminated": terminated, "truncated": truncated, "mask": mask}
+        return dataset_of(from_table(table, roles))
 
     @staticmethod
     def load(source: PathLike | object) -> Dataset:
-        """The dataset in `source`: a file of ours, or Minari's object, folder or local id."""
+        """Return the dataset in `source`: a saved file, or a Minari dataset, folder or local id."""
         if hasattr(source, "iterate_episodes"):
             return dataset_of(from_minari(source))
         if not isinstance(source, str | os.PathLike):
@@ -108,84 +113,73 @@ class Dataset(RenamedAttributes):
         return dataset_of(replace(episodes, file=str(path.absolute())))
 
     def save(self, path: PathLike) -> None:
-        """Write it to `path`, as one checksummed safetensors file."""
+        """Write the dataset to `path`, as one checksummed safetensors file."""
         if Path(path).is_dir() or Path(path).suffix.lower() in _TABLES:
-            raise InputError(f"'{path}' is no name for a dataset. Use one such as log.safetensors.")
-        archive.write(path, "dataset", self._episodes.to_document())
+            raise InputError(f"'{path}' cannot name a dataset. Use a name like log.safetensors.")
+        archive.write(path, "dataset", self._data.to_document())
 
     def __len__(self) -> int:
-        """The number of steps."""
-        return len(self._episodes)
+        """Return the number of steps."""
+        return len(self._data)
 
     @property
     def returns(self) -> Array:
-        """Each episode's total reward."""
-        episodes = self._episodes
-        return np.asarray(
-            np.add.reduceat(episodes.reward, episodes.first_steps) + episodes.unfollowed
-        )
+        """The total reward of each episode, shape (episodes,)."""
+        data = self._data
+        return np.asarray(np.add.reduceat(data.reward, data.first_steps) + data.unfollowed)
 
     @property
     def observation_space(self) -> gym.Space[Any]:
-        """That of `obs`, without bounds."""
-        return self._episodes.spaces.observations.unbounded()
+        """The Gymnasium space of `obs`, without bounds."""
+        return self._data.spaces.observations.unbounded()
 
     @property
     def action_space(self) -> gym.Space[Any]:
-        """That of `action`."""
-        return self._episodes.spaces.actions.unbounded()
+        """The Gymnasium space of `action`."""
+        return self._data.spaces.actions.unbounded()
 
     @property
     def obs(self) -> Raw:
-        """What each step was taken from. Steps come episode by episode."""
-        return self._episodes.spaces.observations.join(self._episodes.parts(self._episodes.before))
+        """The observation of each step, shape (steps, ...). Steps are ordered by episode."""
+        return self._data.spaces.observations.join(self._data.parts(self._data.before))
 
     @property
     def next_obs(self) -> Raw:
-        """Where each step led."""
-        return self._episodes.spaces.observations.join(
-            self._episodes.parts(self._episodes.before + 1)
-        )
+        """The observation that each step led to, shape (steps, ...)."""
+        return self._data.spaces.observations.join(self._data.parts(self._data.before + 1))
 
     @property
     def action(self) -> Array:
-        """Each step's. A label is given as its place among the sorted labels."""
-        return self._episodes.action.copy()
+        """The action of each step. A text label is given as its index among the sorted labels."""
+        return self._data.action.copy()
 
     @property
     def reward(self) -> Array:
-        """Each step's."""
-        return self._episodes.reward.copy()
+        """The reward of each step, shape (steps,)."""
+        return self._data.reward.copy()
 
     @property
     def terminated(self) -> Array:
-        """Whether each step ended its episode for good."""
-        return self._episodes.at_ends(self._episodes.terminated)
+        """Whether each step reached a terminal state, shape (steps,)."""
+        return self._data.at_ends(self._data.terminated)
 
     @property
     def truncated(self) -> Array:
-        """Whether each step is the last of an episode that could have gone on."""
-        return self._episodes.at_ends(~self._episodes.terminated)
+        """Whether each step is the last of an episode that did not terminate, shape (steps,)."""
+        return self._data.at_ends(~self._data.terminated)
 
     @property
     def mask(self) -> Array | None:
-        """The legal actions in `obs`."""
-        return None if self._episodes.masks is None else self._episodes.masks[self._episodes.before]
+        """The legal actions in `obs`, shape (steps, actions), or None without masks."""
+        return None if self._data.masks is None else self._data.masks[self._data.before]
 
     @property
     def next_mask(self) -> Array | None:
-        """The legal actions in `next_obs`."""
-        return (
-            None
-            if self._episodes.masks is None
-            else self._episodes.masks[self._episodes.before + 1]
-        )
+        """The legal actions in `next_obs`, shape (steps, actions), or None without masks."""
+        return None if self._data.masks is None else self._data.masks[self._data.before + 1]
 
     def __repr__(self) -> str:
-        steps, count = (
-            pluralize(len(self), "step"),
-            pluralize(len(self._episodes.lengths), "episode"),
-        )
+        steps, count = pluralize(len(self), "step"), pluralize(len(self._data.lengths), "episode")
         return f"<Dataset of {steps} in {count}>"
 
 
@@ -194,18 +188,16 @@ def _read_file(path: Path) -> EpisodeData:
     try:
         return EpisodeData.from_document(document)
     except (LookupError, TypeError, ValueError, AttributeError) as error:
-        raise FileError(f"The contents of '{path}' make no dataset ({error}).") from error
+        raise FileError(f"The contents of '{path}' are not a valid dataset ({error}).") from error
 
 
 def dataset_of(episodes: EpisodeData) -> Dataset:
     dataset = object.__new__(Dataset)
-    vars(dataset)["_episodes"] = episodes
+    vars(dataset)["_data"] = episodes
     return dataset
 
 
 def episodes_of(given: Dataset | PathLike) -> EpisodeData:
-    """Of a dataset, or of what `Dataset.load` takes."""
-    episodes: EpisodeData = vars(given if isinstance(given, Dataset) else Dataset.load(given))[
-        "_episodes"
-    ]
-    return episodes
+    """Return the episodes of a dataset, or of anything that `Dataset.load` accepts."""
+    dataset = given if isinstance(given, Dataset) else Dataset.load(given)
+    return cast(EpisodeData, vars(dataset)["_data"])

@@ -1,4 +1,4 @@
-"""`EpisodeData`: checked episodes, end to end. One of T steps passes through T + 1 states."""
+"""The checked episodes of a dataset, stored end to end. T steps pass through T + 1 states."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ from rl_toolkit.storage.archive import Document
 
 
 class Frames(NamedTuple):
-    """One array of every state. If each is the last with one frame shifted in, that is kept."""
+    """One observation array for all states. Stacked frames that overlap are stored only once."""
 
     values: Array
     stack: int
@@ -45,28 +45,34 @@ class Frames(NamedTuple):
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class EpisodeData(RenamedAttributes):
+    """The arrays behind a `Dataset`.
+
+    Attributes:
+        frames: The observations of all states, one entry per leaf of the space.
+        masks: The legal actions of each state, in the columns of `action_indexer(space, None)`.
+        lengths: The number of steps in each episode.
+        terminated: Whether each episode reached a terminal state.
+        unfollowed: For each episode, the reward of a table's last row if that row is not a step.
+        file: The path or id that the data was loaded from.
+    """
+
     spaces: Spaces
     table_schema: TableSchema | None = None
     frames: tuple[Frames, ...]
-    """For each leaf of the observations."""
     masks: Array | None
-    """For each state, over `actions_of(spaces.actions, None)`."""
     action: Array
     reward: Array
     lengths: Array
-    """This and the rest have a value for each episode."""
     terminated: Array
     unfollowed: Array
-    """The reward of a table's last row, where that is no step since nothing followed it."""
     file: str | None = None
-    """What it was loaded from."""
 
     def __len__(self) -> int:
         return len(self.reward)
 
     @functools.cached_property
     def last_steps(self) -> Array:
-        """Each episode's last step."""
+        """The index of each episode's last step."""
         return np.asarray(np.cumsum(self.lengths) - 1)
 
     @property
@@ -75,7 +81,7 @@ class EpisodeData(RenamedAttributes):
 
     @functools.cached_property
     def before(self) -> Array:
-        """The state in which each step was taken. It led to the next one."""
+        """The index of the state in which each step was taken. The step led to the next state."""
         episodes = np.repeat(np.arange(len(self.lengths)), self.lengths)
         return np.asarray(np.arange(len(self)) + episodes)
 
@@ -84,7 +90,7 @@ class EpisodeData(RenamedAttributes):
         return np.repeat(np.arange(len(self.lengths)), self.lengths + 1)
 
     def at_ends(self, each: Array) -> Array:
-        """From a truth for each episode to one for each step."""
+        """Spread one flag per episode to one per step, which is set only at the last step."""
         steps = np.zeros(len(self), bool)
         steps[self.last_steps] = each
         return steps
@@ -94,7 +100,7 @@ class EpisodeData(RenamedAttributes):
         return np.asarray(first[:, None] + np.arange(stack))
 
     def parts(self, states: Array) -> list[Array]:
-        """The observations of these states, leaf by leaf."""
+        """Return the observations of the given states, as one array per leaf of the space."""
         leaves = self.spaces.observations.leaves()
         return [
             values[self.frame_numbers(stack, states)].reshape(len(states), *leaf.shape)
@@ -107,10 +113,8 @@ class EpisodeData(RenamedAttributes):
 
     def to_document(self) -> Document:
         # Names and labels are the user's, so they go as text.
-        described = [
-            [x.to_json() for x in self.spaces],
-            self.table_schema and self.table_schema.to_json(),
-        ]
+        table_schema = self.table_schema and self.table_schema.to_json()
+        described = [[x.to_json() for x in self.spaces], table_schema]
         arrays = {name: getattr(self, name) for name in _ARRAYS}
         return arrays | {"described": json.dumps(described), "frames": self.frames}
 
@@ -124,11 +128,8 @@ class EpisodeData(RenamedAttributes):
             **{name: saved[name] for name in _ARRAYS},
         )
         steps, count = len(episodes), len(episodes.lengths)
-        counts = {
-            len(episodes.action),
-            episodes.lengths.sum(),
-            *(len(x) - n * count for x, n in episodes.frames),
-        }
+        counts = {len(x) - n * count for x, n in episodes.frames}
+        counts |= {len(episodes.action), episodes.lengths.sum()}
         if counts != {steps} or episodes.lengths.min() < 1:
             raise ValueError("its columns differ in length")
         return episodes
@@ -144,7 +145,7 @@ def frames_of(states: Sequence[Array], lengths: Array) -> tuple[Frames, ...]:
 def convert_to_spaces(
     episodes: EpisodeData, spaces: Spaces, table_schema: TableSchema | None
 ) -> EpisodeData:
-    """Spaces that were worked out from the data may be narrower than the real ones."""
+    """Return the data in `spaces`, which may be wider than those inferred from the data."""
     if episodes.spaces == spaces and table_schema in (None, episodes.table_schema):
         return episodes
     try:
@@ -191,23 +192,18 @@ def _require_same_columns(
     episodes: EpisodeData, spaces: Spaces, table_schema: TableSchema | None
 ) -> None:
     ours, theirs = (action_indexer(x.actions, None) for x in (episodes.spaces, spaces))
-    relabelled = (
-        table_schema
-        and episodes.table_schema
-        and table_schema.actions != episodes.table_schema.actions
-    )
-    if episodes.masks is not None and (
-        relabelled or (ours.sizes, ours.starts) != (theirs.sizes, theirs.starts)
-    ):
+    old, new = episodes.table_schema, table_schema
+    relabelled = old and new and old.actions != new.actions
+    resized = (ours.sizes, ours.starts) != (theirs.sizes, theirs.starts)
+    if episodes.masks is not None and (relabelled or resized):
         raise InputError("Its masks are over other actions.")
 
 
 def refuse_labels(table_schema: TableSchema | None) -> None:
-    """For an environment, which numbers its actions in an order that nothing tells."""
+    """Refuse text actions for an environment, since nothing says which number each one is."""
     if table_schema and table_schema.actions:
         raise InputError(
-            f"The actions are labels, {short_repr(table_schema.actions)}, and an environment "
-            "takes numbers. "
-            "Put its numbers in the table's column, or evaluate a function that turns the agent's "
-            "answer into one."
+            f"The actions are labels, {short_repr(table_schema.actions)}, and an environment takes "
+            "numbers. Put its numbers in the table's column, or evaluate a function that turns the "
+            "agent's answer into one."
         )

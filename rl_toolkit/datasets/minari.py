@@ -1,4 +1,4 @@
-"""A log from whole episodes, as Minari keeps them and as `record` plays them."""
+"""Reads a dataset from whole episodes, as Minari stores them and as `record` plays them."""
 
 import os
 from collections.abc import Iterable, Sequence
@@ -17,8 +17,9 @@ from rl_toolkit.program.ir import Array
 
 
 class RawEpisode(NamedTuple):
+    """One unchecked episode. `obs` and `mask` have one row more than `action` and `reward`."""
+
     obs: Raw
-    """This and `mask` have one row more than the rest."""
     mask: Raw
     action: Raw
     reward: Raw
@@ -54,7 +55,7 @@ def _checked(episode: RawEpisode, spaces: Spaces) -> RawEpisode:
     space, steps = spaces.observations, len(episode.reward)
     columns, action = parts_of("obs", episode.obs, space), Column("action", episode.action)
     given = episode.obs[MASK_KEY] if episode.mask is None and space.mask_space else episode.mask
-    legal = [] if given is None else mask_columns("mask", given)
+    legal = mask_columns("mask", given)
     _require_rows([*columns, *legal], steps + 1)
     _require_rows([action], steps)
     parts = [x.within(leaf) for x, (_, leaf) in zip(columns, space.leaves(), strict=True)]
@@ -73,7 +74,7 @@ def _require_rows(columns: Sequence[Column], count: int) -> None:
 
 
 def from_minari(dataset: Any) -> EpisodeData:
-    """A Minari dataset, its folder, or the id of one on this machine."""
+    """Read a Minari dataset, given the object, its folder, or the id of a local one."""
     if isinstance(dataset, str | os.PathLike):
         dataset = _open_minari(dataset)
     episodes = (
@@ -90,10 +91,8 @@ def from_minari(dataset: Any) -> EpisodeData:
 
 
 def _open_minari(name: str | os.PathLike[str]) -> Any:
-    minari, path = (
-        import_optional("minari", "minari", f"Reading {short_repr(name)} as Minari's"),
-        Path(name),
-    )
+    minari = import_optional("minari", "minari", f"Reading {short_repr(name)} as a Minari dataset")
+    path = Path(name)
     try:
         if path.is_dir():
             return minari.MinariDataset(path / "data" if (path / "data").is_dir() else path)

@@ -1,4 +1,4 @@
-"""`TableSchema`: what a table's columns and labels became, so that an agent can speak in them."""
+"""Records how a table's columns and labels were encoded, so that an agent can use them."""
 
 from __future__ import annotations
 
@@ -17,16 +17,15 @@ from rl_toolkit.errors import InputError, did_you_mean, short_repr
 from rl_toolkit.program.ir import Array, Shape
 from rl_toolkit.storage.archive import Document
 
-NUMBERS, LABELS = "numbers", "labels"
-"""The keys of an observation that has text in it."""
+NUMBERS, LABELS = "numbers", "labels"  # The keys of an observation that has text columns.
 
 
 class ColumnSpec(NamedTuple):
+    """A column's name, the shape of one cell, and for text its labels in index order."""
+
     name: str | int
     shape: Shape = ()
-    """Of one cell."""
     labels: tuple[Label, ...] = ()
-    """Those of a column of text, in the order of their numbers."""
 
 
 def label_indices(column: Column, labels: tuple[Label, ...]) -> Array:
@@ -38,7 +37,7 @@ def label_indices(column: Column, labels: tuple[Label, ...]) -> Array:
 
 
 def get_column(table: Raw, name: object) -> Raw:
-    """A table's column, or a row's value."""
+    """Return a column of a table, or a value of a row, by name."""
     try:
         return table[name]
     except Exception:  # Each library has an error of its own for this.
@@ -51,9 +50,10 @@ def get_column(table: Raw, name: object) -> Raw:
 
 @dataclass(frozen=True)
 class TableSchema(RenamedAttributes):
+    """The observation columns of a table, and its action labels if the actions are text."""
+
     columns: tuple[ColumnSpec, ...]
     actions: tuple[Label, ...] = ()
-    """Empty where the actions are plain numbers."""
 
     @property
     def space(self) -> Space:
@@ -66,7 +66,7 @@ class TableSchema(RenamedAttributes):
         return Space("dict", children=((LABELS, labels), (NUMBERS, numbers))[: 1 + bool(width)])
 
     def encoded(self, columns: list[Column]) -> list[Array]:
-        """The parts of observations in `space`."""
+        """Return the observation arrays in `space` for the given columns."""
         pairs = list(zip(self.columns, columns, strict=True))
         labels = [label_indices(x.single(), to.labels) for to, x in pairs if to.labels]
         boxes = [x.within(Space("box", to.shape, "float32")) for to, x in pairs if not to.labels]
@@ -74,7 +74,10 @@ class TableSchema(RenamedAttributes):
         return [np.column_stack(group) for group in (labels, numbers) if group]
 
     def observation(self, given: Raw) -> Raw:
-        """From a row or a table by name, or from their values in order. Else it is one already."""
+        """Encode a row or table, given by name or as values in order.
+
+        Pass an observation through.
+        """
         space, names = self.space, [x.name for x in self.columns]
         if isinstance(given, list | tuple) or (type(given) is np.ndarray and not given.dtype.names):
             if not space.children:

@@ -43,8 +43,5 @@ def storage_of(
 
 def mask_columns_of(episodes: EpisodeData, legal: Array | None) -> dict[str, Array]:
     """Turn one mask for each state into replay's two mask columns."""
-    return (
-        {}
-        if legal is None
-        else {MASK: legal[episodes.before], NEXT_MASK: legal[episodes.before + 1]}
-    )
+    before = episodes.before
+    return {} if legal is None else {MASK: legal[before], NEXT_MASK: legal[before + 1]}

@@ -1,4 +1,4 @@
-"""Reads and checks one column of a log. Each refusal names the column and its first bad row."""
+"""Reads and checks one column of a dataset. An error names the column and its first bad row."""
 
 import numbers
 import re
@@ -29,7 +29,7 @@ _MISSING = "has no value"
 
 
 class Factorized(NamedTuple):
-    """A column as its different values, and each row's place among them."""
+    """A column as its distinct values, and each row's index among them."""
 
     values: list[Any]
     codes: Array
@@ -48,9 +48,8 @@ class Column:
             shapes = [np.shape(x) for x in given]
             row = next((i for i, x in enumerate(shapes) if x != shapes[0]), 0)
             raise InputError(
-                f"Column {short_repr(name)}, row {row}, has shape {shapes[row]}, but the first "
-                "row has "
-                f"{shapes[0]}."
+                f"Column {short_repr(name)}, row {row}, has shape {shapes[row]}, but the first row "
+                f"has {shapes[0]}."
             ) from None
         if not self.cells.ndim:
             raise InputError(
@@ -68,7 +67,7 @@ class Column:
 
     @cached_property
     def factorized(self) -> Factorized:
-        """The values in the order of their first rows. Text is stripped."""
+        """The distinct values in order of appearance, with text stripped, and each row's index."""
         if self.cells.dtype.kind in "mM":
             self.require(~np.isnat(self.cells), _MISSING)
         cells = self.cells.ravel().tolist()
@@ -84,22 +83,22 @@ class Column:
         return Factorized(list(places), codes)
 
     def is_text(self) -> bool:
-        """Numbers that were read as text are not, even with a few words among them."""
-        if self._at_a_glance().dtype.kind not in "OUST":
+        """Return whether the column holds labels, as opposed to numbers that were read as text."""
+        if self._as_floats().dtype.kind not in "OUST":
             return False
         values = self.factorized.values
         words = sum(isinstance(x, str) and _as_number(x) is None for x in values)
         return 2 * words >= len(values)
 
-    def _at_a_glance(self) -> Array:
-        """Floats, where NumPy can read every cell as one."""
+    def _as_floats(self) -> Array:
+        """Return the cells as floats if NumPy can convert them all, or else unchanged."""
         try:
             return self.cells.astype(float) if self.cells.dtype.kind in "OU" else self.cells
         except (TypeError, ValueError, OverflowError):
             return self.cells
 
     def numbers(self) -> Array:
-        array = self._at_a_glance()
+        array = self._as_floats()
         if array.dtype.kind in "OUST":
             values, codes = self.factorized
             read = list(map(_as_number, values))
@@ -120,7 +119,7 @@ class Column:
         return array.astype(bool)
 
     def single(self) -> "Column":
-        """With one value in each row."""
+        """Return the column as a vector, or raise if a row has several values."""
         if self.cells.size != len(self):
             raise InputError(
                 f"Column {short_repr(self.name)} must have one value in each row, but has shape "
@@ -129,13 +128,12 @@ class Column:
         return self if self.cells.ndim == 1 else Column(self.name, self.cells.reshape(-1))
 
     def within(self, space: Space) -> Array:
-        """As the space stores its values."""
+        """Return the values in the space's storage dtype, or raise if one is not in the space."""
         array, shape = self.numbers(), (len(self), *space.shape)
         if np.squeeze(array[0]).shape != np.empty(space.shape, bool).squeeze().shape:
             raise InputError(
                 f"Column {short_repr(self.name)} has rows of shape {array.shape[1:]}, which are "
-                "not in "
-                f"{space}."
+                f"not in {space}."
             )
         array = array.reshape(shape)
         with np.errstate(invalid="ignore"):
@@ -176,8 +174,7 @@ def same_length(columns: list[Column]) -> int:
             short, long = sorted([first, other], key=len)
             raise InputError(
                 f"Column {short_repr(short.name)} has no row {len(short)}: it has {len(short):,} "
-                "rows, "
-                f"and {short_repr(long.name)} has {len(long):,}."
+                f"rows, and {short_repr(long.name)} has {len(long):,}."
             )
     if not len(first):
         raise InputError("The data has no rows.")
@@ -185,7 +182,7 @@ def same_length(columns: list[Column]) -> int:
 
 
 def discrete_space_spanning(array: Array) -> Space | None:
-    """Discrete or MultiDiscrete from the least to the greatest, if these are few whole numbers."""
+    """Return the smallest discrete space that holds the values, or None if there is none."""
     low, high = array.min(0).astype(float), array.max(0).astype(float)
     if (array % 1 != 0).any() or (high - low + 1).sum() > MAX_ACTIONS or abs(low).max() > 2**53:
         return None
@@ -194,7 +191,7 @@ def discrete_space_spanning(array: Array) -> Space | None:
 
 
 def observation_space_for(name: str, obs: Raw, next_obs: Raw) -> Space:
-    """Whole numbers, one in each row, are Discrete. Other arrays are Boxes."""
+    """Infer an observation space: Discrete for one integer per row, and a Box otherwise."""
     if not isinstance(obs, Mapping | tuple):
         arrays = [Column(x, y).numbers() for x, y in ((name, obs), (f"next_{name}", next_obs))]
         dtype, shape = np.result_type(*arrays), arrays[0].shape[1:]
@@ -212,14 +209,15 @@ def observation_space_for(name: str, obs: Raw, next_obs: Raw) -> Space:
 
 
 def parts_of(name: str, obs: Raw, space: Space) -> list[Column]:
-    """A column for each leaf of the space."""
+    """Return one column for each leaf of the observation space."""
     names = (name + "".join(f"[{key!r}]" for key in path) for path, _ in space.leaves())
     return list(map(Column, names, space.split(obs)))
 
 
 def mask_columns(name: str, given: Raw) -> list[Column]:
-    """A tuple has one for each component of an action."""
-    return [Column(name, x) for x in (given if isinstance(given, tuple) else [given])]
+    """Return no column for None, one for an array, and one per component for a tuple."""
+    parts = () if given is None else given if isinstance(given, tuple) else (given,)
+    return [Column(name, x) for x in parts]
 
 
 def read_masks(columns: list[Column], space: Space) -> Array:
@@ -238,7 +236,7 @@ def require_legal(column: Column, action: Array, masks: Array, space: Space) -> 
 
 
 def masks_for(actions: ActionIndexer, masks: Array | None) -> Array | None:
-    """A log's masks, with the columns of an agent that may have `branching`."""
+    """Convert a dataset's masks to the columns of an agent that may use `branching`."""
     joint = action_indexer(actions.space, None)
     if masks is None or not (
         isinstance(actions, BranchedIndexer) and isinstance(joint, JointIndexer)

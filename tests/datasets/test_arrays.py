@@ -80,10 +80,10 @@ def test_a_recording_survives_arrays_files_and_copies(env):
     assert data.mask[np.arange(len(data)), data.action].all()
 
 
-@pytest.mark.parametrize("lanes", [1, 3])
-def test_it_records_what_evaluate_plays(lanes):
+@pytest.mark.parametrize("n_envs", [1, 3])
+def test_it_records_what_evaluate_plays(n_envs):
     agent = DQNAgent.for_env("CartPole-v1", DQNConfig(recurrent="gru"), seed=0)
-    env = gym.make_vec("CartPole-v1", lanes, "sync")
+    env = gym.make_vec("CartPole-v1", n_envs, "sync")
     data = rl.record(agent, env, 7, seed=3, max_steps=12, epsilon=0.3)
     played = rl.evaluate(agent, "CartPole-v1", 7, seed=3, max_steps=12, epsilon=0.3)
     assert data.returns.tolist() == played.returns.tolist()

@@ -1,4 +1,4 @@
-"""Environments as people write them train in one lane or several, with a run folder or none."""
+"""Environments as people write them train alone or in a vector, with a run folder or none."""
 
 import decimal
 import random
@@ -174,6 +174,6 @@ def test_a_bug_of_the_users_own_keeps_its_traceback(n_envs):
 
 
 @pytest.mark.parametrize("arguments", [{"max_episode_steps": -1}, {"disable_env_checker": True}])
-def test_arguments_mean_the_same_in_several_lanes(arguments):
+def test_arguments_mean_the_same_in_several_sub_envs(arguments):
     recipe = rl.Recipe("CartPole-v1", steps=400, n_envs=4, env_kwargs=arguments)
     assert rl.run(recipe, episodes=1).trainer.history[-1]["episode_length"] > 8

@@ -59,17 +59,17 @@ def test_a_run_that_learned_from_whole_screens_goes_on_with_them(capsys):
 def test_a_game_that_waits_for_fire_is_cut_short():
     result = rl.evaluate(lambda obs, mask: 0, "ALE/Breakout-v5", episodes=1)
     assert (result.capped, result.lengths[0] < 1000) == (1, True)
-    lanes = gym.make_vec("ALE/Breakout-v5", 2)
-    result = rl.evaluate(lambda obs, mask: 0, lanes, episodes=2)
+    vector_env = gym.make_vec("ALE/Breakout-v5", 2)
+    result = rl.evaluate(lambda obs, mask: 0, vector_env, episodes=2)
     assert (result.capped, result.lengths.max() < 1000) == (2, True)
 
 
 @pytest.mark.parametrize("mode", ["NextStep", "SameStep"])
 def test_the_native_vector_trains_and_evaluates(mode):
-    lanes = gym.make_vec("ALE/Pong-v5", 2, max_num_frames_per_episode=100, autoreset_mode=mode)
-    agent = DQNAgent.for_env(lanes, DQNConfig(net_arch=(4,)))
+    vector_env = gym.make_vec("ALE/Pong-v5", 2, max_num_frames_per_episode=100, autoreset_mode=mode)
+    agent = DQNAgent.for_env(vector_env, DQNConfig(net_arch=(4,)))
     config = rl.TrainConfig(**QUICK | {"batch_size": 2, "eval_every": 60, "eval_episodes": 3})
-    history = rl.train(agent, lanes, 120, config=config, out="run").history
+    history = rl.train(agent, vector_env, 120, config=config, out="run").history
     assert history[-1]["updates"] > 0
     assert history[0]["eval_return"] == history[0]["episode_return"] == 0
-    assert "lives" in rl.evaluate(agent, lanes, 1).infos[0]
+    assert "lives" in rl.evaluate(agent, vector_env, 1).infos[0]

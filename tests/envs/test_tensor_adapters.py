@@ -78,28 +78,31 @@ def first_legal(info):
     return np.argmax(info["action_mask"], -1) - 1
 
 
-def test_a_lane_of_the_vector_plays_the_episode_of_its_seed():
-    lanes, one = gym.make_vec("Market-v0", 3), gym.make("Market-v0")
-    together, alone = lanes.reset(seed=5), one.reset(seed=6)
+def test_a_sub_env_of_the_vector_plays_the_episode_of_its_seed():
+    vector_env, one = gym.make_vec("Market-v0", 3), gym.make("Market-v0")
+    together, alone = vector_env.reset(seed=5), one.reset(seed=6)
     ended = False
     while not ended:
-        assert together[0] in lanes.observation_space
+        assert together[0] in vector_env.observation_space
         assert alone[0] in one.observation_space
         np.testing.assert_allclose(together[0]["price"][1], alone[0]["price"], rtol=1e-5)
         assert together[-1]["_day"].all()
-        together, alone = lanes.step(first_legal(together[-1])), one.step(first_legal(alone[-1]))
+        together, alone = (
+            vector_env.step(first_legal(together[-1])),
+            one.step(first_legal(alone[-1])),
+        )
         assert [x[1] for x in together[1:4]] == pytest.approx(alone[1:4], rel=1e-5)
         ended = any(alone[2:4])
 
 
-def test_the_step_after_an_end_resets_the_lane():
+def test_the_step_after_an_end_resets_the_sub_env():
     Steps.register("Steps-v0", max_episode_steps=2)
-    lanes = gym.make_vec("Steps-v0", 2)
-    lanes.reset()
-    steps = [lanes.step(action) for action in ([0, 0], [0, 0], [7, 7], [0, 0])]
+    vector_env = gym.make_vec("Steps-v0", 2)
+    vector_env.reset()
+    steps = [vector_env.step(action) for action in ([0, 0], [0, 0], [7, 7], [0, 0])]
     found = [(obs[0, 0], reward[0], truncated[0]) for obs, reward, _, truncated, _ in steps]
     assert found == [(1, 1, False), (2, 1, True), (0, 0, False), (1, 1, False)]
-    obs, _ = lanes.reset(options={"reset_mask": np.array([False, True])})
+    obs, _ = vector_env.reset(options={"reset_mask": np.array([False, True])})
     assert obs.tolist() == [[1], [0]]
 
 

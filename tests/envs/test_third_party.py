@@ -115,7 +115,7 @@ def test_minigrid_learns_as_it_comes():
     assert done.stderr.count("will not see obs['mission']") == 1
 
 
-def test_a_pool_that_steps_some_lanes_at_a_time_is_refused():
+def test_a_pool_that_steps_some_sub_envs_at_a_time_is_refused():
     pool = pytest.importorskip("envpool").make_gymnasium("CartPole-v1", num_envs=4, batch_size=2)
     with pytest.raises(rl.EnvError, match="batch_size"):
         rl.run(pool, steps=10)
