@@ -64,9 +64,8 @@ def epsilon_greedy(
     """
     applies = uniform < epsilon
     explored = applies.reshape(len(applies), -1).any(1)
-    return Exploration(
-        random_index, applies if applies.ndim == random_index.ndim else applies[:, None], explored
-    )
+    applies = applies if applies.ndim == random_index.ndim else applies[:, None]
+    return Exploration(random_index, applies, explored)
 
 
 def forward(
@@ -103,7 +102,7 @@ def q_values(
 
 
 def distribution(agent: BaseAgent, obs: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
-    """Return the possible returns and their probabilities, each of shape (batch, actions, width)."""
+    """Return the possible returns and their probabilities, each (batch, actions, width)."""
     values, probabilities = head_of(agent.config).distribution(forward(agent, obs, None)[0].outputs)
     return agent.units.denormalize(values), probabilities
 
@@ -127,9 +126,8 @@ def select_actions(
     index, extras = actions.argmax(q, mask), {Q_VALUES: q}
     if isinstance(exploration, Tensor):
         uniform = agent.stream.uniform((len(q), 1 + q.shape[1]))
-        exploration = epsilon_greedy(
-            actions.argmax(uniform[:, 1:], mask), uniform[:, 0], exploration
-        )
+        random_index = actions.argmax(uniform[:, 1:], mask)
+        exploration = epsilon_greedy(random_index, uniform[:, 0], exploration)
     if exploration:
         index = where(exploration.applies, exploration.index, index)
         extras[EXPLORED] = exploration.explored

@@ -21,10 +21,7 @@ from rl_toolkit.settings import parse_number
 
 
 class ArrayPolicy:
-    """`select_actions` for arrays that have been checked.
-
-    It compiles once for each layout of them.
-    """
+    """`select_actions` for arrays that have been checked. It compiles once per layout."""
 
     def __init__(self, agent: BaseAgent) -> None:
         self._agent = agent
@@ -43,17 +40,11 @@ class ArrayPolicy:
         """Return the actions and the new recurrent state as copies, and no extras."""
         key = layout_of(obs, mask), type(exploration)
         if key not in self._calls:
-            self._calls[key] = PreparedCall(
-                _without_extras, self._agent, list(obs), mask, rnn_state, exploration
-            )
-        optional = (
-            mask,
-            rnn_state,
-            *(exploration if isinstance(exploration, tuple) else [exploration]),
-        )
-        index, *state = map(
-            np.array, self._calls[key].run([*obs, *(x for x in optional if x is not None)])
-        )
+            arguments = list(obs), mask, rnn_state, exploration
+            self._calls[key] = PreparedCall(_without_extras, self._agent, *arguments)
+        exploring = exploration if isinstance(exploration, tuple) else [exploration]
+        arrays = [x for x in (*obs, mask, rnn_state, *exploring) if x is not None]
+        index, *state = map(np.array, self._calls[key].run(arrays))
         return PolicyOutput(index, state[0] if state else None, {})
 
 
@@ -99,13 +90,8 @@ class Actor(RenamedAttributes):
         return actions[0] if actions.ndim > 1 else actions.item()
 
     def q_values(self, obs: Raw) -> Array:
-        """Compute the Q-values that `act` would choose from, without advancing the state.
-
-        Args:
-            obs: One observation, or a batch of `n` if the actor was made for several environments.
-
-        Returns:
-            An array of shape (actions,), or (n, actions) for a batch.
+        """Return the Q-values for `obs`, shape (actions,) or (n, actions), keeping the state as it
+        is.
         """
         leaves, single = self._observations(obs)
         q: Array = call(q_values, self._agent, leaves, self._rnn_state).numpy()

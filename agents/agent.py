@@ -1,4 +1,4 @@
-"""`DQNAgent`."""
+"""`DQNAgent`, the public class of value-based agents."""
 
 from __future__ import annotations
 
@@ -56,12 +56,18 @@ from rl_toolkit.storage.atomic import PathLike
 
 
 class DQNAgent(BaseAgent):
-    """A `model`, an `optimizer` and a `device`. A target network is a clone.
+    """A Q-learning agent, which bundles a model, an optimizer and a device.
 
-    Built directly, it takes float arrays and gives action numbers; `for_env` adds the spaces. The
-    model maps (batch, ...) to (batch, actions), or to its head's shape. `config` is a `DQNConfig`,
-    which also gives the default optimizer. `seed` starts its random draws. `loss_fn(agent, batch,
-    target)` replaces `td_loss`.
+    A target network is a clone of the agent. An agent that is built directly takes float arrays and
+    returns action indices; use `for_env` for one that knows an environment's spaces.
+
+    Args:
+        model: The Q-network, from (batch, ...) to (batch, actions), or to the shape of its head.
+        optimizer: The optimizer, by default the one that `config` describes.
+        device: The device to move everything to, by default the model's.
+        config: The settings of the head, the loss and the update, as a `DQNConfig`.
+        seed: The seed of the agent's random numbers.
+        loss_fn: A function `(agent, batch, target)` that replaces `td_loss`.
     """
 
     _unlisted = frozenset({"_local"})
@@ -103,11 +109,19 @@ class DQNAgent(BaseAgent):
         seed: int | None = None,
         loss_fn: LossFunction | None = None,
     ) -> Self:
-        """An agent for the spaces of `env`: an environment, an id, a factory, a game or a dataset.
+        """Return a new agent whose network fits an environment's observations and actions.
 
-        `model` is the whole network. `features` is given the encoded input's shape, or a dict of
-        them, and returns the module that goes under the built-in head. `seed` also fixes the first
-        weights. `config`, `optimizer`, `device` and `loss_fn` are the constructor's.
+        Args:
+            env: An environment, an id, a factory, a PettingZoo game or a `Dataset`.
+            config: The settings of the network and the update, as a `DQNConfig`.
+            model: A module that replaces the whole built-in network.
+            features: A function from the input's shape, or a dict of shapes, to a feature
+                extractor. The extractor returns (batch, width), and the built-in head goes on top
+                of it.
+            optimizer: The optimizer, by default the one that `config` describes.
+            device: The device of the agent, by default the CPU.
+            seed: The seed of the initial weights and of the agent's random numbers.
+            loss_fn: A function `(agent, batch, target)` that replaces `td_loss`.
         """
         if isinstance(env, Dataset):
             spaces, table_schema = episodes_of(env).spaces, episodes_of(env).table_schema
@@ -120,15 +134,21 @@ class DQNAgent(BaseAgent):
         config = DQNConfig() if config is None else config
         expect_instance("config", config, DQNConfig)
         require_clear_layouts(spaces.observations, config)
-        own = CustomParts(model=model, features=features, optimizer=optimizer, loss_fn=loss_fn)
-        spec = AgentSpec(spaces, network=own.network, table_schema=table_schema)
-        return build_agent(cls, spec, config, own, device=device, seed=seed)
+        custom = CustomParts(model=model, features=features, optimizer=optimizer, loss_fn=loss_fn)
+        spec = AgentSpec(spaces, network=custom.network, table_schema=table_schema)
+        return build_agent(cls, spec, config, custom, device=device, seed=seed)
 
     def act(self, obs: Raw, epsilon: float = 0.0, mask: Raw = None) -> Raw:
-        """The best legal action for one `obs`, or an array of them for a batch.
+        """Choose an epsilon-greedy action.
 
-        With probability `epsilon`, it is a random legal action instead. `mask` has a truth for each
-        action, and is needed if the agent learned with masks that are not in the observation.
+        Args:
+            obs: One observation, or a batch of them.
+            epsilon: The probability of a random legal action instead of the best one.
+            mask: One boolean per action, true where it is legal. It is required if the agent was
+                trained with masks that are not part of the observation.
+
+        Returns:
+            The action in the environment's own form, or an array of actions for a batch.
         """
         actor = self._local.actor
         plain = actor and type(obs) is np.ndarray and obs.shape == actor.unchecked_shape
@@ -136,37 +156,38 @@ class DQNAgent(BaseAgent):
             return actor.act((obs,), epsilon)
 
         epsilon = parse_number("epsilon", epsilon, float, 0, 1)
-        parts, alone = inputs.observations(self.spec, obs)
-        legal = inputs.mask(self, obs, mask, len(parts[0]), alone)
-        if alone:
+        parts, single = inputs.observations(self.spec, obs)
+        legal = inputs.mask(self, obs, mask, len(parts[0]), single)
+        if single:
             if actor is None or actor.layout != layout_of(parts, legal):
                 actor = self._local.actor = SingleActor(self, parts, legal)
             return actor.act(parts if legal is None else [*parts, legal], epsilon)
-        chance = np.array(epsilon) if epsilon else None
-        index = call(select_actions, self, parts, legal, None, chance).action_index
+        exploration = np.array(epsilon) if epsilon else None
+        index = call(select_actions, self, parts, legal, None, exploration).action_index
         return to_user_actions(self, index.numpy())
 
     def actor(self, n: int | None = None) -> Actor:
-        """What acts for it through an episode, or through one in each of `n` lanes.
+        """Return an `Actor` that plays one episode at a time, or `n` episodes at once.
 
-        The actor carries any memory, so that the agent itself has no episode in progress.
+        The actor holds a recurrent agent's state, so the agent itself has no episode in progress.
         """
         return Actor(self, n)
 
     def q_values(self, obs: Raw) -> Array:
-        """The expected return of every action, legal or not: (actions,), or (batch, actions).
+        """Return the Q-value of every action, legal or not: shape (actions,), or (batch, actions).
 
-        `obs` is one observation or a batch. With `branching`, these are the components' values end
-        to end; an action's is their mean.
+        `obs` is one observation or a batch. With `branching`, the columns are the choices of each
+        component in turn, and an action's value is the mean over its components.
         """
         parts, single = inputs.observations(self.spec, obs)
         q: Array = call(q_values, self, parts).numpy()
         return q[0] if single else q
 
     def action_index(self, action: Raw) -> Raw:
-        """The columns of Q for a batch's `action`: (batch,), or with `branching` one per component.
+        """Return the column of Q for each `action` in a batch: shape (batch,), or (batch,
+        branches).
 
-        A tensor gives a tensor, and anything else an array.
+        The result is a tensor if `action` is one, and an array otherwise.
         """
         given = inputs.action(self.spec, action)
         if not given.ndim:
@@ -175,7 +196,10 @@ class DQNAgent(BaseAgent):
         return index if given is action else index.numpy()
 
     def distribution(self, obs: Raw) -> tuple[Array, Array]:
-        """Returns and their probabilities in `obs`, each (actions, n), or (batch, actions, n)."""
+        """Return the possible returns and their probabilities, for a distributional head.
+
+        Both have shape (actions, n) for one `obs`, and (batch, actions, n) for a batch.
+        """
         if self.config.head == "scalar":
             raise InputError(
                 "A scalar head learns only the mean. Use a categorical, quantile or implicit "
@@ -186,38 +210,46 @@ class DQNAgent(BaseAgent):
         return (returns[0], probabilities[0]) if single else (returns, probabilities)
 
     def update(self, batch: Batch, target: DQNAgent) -> UpdateResult:
-        """One compiled step of learning from `batch`, towards `target`. Gives an `UpdateResult`."""
+        """Take one gradient step on `batch`, bootstrapping from `target`.
+
+        Return an `UpdateResult`.
+        """
         return as_update_result(self._local.update(self, batch, _peer(target)))
 
     def loss(self, batch: Batch, target: DQNAgent) -> Tensor:
-        """The scalar that `update` minimises for `batch` and `target`, on the tape.
+        """Return the differentiable scalar loss that `update` minimises for `batch` and `target`.
 
-        The agent takes in the batch's statistics, and its noise moves on, only once you
-        differentiate this loss.
+        The agent's running statistics and random state change only once you differentiate this
+        loss.
         """
         tensors = as_tensors(inputs.batch(self, batch), self.device)
         return loss_without_side_effects(self, tensors, _peer(target))
 
     def apply(self, grads: Gradients) -> None:
-        """Clip `grads` and step the optimizer, as `update` does."""
+        """Clip the gradients `grads` and take one optimizer step, as `update` does."""
         apply_gradients(self, grads)
 
     def sync(self, source: DQNAgent, tau: float = 1.0) -> None:
-        """Move a share `tau` of the way to `source`, but for the optimizer and random state."""
+        """Move the weights a fraction `tau` of the way to those of `source` (a Polyak update).
+
+        The default is a hard copy. The optimizer and the random state are not copied.
+        """
         tau = parse_number("tau", tau, float, 0, 1)
         self._local.sync(self, _peer(source), tau)
         if source.spec.masked:
             mark_masked(self)
 
     def clone(self, seed: int | None = None) -> Self:
-        """A copy with its own model, optimizer and random state, which `seed` starts anew."""
+        """Return a copy with its own model, optimizer and random state, reseeded if `seed` is
+        given.
+        """
         twin = super().clone()
         if seed is not None:
             reseed(twin, seed)
         return twin
 
     def save(self, path: PathLike) -> None:
-        """Write the agent, optimizer included, to the safetensors file `path`, for `rl.load`."""
+        """Write the agent and its optimizer to the safetensors file `path`, for `rl.load`."""
         save_agent(self, path)
 
     def __setattr__(self, name: str, value: object) -> None:

@@ -1,4 +1,4 @@
-"""What an agent was made for, and from."""
+"""The state that every agent holds, and the description of what it was built for."""
 
 import json
 from collections.abc import Callable
@@ -25,20 +25,25 @@ from rl_toolkit.storage.archive import Document
 
 @dataclass(frozen=True)
 class AgentSpec(RenamedAttributes):
+    """What an agent was built for.
+
+    Attributes:
+        spaces: The environment's spaces, or None for an agent that takes plain float arrays.
+        masked: Whether the agent has learned with action masks.
+        network: How much of the network is the user's own, and so must be passed to `load`.
+        origin: The names of the preset, model and environment in the agent's recipe.
+        table_schema: The columns and labels, for an agent that learned from a table.
+    """
+
     spaces: Spaces | None = None
-    """None for an agent that takes float arrays and gives action numbers."""
     masked: bool = False
-    """Whether it has learned with action masks."""
     network: Literal["built-in", "features", "model"] = "model"
-    """How much of the network is the user's own, and so must be passed to `load`."""
     origin: Document = field(default_factory=dict)
-    """A recipe's names for its preset, model and environment."""
     table_schema: TableSchema | None = None
-    """For an agent that learned from a table."""
 
     @property
     def labels(self) -> tuple[Label, ...]:
-        """What it answers in, if not in numbers."""
+        """The labels that the agent returns as actions, or () if it returns numbers."""
         return self.table_schema.actions if self.table_schema else ()
 
     @property
@@ -62,18 +67,19 @@ class AgentSpec(RenamedAttributes):
     def from_document(saved: Document) -> "AgentSpec":
         spaces = Spaces(*map(Space.from_json, saved["spaces"])) if saved["spaces"] else None
         origin = dict(json.loads(saved["origin"]))
-        table_schema = (
-            TableSchema.from_json(json.loads(saved["legend"])) if saved.get("legend") else None
-        )
+        table_json = saved.get("legend")
+        table_schema = TableSchema.from_json(json.loads(table_json)) if table_json else None
         return AgentSpec(spaces, bool(saved["masked"]), saved["network"], origin, table_schema)
 
 
-LossFunction = Callable[..., object]
-"""(agent, batch, target) to a `Loss` or a scalar tensor."""
+LossFunction = Callable[..., object]  # Maps (agent, batch, target) to a `Loss` or a scalar.
 
 
 class BaseAgent(Stateful):
-    """All that `DQNAgent` holds, without its methods."""
+    """The state of a `DQNAgent`, on which the functions of this package work.
+
+    `units` is the return normaliser. Its name is part of the paths in saved files.
+    """
 
     def __init__(
         self,
@@ -91,7 +97,7 @@ class BaseAgent(Stateful):
 
     @property
     def device(self) -> Device:
-        """Where the model and the optimizer's state are. `to` moves them."""
+        """The device that holds the model and the optimizer's state. `to` moves them."""
         return self.stream.device
 
     def __execution__(self) -> Execution:
@@ -118,6 +124,6 @@ def to_user_actions(agent: BaseAgent, index: Array) -> Array:
 
 
 def mark_masked(agent: BaseAgent) -> None:
-    """From now on, the agent refuses to act without a mask."""
+    """Make the agent refuse to act without an action mask from now on."""
     if not agent.spec.masked:
         agent.spec = replace(agent.spec, masked=True)

@@ -1,4 +1,4 @@
-"""The one builder of agents, and fitting an agent to an environment's spaces."""
+"""Builds agents, fits them to an environment's spaces, and applies changed settings to them."""
 
 import copy
 import functools
@@ -35,11 +35,13 @@ OPTIMIZERS: dict[str, type[optim.Adam | optim.RMSprop]] = {
 
 @dataclass(frozen=True, kw_only=True)
 class CustomParts:
-    """What the user brings in place of the built-in parts."""
+    """The parts that the user supplies in place of the built-in ones.
+
+    `model_factory` names, as module:name, a function of the input's shape and the action count.
+    """
 
     model: nn.Module | None = None
     model_factory: str | None = None
-    """module:name, of a function of the input's shape and the number of actions."""
     features: Features | None = None
     optimizer: optim.Optimizer | None = None
     loss_fn: LossFunction | None = None
@@ -55,18 +57,18 @@ def build_agent(
     kind: Callable[..., Agent],
     spec: AgentSpec,
     config: DQNConfig,
-    own: CustomParts = CustomParts(),
+    custom: CustomParts = CustomParts(),
     *,
     device: str | None = None,
     seed: int | None = None,
     max_parameters: int = MAX_PARAMETERS,
 ) -> Agent:
-    """An agent of class `kind` as the spec describes it, with new weights."""
+    """Return a new agent of class `kind` that fits `spec`."""
     with seeded(seed):
-        model = own.model
+        model = custom.model
         if model is None:
-            model = build_network(spec.spaces, config, own, max_parameters)
-        agent = kind(model, own.optimizer, device, config, seed=seed, loss_fn=own.loss_fn)
+            model = build_network(spec.spaces, config, custom, max_parameters)
+        agent = kind(model, custom.optimizer, device, config, seed=seed, loss_fn=custom.loss_fn)
     agent.spec = replace(spec, spaces=None)
     if spec.spaces:
         bind_spaces(agent, spec.spaces)
@@ -74,20 +76,23 @@ def build_agent(
 
 
 def build_network(
-    spaces: Spaces | None, config: DQNConfig, own: CustomParts, max_parameters: int = MAX_PARAMETERS
+    spaces: Spaces | None,
+    config: DQNConfig,
+    custom: CustomParts,
+    max_parameters: int = MAX_PARAMETERS,
 ) -> nn.Module:
     if spaces is None:
         raise InputError("The agent has no spaces to give a factory. Use rl.load with `model=`.")
     shapes: InputShapes = Encoder(spaces.observations, config).shapes
     actions = action_indexer(spaces.actions, config.branching)
-    if own.model_factory is None and config.recurrent == "none":
-        return QNetwork(shapes, actions.n, config, own.features, max_parameters)
-    if own.model_factory is None:
+    if custom.model_factory is None and config.recurrent == "none":
+        return QNetwork(shapes, actions.n, config, custom.features, max_parameters)
+    if custom.model_factory is None:
         core = functools.partial(RecurrentCore, config.recurrent, actions)
-        return RecurrentQNetwork(shapes, actions.n, config, own.features, max_parameters, core)
-    model: nn.Module | None = import_object(own.model_factory)(shapes, actions.n)
+        return RecurrentQNetwork(shapes, actions.n, config, custom.features, max_parameters, core)
+    model: nn.Module | None = import_object(custom.model_factory)(shapes, actions.n)
     if model is None:
-        raise InputError(f"The model factory {short_repr(own.model_factory)} returned None.")
+        raise InputError(f"The model factory {short_repr(custom.model_factory)} returned None.")
     return model
 
 
@@ -96,7 +101,7 @@ def default_optimizer(config: DQNConfig) -> optim.Optimizer:
 
 
 def bind_spaces(agent: BaseAgent, spaces: Spaces) -> None:
-    """Require the agent's spaces to be these. One that has none takes them, if its model fits."""
+    """Check that the agent fits `spaces`. An agent without spaces adopts them if its model fits."""
     if mine := agent.spec.spaces:
         if not mine.accepts(spaces):
             raise InputError(f"The agent was made for {mine}, but this environment has {spaces}.")
@@ -113,10 +118,8 @@ def check_model(agent: BaseAgent, spaces: Spaces) -> None:
     """Raise unless the model turns an observation into one Q-value per action."""
     observations, actions = spaces
     try:
-        parts, memory = as_tensors(
-            (observations.zeros(2), zero_rnn_state(agent.model, 2)), agent.device
-        )
-        shape = q_values(agent, parts, rnn_state=memory).shape
+        arrays = observations.zeros(2), zero_rnn_state(agent.model, 2)
+        shape = q_values(agent, *as_tensors(arrays, agent.device)).shape
     except (ValueError, TypeError) as error:
         raise InputError(
             f"The model cannot take {observations}, encoded as {agent.encoder.shapes}: {error}"
@@ -151,7 +154,7 @@ def refuse_network_settings(model: nn.Module, config: DQNConfig) -> None:
 
 
 def reconfigure(agent: BaseAgent, config: object) -> None:
-    """Bring the optimizer in line with `config`, unless some part cannot follow that."""
+    """Apply a new config to the optimizer, or raise if a setting cannot change any more."""
     expect_instance("config", config, DQNConfig)
     assert isinstance(config, DQNConfig)
     changed = changed_settings(agent.config, config)
@@ -173,7 +176,7 @@ def reconfigure(agent: BaseAgent, config: object) -> None:
 
 
 def _can_change(agent: BaseAgent, config: DQNConfig, name: str) -> bool:
-    """Whether the parts that exist are the ones that this setting's new value would build."""
+    """Return whether the new value of a setting would build the parts that already exist."""
     model, spaces = agent.model, agent.spec.spaces
     if name == "optimizer":
         return type(agent.optimizer) is OPTIMIZERS[config.optimizer]
@@ -200,7 +203,5 @@ def _can_change(agent: BaseAgent, config: DQNConfig, name: str) -> bool:
     return True
 
 
-def _layers(model: nn.Module) -> list[tuple[str, object]]:
-    return [
-        (path, x.shape if isinstance(x, Variable) else type(x)) for path, x in members_in(model)
-    ]
+def _layers(model: nn.Module) -> dict[str, object]:
+    return {path: x.shape if isinstance(x, Variable) else type(x) for path, x in members_in(model)}

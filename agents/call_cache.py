@@ -2,7 +2,7 @@
 
 import operator
 import threading
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Hashable, Iterable
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -17,25 +17,17 @@ from rl_toolkit.autodiff.prepared import PreparedCall, call
 from rl_toolkit.autodiff.tensor import Tensor, as_weak_scalar
 from rl_toolkit.program.ir import Array
 from rl_toolkit.replay.batch import Batch
+from rl_toolkit.settings import fields_of
 
-_batch_fields: Callable[[Batch], tuple[object, ...]] = operator.attrgetter(
-    "obs",
-    "action",
-    "reward",
-    "next_obs",
-    "terminated",
-    "next_mask",
-    "steps",
-    "weight",
-    "mask",
-    "history",
-    "caution",
-    "extras",
-)
+# Every field of a batch that an update reads.
+_batch_fields = operator.attrgetter(*(x for x in fields_of(Batch) if x not in ("index", "gamma")))
 
 
 def _flatten_batch(batch: Batch) -> tuple[list[Hashable], list[Array]]:
-    """Its layout, and its arrays in order. The layout is empty if it holds anything else."""
+    """Return a batch's shapes and dtypes, and its arrays.
+
+    Both are empty if it holds other things.
+    """
     layout: list[Hashable] = []
     arrays: list[Array] = []
     for field in _batch_fields(batch):
@@ -55,7 +47,7 @@ def _flatten_batch(batch: Batch) -> tuple[list[Hashable], list[Array]]:
 
 
 class CallCache(threading.local):
-    """One agent's, in one thread. They keep no other agent alive."""
+    """The prepared calls of one agent in one thread. They keep no other agent alive."""
 
     def __init__(self) -> None:
         self.actor: SingleActor | None = None
@@ -63,7 +55,7 @@ class CallCache(threading.local):
         self._syncs = WeakKeyDictionary[BaseAgent, tuple[bool, PreparedCall]]()
 
     def update(self, agent: BaseAgent, given: Batch, target: BaseAgent) -> Iterable[Tensor | Array]:
-        """A batch needs no second look if the last of its layout passed as it was."""
+        """Update the agent. A batch laid out like the last valid one skips the Python checks."""
         plain = type(given) is Batch and not (context.trace or context.uncompiled)
         layout, arrays = _flatten_batch(given) if plain else ([], [])
         if (known := self._updates.get(target)) and known[0] == layout:
@@ -71,27 +63,27 @@ class CallCache(threading.local):
                 inputs.require_discount(agent.config.gamma, given.gamma)
             return known[1].run(arrays)
         batch = inputs.batch(agent, given)
-        figures: UpdateTensors = call(update_for_user, agent, batch, target)
+        result: UpdateTensors = call(update_for_user, agent, batch, target)
         if batch.next_mask is not None:
             mark_masked(agent)
         _, checked = _flatten_batch(batch)
         if layout and list(map(id, arrays)) == list(map(id, checked)) and agent.config.jit:
-            self._updates[target] = (
-                layout,
-                PreparedCall(update_for_user, agent, batch, target),
-            )
-        return figures
+            self._updates[target] = layout, PreparedCall(update_for_user, agent, batch, target)
+        return result
 
     def sync(self, agent: BaseAgent, source: BaseAgent, tau: float) -> None:
-        whole = tau == 1
+        is_hard = tau == 1
         if context.trace or context.uncompiled or not agent.config.jit:
-            call(polyak_update, agent, source, None if whole else tau)
+            call(polyak_update, agent, source, None if is_hard else tau)
             return
         known = self._syncs.get(source)
-        if known is None or known[0] != whole:
-            share = None if whole else np.zeros(())
-            known = self._syncs[source] = whole, PreparedCall(_polyak_update, agent, source, share)
-        known[1].run(() if whole else (tau,))
+        if known is None or known[0] != is_hard:
+            staged = None if is_hard else np.zeros(())
+            known = self._syncs[source] = (
+                is_hard,
+                PreparedCall(_polyak_update, agent, source, staged),
+            )
+        known[1].run(() if is_hard else (tau,))
 
 
 def _polyak_update(agent: BaseAgent, source: BaseAgent, tau: Tensor | None) -> None:

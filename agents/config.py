@@ -1,31 +1,23 @@
-"""`DQNConfig`."""
+"""`DQNConfig`, the settings of an agent's network, loss and optimizer."""
 
 from dataclasses import dataclass
 from typing import Literal
 
 from rl_toolkit.settings import Settings, conflict, setting
 
-NETWORK_SETTINGS = (
-    "net_arch",
-    "activation",
-    "layer_norm",
-    "conv_norm",
-    "conv_filters",
-    "conv_kernel",
-    "dueling",
-    "noisy",
-)
+_CONV_SETTINGS = ("conv_norm", "conv_filters", "conv_kernel")
+NETWORK_SETTINGS = ("net_arch", "activation", "layer_norm", *_CONV_SETTINGS, "dueling", "noisy")
 HEAD_SETTINGS = ("head", "n_atoms", "n_quantiles", "n_cosines")
 ENCODER_SETTINGS = ("normalize_obs", "standardizer", "image_layout", "join_obs")
 
 
 class _Unset(float):
-    """A default, told apart from the same number when a user gives it."""
+    """A default value that can be told apart from the same number given by a user."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class DQNConfig(Settings):
-    """What an agent is, and how it learns from one batch."""
+    """The settings of an agent's network, and of how it learns from one batch."""
 
     net_arch: tuple[int, ...] | None = setting(
         None,
@@ -36,19 +28,19 @@ class DQNConfig(Settings):
     activation: Literal["relu", "tanh", "elu", "gelu", "silu", "leaky_relu", "gelu_exact"] = (
         setting("relu", "The hidden layers' activation")
     )
-    layer_norm: bool = setting(False, "LayerNorm in each hidden layer")
-    conv_norm: bool = setting(False, "LayerNorm over the channels after each convolution")
-    conv_filters: int = setting(16, "Filters of a small image's one convolution", 1, 4096)
-    conv_kernel: int = setting(3, "Their width and height", 1, 64)
-    dueling: bool = setting(False, "Separate value and advantage outputs")
+    layer_norm: bool = setting(False, "Apply LayerNorm in each hidden layer")
+    conv_norm: bool = setting(False, "Apply LayerNorm over channels after each convolution")
+    conv_filters: int = setting(16, "Filters in the convolution for small images", 1, 4096)
+    conv_kernel: int = setting(3, "Kernel size of the convolution for small images", 1, 64)
+    dueling: bool = setting(False, "Dueling network: separate value and advantage outputs")
     recurrent: Literal["none", "gru", "lstm"] = setting(
-        "none", "A memory after the first hidden layer, and as wide as that"
+        "none", "Recurrent layer after the first hidden layer, with the same width"
     )
-    branching: bool = setting(False, "Values for each component of an action, not each combination")
-    noisy: bool = setting(False, "Noisy layers, which explore by themselves")
+    branching: bool = setting(False, "Action branching: Q-values per action component")
+    noisy: bool = setting(False, "NoisyNet: explore through learned noise in the weights")
     noisy_sigma: float = setting(0.5, "Initial noise scale of noisy layers", 0)
     head: Literal["scalar", "categorical", "quantile", "implicit"] = setting(
-        "scalar", "What is learned about the return"
+        "scalar", "The mean return (DQN), or its distribution (C51, QR-DQN or IQN)"
     )
     n_atoms: int = setting(51, "Atoms of the categorical head", 2, 1024)
     v_min: float | None = setting(_Unset(-10), "The categorical head's lowest return")
@@ -67,34 +59,32 @@ class DQNConfig(Settings):
         10.0, "Limit on the gradients' global norm, or none", above=0
     )
     loss: Literal["huber", "mse"] = setting("huber", "The scalar head's loss")
-    huber_delta: float = setting(1.0, "Where Huber losses turn linear", above=0)
-    double: bool = setting(True, "The agent chooses the next action, and the target values it")
-    munchausen: bool = setting(False, "Munchausen targets")
+    huber_delta: float = setting(1.0, "The error at which Huber losses turn linear", above=0)
+    double: bool = setting(True, "Double DQN: the online network picks the next action")
+    munchausen: bool = setting(False, "Munchausen DQN: add the scaled log-policy to rewards")
     munchausen_alpha: float = setting(0.9, "Scale of the Munchausen bonus", 0, 1)
     munchausen_temperature: float = setting(0.03, "Temperature of the Munchausen policy", above=0)
-    munchausen_clip: float = setting(-1.0, "Floor of the scaled log-policy", high=0)
-    conservative: float = setting(0.0, "Weight of CQL's penalty on actions that were not taken", 0)
-    normalize_obs: bool = setting(
-        False, "Standardise Box vectors by their running mean and variance"
-    )
+    munchausen_clip: float = setting(-1.0, "Lower limit of Munchausen's scaled log-policy", high=0)
+    conservative: float = setting(0.0, "Weight of the conservative Q-learning (CQL) penalty", 0)
+    normalize_obs: bool = setting(False, "Standardise Box observations by running statistics")
     standardizer: Literal["classic", "unit_free"] = setting(
         "classic", "The formula of normalize_obs; unit_free suits inputs of any size, and images"
     )
-    normalize_returns: bool = setting(False, "Learn in units that follow the returns' size")
+    normalize_returns: bool = setting(False, "Standardise the targets adaptively, as PopArt does")
     image_layout: Literal["auto", "channels_first", "channels_last", "flat"] = setting(
         "auto", "Where a 3-D observation has its channels; flat makes it a vector"
     )
     join_obs: bool = setting(True, "Join a Dict's vectors; if not, your own model gets them by key")
-    jit: bool = setting(True, "Compile; turn off to debug your own model or loss")
+    jit: bool = setting(True, "Compile the agent; turn off to debug your own model or loss")
     threads: int = setting(1, "Threads for the update of a large network", 1, 256)
 
     def __post_init__(self) -> None:
         unset = [x for x in ("v_min", "v_max") if isinstance(getattr(self, x), _Unset)]
         super().__post_init__()
         unset += [x for x in ("v_min", "v_max") if getattr(self, x) is None]
-        floats = self.normalize_returns and len(unset) == 2
+        adaptive = self.normalize_returns and len(unset) == 2
         for name in unset:
-            object.__setattr__(self, name, None if floats else float(getattr(DQNConfig, name)))
+            object.__setattr__(self, name, None if adaptive else float(getattr(DQNConfig, name)))
         if self.v_min is not None and self.v_max is not None and self.v_min >= self.v_max:
             reason = f"the lowest return, {self.v_min}, must be below the highest, {self.v_max}."
             raise conflict(reason, v_min=self.v_min, v_max=self.v_max)

@@ -21,12 +21,12 @@ Encoded = Tensor | dict[str, Tensor]
 
 
 def is_large(image: Shape) -> bool:
-    """Whether the Nature network fits an image of this (channels, height, width)."""
+    """Return whether an image (channels, height, width) is large enough for the Nature CNN."""
     return min(image[1:]) >= 36
 
 
 def _image_layout(space: Space, setting: str) -> str | None:
-    """Where an image has its channels, or None for anything that is treated as a vector."""
+    """Return where an image has its channels, or None for anything treated as a vector."""
     shape = space.shape
     if space.kind != "box" or setting == "flat" or not math.prod(shape):
         return None
@@ -44,14 +44,14 @@ def _image_layout(space: Space, setting: str) -> str | None:
 
 
 def _is_ambiguous(shape: Shape) -> bool:
-    """With no two sides equal, only an end that is far shorter than the rest is the channels."""
+    """Return whether no two sides are equal and neither end is clearly the shortest."""
     first, middle, last = shape[-3:]
     channels, side = min(first, last), min(middle, max(first, last))
     return middle not in (first, last) and side < channels * (2 if channels <= 4 else 4)
 
 
 def require_clear_layouts(space: Space, config: DQNConfig) -> None:
-    """For new agents only. A saved one keeps the layout that it learned with."""
+    """Refuse ambiguous images for a new agent. A saved agent keeps the layout that it has."""
     if config.image_layout != "auto":
         return
     for path, leaf in space.leaves():
@@ -63,7 +63,7 @@ def require_clear_layouts(space: Space, config: DQNConfig) -> None:
 def _layout_needed(shape: Shape) -> InputError:
     return InputError(
         f"Observations of shape {shape} could have their channels first or last. Set "
-        "`image_layout` to channels_first or channels_last, or to flat if they are no images."
+        "`image_layout` to channels_first or channels_last, or to flat if they are not images."
     )
 
 
@@ -74,17 +74,19 @@ def _image_shape(shape: Shape, layout: str) -> Shape:
 
 
 def image_shapes(space: Space, setting: str) -> list[Shape]:
-    """Each image that a network would be given, as (channels, height, width)."""
+    """Return the (channels, height, width) of each image that a network would be given."""
     leaves = [leaf for path, leaf in space.leaves() if path[:1] != (MASK_KEY,)]
     layouts = [_image_layout(leaf, setting) for leaf in leaves]
     return [_image_shape(x.shape, way) for x, way in zip(leaves, layouts, strict=True) if way]
 
 
 class LeafEncoding(NamedTuple):
-    """What becomes of one leaf of an observation."""
+    """How one leaf of an observation is encoded.
+
+    `name` is the network input that it goes into, or None for a mask, which the network never sees.
+    """
 
     name: str | None
-    """The input that it goes into. None for a mask, which the network does not see."""
     space: Space
     layout: str | None
     standardizer: str | None
@@ -117,10 +119,10 @@ class LeafEncoding(NamedTuple):
 
 
 class Encoder(Module):
-    """Gives float32: images as (batch, channels, height, width), and all else as one vector.
+    """Converts observations to float32 images (batch, channels, height, width) and one vector.
 
-    With more than one of those, it gives a dict of the images by key, and "vector". Without
-    `join_obs`, each vector has its own key too.
+    Discrete values become one-hot. With several inputs, the result is a dict of the images by key,
+    and "vector". Without `join_obs`, each vector has its own key too.
     """
 
     def __init__(self, space: Space | None, config: DQNConfig) -> None:
@@ -134,7 +136,7 @@ class Encoder(Module):
 
     @property
     def shapes(self) -> InputShapes:
-        """The shape of one input, or a dict of them."""
+        """The shape of the network's input without the batch axis, or a dict of such shapes."""
         shapes: dict[str, Shape] = {}
         for name, leaf, layout, _ in self.plan:
             if name is not None and layout:
@@ -149,9 +151,8 @@ class Encoder(Module):
             array: Tensor = obs
             return array if array.dtype == FLOAT32 else array.astype(FLOAT32)
         inputs: dict[str, list[Tensor]] = {}
-        for x, (name, leaf, layout, _), standardize in zip(
-            self.space.split(obs), self.plan, self.statistics, strict=True
-        ):
+        leaves = zip(self.space.split(obs), self.plan, self.statistics, strict=True)
+        for x, (name, leaf, layout, _), standardize in leaves:
             if not x.ndim or x.shape[1:] != leaf.shape:
                 raise InputError(
                     f"Expected a batch of observations in {leaf}, but got shape {x.shape}."
@@ -161,12 +162,9 @@ class Encoder(Module):
                     x = standardize(x)
                 elif layout and leaf.pixels:
                     x = x.astype(FLOAT32) * (1 / 255)
-                inputs.setdefault(name, []).extend(
-                    [_image(x, leaf, layout)] if layout else _vectors(x, leaf)
-                )
-        joined = {
-            name: xs[0] if len(xs) == 1 else concatenate(xs, 1) for name, xs in inputs.items()
-        }
+                encoded = [_image(x, leaf, layout)] if layout else _vectors(x, leaf)
+                inputs.setdefault(name, []).extend(encoded)
+        joined = {key: xs[0] if len(xs) == 1 else concatenate(xs, 1) for key, xs in inputs.items()}
         return joined if self.by_key or len(joined) != 1 else next(iter(joined.values()))
 
 
@@ -188,6 +186,4 @@ def _vectors(x: Tensor, space: Space) -> list[Tensor]:
     offsets = [x[:, i] - start for i, start in enumerate(space.starts)]
     for offset, size in zip(offsets, space.sizes, strict=True):
         ensure((offset >= 0) & (offset < size), InputError, f"An observation is outside {space}.")
-    return [
-        one_hot(offset, n).astype(FLOAT32) for offset, n in zip(offsets, space.sizes, strict=True)
-    ]
+    return [one_hot(i, n).astype(FLOAT32) for i, n in zip(offsets, space.sizes, strict=True)]

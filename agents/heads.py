@@ -1,4 +1,4 @@
-"""What a network's outputs say about the return, and how they are fitted to a target."""
+"""Heads interpret a network's outputs as a return distribution, and compute its loss."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -13,26 +13,26 @@ from rl_toolkit.autodiff.tensor import Tensor, arange
 from rl_toolkit.errors import InputError
 from rl_toolkit.nn.losses import huber
 
-Network = Callable[..., object]
-"""A model, or what stands for one along sequences."""
-_NORMALIZED_RANGE = (
-    6.0  # Of the atoms, in units that follow the returns: one more than any recent target.
-)
+Network = Callable[..., object]  # A model, or a function that runs one along sequences.
+_NORMALIZED_RANGE = 6.0  # The atoms' range for normalised returns, whose targets stay within 5.
 
 
 class Prediction(NamedTuple):
-    """In the units that the agent learns in."""
+    """A network's prediction, in normalised returns if the agent normalises them.
+
+    Attributes:
+        outputs: The raw outputs, shape (batch, actions, width).
+        q: The expected returns, shape (batch, actions).
+        fractions: For a quantile head, the quantile fraction of each output, shape (batch, width).
+    """
 
     outputs: Tensor
-    """(batch, actions, width)."""
     q: Tensor
-    """(batch, actions): the expected returns."""
     fractions: Tensor | None = None
-    """(batch, width): which quantiles the outputs are."""
 
 
 def weighted_sum(weights: Tensor, outputs: Tensor) -> Tensor:
-    """The sum over actions of (batch, actions) weights times (batch, actions, width) outputs."""
+    """Return the sum over actions of weights (batch, actions) * outputs (batch, actions, width)."""
     return (weights[:, :, None] * outputs).sum(1)
 
 
@@ -43,28 +43,28 @@ class Head(ABC):
     @property
     @abstractmethod
     def shape(self) -> tuple[int, ...]:
-        """The network's outputs per action."""
+        """The shape of the network's outputs for one action."""
 
     @abstractmethod
     def predict(self, model: Network, x: Encoded, stream: RandomStream | None = None) -> Prediction:
-        """`stream` is given while learning, for a head that samples."""
+        """Run the model. `stream` is given during learning, for a head that samples fractions."""
 
     @abstractmethod
     def loss(
         self, prediction: Prediction, taken: Tensor, returns: Tensor, probabilities: Tensor
     ) -> Tensor:
-        """Per transition, towards a target distribution. `taken` weighs the columns of Q."""
+        """Return each transition's loss, shape (batch,). `taken` weighs the columns of Q."""
 
     def distribution(self, outputs: Tensor) -> tuple[Tensor, Tensor]:
-        """The returns that outputs stand for, and their probabilities."""
+        """Return the possible returns that `outputs` stand for, and their probabilities."""
         return outputs, (outputs * 0 + 1 / outputs.shape[-1])
 
     def mixture(self, policy: Tensor, outputs: Tensor) -> tuple[Tensor, Tensor]:
-        """The distribution of the return under a policy."""
+        """Return the distribution of the return when actions follow `policy` (batch, actions)."""
         return self.distribution(weighted_sum(policy, outputs))
 
     def even_fractions(self, n: int, x: Encoded) -> tuple[Tensor, ...]:
-        """What a model takes besides its input, when it acts."""
+        """Return the extra arguments that the model takes when it acts."""
         return ()
 
     def _outputs(self, model: Network, x: Encoded, *fractions: Tensor) -> Tensor:
@@ -80,6 +80,8 @@ class Head(ABC):
 
 
 class ScalarHead(Head):
+    """Learns the expected return, as in DQN (Mnih et al., 2015)."""
+
     shape = ()
 
     def predict(self, model: Network, x: Encoded, stream: RandomStream | None = None) -> Prediction:
@@ -94,6 +96,8 @@ class ScalarHead(Head):
 
 
 class CategoricalHead(Head):
+    """Learns probabilities over fixed atoms, as in C51 (Bellemare et al., 2017)."""
+
     def __init__(self, config: DQNConfig) -> None:
         super().__init__(config)
         self.low = -_NORMALIZED_RANGE if config.v_min is None else config.v_min
@@ -122,23 +126,21 @@ class CategoricalHead(Head):
     def loss(
         self, prediction: Prediction, taken: Tensor, returns: Tensor, probabilities: Tensor
     ) -> Tensor:
+        low, high, n_atoms = self.low, self.high, self.config.n_atoms
         target = losses.project(
-            returns=returns,
-            probabilities=probabilities,
-            v_min=self.low,
-            v_max=self.high,
-            n_atoms=self.config.n_atoms,
+            returns=returns, probabilities=probabilities, v_min=low, v_max=high, n_atoms=n_atoms
         )
         if not self.config.branching:
-            return losses.categorical_loss(
-                logits_t=weighted_sum(taken, prediction.outputs), target=target
-            )
+            logits = weighted_sum(taken, prediction.outputs)
+            return losses.categorical_loss(logits_t=logits, target=target)
         # Distributions do not add up as values do, so each component's own is fitted to the target.
         mean_log = weighted_sum(taken, prediction.outputs.log_softmax(2))
         return (target * (target.clip(min=1e-30).log() - mean_log)).sum(1)
 
 
 class QuantileHead(Head):
+    """Learns fixed quantiles of the return, as in QR-DQN (Dabney et al., 2018)."""
+
     @property
     def shape(self) -> tuple[int, ...]:
         return (self.config.n_quantiles,)
@@ -163,7 +165,7 @@ class QuantileHead(Head):
 
 
 class ImplicitHead(QuantileHead):
-    """Dabney et al., "Implicit quantile networks", 2018. Acting uses evenly spaced fractions."""
+    """Learns sampled quantiles, as in IQN (Dabney et al., 2018). It acts on evenly spaced ones."""
 
     def predict(self, model: Network, x: Encoded, stream: RandomStream | None = None) -> Prediction:
         first = _first(x)

@@ -1,4 +1,4 @@
-"""Checks what users pass to an agent, and makes arrays of it."""
+"""Checks what users pass to an agent, and converts it to arrays."""
 
 import numpy as np
 
@@ -25,7 +25,7 @@ def _array(name: str, value: Raw) -> Array:
 
 
 def observations(spec: AgentSpec, obs: Raw) -> tuple[list[Array], bool]:
-    """The parts, each with a batch axis, and whether they were one observation without it."""
+    """Return the observation's arrays with a batch axis, and whether that axis was added."""
     space = spec.observations
     if space is None:
         array = _array("obs", obs).astype(np.float32)
@@ -41,15 +41,10 @@ def observations(spec: AgentSpec, obs: Raw) -> tuple[list[Array], bool]:
                 f"Expected an observation in {leaf}, or a batch of them, but got shape "
                 f"{part.shape}."
             )
-        if (
-            leaf.storage.kind != "f"
-            and part.dtype != leaf.storage
-            and (part != part.astype(leaf.storage)).any()
-        ):
+        needs_cast = leaf.storage.kind != "f" and part.dtype != leaf.storage
+        if needs_cast and (part != part.astype(leaf.storage)).any():
             raise InputError(f"The observation {short_repr(part)} is not in {leaf}.")
-    parts = [
-        part.astype(leaf.storage, copy=False) for part, leaf in zip(parts, leaves, strict=True)
-    ]
+    parts = [x.astype(leaf.storage, copy=False) for x, leaf in zip(parts, leaves, strict=True)]
     return [part[None] for part in parts] if single else parts, single
 
 
@@ -83,7 +78,7 @@ def mask(agent: BaseAgent, obs: Raw, given: Raw, size: int, single: bool) -> Arr
 
 
 def action(spec: AgentSpec, given: Raw) -> Tensor:
-    """Numbers stay as they are, since a batch has them in place of labels."""
+    """Return actions as a tensor. Labels become their indices, and integers stay as they are."""
     if isinstance(given, Tensor):
         return given
     if spec.labels and np.asarray(given).dtype.kind not in "iu":
@@ -107,10 +102,8 @@ def batch(agent: BaseAgent, given: object) -> Batch:
             return field(name, value)
         return space.join(field(name, part) for part in space.split(value))
 
-    fields = {
-        name: field(name, getattr(given, name))
-        for name in ("action", "reward", "terminated", "steps", "weight", "caution")
-    }
+    plain = "action", "reward", "terminated", "steps", "weight", "caution"
+    fields = {name: field(name, getattr(given, name)) for name in plain}
     if not fields["reward"].shape or not len(fields["reward"]):
         raise InputError(
             "A batch needs at least one transition, along the first axis of each field."

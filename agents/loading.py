@@ -1,6 +1,5 @@
-"""`load`."""
+"""Loads an agent from a file or a run folder."""
 
-import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -14,7 +13,7 @@ from rl_toolkit.agents.config import DQNConfig
 from rl_toolkit.agents.networks import Features
 from rl_toolkit.agents.serialization import AGENT_FILE
 from rl_toolkit.devices import find_device
-from rl_toolkit.errors import FileError, InputError
+from rl_toolkit.errors import FileError, InputError, logger
 from rl_toolkit.optim.serialization import rebuild_optimizer, restore_optimizer, schedule_of
 from rl_toolkit.program.ir import Array
 from rl_toolkit.storage import archive
@@ -30,34 +29,41 @@ def load(
     optimizer: optim.Optimizer | None = None,
     loss_fn: LossFunction | None = None,
 ) -> DQNAgent:
-    """The agent in `path`, a file or a run folder, on `device`.
+    """Return a saved agent. Files hold no code, so pass again any part that was your own.
 
-    Pass again whatever was your own code: `model`, `features`, `optimizer` and `loss_fn`. The
-    file's weights and state are loaded into those.
+    Args:
+        path: An agent file, or the folder of a run.
+        device: The device to put the agent on.
+        model: Your own Q-network, into which the saved weights are loaded.
+        features: Your own function that builds the feature extractor.
+        optimizer: Your own optimizer, into which the saved state is loaded.
+        loss_fn: Your own loss function, which is only needed for further training.
     """
     place = find_device(device)
-    own = CustomParts(model=model, features=features, optimizer=optimizer, loss_fn=loss_fn)
-    return SavedAgent(path).restore(own).to(place)
+    custom = CustomParts(model=model, features=features, optimizer=optimizer, loss_fn=loss_fn)
+    return SavedAgent(path).restore(custom).to(place)
 
 
 class SavedAgent:
-    """The contents of an agent file, or of a run folder's, before any agent is built."""
+    """The contents of an agent file, before an agent is built from them."""
 
     def __init__(self, path: PathLike) -> None:
         self.file = Path(path, AGENT_FILE) if Path(path).is_dir() else Path(path)
         self._document = archive.read(self.file, "agent")
-        with self._blaming_the_file():
+        with self._file_errors():
             self.spec = AgentSpec.from_document(self._document)
             self.config = DQNConfig(**self._document["config"])
             self.state: dict[str, Array] = self._document["state"]
 
-    def restore(self, own: CustomParts) -> DQNAgent:
-        with self._blaming_the_file():
+    def restore(self, custom: CustomParts) -> DQNAgent:
+        with self._file_errors():
             optimizer = self._document["optimizer"]
             # The file's own size bounds the network, whatever its settings claim.
             size = sum(array.size for array in self.state.values())
-            own = self._completed(own)
-            agent = build_agent(DQNAgent, self.spec, self.config, own, seed=0, max_parameters=size)
+            custom = self._completed(custom)
+            agent = build_agent(
+                DQNAgent, self.spec, self.config, custom, seed=0, max_parameters=size
+            )
             agent.load_state_dict(self.state)
             for path, parameter in agent.model.named_parameters():
                 if f"model.{path}" in self._document.get("frozen", ()):
@@ -65,36 +71,37 @@ class SavedAgent:
             restore_optimizer(agent.optimizer, optimizer)
         if optimizer["schedule"] and schedule_of(agent.optimizer) is None:
             agent.optimizer.lr = optimizer["lr"]
-            logging.getLogger("rl_toolkit").warning(
-                "'%s' had a schedule of your own. Its last rate holds until you set one.", self.file
+            logger.warning(
+                "'%s' had a schedule of your own. Its last learning rate now stays fixed.",
+                self.file,
             )
         return agent
 
-    def _completed(self, own: CustomParts) -> CustomParts:
-        """With what the file can build in place of the parts that were not passed."""
+    def _completed(self, custom: CustomParts) -> CustomParts:
+        """Fill in the parts that were not passed with those that the file describes."""
         network, optimizer = self.spec.network, self._document["optimizer"]
-        whole = own.model is not None or own.model_factory is not None
-        if not (whole or network == "built-in" or (network == "features" and own.features)):
+        whole = custom.model is not None or custom.model_factory is not None
+        if not (whole or network == "built-in" or (network == "features" and custom.features)):
             raise InputError(
                 f"Its network is your own, so pass `{network}=` as you did when you made it."
             )
-        if own.optimizer is None:
+        if custom.optimizer is None:
             if optimizer["kind"] is None:
                 raise InputError("Its optimizer is your own, so pass one as `optimizer=`.")
-            own = replace(own, optimizer=rebuild_optimizer(optimizer))
-        if own.loss_fn is None and self._document["own_loss"]:
-            own = replace(own, loss_fn=_missing_loss)
-        return own
+            custom = replace(custom, optimizer=rebuild_optimizer(optimizer))
+        if custom.loss_fn is None and self._document["own_loss"]:
+            custom = replace(custom, loss_fn=_missing_loss)
+        return custom
 
     @contextmanager
-    def _blaming_the_file(self) -> Iterator[None]:
+    def _file_errors(self) -> Iterator[None]:
         try:
             yield
         except InputError as error:
             raise FileError(f"Cannot load '{self.file}'. {error}") from error
         except (LookupError, TypeError, ValueError, AttributeError) as error:
             raise FileError(
-                f"Cannot load '{self.file}'. Its contents make no agent ({error!r})."
+                f"Cannot load '{self.file}'. Its contents are not a valid agent ({error!r})."
             ) from error
 
 

@@ -1,4 +1,4 @@
-"""The built-in networks. They are ordinary modules, with no help that a user's would lack."""
+"""The built-in Q-networks. They are ordinary modules, as a user's own network would be."""
 
 import itertools
 import math
@@ -29,10 +29,10 @@ ACTIVATIONS: dict[str, Callable[[], nn.Module]] = {
     "silu": nn.SiLU,
     "leaky_relu": nn.LeakyReLU,
 }
+# Maps the input's shape, or a dict of shapes, to a module that returns (batch, width).
 Features = Callable[[Any], nn.Module]
-"""From the encoded input's shape, or a dict of them, to a module that gives (batch, width)."""
 MAX_PARAMETERS = 500_000_000
-_DEFAULT_RNN_WIDTH = 64  # A memory's width, where there is no hidden layer to go by.
+_DEFAULT_RNN_WIDTH = 64  # The recurrent layer's width in a network without hidden layers.
 
 
 class ChannelNorm(nn.Module):
@@ -49,7 +49,7 @@ class ChannelNorm(nn.Module):
 
 
 def _convolutions(shape: Shape, config: DQNConfig) -> tuple[nn.Module, int]:
-    """Mnih et al.'s (2015) layers for large images and MinAtar's for small, with their width."""
+    """Return the Nature CNN for a large image or MinAtar's for a small one, and its width."""
     channels, *sides = shape
     small = config.conv_filters, min(config.conv_kernel, *sides), 1
     plan = [(32, 8, 4), (64, 4, 2), (64, 3, 1)] if is_large(shape) else [small]
@@ -64,16 +64,15 @@ def _convolutions(shape: Shape, config: DQNConfig) -> tuple[nn.Module, int]:
 
 
 class DictFeatures(nn.Module):
-    """One module per key of the input, with their outputs joined."""
+    """Applies one module per key of the input, and concatenates their outputs."""
 
     def __init__(self, branches: dict[str, nn.Module]) -> None:
         self.keys = tuple(branches)
         self.branches = tuple(branches.values())
 
     def forward(self, x: dict[str, Tensor]) -> Tensor:
-        return concatenate(
-            [branch(x[key]) for key, branch in zip(self.keys, self.branches, strict=True)], 1
-        )
+        branches = zip(self.keys, self.branches, strict=True)
+        return concatenate([branch(x[key]) for key, branch in branches], 1)
 
 
 def _features(shapes: InputShapes, config: DQNConfig) -> tuple[nn.Module, int]:
@@ -89,10 +88,9 @@ def _output_width(features: nn.Module, shapes: InputShapes) -> int:
 
     if not isinstance(features, nn.Module):
         raise InputError(f"`features` must return an nn.Module, not {type(features).__name__}.")
+    x = {k: blank(x) for k, x in shapes.items()} if isinstance(shapes, dict) else blank(shapes)
     with inference():
-        out = features(
-            {k: blank(x) for k, x in shapes.items()} if isinstance(shapes, dict) else blank(shapes)
-        )
+        out = features(x)
     if not isinstance(out, Tensor) or out.ndim != 2:
         raise InputError(f"`features` must give (batch, width), not {getattr(out, 'shape', out)}.")
     return out.shape[1]
@@ -105,7 +103,7 @@ def _default_widths(images: Sequence[Shape]) -> tuple[int, ...]:
 
 
 class _LinearLayers:
-    """Makes a network's dense layers, and refuses one that would pass the limit on weights."""
+    """Creates a network's dense layers, and refuses one that would exceed the limit on weights."""
 
     def __init__(self, config: DQNConfig, max_parameters: int) -> None:
         self._config, self._limit, self._weights = config, max_parameters, 0
@@ -138,7 +136,10 @@ class _LinearLayers:
 
 
 class QNetwork(nn.Module):
-    """Features, hidden layers, then the head's outputs for each action."""
+    """A feature extractor, hidden layers, and the head's outputs for each action.
+
+    `core` creates the recurrent layer, given the width of its input and of its state.
+    """
 
     def __init__(
         self,
@@ -149,7 +150,6 @@ class QNetwork(nn.Module):
         max_parameters: int = MAX_PARAMETERS,
         core: Callable[[int, int], RecurrentCore] | None = None,
     ) -> None:
-        """`core` makes a memory from its input's width and its own."""
         linear = _LinearLayers(config, max_parameters)
         each = shapes.values() if isinstance(shapes, dict) else [shapes]
         images = [shape for shape in each if len(shape) == 3]
@@ -189,10 +189,8 @@ class QNetwork(nn.Module):
     def _values(self, h: Tensor, fractions: Tensor | None) -> Tensor:
         if fractions is not None:
             multiples = arange(self.n_cosines, h.device).astype(fractions.dtype)
-            h = (
-                h[:, None]
-                * self.cosines((math.pi * fractions[:, :, None] * multiples).cos()).relu()
-            )
+            embedded = self.cosines((math.pi * fractions[:, :, None] * multiples).cos())
+            h = h[:, None] * embedded.relu()
         h = self.hidden(h)
         out = self._by_action(self.output(h), self.n_actions)
         if self.value is None:
@@ -205,7 +203,7 @@ class QNetwork(nn.Module):
 
 
 class RecurrentQNetwork(QNetwork):
-    """The same with a core, so it is called as a recurrent model of one's own is."""
+    """A `QNetwork` with a recurrent layer, which is called like a user's recurrent model."""
 
     def initial_state(self, n: int) -> CoreState:
         return self.core.initial_state(n)
@@ -219,7 +217,7 @@ class RecurrentQNetwork(QNetwork):
     def unroll(
         self, x: Encoded, state: CoreState, action_index: Tensor, fractions: Tensor | None = None
     ) -> Tensor:
-        """The outputs of `forward` along sequences. All but the core takes them as one batch."""
+        """Return the outputs along sequences. Every layer but the core sees them as one batch."""
         h = self.core.unroll(self.encode(self.features(x)), state, action_index)
         return self._values(h, fractions)
 

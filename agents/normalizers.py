@@ -1,4 +1,4 @@
-"""Brings inputs to a size near 1, by the statistics of every batch seen in train mode."""
+"""Normalises observations and returns by the running statistics of the training batches."""
 
 import math
 
@@ -15,7 +15,7 @@ _MAX_DEVIATIONS = 5
 
 
 class Standardizer(Module):
-    """By the mean and variance of each number."""
+    """Standardises each element by its running mean and variance."""
 
     def __init__(self, shape: Shape) -> None:
         self.count = Variable(0, FLOAT64)
@@ -25,10 +25,10 @@ class Standardizer(Module):
     def forward(self, x: Tensor) -> Tensor:
         x = x.astype(FLOAT64)
         if self.training:
-            self._take_in(len(x), x.mean(0), x.var(0))
+            self._accumulate(len(x), x.mean(0), x.var(0))
         return ((x - self.mean) / (self.var + 1e-8).sqrt()).clip(-10, 10)
 
-    def _take_in(self, count: int, mean: Tensor, var: Tensor) -> None:
+    def _accumulate(self, count: int, mean: Tensor, var: Tensor) -> None:
         share, shift = count / (self.count + count), mean - self.mean
         self.var.assign((1 - share) * (self.var + share * shift**2) + share * var)
         self.mean.assign(self.mean + share * shift)
@@ -36,10 +36,10 @@ class Standardizer(Module):
 
 
 class UnitFreeStandardizer(Standardizer):
-    """Has no constant with a unit. Numbers along an axis of length 1 in `shape` share statistics.
+    """A standardiser that works at any scale. Axes of length 1 in `shape` share statistics.
 
-    An input that has never moved gives 0. One that seldom moves is divided by a fifth of its
-    farthest move, where its tiny deviation would push every move to the clip.
+    An input that has never changed gives 0. One that seldom changes is divided by a fifth of its
+    largest deviation, since its tiny standard deviation would push every change to the clip.
     """
 
     def __init__(self, shape: Shape) -> None:
@@ -62,23 +62,21 @@ class UnitFreeStandardizer(Standardizer):
             figure(x.astype(FLOAT64), axes, keepdims=True)[0]
             for figure in (Tensor.mean, Tensor.var, Tensor.min, Tensor.max)
         )
-        self._take_in(len(x), mean, var)
+        self._accumulate(len(x), mean, var)
         self.low.assign(minimum(self.low, low))
         self.high.assign(maximum(self.high, high))
 
 
-_WINDOW = 1000  # Updates.
-_MAX_TARGET_DEVIATIONS = 5  # No recent target is more units than this from the origin.
-_MIN_RELATIVE_SCALE = (
-    0.01  # The least unit, as a share of the origin, for when all targets are alike.
-)
+_WINDOW = 1000  # The statistics of the returns average over about this many updates.
+_MAX_TARGET_DEVIATIONS = 5  # No recent target is larger than this once it is normalised.
+_MIN_RELATIVE_SCALE = 0.01  # The least scale relative to the mean, for when all targets are equal.
 
 
 class IdentityNormalizer(Module):
-    """The environment's own."""
+    """Leaves returns as they are, and defines the interface of return normalisers."""
 
     def update(self, targets: Tensor) -> None:
-        """Hear a batch's targets, in the environment's units."""
+        """Update the statistics with a batch of unnormalised targets."""
 
     def normalize(self, returns: Tensor) -> Tensor:
         return returns
@@ -87,20 +85,21 @@ class IdentityNormalizer(Module):
         return values
 
     def denormalize_difference(self, difference: Tensor) -> Tensor:
-        """A difference of learned values, as one of returns."""
+        """Convert a difference of normalised values to a difference of returns."""
         return difference
 
     def denormalize_target(self, values: Tensor) -> Tensor:
-        """Learned values as returns that a target may rest on."""
+        """Convert the target network's values to returns that can be bootstrapped from."""
         return values
 
 
 class ReturnNormalizer(IdentityNormalizer):
-    """The origin is the mean of recent targets, and the unit their spread.
+    """Standardises returns by the mean and spread of recent targets, at any reward scale.
 
-    After van Hasselt et al., "Learning values across many orders of magnitude", 2016. No layer is
-    rewritten when the units move, so any model will do; a target network keeps the units that it
-    learned in. No constant here has a unit.
+    This is the adaptive rescaling of PopArt: van Hasselt et al., "Learning values across many
+    orders of magnitude", 2016. Unlike there, the output layer is not rewritten when the statistics
+    change, so any model works. A target network keeps the statistics that it was copied with.
+    Following targets rather than rewards suits any horizon, and gives a categorical head its range.
     """
 
     def __init__(self) -> None:
@@ -117,7 +116,7 @@ class ReturnNormalizer(IdentityNormalizer):
         self.count.assign(self.count + 1)
 
     def _scale(self) -> Tensor:
-        """0 until there has been a reward."""
+        """Return the scale, which is 0 until there has been a reward."""
         spread = maximum(self.var.sqrt(), self.farthest / _MAX_TARGET_DEVIATIONS)
         return maximum(spread, _MIN_RELATIVE_SCALE * abs(self.mean))
 
@@ -126,9 +125,8 @@ class ReturnNormalizer(IdentityNormalizer):
         return where(size > 0, size, 1)
 
     def normalize(self, returns: Tensor) -> Tensor:
-        return (returns - self.mean.astype(returns.dtype)) / self._safe_scale().astype(
-            returns.dtype
-        )
+        centred = returns - self.mean.astype(returns.dtype)
+        return centred / self._safe_scale().astype(returns.dtype)
 
     def denormalize(self, values: Tensor) -> Tensor:
         return self.mean.astype(values.dtype) + self._safe_scale().astype(values.dtype) * values
@@ -137,11 +135,11 @@ class ReturnNormalizer(IdentityNormalizer):
         return self._scale().astype(difference.dtype) * difference
 
     def denormalize_target(self, values: Tensor) -> Tensor:
-        """Before any reward, outputs have no unit and count as 0, lest they set the first one."""
+        """Count values as 0 before any reward, so that the initial weights do not set the scale."""
         return self.mean.astype(values.dtype) + self.denormalize_difference(values)
 
 
 def return_normalizer_for(config: DQNConfig) -> IdentityNormalizer:
-    """Atoms in a range that the user gave are in the environment's units."""
+    """Return the agent's normaliser. Atoms in a range that the user gave are not normalised."""
     fixed = config.head == "categorical" and config.v_min is not None
     return ReturnNormalizer() if config.normalize_returns and not fixed else IdentityNormalizer()

@@ -1,7 +1,7 @@
-"""A recurrent model's state as one row of floats per lane, in which all zeros start an episode.
+"""The built-in recurrent layer, and the packed form of any recurrent model's state.
 
-That is the form that actors carry, replay stores and ONNX takes. The last column marks a row that
-has begun, and the others are the state's tensors, flattened and joined.
+Actors, replay and ONNX hold the state as one row of floats per episode: its tensors flattened and
+joined, then a column that is 1 once the episode has begun. A row of zeros starts an episode.
 """
 
 import inspect
@@ -19,13 +19,14 @@ from rl_toolkit.autodiff.scan import scan
 from rl_toolkit.autodiff.tensor import Tensor, full, to_default_device, where
 from rl_toolkit.autodiff.trees import Tree
 from rl_toolkit.envs.actions import ActionIndexer
+from rl_toolkit.envs.tensor.simulation import where_rows
 from rl_toolkit.errors import InputError, short_repr
 from rl_toolkit.nn import Module
 from rl_toolkit.nn.recurrent import gru_step, input_gates, lstm_step
 from rl_toolkit.program.ir import FLOAT32, INT64, Array
 
 NEEDS_AN_ACTOR = (
-    "This agent has a memory, so what it does depends on the episode so far. Make an actor with "
+    "This agent is recurrent, so what it does depends on the episode so far. Make an actor with "
     "`actor = agent.actor()`, call `actor.act(obs)` or `actor.q_values(obs)`, and `actor.reset()` "
     "when an episode starts."
 )
@@ -51,7 +52,7 @@ def initial_state(model: Module, n: int) -> Tree:
 
 
 def zero_rnn_state(model: Module, n: int) -> Array | None:
-    """That of n lanes at an episode's start. None for a model without one."""
+    """Return the packed state of `n` new episodes, or None for a feedforward model."""
     if not is_recurrent(model):
         return None
     width = sum(x.size for x in trees.leaves_of(initial_state(model, 1)))
@@ -59,21 +60,17 @@ def zero_rnn_state(model: Module, n: int) -> Array | None:
 
 
 def where_state(rows: Tensor, yes: Tree, no: Tree) -> Tree:
-    """One state in these lanes, and the other elsewhere."""
+    """Return the state `yes` in the given rows, and `no` in the others."""
     others = iter(trees.leaves_of(no))
-    return trees.map_leaves(
-        lambda x: where(rows.reshape(len(x), *[1] * (x.ndim - 1)), x, next(others)), yes
-    )
+    return trees.map_leaves(lambda x: where_rows(rows, x, next(others)), yes)
 
 
 def unpack_state(model: Module, rnn_state: Tensor) -> Tree:
-    """The model's state."""
+    """Convert packed rows to the state in the model's own form."""
     blank = initial_state(model, len(rnn_state))
     sizes = [math.prod(x.shape[1:]) for x in trees.leaves_of(blank)]
     if rnn_state.shape[1:] != (sum(sizes) + 1,):
-        raise InputError(
-            f"This memory has shape {rnn_state.shape}, but needs {sum(sizes) + 1} columns."
-        )
+        raise InputError(f"The recurrent state {rnn_state.shape} needs {sum(sizes) + 1} columns.")
     spans = itertools.starmap(slice, itertools.pairwise([0, *itertools.accumulate(sizes)]))
     kept = trees.map_leaves(
         lambda x: rnn_state[:, next(spans)].reshape(x.shape).astype(x.dtype), blank
@@ -90,16 +87,17 @@ Cells = tuple[Tensor, ...]
 
 
 class CoreState(NamedTuple):
+    """The cell's state (h, and c for an LSTM), and the previous action's indices or -1."""
+
     cells: Cells
-    """h, and for an LSTM c."""
     action: Tensor
-    """The previous one's number in each branch, or -1."""
 
 
 class RecurrentCore(nn.Module):
-    """Its output is the cell's beside its input, so what can be seen need not be remembered.
+    """A GRU or LSTM layer that is also given the previous action.
 
-    Sequences have their rows time by time, and `action_index` are the actions taken, (time, batch).
+    Its output is its input joined with the cell's output, so what is visible need not be
+    remembered. Sequences are time-major, and `action_index` has shape (time, batch).
     """
 
     def __init__(self, kind: str, actions: ActionIndexer, inputs: int, size: int) -> None:
@@ -117,9 +115,6 @@ class RecurrentCore(nn.Module):
         cells = self._step(self._gates(x, state.action), state.cells)
         return concatenate([x, cells[0]], 1), state._replace(cells=cells)
 
-    def with_last_action(self, state: CoreState, action_index: Tensor) -> CoreState:
-        return state._replace(action=action_index.reshape(state.action.shape))
-
     def unroll(self, x: Tensor, state: CoreState, action_index: Tensor) -> Tensor:
         def step(cells: Cells, gates: Tensor) -> tuple[Cells, Tensor]:
             cells = self._step(gates, cells)
@@ -132,14 +127,13 @@ class RecurrentCore(nn.Module):
     def burn_in(
         self, x: Tensor, state: CoreState, action_index: Tensor, valid: Tensor
     ) -> CoreState:
-        """The state after the steps that are `valid`, which are the last ones."""
+        """Return the state after the `valid` steps, which come last in each sequence."""
 
         def step(cells: Cells, given: tuple[Tensor, Tensor]) -> tuple[Cells, None]:
             return where_state(given[0], self._step(given[1], cells), cells), None
 
-        taken = where(
-            valid[:, :, None], action_index.reshape(len(valid), *state.action.shape), state.action
-        )
+        taken = action_index.reshape(len(valid), *state.action.shape)
+        taken = where(valid[:, :, None], taken, state.action)
         cells, _ = scan(step, state.cells, (valid, self._gates_along(x, state, taken)))
         return CoreState(cells, taken[-1])
 

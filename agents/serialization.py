@@ -1,4 +1,4 @@
-"""Agents as files. A file holds data alone: it names no code that loading would import or run."""
+"""Saves an agent. A file holds only data: it names no code that loading would import or run."""
 
 from dataclasses import asdict, replace
 from pathlib import Path
@@ -16,9 +16,8 @@ AGENT_FILE = "agent.safetensors"
 
 
 def frozen_paths(agent: BaseAgent) -> list[str]:
-    return [
-        path for path, x in members_in(agent) if isinstance(x, Parameter) and not x.requires_grad
-    ]
+    parameters = ((path, x) for path, x in members_in(agent) if isinstance(x, Parameter))
+    return [path for path, x in parameters if not x.requires_grad]
 
 
 def save_agent(agent: BaseAgent, path: PathLike) -> None:

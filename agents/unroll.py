@@ -1,12 +1,10 @@
 """Runs a recurrent model for one step, or along sequences."""
 
-import functools
-
 from rl_toolkit.agents.base import BaseAgent, indexer_of
 from rl_toolkit.agents.encoders import Encoded
 from rl_toolkit.agents.heads import Prediction, head_of
 from rl_toolkit.agents.networks import RecurrentQNetwork
-from rl_toolkit.agents.recurrent import initial_state, is_recurrent, unpack_state, where_state
+from rl_toolkit.agents.recurrent import initial_state, unpack_state, where_state
 from rl_toolkit.autodiff import trees
 from rl_toolkit.autodiff.indexing import take_rows
 from rl_toolkit.autodiff.random import RandomStream
@@ -20,7 +18,7 @@ from rl_toolkit.replay.batch import Batch, SequenceSteps
 
 
 def step_model(model: Module, x: Encoded, state: Tree, *fractions: Tensor) -> tuple[Tensor, Tree]:
-    """The outputs, and the new state in the form of the old."""
+    """Run one step. Return the outputs, and the new state in the form of the old one."""
     result = model(x, state, *fractions)
     if not (isinstance(result, tuple | list) and len(result) == 2):
         raise InputError(
@@ -38,18 +36,15 @@ def step_model(model: Module, x: Encoded, state: Tree, *fractions: Tensor) -> tu
             f"The model's new state has shapes {shapes}, but `initial_state` gives "
             f"{[x.shape for x in old]}."
         )
-    return result[0], trees.unflatten(
-        treedef, (x.astype(y.dtype) for x, y in zip(new, old, strict=True))
-    )
+    typed = (x.astype(y.dtype) for x, y in zip(new, old, strict=True))
+    return result[0], trees.unflatten(treedef, typed)
 
 
 def with_last_action(model: Module, state: Tree, action_index: Tensor) -> Tree:
-    """The built-in network remembers the action that was taken."""
-    return (
-        model.core.with_last_action(state, action_index)
-        if isinstance(model, RecurrentQNetwork)
-        else state
-    )
+    """Store the action that was taken in the state, if the model is the built-in one."""
+    if isinstance(model, RecurrentQNetwork):
+        return state._replace(action=action_index.reshape(state.action.shape))
+    return state
 
 
 def _by_time(x: Tree, length: int) -> Tree:
@@ -59,9 +54,9 @@ def _by_time(x: Tree, length: int) -> Tree:
 def unroll_model(
     model: Module, x: Encoded, state: Tree, action_index: Tensor, *fractions: Tensor
 ) -> Tensor:
-    """The outputs along sequences, in which `action_index` (time, batch) are the actions taken.
+    """Return the outputs along sequences, whose actions `action_index` have shape (time, batch).
 
-    The rows of `x`, of any fractions and of the result go through the batch for each time in turn.
+    The rows of `x`, of any fractions and of the result are in time-major order.
     """
     if isinstance(model, RecurrentQNetwork):
         return model.unroll(x, state, action_index, *fractions)
@@ -78,7 +73,7 @@ def unroll_model(
 def burn_in_model(
     model: Module, x: Encoded, state: Tree, action_index: Tensor, valid: Tensor, *fractions: Tensor
 ) -> Tree:
-    """The state after those steps of the sequences that are `valid`."""
+    """Return the state after the `valid` steps of the sequences."""
     if isinstance(model, RecurrentQNetwork):
         return model.burn_in(x, state, action_index, valid)
 
@@ -90,44 +85,21 @@ def burn_in_model(
 
 
 _NO_SEQUENCES = (
-    "An agent with a memory learns from sequences, but this batch has single transitions. Make "
+    "A recurrent agent learns from sequences, but this batch has single transitions. Make "
     "the buffer with `sequence_length=`."
 )
 
 
-class BatchForward:
-    """The agent encodes the observations, whichever model is then given them."""
+class SequenceForward:
+    """The `BatchForward` of a recurrent agent, with stored state and burn-in as in R2D2.
 
-    def __init__(self, agent: BaseAgent, batch: Batch) -> None:
-        self._agent, self._batch, self._head = agent, batch, head_of(agent.config)
-
-    def current(self, model: Module, stream: RandomStream | None = None) -> Prediction:
-        return self._head.predict(model, self._x, stream)
-
-    def next(self, model: Module, stream: RandomStream | None = None) -> Prediction:
-        return self._head.predict(model, self._x_next, stream)
-
-    @functools.cached_property
-    def _x(self) -> Encoded:
-        x: Encoded = self._agent.encoder(self._batch.obs)
-        return x
-
-    @functools.cached_property
-    def _x_next(self) -> Encoded:
-        x: Encoded = self._agent.encoder(self._batch.next_obs)
-        return x
-
-
-class _RecurrentBatchForward(BatchForward):
-    """Each model runs once along the sequences, and both its predictions are read from that.
-
-    Kapturowski et al., "Recurrent experience replay in distributed reinforcement learning", 2019.
+    Each model runs once along the sequences, and both its predictions are read from that run.
     """
 
     def __init__(self, agent: BaseAgent, batch: Batch) -> None:
-        super().__init__(agent, batch)
         if batch.history is None:
             raise InputError(_NO_SEQUENCES)
+        self._agent, self._head = agent, head_of(agent.config)
         self._history, self._runs = batch.history, dict[int, Prediction]()
         self._steps = self._read(self._history.steps)
         with inference():
@@ -137,16 +109,13 @@ class _RecurrentBatchForward(BatchForward):
         return self._at(self._history.position, model, stream)
 
     def next(self, model: Module, stream: RandomStream | None = None) -> Prediction:
-        history, steps = self._history, 1 if self._batch.steps is None else self._batch.steps
-        return self._at(history.position + history.steps.action.shape[1] * steps, model, stream)
+        return self._at(self._history.next_position, model, stream)
 
     def _read(self, steps: SequenceSteps) -> tuple[Encoded, Tensor]:
-        """The network's input with time and batch as one axis, and the actions' numbers."""
+        """Return the encoded observations, with time and batch merged, and the action indices."""
         obs, action = map_leaves(lambda x: x.reshape(-1, *x.shape[2:]), (steps.obs, steps.action))
-        action_index = indexer_of(self._agent).to_index(action)
-        return self._agent.encoder(obs), action_index.reshape(
-            *steps.action.shape[:2], *action_index.shape[1:]
-        )
+        index = indexer_of(self._agent).to_index(action)
+        return self._agent.encoder(obs), index.reshape(*steps.action.shape[:2], *index.shape[1:])
 
     def _at(self, places: Tensor, model: Module, stream: RandomStream | None) -> Prediction:
         if id(model) not in self._runs:
@@ -159,19 +128,14 @@ class _RecurrentBatchForward(BatchForward):
         return map_leaves(lambda x: x if x is None else take_rows(x, places), self._runs[id(model)])
 
     def _first_state(self, model: Module) -> Tree:
-        """The stored one, brought up to date by the steps before, which pass no gradient."""
+        """Return the stored state, advanced through the burn-in steps without gradients."""
         history, size = self._history, self._history.steps.action.shape[1]
         stored = history.rnn_state
         state = initial_state(model, size) if stored is None else unpack_state(model, stored)
         if not (history.burn_in and self._before):
             return state
-        valid, fractions = history.burn_in.valid, self._head.even_fractions(size, self._before[0])
+        (x, action_index), valid = self._before, history.burn_in.valid
+        fractions = self._head.even_fractions(size, x)
         with inference():
-            burn_in = burn_in_model(
-                model, self._before[0], state, self._before[1], valid, *fractions
-            )
-        return where_state(valid[-1], burn_in, state)
-
-
-def batch_forward(agent: BaseAgent, batch: Batch) -> BatchForward:
-    return (_RecurrentBatchForward if is_recurrent(agent.model) else BatchForward)(agent, batch)
+            advanced = burn_in_model(model, x, state, action_index, valid, *fractions)
+        return where_state(valid[-1], advanced, state)

@@ -1,5 +1,6 @@
 """The DQN update, for every head and every kind of target."""
 
+import functools
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
@@ -8,20 +9,23 @@ import numpy as np
 
 from rl_toolkit.agents import losses
 from rl_toolkit.agents.base import BaseAgent, indexer_of, mark_masked
-from rl_toolkit.agents.heads import head_of
-from rl_toolkit.agents.unroll import BatchForward, batch_forward
+from rl_toolkit.agents.heads import Prediction, head_of
+from rl_toolkit.agents.recurrent import is_recurrent
+from rl_toolkit.agents.unroll import SequenceForward
 from rl_toolkit.autodiff.context import context, scope
 from rl_toolkit.autodiff.derivatives import on_backward
 from rl_toolkit.autodiff.functions import stack
 from rl_toolkit.autodiff.gradients import Gradients
-from rl_toolkit.autodiff.indexing import ensure, take_rows
+from rl_toolkit.autodiff.indexing import ensure
+from rl_toolkit.autodiff.prepared import call
 from rl_toolkit.autodiff.random import RandomStream
 from rl_toolkit.autodiff.stateful import Stateful, variables_in
 from rl_toolkit.autodiff.tensor import Tensor, full, where
+from rl_toolkit.autodiff.trees import map_leaves
 from rl_toolkit.autodiff.variable import Variable, version_of
 from rl_toolkit.envs.actions import expect_shape
 from rl_toolkit.errors import DivergenceError, InputError
-from rl_toolkit.nn import Parameter
+from rl_toolkit.nn import Module, Parameter
 from rl_toolkit.nn.module import inference
 from rl_toolkit.program.ir import FLOAT64, Array, Shape
 from rl_toolkit.replay.batch import Batch
@@ -33,7 +37,14 @@ _DIVERGED = (
 
 
 class Loss(NamedTuple):
-    """The scalar `value` to minimise, and for each transition `td_error`, `priority` and `q`."""
+    """The result of a loss function.
+
+    Attributes:
+        value: The scalar tensor to minimise.
+        td_error: The target's mean minus the Q-value, shape (batch,).
+        priority: The new priority of per_row transition in prioritized replay, shape (batch,).
+        q: The Q-value of per_row action that was taken, shape (batch,).
+    """
 
     value: Tensor
     td_error: Tensor
@@ -42,15 +53,19 @@ class Loss(NamedTuple):
 
 
 class UpdateResult(NamedTuple):
-    """One update's `loss` and `grad_norm`, and for each transition `td_error` and `priority`."""
+    """What one call of `agent.update` measured.
+
+    Attributes:
+        loss: The value of the loss before the step.
+        td_error: The target's mean minus the Q-value, shape (batch,).
+        grad_norm: The global norm of the gradients before clipping.
+        priority: The absolute TD error, or a distributional head's loss, shape (batch,).
+    """
 
     loss: float
     td_error: Array
-    """Per transition: the target's mean minus the Q-value."""
     grad_norm: float
-    """Before clipping."""
     priority: Array
-    """Per transition: the absolute TD error, or a distributional head's loss."""
 
 
 class UpdateTensors(NamedTuple):
@@ -62,28 +77,45 @@ class UpdateTensors(NamedTuple):
     priority: Tensor
 
 
+class BatchForward:
+    """Runs models on a batch's observations, which the agent's encoder converts only once."""
+
+    def __init__(self, agent: BaseAgent, batch: Batch) -> None:
+        self._head = head_of(agent.config)
+        self._encoded = functools.cache(lambda field: agent.encoder(getattr(batch, field)))
+
+    def current(self, model: Module, stream: RandomStream | None = None) -> Prediction:
+        return self._head.predict(model, self._encoded("obs"), stream)
+
+    def next(self, model: Module, stream: RandomStream | None = None) -> Prediction:
+        return self._head.predict(model, self._encoded("next_obs"), stream)
+
+
+Forward = BatchForward | SequenceForward
+
+
 def td_loss(agent: BaseAgent, batch: Batch, target: BaseAgent) -> Loss:
-    """The built-in `Loss` of `agent` on a `batch` of tensors, with `target` giving the bootstrap.
+    """Return the built-in temporal-difference `Loss`. A custom `loss_fn` may build on it.
 
-        y = r + gamma**steps Q_target(s', a'),  or r alone where the episode terminated
-        loss = mean(weight (head's loss(Q(s, a), y) + conservative penalty))
+        y = r + gamma**steps * Q_target(s', a'),  or r alone where the episode terminated
 
-    a' is the best legal action by the target, or with `double` by the agent. The scalar head's loss
-    is Huber's, or the squared error. With `munchausen`, r gains its bonus, and the bootstrap is Σ π
-    (Q - τ log π). Unlike in Fortunato et al. (2018), targets have no weight noise. A `loss_fn` has
-    the same arguments, and may build on this one.
+        loss = mean(weight * (head_loss(Q(s, a), y) + CQL penalty))
+
+    The next action a' is the target's best legal one, or with `double` the agent's. With
+    `munchausen`, r gains its bonus, and the bootstrap is Σ π (Q - τ log π). Unlike in NoisyNet
+    (Fortunato et al., 2018), targets are computed without weight noise.
+
+    Args:
+        agent: The agent that is being trained.
+        batch: The transitions, as a `Batch` of tensors.
+        target: The agent whose network is bootstrapped from.
     """
-    head, units, forward = head_of(agent.config), agent.units, batch_forward(agent, batch)
+    head, normalizer = head_of(agent.config), agent.units
+    forward = (SequenceForward if is_recurrent(agent.model) else BatchForward)(agent, batch)
     prediction = forward.current(agent.model, agent.stream)
     q, actions = prediction.q, indexer_of(agent, prediction.q.shape[1])
-    expect_shape(
-        q.shape[:1],
-        reward=batch.reward,
-        terminated=batch.terminated,
-        steps=batch.steps,
-        weight=batch.weight,
-        caution=batch.caution,
-    )
+    expect_shape(q.shape[:1], reward=batch.reward, terminated=batch.terminated, steps=batch.steps)
+    expect_shape(q.shape[:1], weight=batch.weight, caution=batch.caution)
     expect_shape(q.shape[:1] + actions.space.shape, action=batch.action)
     action = actions.to_index(batch.action)
     taken = actions.weights(action, q)
@@ -92,32 +124,31 @@ def td_loss(agent: BaseAgent, batch: Batch, target: BaseAgent) -> Loss:
         returns, probabilities = _targets(agent, batch, target, forward, action)
 
     expected = (returns * probabilities).sum(1)
-    units.update(expected)
+    normalizer.update(expected)
+    per_row = head.loss(prediction, taken, normalizer.normalize(returns), probabilities)
 
-    each = head.loss(prediction, taken, units.normalize(returns), probabilities)
-    learned = (taken * q.detach()).sum(1)
-    q_taken = units.denormalize(learned)
-    miss = abs(units.normalize(expected) - learned)
-    priority = miss if agent.config.head == "scalar" else each.detach().relu()
+    q_normalized = (taken * q.detach()).sum(1)
+    q_taken = normalizer.denormalize(q_normalized)
+    abs_error = abs(normalizer.normalize(expected) - q_normalized)
+    priority = abs_error if agent.config.head == "scalar" else per_row.detach().relu()
     if agent.config.conservative:
-        each = each + agent.config.conservative * _penalty(agent, batch, q, action)
-    weighted = each if batch.weight is None else each * batch.weight.astype(each.dtype)
+        per_row = per_row + agent.config.conservative * _cql_penalty(agent, batch, q, action)
+    weighted = per_row if batch.weight is None else per_row * batch.weight.astype(per_row.dtype)
     return Loss(weighted.mean(), expected - q_taken, priority, q_taken)
 
 
-def _penalty(agent: BaseAgent, batch: Batch, q: Tensor, action: Tensor) -> Tensor:
+def _cql_penalty(agent: BaseAgent, batch: Batch, q: Tensor, action: Tensor) -> Tensor:
     branches = indexer_of(agent)
     q_t, mask_t = branches.split_branches(q, batch.mask)
-    each = branches.mean_over_branches(
-        losses.conservative_penalty(q_t, branches.index_in_branch(action), mask_t)
-    )
-    return each if batch.caution is None else each * batch.caution.astype(each.dtype)
+    penalty = losses.conservative_penalty(q_t, branches.index_in_branch(action), mask_t)
+    per_row = branches.mean_over_branches(penalty)
+    return per_row if batch.caution is None else per_row * batch.caution.astype(per_row.dtype)
 
 
 def _targets(
-    agent: BaseAgent, batch: Batch, target: BaseAgent, forward: BatchForward, action: Tensor
+    agent: BaseAgent, batch: Batch, target: BaseAgent, forward: Forward, action: Tensor
 ) -> tuple[Tensor, Tensor]:
-    """The distribution to learn: its returns and their probabilities, each (batch, width)."""
+    """Return the target distribution: its returns and their probabilities, each (batch, width)."""
     config, head = agent.config, head_of(agent.config)
     reward = batch.reward.astype("float32")
     if batch.next_obs is None:
@@ -126,13 +157,11 @@ def _targets(
     following = forward.next(target.model, agent.stream)
     # Van Hasselt, Guez and Silver, "Deep reinforcement learning with double Q-learning", 2016.
     q_next = forward.next(agent.model, agent.stream).q if config.double else following.q
-    goes_on = ~batch.terminated.astype(bool)
+    continues = ~batch.terminated.astype(bool)
     if batch.next_mask is not None:
-        goes_on &= batch.next_mask.any(-1)
-    decay = (
-        config.gamma if batch.steps is None else config.gamma ** batch.steps.astype(reward.dtype)
-    )
-    discount = where(goes_on, decay, 0)
+        continues &= batch.next_mask.any(-1)
+    steps = 1 if batch.steps is None else batch.steps.astype(reward.dtype)
+    discount = where(continues, config.gamma**steps, 0)
 
     branches = indexer_of(agent)
     rows_next = branches.split_branches(q_next, batch.next_mask)
@@ -176,7 +205,10 @@ def apply_gradients(agent: BaseAgent, grads: Gradients) -> None:
 
 
 def _step(agent: BaseAgent, grads: Gradients, loss: Tensor | None = None) -> Tensor:
-    """Clip, check and take one optimizer step. Gives the norm before clipping."""
+    """Clip the gradients, check them and take one optimizer step.
+
+    Return the norm before clipping.
+    """
     own = grads.select(agent.model)
     norm = own.norm()
     ensure((norm if loss is None else norm + loss).isfinite(), DivergenceError, _DIVERGED)
@@ -186,7 +218,10 @@ def _step(agent: BaseAgent, grads: Gradients, loss: Tensor | None = None) -> Ten
 
 
 def update(agent: BaseAgent, batch: Batch, target: BaseAgent) -> tuple[Loss, Tensor, Gradients]:
-    """One step of learning. Gives the loss, the gradients' norm before clipping, and those."""
+    """Take one gradient step.
+
+    Return the loss, the gradient norm before clipping, and the gradients.
+    """
     with rollback_on_error(agent), scope(grad_enabled=True):
         loss = compute_loss(agent, batch, target)
         grads = loss.value.backward()
@@ -202,7 +237,7 @@ class UpdateMetrics(Stateful):
     """Sums the metrics of updates inside their compiled call, so that logging needs no Python.
 
     Attributes:
-        totals: The number of updates, followed by the sum of each metric in `names`.
+        totals: The number of updates, followed by the sum of per_row metric in `names`.
     """
 
     def __init__(self, agent: BaseAgent, per_layer: bool) -> None:
@@ -218,29 +253,41 @@ class UpdateMetrics(Stateful):
         return {name: total / count for name, total in zip(self.names, sums, strict=True) if count}
 
 
-def logged_update(
+def _logged_update(
     agent: BaseAgent, batch: Batch, target: BaseAgent, metrics: UpdateMetrics
 ) -> UpdateTensors:
-    """Make one update, and add its figures to `metrics`."""
+    """Take one gradient step, and add its metrics to `metrics`."""
     loss, norm, grads = update(agent, batch, target)
-    figures = [loss.value.reshape(()), loss.q.mean(), norm]
+    values = [loss.value.reshape(()), loss.q.mean(), norm]
     for parameter in agent.model.parameters()[: metrics.n_layers]:
-        figures.append((grads[parameter] ** 2).sum().sqrt() if parameter in grads else norm * 0)
-    metrics.totals.assign(metrics.totals + stack([1.0, *figures]))
+        values.append((grads[parameter] ** 2).sum().sqrt() if parameter in grads else norm * 0)
+    metrics.totals.assign(metrics.totals + stack([1.0, *values]))
     return update_tensors(loss, norm)
+
+
+def update_from_replay(
+    agent: BaseAgent, batch: Batch, target: BaseAgent, metrics: UpdateMetrics
+) -> UpdateTensors:
+    """Move a batch from replay's device to the agent's, and call the compiled `_logged_update`."""
+    result: UpdateTensors = call(_logged_update, agent, to_device(batch, agent), target, metrics)
+    return result
+
+
+def to_device(batch: Batch, agent: BaseAgent) -> Batch:
+    return map_leaves(lambda x: x if x is None else x.to(agent.device), batch)
 
 
 def update_tensors(loss: Loss, norm: Tensor) -> UpdateTensors:
     return UpdateTensors(loss.value.detach(), loss.td_error.detach(), norm, loss.priority.detach())
 
 
-def as_update_result(figures: Iterable[Tensor | Array]) -> UpdateResult:
-    loss, td_error, norm, priority = figures
+def as_update_result(values: Iterable[Tensor | Array]) -> UpdateResult:
+    loss, td_error, norm, priority = values
     return UpdateResult(loss.item(), np.array(td_error), norm.item(), np.array(priority))
 
 
 def loss_without_side_effects(agent: BaseAgent, batch: Batch, target: BaseAgent) -> Tensor:
-    """What the forward pass does to buffers is held back until the loss is differentiated."""
+    """Return the loss, delaying its changes to buffers until it is differentiated."""
     before = _buffers(agent) | _buffers(target)
     versions = {x: version_of(x) for x in before}
     try:
@@ -249,16 +296,16 @@ def loss_without_side_effects(agent: BaseAgent, batch: Batch, target: BaseAgent)
         after = {x: x.detach() for x in before if version_of(x) != versions[x]}
         _assign({x: before[x] for x in after})
 
-    def take_in() -> None:
+    def commit() -> None:
         _assign(after)
         if batch.next_mask is not None:
             mark_masked(agent)
 
-    return on_backward(value, take_in)
+    return on_backward(value, commit)
 
 
 def _buffers(agent: BaseAgent) -> dict[Variable, Tensor]:
-    """The present values of all that a forward pass may change."""
+    """Return the current value of every variable that a forward pass may change."""
     return {
         x: x.detach() for x in _outside_optimizer(agent).values() if not isinstance(x, Parameter)
     }
@@ -274,13 +321,12 @@ def _outside_optimizer(agent: BaseAgent) -> dict[str, Variable]:
 
 
 def polyak_update(target: BaseAgent, source: BaseAgent, tau: Tensor | float | None) -> None:
-    """Move the target's parameters and buffers towards the source's. None is an exact copy."""
+    """Move the target's parameters and buffers towards the source's.
+
+    A `tau` of None copies them.
+    """
     mine, theirs = (
-        {
-            path: x
-            for path, x in _outside_optimizer(agent).items()
-            if not isinstance(x, RandomStream)
-        }
+        {k: x for k, x in _outside_optimizer(agent).items() if not isinstance(x, RandomStream)}
         for agent in (target, source)
     )
     types = [{(path, x.shape, x.dtype) for path, x in side.items()} for side in (mine, theirs)]
@@ -296,28 +342,6 @@ def polyak_update(target: BaseAgent, source: BaseAgent, tau: Tensor | float | No
             x.assign(tau * theirs[path] + (1 - tau) * x)
 
 
-def lambda_returns(
-    *,
-    reward: Tensor,
-    discount: Tensor,
-    value_next: Tensor,
-    following: Tensor,
-    q_lambda: float,
-    longest: int,
-) -> Tensor:
-    """Peng's Q(lambda) returns. `following` is the step that continues each one's episode, or -1.
-
-    No episode has more than `longest` of the steps. Gallici et al., "Simplifying deep temporal
-    difference learning", 2025.
-    """
-    factor = where(following >= 0, discount * q_lambda, 0)
-    returns, following = reward + (discount - factor) * value_next, following.clip(min=0)
-    for _ in range(longest.bit_length()):  # Each pass doubles how far every return reaches.
-        returns = returns + factor * take_rows(returns, following)
-        factor, following = factor * take_rows(factor, following), take_rows(following, following)
-    return returns
-
-
 _STATE_NOT_FINITE = (
     "This update would have left a weight, a statistic or the optimizer's state not finite, so it "
     "was not applied. Lower `learning_rate`, and check the optimizer's `eps` and any schedule."
@@ -326,7 +350,11 @@ _STATE_NOT_FINITE = (
 
 @contextmanager
 def rollback_on_error(agent: BaseAgent) -> Iterator[None]:
-    """Compiled code leaves all state as it was when a check fails. Eager code is undone here."""
+    """Check that the block leaves all state finite, and undo its changes if anything raises.
+
+    Only a check of the new weights rules out every cause of a NaN. Compiled code changes nothing
+    when an assertion fails, so only eager code is undone here.
+    """
     variables = variables_in(agent)
     before = {x: (version_of(x), x.detach()) for x in variables.values()}
 
@@ -341,11 +369,11 @@ def rollback_on_error(agent: BaseAgent) -> Iterator[None]:
             if changed(x) and x.dtype.kind == "f":
                 learned = isinstance(x, Parameter) or path.startswith("optimizer.")
                 # A buffer may hold infinities on purpose, as a running minimum does at first.
-                sound = x.isfinite() if learned else x.isfinite() | (x == before[x][1])
+                finite = x.isfinite() if learned else x.isfinite() | (x == before[x][1])
                 key = _weight_of(path), x.shape
-                checks[key] = checks[key] & sound if key in checks else sound
-        for sound in checks.values():
-            ensure(sound, DivergenceError, _STATE_NOT_FINITE)
+                checks[key] = checks[key] & finite if key in checks else finite
+        for finite in checks.values():
+            ensure(finite, DivergenceError, _STATE_NOT_FINITE)
     except Exception:
         for x in () if context.trace else filter(changed, before):
             x.assign(before[x][1])

@@ -184,10 +184,11 @@ def trained(*arguments, **settings):
 
 
 def small_recipe(env="CartPole-v1", algo="dqn", **settings):
-    rollouts = {"n_envs": 4, "train_freq": 64} if algo == "pqn" else {}
-    return rl.Recipe(
-        env, **{"algo": algo, "steps": 600, "net_arch": [8], **QUICK, **rollouts} | settings
-    )
+    quick = QUICK
+    if algo == "pqn":  # It has no replay, so those settings would get a notice.
+        quick = {k: v for k, v in QUICK.items() if k not in ("buffer_size", "learning_starts")}
+        quick |= {"n_envs": 4, "train_freq": 64}
+    return rl.Recipe(env, **{"algo": algo, "steps": 600, "net_arch": [8], **quick} | settings)
 
 
 def random_batch(seed=0, size=16, features=4):

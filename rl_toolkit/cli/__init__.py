@@ -1,1 +1,1 @@
-"""Arguments in, text out."""
+"""The `rl-toolkit` command line."""

@@ -1,4 +1,4 @@
-"""One function per command. Each gives its result as text and as data."""
+"""One function per command. Each returns its result as text, and as data for `--json`."""
 
 import dataclasses
 from argparse import Namespace
@@ -56,7 +56,7 @@ def _recipe(args: Namespace, auto: Callable[[str, Document], Recipe] = _fitted_a
 
 
 def _forces_auto(args: Namespace) -> bool:
-    """A file or a run folder of that name comes first."""
+    """Return whether `--recipe auto` means the auto recipe, and not a path of that name."""
     if str(args.recipe).strip().lower() != "auto":
         return False
     if taken := Path(args.recipe).is_file() or Path(args.recipe, RECIPE_FILE).is_file():
@@ -66,12 +66,15 @@ def _forces_auto(args: Namespace) -> bool:
 
 @contextmanager
 def _folder(args: Namespace, recipe: Recipe, *resuming: str) -> Iterator[Path]:
-    """The folder to write. If the work stops, its error says how to go on."""
+    """Yield the output folder.
+
+    If the work stops, add to its error the command that continues it.
+    """
     out = new_folder(recipe) if args.out is None else Path(args.out)
     extra = [x for x in resuming if x not in args.typed]
     if args.out is None:
         extra += ["--out", str(out)]
-    args.again = "To go on, run: " + shell.command_line(["rl-toolkit", *args.typed, *extra])
+    args.again = "To continue, run: " + shell.command_line(["rl-toolkit", *args.typed, *extra])
     try:
         yield out
     except BaseException as error:
@@ -85,23 +88,22 @@ def _folder(args: Namespace, recipe: Recipe, *resuming: str) -> Iterator[Path]:
 
 
 def _score(evaluation: Evaluation, keys: Sequence[str]) -> Result:
-    """The text shows the asked values of `info`, and the data every number in it."""
+    """Describe an evaluation. The text has the `info` values in `keys`, and the data has all."""
     every = (key for info in evaluation.infos for key in infos.numeric_keys(info))
     means = infos.means(evaluation.infos, dict.fromkeys([*keys, *every]))
     for key in keys:
         if key not in means:
             say(infos.missing_key_message(key, evaluation.infos[-1]))
-    asked = [
-        f"Mean {x}: {format_number(means[x])}" for x in keys if x in means and x != infos.SUCCESS
-    ]
-    return "\n".join([f"Score: {evaluation}", *asked]), {
+    shown = [x for x in keys if x in means and x != infos.SUCCESS]
+    lines = [f"Score: {evaluation}", *(f"Mean {x}: {format_number(means[x])}" for x in shown)]
+    data = {
         "mean_return": evaluation.mean,
         "ci": evaluation.ci,
         "episodes": len(evaluation.returns),
-        "mean_length": float(evaluation.lengths.mean()),
-        "capped": evaluation.capped,
-        "info": means,
-    } | ({"outcomes": evaluation.outcomes} if evaluation.outcomes else {})
+    }
+    data |= {"mean_length": evaluation.lengths.mean(), "capped": evaluation.capped, "info": means}
+    data |= {"outcomes": evaluation.outcomes} if evaluation.outcomes else {}
+    return "\n".join(lines), data
 
 
 def _findings(findings: list[Finding]) -> Result:
@@ -132,10 +134,9 @@ def _refuse_what_python_began(folder: Path, env_named: bool, data_named: bool) -
         raise InputError(f"There is no run to resume in '{folder}'. Name an environment to start.")
     replaced = ["the environment", "the vector of environments"] if env_named else []
     replaced += ["the dataset"] if data_named else []
-    own = [x for x in passed_in_python(folder) if x not in replaced]
-    if own:
+    if custom := [x for x in passed_in_python(folder) if x not in replaced]:
         raise InputError(
-            f"The run in '{folder}' was given {', '.join(own)} in Python. Resume it there, with "
+            f"The run in '{folder}' was given {', '.join(custom)} in Python. Resume it there, with "
             "the same call and resume=True."
         )
 
@@ -162,19 +163,15 @@ def _train(args: Namespace) -> Result:
     kept = "last" if result.agent is trainer.agent else "best"
     if not trainer.finished:
         say(f"The time budget is used up. {args.again}")
-    score, figures = _outcome(result)
+    score, data = _outcome(result)
     findings, listed = _findings(result.findings)
     source, unit = (recipe.dataset, "updates") if recipe.offline else (recipe.env, "steps")
     text = (
         f"Trained {recipe.algo} on {source} for {trainer.step:,} {unit}.\n"
         f"Saved the {kept} agent to {file}\n{score}\n{findings}"
     )
-    return text.rstrip(), figures | listed | {
-        "steps": trainer.step,
-        "finished": trainer.finished,
-        "out": out,
-        "agent": file,
-    }
+    state = {"steps": trainer.step, "finished": trainer.finished, "out": out, "agent": file}
+    return text.rstrip(), data | listed | state
 
 
 def _outcome(result: RunResult) -> Result:
@@ -182,56 +179,49 @@ def _outcome(result: RunResult) -> Result:
         found = dataclasses.asdict(result.estimate)
         return f"No environment, so no score: {result.estimate}", {"estimate": found}
     assert result.evaluation and result.random
-    score, figures = _score(result.evaluation, logged_info_keys(result.trainer.config))
-    return f"{score}\nRandom play: {result.random}", figures | {"random_return": result.random.mean}
+    score, data = _score(result.evaluation, logged_info_keys(result.trainer.config))
+    return f"{score}\nRandom play: {result.random}", data | {"random_return": result.random.mean}
 
 
 def _open_saved(args: Namespace) -> SavedSetup:
     named = parse_settings(args.settings)
     if args.recipe:
         recipe = Recipe.load(args.recipe, **named).to_dict()
-        named = {
-            k: recipe[k]
-            for k in ("env", "env_kwargs", "wrappers", "model")
-            if recipe[k] is not None
-        } | named
+        keys = "env", "env_kwargs", "wrappers", "model"
+        named = {k: recipe[k] for k in keys if recipe[k] is not None} | named
     return open_saved(args.path, named, named.get("device", "cpu"))
 
 
 def _record(args: Namespace) -> Result:
     _refuse_overwrite(args.path, args.out)
-    agent, plan, settings = _open_saved(args)
+    agent, make, settings = _open_saved(args)
     epsilon = settings.get("eval_epsilon", 0.0) if args.epsilon is None else args.epsilon
     seed = settings.get("seed", 0)
     data = rl.record(
-        agent, plan, args.episodes, seed, args.max_steps, epsilon=epsilon, progress=True
+        agent, make, args.episodes, seed, args.max_steps, epsilon=epsilon, progress=True
     )
     data.save(args.out)
     mean, episodes = float(data.returns.mean()), len(data.returns)
-    text = f"Wrote {len(data):,} steps to {args.out}. Their episodes' mean return is {format_number(mean)}."
+    text = f"Wrote {len(data):,} steps to {args.out}, with a mean return of {format_number(mean)}."
     return text, {"out": args.out, "steps": len(data), "episodes": episodes, "mean_return": mean}
 
 
 def _eval(args: Namespace) -> Result:
-    agent, plan, settings = _open_saved(args)
-    seed, cap = (
-        settings.get("seed", 0),
-        args.max_steps and parse_number("max_steps", args.max_steps, int, 1),
-    )
-    epsilon = settings.get("eval_epsilon", 0.0)
+    agent, make, settings = _open_saved(args)
+    seed, epsilon = settings.get("seed", 0), settings.get("eval_epsilon", 0.0)
+    cap = args.max_steps and parse_number("max_steps", args.max_steps, int, 1)
     opponent = args.opponent and open_agent(args.opponent, parse_settings(args.settings))
     if args.video:
-        record_video(
-            agent, plan, args.video, derive_seeds(1, seed, USER_SEEDS)[0], cap, epsilon, opponent
-        )
+        (first_seed,) = derive_seeds(1, seed, USER_SEEDS)
+        record_video(agent, make, args.video, first_seed, cap, epsilon, opponent)
     if args.render:
         import_optional("pygame", "video", "Rendering")
-    with closing(plan(render_mode="human") if args.render else plan()) as env:
+    with closing(make(render_mode="human") if args.render else make()) as env:
         result = rl.evaluate(
             agent, env, args.episodes, seed, cap, epsilon=epsilon, progress=True, opponent=opponent
         )
     if opponent and not epsilon and len(result.returns) > 4 and _repeats(result):
-        say("In each seat, all games went alike. Add --eval-epsilon 0.1 to vary them.")
+        say("In each seat, all games were the same. Add --eval-epsilon 0.1 to vary them.")
     return _score(result, settings.get("info_keys", ()))
 
 

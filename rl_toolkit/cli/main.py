@@ -1,6 +1,5 @@
 """The entry point: runs a command, and turns its outcome into text and an exit status."""
 
-import logging
 import os
 import signal
 import sys
@@ -10,14 +9,14 @@ from contextlib import redirect_stdout
 
 from rl_toolkit.cli.output import Notices, report, say
 from rl_toolkit.cli.parser import parse
-from rl_toolkit.errors import InputError, ToolkitError
+from rl_toolkit.errors import InputError, ToolkitError, logger
 
 DONE, FAILED, BAD_INPUT, INTERRUPTED = 0, 1, 2, 130
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     arguments = list(sys.argv[1:] if arguments is None else arguments)
-    notices, logger = Notices(), logging.getLogger("rl_toolkit")
+    notices = Notices()
     logger.addHandler(notices)
     # SIGTERM counts as Ctrl-C, also outside training: a sweep has workers to stop.
     on_terminate = signal.signal(signal.SIGTERM, signal.default_int_handler)
@@ -52,6 +51,6 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 
 def _is_ours(error: OSError) -> bool:
-    """Whether writing our files failed, as on a full disk, and not the user's environment."""
+    """Return whether writing our own files failed, as on a full disk, and not the user's code."""
     storage = os.path.join("rl_toolkit", "storage")
     return any(storage in frame.filename for frame in traceback.extract_tb(error.__traceback__))

@@ -1,4 +1,4 @@
-"""Text for the terminal."""
+"""Writes results and notices to the terminal."""
 
 import json
 import logging
@@ -10,7 +10,7 @@ _CONTROLS = re.compile("[\x00-\x09\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\u
 
 
 def escape_controls(text: str) -> str:
-    """Control characters in users' text are shown, not obeyed."""
+    """Escape the control characters in users' text, so that the terminal does not obey them."""
     return _CONTROLS.sub(lambda found: ascii(found[0])[1:-1], text)
 
 
@@ -33,7 +33,7 @@ def report(text: str, data: dict[str, object], as_json: bool) -> None:
 
 
 class Notices(logging.Handler):
-    """Holds notices until work starts, so that bad input gets one message and no more."""
+    """Holds notices back until work starts, so that bad input gets only its error message."""
 
     def __init__(self) -> None:
         super().__init__()

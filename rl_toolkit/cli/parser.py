@@ -1,4 +1,7 @@
-"""The command line's arguments. Nothing heavy is imported here, so `--help` is quick."""
+"""The command line's arguments. Nothing heavy is imported here, so `--help` is quick.
+
+Values stay text until `parse_setting` reads them, so flags, files and Python share their rules.
+"""
 
 import argparse
 import functools
@@ -12,6 +15,10 @@ from rl_toolkit.recipes.config import FIELDS, NESTED
 from rl_toolkit.settings import Field
 from rl_toolkit.version import __version__
 
+Commands = Any  # What `add_subparsers` returns.
+_ENV = FIELDS["env"].metadata["help"]
+_AGENT, _RUNS = "A run folder or an agent file", "Sweep, variant or run folders"
+
 
 class Parser(argparse.ArgumentParser):
     def __init__(self, **options: Any) -> None:
@@ -19,6 +26,14 @@ class Parser(argparse.ArgumentParser):
 
     def error(self, message: str) -> NoReturn:
         raise InputError(f"{message}. See `{self.prog} --help`.")
+
+    def value(self, name: str, metavar: str, text: str, **options: Any) -> None:
+        """Add an argument that takes a value. Its help line ends with any default."""
+        default = f" (default {options['default']})" if "default" in options else ""
+        self.add_argument(name, metavar=metavar, help=text + default, **options)
+
+    def flag(self, name: str, text: str) -> None:
+        self.add_argument(name, action="store_true", help=text)
 
 
 class _Setting(argparse.Action):
@@ -65,136 +80,92 @@ def _add_settings(parser: Parser, names: Sequence[str]) -> None:
             add(f"--{flag}", help=text, nargs="+" if name in ("net_arch", "info_keys") else None)
 
 
+def _command(commands: Commands, name: str, text: str) -> Parser:
+    parser: Parser = commands.add_parser(name, help=text, description=text)
+    parser.flag("--json", "Print the result as one JSON object")
+    return parser
+
+
+def _training_command(commands: Commands, name: str, text: str) -> Parser:
+    parser = _command(commands, name, text)
+    parser.usage = f"rl-toolkit {name} ENV [options] [settings]"
+    parser.value("env", "ENV", _ENV, nargs="?")
+    parser.value("--recipe", "FILE", "Settings in TOML, YAML or JSON, or auto for the auto recipe")
+    parser.value("--out", "DIR", "The folder to write; by default a new one under runs/")
+    parser.value("--episodes", "N", "Fresh episodes that score the trained agent", default=100)
+    fixed = ("env",) if name == "train" else ("env", "seed")
+    _add_settings(parser, [x for x in (*FIELDS, *NESTED) if x not in fixed])
+    return parser
+
+
+def _playing_command(commands: Commands, name: str, text: str) -> Parser:
+    parser = _command(commands, name, text)
+    parser.value("path", "PATH", _AGENT)
+    parser.value("--episodes", "N", "Episodes to play", default=100)
+    parser.value("--max-steps", "N", "Cap on an episode; by default the time limit, or 10,000")
+    parser.value("--recipe", "FILE", "Take the environment and model from this recipe")
+    _add_settings(parser, ["env", "seed", "device", "model", "eval_epsilon", "info_keys", *NESTED])
+    return parser
+
+
 def build_parser() -> Parser:
     parser = Parser(prog="rl-toolkit", description="Train and evaluate DQN agents, fast.")
     parser.add_argument("--version", action="version", version=f"rl-toolkit {__version__}")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
 
-    def command(name: str, text: str) -> Parser:
-        added = commands.add_parser(name, help=text, description=text)
-        added.add_argument(
-            "--json", action="store_true", help="Print the result as one JSON object"
-        )
-        return added
+    train = _training_command(commands, "train", "Train an agent, save it and score it")
+    train.flag("--resume", "Continue the run in --out, with the settings that it has")
+    train.value("--init-from", "PATH", "Start from a saved agent's weights")
 
-    def training(name: str, text: str) -> Parser:
-        added = command(name, text)
-        added.usage = f"rl-toolkit {name} ENV [options] [settings]"
-        added.add_argument("env", nargs="?", metavar="ENV", help=FIELDS["env"].metadata["help"])
-        added.add_argument(
-            "--recipe",
-            metavar="FILE",
-            help="Settings in TOML, YAML or JSON, or auto, in place of the built-in recipe",
-        )
-        added.add_argument(
-            "--out", metavar="DIR", help="The folder to write; by default a new one under runs/"
-        )
-        added.add_argument(
-            "--episodes",
-            default=100,
-            metavar="N",
-            help="Fresh episodes that score a trained agent (default 100)",
-        )
-        _add_settings(
-            added,
-            [x for x in (*FIELDS, *NESTED) if x != "env" and (name == "train" or x != "seed")],
-        )
-        return added
+    evaluate = _playing_command(commands, "eval", "Score a saved agent")
+    evaluate.value("--video", "FILE", "Write the first episode as a GIF or MP4")
+    evaluate.flag("--render", "Show the episodes in a window")
+    evaluate.value("--opponent", "PATH", "In a game, a saved agent in place of a random player")
 
-    train = training("train", "Train an agent, save it and score it")
-    train.add_argument(
-        "--resume", action="store_true", help="Continue the run in --out; it needs no other flag"
-    )
-    train.add_argument("--init-from", metavar="PATH", help="Start from a saved agent's weights")
+    record = _playing_command(commands, "record", "Save an agent's episodes as a dataset")
+    record.value("--out", "FILE", "The dataset file to write", required=True)
+    record.value("--epsilon", "X", "The probability of a random action; by default eval_epsilon")
 
-    def playing(name: str, text: str) -> Parser:
-        added = command(name, text)
-        added.add_argument("path", metavar="PATH", help="A run folder or an agent file")
-        added.add_argument(
-            "--episodes", default=100, metavar="N", help="Episodes to play (default 100)"
-        )
-        added.add_argument(
-            "--max-steps",
-            metavar="N",
-            help="Cap on an episode; by default the time limit, or 10,000",
-        )
-        added.add_argument(
-            "--recipe", metavar="FILE", help="Take the environment and model from this recipe"
-        )
-        _add_settings(
-            added, ["env", "seed", "device", "model", "eval_epsilon", "info_keys", *NESTED]
-        )
-        return added
-
-    evaluate = playing("eval", "Score a saved agent")
-    evaluate.add_argument("--video", metavar="FILE", help="Write the first episode as a GIF or MP4")
-    evaluate.add_argument("--render", action="store_true", help="Show the episodes in a window")
-
-    evaluate.add_argument(
-        "--opponent", metavar="PATH", help="In a game, a saved agent in place of a random player"
-    )
-
-    record = playing("record", "Save an agent's episodes as a dataset")
-    record.add_argument("--out", required=True, metavar="FILE", help="The dataset file to write")
-    record.add_argument(
-        "--epsilon", metavar="X", help="The chance of a random action; by default eval_epsilon"
-    )
-
-    check = command("check", "Report on an environment")
-    check.add_argument("env", metavar="ENV", help=FIELDS["env"].metadata["help"])
+    check = _command(commands, "check", "Play an environment at random and report on it")
+    check.value("env", "ENV", _ENV)
     _add_settings(check, ["seed", *NESTED])
 
-    diagnose = command("diagnose", "Say what went wrong in a run, and what to try")
-    diagnose.add_argument("path", metavar="RUN", help="A run folder")
+    diagnose = _command(commands, "diagnose", "Say what went wrong in a run, and what to try")
+    diagnose.value("path", "RUN", "A run folder")
 
-    sweep = training("sweep", "Train seeds and variants in parallel")
+    sweep = _training_command(commands, "sweep", "Train seeds and variants in parallel")
+    text = "How many seeds, or a list such as 3,4,5 (default 5)"
+    sweep.add_argument("--seeds", metavar="N", help=text, nargs="+", default=["5"])
+    text, parts = "A named set of changed settings; repeat for more", ("NAME", "SETTING=VALUE")
     sweep.add_argument(
-        "--seeds",
-        nargs="+",
-        default=["5"],
-        metavar="N",
-        help="How many seeds, or a list such as 3,4,5 (default 5)",
+        "--variant", metavar=parts, help=text, action="append", nargs="+", default=[]
     )
-    sweep.add_argument(
-        "--variant",
-        action="append",
-        nargs="+",
-        default=[],
-        metavar=("NAME", "SETTING=VALUE"),
-        help="A named set of changes; repeat for more",
-    )
-    sweep.add_argument(
-        "--workers", metavar="N", help="Processes; by default one per core, within quota and memory"
-    )
-    sweep.add_argument("--scheduler", metavar="ADDRESS", help="Run on this Dask cluster")
+    sweep.value("--workers", "N", "Processes; by default one per core, as far as memory allows")
+    sweep.value("--scheduler", "ADDRESS", "Run on the Dask cluster with this scheduler")
 
-    tune = training("tune", "Search for good settings with Optuna")
-    tune.add_argument("--trials", default=30, metavar="N", help="Trials in all (default 30)")
-    tune.add_argument("--seeds", default=3, metavar="N", help="Seeds per trial (default 3)")
-    tune.add_argument("--space", metavar="FILE", help="Your own search space")
+    tune = _training_command(commands, "tune", "Search for good settings with Optuna")
+    tune.value("--trials", "N", "The total number of trials", default=30)
+    tune.value("--seeds", "N", "Seeds per trial", default=3)
+    tune.value("--space", "FILE", "Your own search space")
 
-    compare = command("compare", "Compare the variants of sweeps")
-    compare.add_argument("paths", nargs="+", metavar="PATH", help="Sweep, variant or run folders")
+    compare = _command(commands, "compare", "Compare the variants of sweeps")
+    compare.value("paths", "PATH", _RUNS, nargs="+")
 
-    plot = command("plot", "Draw learning curves")
-    plot.add_argument("paths", nargs="+", metavar="PATH", help="Sweep, variant or run folders")
-    plot.add_argument(
-        "--out", default="curves.png", metavar="FILE", help="A PNG or SVG (default curves.png)"
-    )
+    plot = _command(commands, "plot", "Draw learning curves")
+    plot.value("paths", "PATH", _RUNS, nargs="+")
+    plot.value("--out", "FILE", "The PNG or SVG file to write", default="curves.png")
 
-    convert = command("import", "Convert a Stable-Baselines3 DQN or QR-DQN")
-    convert.add_argument("path", metavar="MODEL.zip")
-    convert.add_argument("--out", required=True, metavar="FILE", help="The agent file to write")
-    convert.add_argument("--env", help="The id to record, so that `eval` needs none")
+    convert = _command(commands, "import", "Convert a Stable-Baselines3 DQN or QR-DQN")
+    convert.value("path", "MODEL.zip", "The model that Stable-Baselines3 saved")
+    convert.value("--out", "FILE", "The agent file to write", required=True)
+    convert.value("--env", "ENV", "The environment's id to record, so that `eval` needs none")
     for name in "mean", "var":
         text = f'VecNormalize\'s obs_rms.{name}, as a list: "[0.1, -2]"'
-        convert.add_argument(f"--obs-{name}", type=json.loads, metavar="LIST", help=text)
+        convert.value(f"--obs-{name}", "LIST", text, type=json.loads)
 
-    export = command("export", "Write an agent's policy as ONNX or as C")
-    export.add_argument("path", metavar="PATH", help="A run folder or an agent file")
-    export.add_argument(
-        "--out", required=True, metavar="FILE", help="The .onnx or .c file to write"
-    )
+    export = _command(commands, "export", "Write an agent's policy as ONNX or as C")
+    export.value("path", "PATH", _AGENT)
+    export.value("--out", "FILE", "The .onnx or .c file to write", required=True)
     _add_settings(export, ["model"])
     return parser
 
@@ -208,10 +179,8 @@ def parse(arguments: Sequence[str]) -> argparse.Namespace:
     parser = build_parser()
     found, rest = parser.parse_known_args(_normalised(arguments))
     if rest:
-        names = [
-            f"--{name.replace('_', '-')}"
-            for name in (*FIELDS, *NESTED, "resume", "recipe", "out", "episodes")
-        ]
+        known = *FIELDS, *NESTED, "resume", "recipe", "out", "episodes"
+        names = [f"--{name.replace('_', '-')}" for name in known]
         given = rest[0].partition("=")[0]
         ending = did_you_mean(given, set(names) - {given}) if given.startswith("-") else "."
         raise InputError(f"`{given[:80]}` is not an argument of `{found.command}`{ending}")
@@ -219,19 +188,15 @@ def parse(arguments: Sequence[str]) -> argparse.Namespace:
 
 
 def _normalised(arguments: Sequence[str]) -> list[str]:
-    """`--batch_size` is `--batch-size`, and `-1e3` after a flag is its value."""
+    """Accept `--batch_size` for `--batch-size`, and read `-1e3` after a flag as its value."""
     result: list[str] = []
     for argument in arguments:
         flag, equals, value = argument.partition("=")
-        if (
-            argument[:1] == "-"
-            and argument[1:2].isdigit()
-            and result
-            and result[-1].startswith("--")
-        ):
+        is_negative = argument[:1] == "-" and argument[1:2].isdigit()
+        if is_negative and result and result[-1].startswith("--"):
             result[-1] += "=" + argument
+        elif flag.startswith("--"):
+            result.append(flag.replace("_", "-") + equals + value)
         else:
-            result.append(
-                flag.replace("_", "-") + equals + value if flag.startswith("--") else argument
-            )
+            result.append(argument)
     return result

@@ -1,6 +1,5 @@
 """Opens a saved agent with its environment, for the commands."""
 
-import logging
 from typing import NamedTuple
 
 from rl_toolkit import shell
@@ -10,7 +9,7 @@ from rl_toolkit.agents.loading import SavedAgent
 from rl_toolkit.devices import find_device
 from rl_toolkit.envs import registry
 from rl_toolkit.envs.factory import EnvFactory
-from rl_toolkit.errors import InputError, short_repr
+from rl_toolkit.errors import InputError, logger, short_repr
 from rl_toolkit.recipes.recipe import parse_settings
 from rl_toolkit.runs.folder import RECIPE_FILE
 from rl_toolkit.storage.archive import Document
@@ -22,14 +21,15 @@ _REMEMBERED = ("env", "env_kwargs", "wrappers", "model", "eval_epsilon", "info_k
 
 
 class SavedSetup(NamedTuple):
+    """A saved agent, its environment, and the user's settings over those that the file stores."""
+
     agent: DQNAgent
     factory: EnvFactory
     settings: Document
-    """Those that were named, over those that the file remembers."""
 
 
 def open_saved(path: PathLike, named: Document, device: str = "cpu") -> SavedSetup:
-    """A saved agent and its environment. Code that is not ours runs only if `named` names it."""
+    """Open a saved agent and its environment. Third-party code runs only if `named` names it."""
     saved = SavedAgent(path)
     stored = _stored_settings(saved)
     other = named.get("env")
@@ -42,20 +42,20 @@ def open_saved(path: PathLike, named: Document, device: str = "cpu") -> SavedSet
             "module:factory that makes it, or call rl.evaluate."
         )
     kwargs = {k: v for k, v in settings.get("env_kwargs", {}).items() if k != "render_mode"}
-    plan = EnvFactory(settings["env"], kwargs, settings.get("wrappers", []))
-    _require_trust(saved, plan, named)
-    if any("Normalize" in name for wrapper in plan.wrappers for name in wrapper):
-        logging.getLogger("rl_toolkit").warning(
+    factory = EnvFactory(settings["env"], kwargs, settings.get("wrappers", []))
+    _require_trust(saved, factory, named)
+    if any("Normalize" in name for wrapper in factory.wrappers for name in wrapper):
+        logger.warning(
             "A normalising wrapper starts with new statistics here. Train with `normalize_obs` "
             "to keep them in the agent."
         )
     place = find_device(device)
     agent = saved.restore(CustomParts(model_factory=named.get("model"))).to(place)
-    return SavedSetup(agent, as_trained(plan, agent.spec), settings)
+    return SavedSetup(agent, as_trained(factory, agent.spec), settings)
 
 
 def open_agent(path: PathLike, named: Document) -> DQNAgent:
-    """As `open_saved`, where no environment is needed."""
+    """Open a saved agent without its environment, under the same rule as `open_saved`."""
     saved = SavedAgent(path)
     if needed := _model_flags(saved, named):
         raise _untrusted(saved, needed)
@@ -63,13 +63,11 @@ def open_agent(path: PathLike, named: Document) -> DQNAgent:
 
 
 def _stored_settings(saved: SavedAgent) -> Document:
-    return parse_settings(
-        {key: value for key, value in saved.spec.origin.items() if key in _REMEMBERED}
-    )
+    return parse_settings({k: v for k, v in saved.spec.origin.items() if k in _REMEMBERED})
 
 
-def _require_trust(saved: SavedAgent, plan: EnvFactory, named: Document) -> None:
-    env, third_party_names = str(plan.env), plan.third_party_names()
+def _require_trust(saved: SavedAgent, factory: EnvFactory, named: Document) -> None:
+    env, third_party_names = str(factory.env), factory.third_party_names()
     unconfirmed = "env" not in named and UNCONFIRMED in saved.spec.origin
     needed = _model_flags(saved, named)
     if "env" not in named and env in third_party_names:
@@ -81,7 +79,7 @@ def _require_trust(saved: SavedAgent, plan: EnvFactory, named: Document) -> None
         if recipe.is_file() and not (unconfirmed or "env" in named):
             needed = ["--recipe", str(recipe)]
         else:
-            needed += ["--wrappers", shell.data_argument(plan.wrappers)]
+            needed += ["--wrappers", shell.data_argument(factory.wrappers)]
     if unconfirmed:
         raise InputError(
             f"'{saved.file}' learned on an environment that was passed in Python, and may have "

@@ -1,4 +1,4 @@
-"""`evaluate`."""
+"""Scores a policy by playing episodes with it."""
 
 import math
 import statistics
@@ -27,17 +27,19 @@ _OUTCOMES = "wins", "draws", "losses"
 
 @dataclass(frozen=True, eq=False)
 class Evaluation:
-    """Played episodes: their `returns` and `lengths` as arrays, and the last of their `infos`.
+    """The results of the episodes that `evaluate` played.
 
-    `capped` counts those that were cut short.
+    Attributes:
+        returns: The total reward of each episode, shape (episodes,).
+        lengths: The number of steps in each episode, shape (episodes,).
+        capped: How many episodes were cut short, at `max_steps` or as a stalled Atari game.
+        infos: The last `info` dict of each episode.
     """
 
     returns: Array
     lengths: Array
     capped: int = 0
-    """How many episodes were cut short: at `max_steps`, or as a stalled Atari game."""
     infos: tuple[Info, ...] = field(default=(), repr=False)
-    """Each episode's last `info`."""
 
     @property
     def mean(self) -> float:
@@ -46,20 +48,20 @@ class Evaluation:
 
     @property
     def ci(self) -> tuple[float, float]:
-        """The 95% Student-t interval of the mean. One episode gives an endless one."""
-        free = len(self.returns) - 1
-        if not free:
+        """The 95% Student-t confidence interval of the mean. It is infinite for one episode."""
+        dof = len(self.returns) - 1
+        if not dof:
             return -math.inf, math.inf
         z = statistics.NormalDist().inv_cdf(0.975)
-        series = z + (z**3 + z) / (4 * free) + (5 * z**5 + 16 * z**3 + 3 * z) / (96 * free**2)
-        series += (3 * z**7 + 19 * z**5 + 17 * z**3 - 15 * z) / (384 * free**3)
-        t = _T_975[free - 1] if free <= len(_T_975) else series
-        half = t * float(self.returns.std(ddof=1)) / math.sqrt(free + 1)
+        series = z + (z**3 + z) / (4 * dof) + (5 * z**5 + 16 * z**3 + 3 * z) / (96 * dof**2)
+        series += (3 * z**7 + 19 * z**5 + 17 * z**3 - 15 * z) / (384 * dof**3)
+        t = _T_975[dof - 1] if dof <= len(_T_975) else series
+        half = t * float(self.returns.std(ddof=1)) / math.sqrt(dof + 1)
         return self.mean - half, self.mean + half
 
     @property
     def outcomes(self) -> dict[str, dict[str, int]]:
-        """For a game: the wins, draws and losses in the "first" seat and in the "second"."""
+        """The wins, draws and losses in a game, for the "first" seat and for the "second"."""
         counts: dict[str, dict[str, int]] = {}
         for info in self.infos:
             if MARGIN_KEY in info:
@@ -73,11 +75,11 @@ class Evaluation:
         capped = f"; {self.capped} capped at {self.lengths.max():,} steps" if self.capped else ""
         rates = infos.means(self.infos, [infos.SUCCESS]).values()
         success = "".join(f"; {rate:.0%} success" for rate in rates)
-        game_envs = "".join(
+        seats = "".join(
             f"; as {seat} player: " + ", ".join(f"{name} {k:,}" for name, k in counts.items())
             for seat, counts in self.outcomes.items()
         )
-        over = f"over {pluralize(n, 'episode')}{capped}{success}{game_envs}"
+        over = f"over {pluralize(n, 'episode')}{capped}{success}{seats}"
         return f"mean return {self.mean:.2f}{interval} {over}"
 
 
@@ -93,15 +95,18 @@ def evaluate(
     progress: bool | None = None,
     opponent: PolicyLike | None = None,
 ) -> Evaluation:
-    """Play `episodes` of `env` with a `policy`: an agent, greedily, or a function of (obs, mask).
+    """Play episodes with a policy, and return their results as an `Evaluation`.
 
-    Gives an `Evaluation`. For one `seed`, episode i is the same for every policy. `max_steps` is by
-    default the environment's time limit, or 10,000 if it has none. `epsilon` is the chance of a
-    random action, and `on_step` is given each transition. `progress` is by default shown on a
-    terminal and in a notebook.
-
-    In a two-player game the seats alternate, and `opponent` is an agent, a function, or by default
-    a random player.
+    Args:
+        policy: An agent, or a function from `(obs, mask)` to an action.
+        env: An environment, an id, a factory or a PettingZoo game, in which the seats alternate.
+        episodes: The number of episodes to play.
+        seed: The seed of the episodes. For one seed, episode i starts alike for every policy.
+        max_steps: The longest episode, by default the environment's time limit or else 10,000.
+        epsilon: The probability of a random action.
+        on_step: A function that is called with each transition, as a `Step`.
+        progress: Whether to show progress. By default it is shown on a terminal or in a notebook.
+        opponent: In a game, an agent or function for the other seat. By default it plays randomly.
     """
     for name, given in ("policy", policy), ("opponent", policy if opponent is None else opponent):
         if not isinstance(given, DQNAgent) and not callable(given):
@@ -112,10 +117,9 @@ def evaluate(
         raise InputError(
             f"`on_step` must be a function of a transition, not {short_repr(on_step)}."
         )
+    episodes = parse_number("episodes", episodes, int, 1, 10**7)
     rollouts = Rollouts(
-        seeds=derive_seeds(
-            parse_number("episodes", episodes, int, 1, 10**7), as_seed(seed), USER_SEEDS
-        ),
+        seeds=derive_seeds(episodes, as_seed(seed), USER_SEEDS),
         max_steps=None if max_steps is None else parse_number("max_steps", max_steps, int, 1),
         epsilon=parse_number("epsilon", epsilon, float, 0, 1),
         on_step=on_step,
@@ -134,12 +138,12 @@ USER_SEEDS, SELECTION_SEEDS, REPORT_SEEDS, TRAINING_SEEDS = range(4)
 
 
 def derive_seeds(n: int, *key: int) -> list[int]:
-    """The first seeds of a sequence that `key` names."""
+    """Return the first `n` seeds of the sequence that `key` identifies."""
     return list((np.random.SeedSequence(key).generate_state(n) >> 1).tolist())
 
 
 class ReturnSample(NamedTuple):
-    """Some returns."""
+    """The mean, variance and size of a sample of returns."""
 
     mean: float
     variance: float
@@ -151,6 +155,6 @@ class ReturnSample(NamedTuple):
         return ReturnSample(statistics.fmean(values), variance, len(values))
 
     def beats(self, other: "ReturnSample") -> bool:
-        """By two standard errors."""
+        """Return whether this mean exceeds the other by more than two standard errors."""
         error = math.sqrt(self.variance / self.size + other.variance / other.size)
         return self.mean - other.mean > 2 * error + 1e-9 * abs(other.mean)

@@ -1,6 +1,7 @@
 """Runs agents, functions and random play through one interface, for evaluation and opponents."""
 
 import copy
+import itertools
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -33,13 +34,14 @@ class EpisodeResult(NamedTuple):
 
 
 def with_spaces(agent: DQNAgent, spaces: Spaces) -> DQNAgent:
-    """Check the agent against `spaces`.
-
-    An agent without spaces is copied, and the copy gets them.
-    """
+    """Check the agent against `spaces`. An agent without spaces is copied and given them."""
     agent = agent if agent.spec.spaces else copy.copy(agent)
     bind_spaces(agent, spaces)
     return agent
+
+
+def branching_of(policy: PolicyLike | None) -> bool | None:
+    return policy.config.branching if isinstance(policy, DQNAgent) else None
 
 
 def require_masks(agent: BaseAgent, given: bool) -> None:
@@ -104,9 +106,8 @@ class PolicyRunner:
             index, self.rnn_state, _ = self._policy(obs, mask, self.rnn_state, exploration)
         else:
             return self._call_function(exploration), False
-        return actions.lookup[index[0]] if isinstance(stepper, SingleStepper) else actions[
-            index
-        ], explored
+        is_single = isinstance(stepper, SingleStepper)
+        return actions.lookup[index[0]] if is_single else actions[index], explored
 
     def _call_function(self, exploration: Exploration | None) -> Raw:
         function, stepper, masks = self._function, self._stepper, self._stepper.mask
@@ -115,7 +116,7 @@ class PolicyRunner:
             return function(stepper.raw, masks)
         rows = (stepper.space.join(x[i] for x in stepper.obs) for i in range(stepper.n_envs))
         actions = np.array(
-            [function(x, None if masks is None else masks[i]) for i, x in enumerate(rows)]
+            list(map(function, rows, itertools.repeat(None) if masks is None else masks))
         )
         if exploration:
             actions[exploration.explored] = stepper.actions[exploration.index[exploration.explored]]
@@ -130,9 +131,7 @@ class Opponent:
     """
 
     def __init__(self, policy: PolicyLike | None, game_env: GameEnv, epsilon: float = 0.0) -> None:
-        self._stepper = SingleStepper(
-            game_env, policy.config.branching if isinstance(policy, DQNAgent) else None
-        )
+        self._stepper = SingleStepper(game_env, branching_of(policy))
         self.runner = PolicyRunner(policy, self._stepper, epsilon)
         self.steps: list[Transition] = []
 

@@ -1,4 +1,4 @@
-"""`record`."""
+"""Records a policy's episodes as a dataset or as a video."""
 
 import os
 from collections import defaultdict
@@ -18,7 +18,7 @@ from rl_toolkit.envs.spaces import Spaces
 from rl_toolkit.envs.types import EnvLike
 from rl_toolkit.errors import InputError, import_optional
 from rl_toolkit.evaluation.evaluate import evaluate
-from rl_toolkit.evaluation.policies import PolicyLike
+from rl_toolkit.evaluation.policies import PolicyLike, branching_of
 from rl_toolkit.evaluation.rollout import Rollouts, Step
 from rl_toolkit.storage.atomic import PathLike, atomic_path
 
@@ -33,10 +33,16 @@ def record(
     epsilon: float = 0.0,
     progress: bool | None = None,
 ) -> Dataset:
-    """The episodes that `evaluate` plays with the same arguments, as a `Dataset`.
+    """Play the same episodes as `evaluate`, and return their transitions as a `Dataset`.
 
-    Those are `policy`, `env`, `episodes`, `seed`, `max_steps`, `epsilon` and `progress`. An episode
-    that is capped is truncated.
+    Args:
+        policy: An agent, or a function from `(obs, mask)` to an action.
+        env: An environment, an id or a factory.
+        episodes: The number of episodes to play.
+        seed: The seed of the episodes.
+        max_steps: The length at which an episode is truncated, by default the time limit.
+        epsilon: The probability of a random action.
+        progress: Whether to show progress. By default it is shown on a terminal or in a notebook.
     """
     begun: list[list[Step]] = []
     latest = defaultdict[int, list[Step]](list)
@@ -45,26 +51,18 @@ def record(
         if step.time == 0:
             latest[step.lane] = []
             begun.append(latest[step.lane])
-        # Each observation is kept once, and of `info` nothing.
+        # To save memory, keep each observation only once, and drop `info`.
         latest[step.lane].append(replace(step, obs=None if step.time else step.obs, info={}))
 
     with opened_env(env) as made:
         spaces = spaces_of(made)
-        evaluate(
-            policy,
-            made,
-            episodes,
-            seed,
-            max_steps,
-            epsilon=epsilon,
-            on_step=keep,
-            progress=progress,
-        )
-    branching = policy.config.branching if isinstance(policy, DQNAgent) else None
-    return dataset_of(from_episodes((_played(steps, spaces, branching) for steps in begun), spaces))
+        arguments = policy, made, episodes, seed, max_steps
+        evaluate(*arguments, epsilon=epsilon, on_step=keep, progress=progress)
+    played = (_as_episode(steps, spaces, branching_of(policy)) for steps in begun)
+    return dataset_of(from_episodes(played, spaces))
 
 
-def _played(steps: list[Step], spaces: Spaces, branching: bool | None) -> RawEpisode:
+def _as_episode(steps: list[Step], spaces: Spaces, branching: bool | None) -> RawEpisode:
     space, actions = spaces.observations, action_indexer(spaces.actions, branching)
     states = map(space.split, [steps[0].obs, *(x.next_obs for x in steps)])
     mask = None
@@ -86,7 +84,7 @@ _GIF_RATE = 25  # Viewers slow down GIFs that are much faster.
 
 @contextmanager
 def _offscreen() -> Iterator[None]:
-    """Filming needs no screen or sound, and SDL complains where it looks for them in vain."""
+    """Use SDL's dummy drivers in the block, since recording needs no screen or sound."""
     unset = {"SDL_VIDEODRIVER", "SDL_AUDIODRIVER"} - os.environ.keys()
     os.environ.update(dict.fromkeys(unset, "dummy"))
     try:
@@ -98,7 +96,7 @@ def _offscreen() -> Iterator[None]:
 
 def record_video(
     agent: DQNAgent,
-    plan: EnvFactory,
+    make: EnvFactory,
     path: PathLike,
     seed: int,
     max_steps: int | None,
@@ -111,18 +109,14 @@ def record_video(
         raise InputError(f"A video's name must end in .gif or .mp4, but got '{path}'.")
     imageio = import_optional("imageio.v2", "video", "A video")
     import_optional("pygame", "video", "Rendering")
-    with _offscreen(), closing(plan(render_mode="rgb_array")) as env, atomic_path(path) as partial:
+    with _offscreen(), closing(make(render_mode="rgb_array")) as env, atomic_path(path) as partial:
         rate = env.metadata.get("render_fps") or 30
         skip = -(-rate // _GIF_RATE) if form == ".gif" else 1
-        options: dict[str, float] = (
-            {"duration": 1000 * skip / rate, "loop": 0}
-            if form == ".gif"
-            else {"fps": rate, "macro_block_size": 2}
-        )
-        with imageio.get_writer(partial, **options) as writer:
+        gif, mp4 = {"duration": 1000 * skip / rate, "loop": 0}, {"fps": rate, "macro_block_size": 2}
+        with imageio.get_writer(partial, **(gif if form == ".gif" else mp4)) as writer:
             steps = iter(range(MAX_FRAMES))
 
-            def shoot() -> None:
+            def add_frame() -> None:
                 if next(steps) % skip == 0:
                     if not isinstance(frame := env.render(), np.ndarray):
                         raise InputError(
@@ -132,6 +126,10 @@ def record_video(
 
             cap = min(max_steps or MAX_FRAMES, MAX_FRAMES)
             rollouts = Rollouts(
-                seeds=[seed], max_steps=cap, epsilon=epsilon, before_step=shoot, opponent=opponent
+                seeds=[seed],
+                max_steps=cap,
+                epsilon=epsilon,
+                before_step=add_frame,
+                opponent=opponent,
             )
             rollouts.play(agent, env)

@@ -1,4 +1,4 @@
-"""`Step`: one transition, as a user's `on_step` gets it."""
+"""Plays seeded episodes with a policy, in Python or in a compiled loop."""
 
 import copy
 import math
@@ -8,7 +8,7 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 
 import numpy as np
-from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv, VectorEnv
+from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
 
 from rl_toolkit.agents.agent import DQNAgent
 from rl_toolkit.datasets.episodes import refuse_labels
@@ -19,7 +19,7 @@ from rl_toolkit.envs.spaces import Space
 from rl_toolkit.envs.stepping import SingleStepper
 from rl_toolkit.envs.tensor.adapters import TensorTask, TensorVectorEnv, tensor_task_of
 from rl_toolkit.envs.types import AnyEnv, Info, Raw, num_envs_of
-from rl_toolkit.envs.vector import VectorStepper
+from rl_toolkit.envs.vector import VectorStepper, stepper_for
 from rl_toolkit.envs.vectorize import game_envs_in
 from rl_toolkit.errors import InputError
 from rl_toolkit.evaluation.policies import (
@@ -27,6 +27,7 @@ from rl_toolkit.evaluation.policies import (
     Opponent,
     PolicyLike,
     PolicyRunner,
+    branching_of,
     with_spaces,
 )
 from rl_toolkit.evaluation.tensor_rollout import BATCH_EPISODES, TensorRollouts
@@ -38,28 +39,37 @@ from rl_toolkit.replay.schema import MASK, NEXT_MASK, Transition
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Step:
-    """Its arrays are copies, which may be kept or changed."""
+    """One transition, as `on_step` receives it. Its arrays are copies, which may be kept.
+
+    Attributes:
+        obs: The observation in which the action was taken.
+        action: The action, in the environment's own form.
+        reward: The environment's reward, before any scaling or clipping.
+        next_obs: The next observation. At the end of an episode it is the last one, not a reset's.
+        terminated: Whether the episode reached a terminal state.
+        truncated: Whether the episode was cut off, as by a time limit.
+        info: The `info` dict that `step` returned.
+        lane: The index of the sub-environment that took the step.
+        time: The number of earlier steps in the episode.
+        mask: The legal actions in `obs`, or None without masks.
+        next_mask: The legal actions in `next_obs`, or None without masks.
+    """
 
     obs: Raw
     action: Raw
     reward: float
-    """The environment's own, before any scaling or clipping."""
     next_obs: Raw
-    """At an episode's end, its last observation."""
     terminated: bool
     truncated: bool
     info: Info
     lane: int
-    """Which of several environments took it."""
     time: int = 0
-    """How many steps of its episode came before it."""
     mask: Array | None = None
-    """The legal actions in `obs`, and below in `next_obs`."""
     next_mask: Array | None = None
 
 
 def step_of(one: Transition, space: Space, info: Info, time: int, env_index: int = 0) -> Step:
-    """From one lane's transition."""
+    """Convert one sub-environment's transition to a `Step`."""
 
     def joined(parts: Sequence[Array]) -> Raw:
         return space.join(part.copy()[()] for part in parts)
@@ -79,26 +89,28 @@ def step_of(one: Transition, space: Space, info: Info, time: int, env_index: int
     )
 
 
-_Batch = Callable[[list[int]], Iterable[EpisodeResult]]
-"""Plays an episode for each seed."""
+_PlayEpisodes = Callable[[list[int]], Iterable[EpisodeResult]]  # Plays one episode per seed.
 
 
 @dataclass(kw_only=True)
 class Rollouts:
-    """Episodes to play, one for each seed, and how far that has got."""
+    """The episodes to play, one per seed, and the progress made on them.
+
+    Attributes:
+        spare_seeds: Further episodes, which are played only while `steps` is below `min_steps`.
+        seconds: The time after which no further episode begins.
+        opponent: The other player in a game, or None for random play. An agent shares `epsilon`.
+    """
 
     seeds: Sequence[int]
     max_steps: int | None = None
     spare_seeds: Sequence[int] = ()
-    """Further episodes, which are played only while there have been fewer than `min_steps`."""
     min_steps: int = 0
     epsilon: float = 0.0
     seconds: float = math.inf
-    """No episode but the first begins after this long."""
     before_step: Callable[[], None] | None = None
     on_step: Callable[[Step], None] | None = None
     opponent: PolicyLike | None = None
-    """In a game, where None plays at random. An agent has the same `epsilon`."""
     episodes: int = 0
     steps: int = 0
 
@@ -108,14 +120,12 @@ class Rollouts:
         return Status(self.episodes / planned, text)
 
     def play(self, policy: PolicyLike | None, env: AnyEnv) -> list[EpisodeResult]:
-        """None plays at random."""
+        """Play the episodes with `policy`, or with random actions if it is None."""
         refuse_labels(policy.spec.table_schema if isinstance(policy, DQNAgent) else None)
         cap, task = self.max_steps or time_limit(env) or MAX_EPISODE_STEPS, tensor_task_of(env)
         if task and isinstance(policy, DQNAgent) and not self.on_step:
-            n_envs, play = (
-                BATCH_EPISODES,
-                self._compiled(with_spaces(policy, spaces_of(env)), task, cap),
-            )
+            agent = with_spaces(policy, spaces_of(env))
+            n_envs, play = BATCH_EPISODES, self._compiled(agent, task, cap)
         else:
             n_envs, play = num_envs_of(env), self._in_python(policy, env, cap)
         deadline, played = time.perf_counter() + self.seconds, list[EpisodeResult]()
@@ -131,31 +141,28 @@ class Rollouts:
     def _with_opponents(self, env: AnyEnv) -> ExitStack:
         stack, game_envs = ExitStack(), game_envs_in(env)
         if self.opponent is not None and not game_envs:
-            raise InputError("`opponent` is for a two-player game, and this environment is none.")
+            raise InputError(
+                "`opponent` is for a two-player game, but this environment is not one."
+            )
         epsilon = self.epsilon if isinstance(self.opponent, DQNAgent) else 0.0
         for seat in game_envs:
             stack.enter_context(seat.facing(Opponent(self.opponent, seat, epsilon)))
         return stack
 
-    def _compiled(self, agent: DQNAgent, task: TensorTask, cap: int) -> _Batch:
-        n_envs = TensorRollouts(agent, task, cap, self.epsilon)
+    def _compiled(self, agent: DQNAgent, task: TensorTask, cap: int) -> _PlayEpisodes:
+        rollouts = TensorRollouts(agent, task, cap, self.epsilon)
 
         def play(seeds: list[int]) -> Iterator[EpisodeResult]:
-            """Only those that one lane would have got to."""
-            for episode in n_envs.play(seeds, self.before_step):
+            """Yield only the episodes that playing one at a time would have reached."""
+            for episode in rollouts.play(seeds, self.before_step):
                 if self._is_unfinished():
                     self.episodes, self.steps = self.episodes + 1, self.steps + episode.length
                     yield episode
 
         return play
 
-    def _in_python(self, policy: PolicyLike | None, env: AnyEnv, cap: int) -> _Batch:
-        branching = policy.config.branching if isinstance(policy, DQNAgent) else None
-        stepper = (
-            VectorStepper(env, branching)
-            if isinstance(env, VectorEnv)
-            else SingleStepper(env, branching)
-        )
+    def _in_python(self, policy: PolicyLike | None, env: AnyEnv, cap: int) -> _PlayEpisodes:
+        stepper = stepper_for(env, branching_of(policy))
         runner = PolicyRunner(policy, stepper, self.epsilon)
         may_stall = is_atari(env) and policy is not None and not self.epsilon
 
@@ -163,7 +170,8 @@ class Rollouts:
             stalls = [StallDetector() for _ in seeds] if may_stall else []
             runner.begin(seeds)
             if isinstance(stepper, SingleStepper):
-                return [self._play_one(runner, stepper, seeds[0], cap, stalls)]
+                stepper.reset(seeds[0])
+                return [self._play_one(runner, stepper, cap, stalls)]
             return self._play_batch(runner, stepper, seeds, cap, stalls)
 
         return play
@@ -172,83 +180,53 @@ class Rollouts:
         return self.episodes < len(self.seeds) or self.steps < self.min_steps
 
     def _play_one(
-        self,
-        runner: PolicyRunner,
-        current: SingleStepper,
-        seed: int,
-        cap: int,
-        stalls: list[StallDetector],
+        self, runner: PolicyRunner, env: SingleStepper, cap: int, stalls: list[StallDetector]
     ) -> EpisodeResult:
-        current.reset(seed)
         total, length, ended = 0.0, 0, False
         while not ended and length < cap:
             if self.before_step:
                 self.before_step()
-            obs, mask, action = current.obs, current.mask, runner.act()[0]
-            reward, terminated, truncated = current.step(action)
+            obs, mask, action = env.obs, env.mask, runner.act()[0]
+            reward, terminated, truncated = env.step(action)
             total, length, ended = total + reward, length + 1, terminated or truncated
             self.steps += 1
             if self.on_step:
-                taken = np.asarray(action)[()]
-                step = Transition(
-                    obs,
-                    taken,
-                    reward,
-                    current.obs,
-                    terminated,
-                    truncated,
-                    {MASK: mask, NEXT_MASK: current.mask},
-                )
-                self.on_step(step_of(step, current.space, current.info(), length - 1))
-            if stalls and stalls[0].observe(current.obs[0], reward):
+                taken, masks = np.asarray(action)[()], {MASK: mask, NEXT_MASK: env.mask}
+                step = Transition(obs, taken, reward, env.obs, terminated, truncated, masks)
+                self.on_step(step_of(step, env.space, env.info(), length - 1))
+            if stalls and stalls[0].observe(env.obs[0], reward):
                 break
-        return EpisodeResult(total, length, not ended, current.info())
+        return EpisodeResult(total, length, not ended, env.info())
 
     def _play_batch(
         self,
         runner: PolicyRunner,
-        current: VectorStepper,
+        env: VectorStepper,
         seeds: list[int],
         cap: int,
         stalls: list[StallDetector],
     ) -> Iterator[EpisodeResult]:
-        """One episode per lane: taking the first to end would favour short ones."""
-        listed = isinstance(current.env.unwrapped, SyncVectorEnv | AsyncVectorEnv | TensorVectorEnv)
-        current.reset(seeds + [0] * (current.n_envs - len(seeds)) if listed else seeds[0])
-        playing, totals, length = (
-            np.arange(current.n_envs) < len(seeds),
-            np.zeros(current.n_envs),
-            0,
-        )
-        over: dict[int, EpisodeResult] = {}
+        """Play one episode per sub-environment. Taking the first to end would favour short ones."""
+        takes_list = isinstance(env.env.unwrapped, SyncVectorEnv | AsyncVectorEnv | TensorVectorEnv)
+        env.reset(seeds + [0] * (env.n_envs - len(seeds)) if takes_list else seeds[0])
+        playing, totals, length = np.arange(env.n_envs) < len(seeds), np.zeros(env.n_envs), 0
+        results: dict[int, EpisodeResult] = {}
         while playing.any():
             if self.before_step:
                 self.before_step()
-            obs, mask, actions = current.obs, current.mask, runner.act()[0]
-            next_obs, legal, reward, terminated, truncated, ended, _ = current.step(actions)
-            totals, length, n_envs = totals + reward, length + 1, playing.nonzero()[0]
-            self.steps += len(n_envs)
+            obs, mask, actions = env.obs, env.mask, runner.act()[0]
+            next_obs, next_mask, reward, terminated, truncated, ended, _ = env.step(actions)
+            totals, length, active = totals + reward, length + 1, playing.nonzero()[0].tolist()
+            self.steps += len(active)
             if self.on_step:
-                steps = Transition(
-                    obs,
-                    actions,
-                    reward,
-                    next_obs,
-                    terminated,
-                    truncated,
-                    {MASK: mask, NEXT_MASK: legal},
-                )
-                for env_index in n_envs.tolist():
-                    step, info = steps.of_env(env_index), current.info(env_index)
-                    self.on_step(step_of(step, current.space, info, length - 1, env_index))
+                masks = {MASK: mask, NEXT_MASK: next_mask}
+                steps = Transition(obs, actions, reward, next_obs, terminated, truncated, masks)
+                for i in active:
+                    self.on_step(step_of(steps.of_env(i), env.space, env.info(i), length - 1, i))
             done = ended | (length >= cap)
-            for env_index in n_envs.tolist() if stalls else ():
-                done[env_index] |= stalls[env_index].observe(
-                    next_obs[0][env_index], reward[env_index]
-                )
-            for env_index in (playing & done).nonzero()[0].tolist():
-                over[env_index] = EpisodeResult(
-                    totals[env_index], length, not ended[env_index], current.info(env_index)
-                )
+            for i in active if stalls else ():
+                done[i] |= stalls[i].observe(next_obs[0][i], reward[i])
+            for i in (playing & done).nonzero()[0].tolist():
+                results[i] = EpisodeResult(totals[i], length, not ended[i], env.info(i))
             playing &= ~done
-        return (over[env_index] for env_index in range(len(seeds)))
+        return (results[i] for i in range(len(seeds)))

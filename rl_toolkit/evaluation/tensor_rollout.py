@@ -31,7 +31,7 @@ _AHEAD = 64  # Steps for which random actions are drawn at once.
 
 
 class TensorRollouts(Stateful):
-    """An episode goes as it does in the ordinary Gymnasium environment, with the same seed."""
+    """Plays the same episodes as the Gymnasium form of the environment would, for each seed."""
 
     def __init__(self, agent: BaseAgent, task: TensorTask, cap: int, epsilon: float) -> None:
         self._agent, self._cap, self._epsilon = agent, cap, epsilon
@@ -41,9 +41,8 @@ class TensorRollouts(Stateful):
         require_masks(agent, simulation.observe(simulation.state)[1] is not None)
         self._time, self._stop = Variable(0, INT64), Variable(0, INT64)
         self._playing, self._ended = (Variable(np.zeros(BATCH_EPISODES), BOOL) for _ in range(2))
-        self._totals, self._lengths = (
-            Variable(np.zeros(BATCH_EPISODES), x) for x in (FLOAT64, INT64)
-        )
+        self._totals = Variable(np.zeros(BATCH_EPISODES), FLOAT64)
+        self._lengths = Variable(np.zeros(BATCH_EPISODES), INT64)
         infos = simulation.info(simulation.state).items()
         self._infos = tuple((key, trees.map_leaves(Variable, value)) for key, value in infos)
         self._draws = Variable(np.zeros((_AHEAD, BATCH_EPISODES, 1 + len(actions.branches))))
@@ -55,7 +54,7 @@ class TensorRollouts(Stateful):
         return self._agent.__execution__()
 
     def play(self, seeds: Sequence[int], between: Callable[[], None] | None) -> list[EpisodeResult]:
-        """Up to `BATCH_EPISODES` episodes. `between` is called several times a second, and may raise."""
+        """Play up to `BATCH_EPISODES` episodes, calling `between` several times a second."""
         padded = [*seeds, *[seeds[0]] * (BATCH_EPISODES - len(seeds))]
         self._simulation.seed([key_from(np.random.default_rng(seed)) for seed in padded])
         generators = [episode_generator(seed) for seed in padded if self._epsilon]
@@ -65,9 +64,8 @@ class TensorRollouts(Stateful):
         while self._playing.numpy().any():
             self._stop.assign(int(self._time) + (_AHEAD if generators else self._cap))
             if generators:
-                self._draws.assign(
-                    np.stack([x.random(self._draws.shape[::2]) for x in generators], 1)
-                )
+                draws = [x.random(self._draws.shape[::2]) for x in generators]
+                self._draws.assign(np.stack(draws, 1))
             done = False
             while not done:
                 if between:
@@ -98,7 +96,10 @@ class TensorRollouts(Stateful):
         return actions.to_actions(index)
 
     def _step(self) -> None:
-        """A lane that is done stays in the state before its last, from which any step is safe."""
+        """Take a step.
+
+        A finished episode stays in its last running state, where any step is safe.
+        """
         simulation, playing = self._simulation, self._playing.detach()
 
         outcome = simulation.outcome(self._act(), playing)

@@ -1,7 +1,11 @@
-"""`compare`, after Agarwal et al., "Deep RL at the edge of the statistical precipice", 2021."""
+"""Compares variants by IQM and probability of improvement, with bootstrap intervals.
+
+This follows Agarwal et al., "Deep RL at the edge of the statistical precipice", 2021.
+"""
 
 import itertools
 import json
+import statistics
 import tomllib
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass
@@ -38,28 +42,29 @@ class Interval(NamedTuple):
 
 @dataclass(frozen=True)
 class Comparison:
-    """By variant: its count of `runs`, their `mean` and `iqm`, and its `improvement` on others.
+    """The result of `compare`. Each dict is keyed by the name of a variant.
 
-    `notes` say what to be wary of.
+    Attributes:
+        runs: The number of finished runs.
+        mean: The mean of the runs' final scores.
+        iqm: The interquartile mean of the scores, with its 95% bootstrap interval.
+        improvement: At `[a][b]`, the probability that a run of a beats a run of b.
+        notes: Caveats, such as too few seeds.
     """
 
     runs: dict[str, int]
     mean: dict[str, float]
     iqm: dict[str, Interval]
     improvement: dict[str, dict[str, Interval]]
-    """`improvement[a][b]` is the chance that a run of a beats a run of b."""
     notes: list[str]
 
     def __str__(self) -> str:
         width = max(7, *map(len, self.runs))
         lines = [f"{'variant':{width}}  runs       mean  IQM [95% interval]"]
-        lines += [
-            f"{x:{width}}  {n:4}  {self.mean[x]:9.2f}  {self.iqm[x]}" for x, n in self.runs.items()
-        ]
-        lines += [
-            f"P({a} > {b}) = {self.improvement[a][b]}"
-            for a, b in itertools.combinations(self.runs, 2)
-        ]
+        for name, n in self.runs.items():
+            lines.append(f"{name:{width}}  {n:4}  {self.mean[name]:9.2f}  {self.iqm[name]}")
+        for a, b in itertools.combinations(self.runs, 2):
+            lines.append(f"P({a} > {b}) = {self.improvement[a][b]}")
         return "\n".join(lines + self.notes)
 
 
@@ -69,7 +74,10 @@ def interquartile_mean(strata: Sequence[Array]) -> float:
 
 
 def probability_of_improvement(strata: Sequence[Array]) -> float:
-    """For one variant's strata followed by the other's. A tie counts half."""
+    """Compare the first half of `strata`, one variant's, with the second half.
+
+    A tie counts half.
+    """
     pairs = zip(strata[: len(strata) // 2], strata[len(strata) // 2 :], strict=True)
     return float(np.mean([(1 + np.sign(x[:, None] - y).mean()) / 2 for x, y in pairs]))
 
@@ -77,19 +85,17 @@ def probability_of_improvement(strata: Sequence[Array]) -> float:
 def bootstrap_interval(
     statistic: Callable[[Sequence[Array]], float], strata: Sequence[Array]
 ) -> Interval:
-    """Runs are drawn again within each stratum, which is an environment."""
+    """Return a statistic with its interval, resampling runs within each stratum (environment)."""
     generator = np.random.default_rng(0)
     draws = [generator.choice(x, (RESAMPLES, len(x))) for x in strata]
-    low, high = np.percentile(
-        [statistic(sample) for sample in zip(*draws, strict=True)], [2.5, 97.5]
-    )
+    low, high = np.percentile(list(map(statistic, zip(*draws, strict=True))), [2.5, 97.5])
     return Interval(statistic(strata), float(low), float(high))
 
 
 def compare(*paths: PathLike) -> Comparison:
-    """Compare the variants in `paths` by their runs' final scores. Gives a `Comparison`.
+    """Compare the final scores in the sweep, variant or run folders `paths`.
 
-    Each path is a sweep, variant or run folder.
+    Return a `Comparison`.
     """
     groups, notes = find_runs(paths), []
     envs = sorted({env for group in groups.values() for env in group})
@@ -103,7 +109,7 @@ def compare(*paths: PathLike) -> Comparison:
                 "compared."
             )
         if any(x and "estimate" in x for stratum in found for x in stratum):
-            notes.append(f"{name}: these are estimates of the discounted return, and no scores.")
+            notes.append(f"{name}: these are estimates of the discounted return, not scores.")
         if unfinished := sum(stratum.count(None) for stratum in found):
             notes.append(f"{name}: {unfinished} unfinished runs are left out.")
         if (fewest := min(map(len, scores[name]))) < ENOUGH_SEEDS:
@@ -112,39 +118,29 @@ def compare(*paths: PathLike) -> Comparison:
                 f"Use {ENOUGH_SEEDS} or more."
             )
     if len(envs) > 1:
-        notes.append(
-            "Each environment's scores are scaled from 0 for its worst run to 1 for its best."
-        )
+        notes.append("Each environment's scores run from 0 for its worst run to 1 for its best.")
         pooled = [np.concatenate(column) for column in zip(*scores.values(), strict=True)]
         for name, strata in scores.items():
-            scores[name] = [
-                (x - every.min()) / (np.ptp(every) or 1)
-                for x, every in zip(strata, pooled, strict=True)
-            ]
+            pairs = zip(strata, pooled, strict=True)
+            scores[name] = [(x - every.min()) / (np.ptp(every) or 1) for x, every in pairs]
+
+    def improvement(a: str, b: str) -> Interval:
+        return bootstrap_interval(probability_of_improvement, scores[a] + scores[b])
+
     return Comparison(
         runs={name: sum(map(len, x)) for name, x in scores.items()},
-        mean={
-            name: float(np.mean([stratum.mean() for stratum in x])) for name, x in scores.items()
-        },
+        mean={name: statistics.fmean(map(np.mean, x)) for name, x in scores.items()},
         iqm={name: bootstrap_interval(interquartile_mean, x) for name, x in scores.items()},
-        improvement={
-            a: {
-                b: bootstrap_interval(probability_of_improvement, scores[a] + scores[b])
-                for b in scores
-                if b != a
-            }
-            for a in scores
-        },
+        improvement={a: {b: improvement(a, b) for b in scores if b != a} for a in scores},
         notes=notes,
     )
 
 
-Groups = dict[str, dict[str, list[Path]]]
-"""Run folders by variant, then by environment."""
+Groups = dict[str, dict[str, list[Path]]]  # Run folders by variant, then by environment.
 
 
 def find_runs(paths: tuple[PathLike, ...]) -> Groups:
-    """A sweep's variant keeps its name across environments. Other groups take their first run's."""
+    """Group runs by their settings. A group is named after its variant, or else its first run."""
     if not paths:
         raise InputError("Name at least one sweep, variant or run folder.")
     defaults = tomllib.loads(as_toml(asdict(DQNConfig()) | asdict(TrainConfig())))
@@ -157,9 +153,8 @@ def find_runs(paths: tuple[PathLike, ...]) -> Groups:
             # The defaults stand in for settings that are newer than a run.
             settings = defaults | read_document(run / RECIPE_FILE)
             variant = run.parent.name if run.name.startswith("seed-") else ""
-            members = found.setdefault(
-                (variant, json.dumps(settings | {"seed": 0}, sort_keys=True)), []
-            )
+            key = variant, json.dumps(settings | {"seed": 0}, sort_keys=True)
+            members = found.setdefault(key, [])
             if run not in members:
                 members.append(run)
     groups: Groups = {}

@@ -1,4 +1,4 @@
-"""`plot`."""
+"""Draws learning curves with Matplotlib."""
 
 from pathlib import Path
 from typing import Any
@@ -17,17 +17,15 @@ Runs = list[list[MetricsRow]]
 
 
 def _plain(value: float, position: object = None) -> str:
-    """No exponent, prefix or offset."""
+    """Format a tick label without an exponent, prefix or offset."""
     if abs(value) >= 1000:
         return f"{value:,.3f}".rstrip("0").rstrip(".")
     return np.format_float_positional(round(value, 14) + 0.0, 7, fractional=False, trim="-")
 
 
 def _draw(axes: Any, runs: Runs, metric: str, color: str) -> None:
-    """The median of the runs, and the band from their first to their third quartile."""
-    series = [
-        np.array([(row["step"], row[metric]) for row in run if metric in row]) for run in runs
-    ]
+    """Draw the median of the runs, and the band from their first to their third quartile."""
+    series = [np.array([(x["step"], x[metric]) for x in run if metric in x]) for run in runs]
     if not (series := [x for x in series if len(x)]):
         return
     steps = np.unique(np.concatenate([x[:, 0] for x in series]))
@@ -53,7 +51,7 @@ def _finish(axes: Any, metric: str, title: str) -> None:
 
 
 def _rows_of_panels(variants: dict[str, Runs]) -> list[dict[str, str]]:
-    """Each panel's title, by its metric."""
+    """Return the rows of the figure, each with its panels' titles by metric."""
     names = (x for runs in variants.values() for run in runs for row in run for x in row)
     keys = dict.fromkeys(x.partition("/")[2] for x in names if x.startswith((INFO, EVAL_INFO)))
     about = [{INFO + x: f"Training {x}", EVAL_INFO + x: f"Evaluation {x}"} for x in keys]
@@ -83,7 +81,7 @@ def _draw_environment(part: Any, env: str, variants: dict[str, Runs]) -> None:
 
 
 def plot(*paths: PathLike, out: PathLike) -> None:
-    """Draw learning curves of the sweep, variant or run folders `paths` to `out`: PNG or SVG."""
+    """Draw learning curves of the sweep, variant or run folders `paths` to a PNG or SVG `out`."""
     if Path(out).suffix.lower() not in (".png", ".svg"):
         raise InputError(f"A plot's name must end in .png or .svg, but got '{out}'.")
     figures = import_optional("matplotlib.figure", "plot", "Plotting")

@@ -1,4 +1,4 @@
-"""`sweep`: seeds times variants, in parallel."""
+"""Trains every combination of variant and seed, in parallel."""
 
 import os
 import re
@@ -31,15 +31,19 @@ MAX_SEEDS = 10_000
 
 @dataclass(frozen=True)
 class SweepResult:
-    """The folder `out`, the runs' `scores` and `failures`, and whether scores are `estimated`."""
+    """The result of `sweep`.
+
+    Attributes:
+        out: The folder that holds the runs.
+        scores: The mean return of each finished run, by variant and then by seed.
+        failures: The error of each run that failed, by the name of its folder.
+        estimated: Whether the scores are off-policy estimates, because there was no environment.
+    """
 
     out: Path
     scores: dict[str, dict[int, float]]
-    """The mean return of each finished run, by variant and seed."""
     failures: dict[str, str]
-    """The error of each run that failed, by its folder's name."""
     estimated: bool = False
-    """Whether there was no environment, so that `scores` holds estimates from the log."""
 
     def __str__(self) -> str:
         what = "estimated discounted return" if self.estimated else "mean return"
@@ -48,9 +52,8 @@ class SweepResult:
             for name, found in self.scores.items()
             if found
         ]
-        return "\n".join(
-            lines + [f"{name} failed: {why.strip()}" for name, why in self.failures.items()]
-        )
+        lines += [f"{name} failed: {why.strip()}" for name, why in self.failures.items()]
+        return "\n".join(lines)
 
 
 def _variants(recipe: Recipe, variants: object, keep: str) -> dict[str, Recipe]:
@@ -75,7 +78,7 @@ def _variants(recipe: Recipe, variants: object, keep: str) -> dict[str, Recipe]:
 
 
 def _as_begun(recipe: Recipe, folder: Path) -> Recipe:
-    """A variant's seeds share the settings of its first, although our recipes may have changed."""
+    """Give a variant the settings of its first seed, even if our recipes have since changed."""
     for run in sorted(folder.glob("seed-*")) if sources_of(recipe).has_recipe else ():
         done = read_score(run)
         if begun := done["recipe"] if done else settings_begun_with(run, recipe.env or ""):
@@ -89,7 +92,7 @@ def _is_for(score: Document, recipe: Recipe, episodes: int, data: str | None) ->
 
 
 def _how_many(workers: int | None, runs: int, each: float) -> int:
-    """Local workers, for runs that need `each` bytes. By default, as many as fit."""
+    """Return the number of local workers for runs of `each` bytes, by default as many as fit."""
     each += _PROCESS_BYTES
     fitting = max(1, int(resources.memory() // each))
     if workers is None:
@@ -119,7 +122,7 @@ def _workers(count: int, scheduler: str | None) -> Iterator[Callable[[Job], Futu
 
 
 def _as_they_end(futures: Iterable[Future[Document]]) -> Iterator[Future[Document]]:
-    """On Windows, Ctrl-C is not heard during a wait, so each is short."""
+    """Yield futures as they finish. Each wait is short, since on Windows it blocks Ctrl-C."""
     left = set(futures)
     while left:
         ended, left = wait(left, 0.2, FIRST_COMPLETED)
@@ -138,26 +141,30 @@ def sweep(
     keep: str = "last",
     on_progress: Callable[[str], None] | None = None,
 ) -> SweepResult:
-    """Train `recipe` with every variant and seed, in `out`/VARIANT/seed-N. Gives a `SweepResult`.
+    """Train every variant with every seed, and return a `SweepResult`. Finished runs are kept.
 
-    `variants` maps names to changes, and `seeds` is a count or a list. Only missing work is done,
-    by that many local `workers`, or on the Dask cluster at `scheduler`. The agent that `keep` names
-    is scored on that many `episodes`. `on_progress` is given a line as each run ends.
+    Args:
+        recipe: The settings that all runs share.
+        variants: The changes to the recipe by variant name, by default one variant without changes.
+        seeds: The number of seeds, or a list of them.
+        out: The folder in which each run gets VARIANT/seed-N, by default a new one under runs/.
+        workers: The number of local processes, by default one per core as far as memory allows.
+        scheduler: The address of a Dask scheduler, to run on a cluster instead.
+        episodes: The number of episodes for each run's final score.
+        keep: Which agent of each run is scored and saved: "last" or "best".
+        on_progress: A function that is called with a line of text as each run ends.
     """
     require_names(recipe)
-    if (
-        recipe.env and (name := qualified(recipe.env)) != recipe.env
-    ):  # Workers have not imported its module.
-        recipe = recipe.replace(env=name)
+    if recipe.env and (name := qualified(recipe.env)) != recipe.env:
+        recipe = recipe.replace(env=name)  # Workers have not imported its module.
     counted = isinstance(seeds, str) or not isinstance(seeds, Iterable)
     listed: Any = range(parse_number("seeds", seeds, int, 1, MAX_SEEDS)) if counted else seeds
     listed = [as_seed(seed) for seed, _ in zip(listed, range(MAX_SEEDS + 1), strict=False)]
     if not 0 < len(listed) <= MAX_SEEDS or len(set(listed)) < len(listed):
         raise InputError(f"`seeds` must list 1 to {MAX_SEEDS:,} different seeds.")
-    recipes, episodes = (
-        _variants(recipe, variants, keep),
-        parse_number("episodes", episodes, int, 1, 10**7),
-    )
+    recipes = _variants(recipe, variants, keep)
+    episodes = parse_number("episodes", episodes, int, 1, 10**7)
+    path = [os.path.abspath(x) for x in sys.path] if scheduler is None else [os.getcwd()]
     # Whatever would make every run fail is raised now.
     each = dry_run(recipe.replace(device="cpu"), warn=not variants or bool(scheduler))
     for variant in recipes.values() if variants and not scheduler else ():
@@ -178,29 +185,18 @@ def sweep(
                 if done and _is_for(done, seeded, episodes, data):
                     scores[name][seed] = score_in(done)
                 else:
-                    path = (
-                        [os.path.abspath(entry) for entry in sys.path]
-                        if scheduler is None
-                        else [os.getcwd()]
-                    )
-                    job = {
-                        "recipe": seeded.to_dict(),
-                        "out": str(place),
-                        "episodes": episodes,
-                        "path": path,
-                    }
-                    pending[submit(job)] = name, seed
+                    job = {"recipe": seeded.to_dict(), "out": str(place), "episodes": episodes}
+                    pending[submit(job | {"path": path})] = name, seed
         for count, future in enumerate(_as_they_end(pending), 1):
             name, seed = pending[future]
-            outcome: Document = (
-                {"error": repr(future.exception())} if future.exception() else future.result()
-            )
+            error = future.exception()
+            outcome: Document = {"error": repr(error)} if error else future.result()
             if "error" in outcome:
                 failures[f"{name}/seed-{seed}"] = outcome["error"]
             else:
-                scores[name][seed] = outcome["merit"]
+                scores[name][seed] = outcome["score"]
             if on_progress:
-                told = "failed" if "error" in outcome else f"{outcome['merit']:.2f}"
+                told = "failed" if "error" in outcome else f"{outcome['score']:.2f}"
                 on_progress(f"[{count}/{len(pending)}] {name}, seed {seed}: {told}")
     in_order = {name: dict(sorted(x.items())) for name, x in scores.items()}
     return SweepResult(folder, in_order, failures, estimated=recipe.env is None)

@@ -1,4 +1,4 @@
-"""`tune`: a search over settings with Optuna."""
+"""Searches for good hyperparameters with Optuna."""
 
 import json
 import sqlite3
@@ -32,20 +32,26 @@ _WITH_REPLAY = {
 }
 _WITH_ROLLOUTS = {"q_lambda": {"low": 0.3, "high": 0.95}, "n_epochs": [1, 2, 4]}
 _OFFLINE = {"conservative": {"low": 0.003, "high": 3, "log": True}, "batch_size": [32, 64, 128]}
+_NO_EVALUATION = {"eval_every": 0, "target_return": None, "select_by": None, "tensorboard": False}
 
 
 @dataclass(frozen=True)
 class TuneResult:
-    """The best `recipe`, its `path` and `changes`, and its `search_return` and `mean_return`."""
+    """The result of `tune`.
+
+    Attributes:
+        recipe: The best recipe that was found.
+        path: The file that the best recipe was written to.
+        changes: The settings that the search chose.
+        search_return: The best trial's score, which is biased upwards as the best of many.
+        mean_return: The best recipe's score on seeds that the search never used.
+    """
 
     recipe: Recipe
     path: Path
-    """Where the best recipe is written."""
     changes: Document
     search_return: float
-    """Too high, since it is the best of many."""
     mean_return: float
-    """On seeds that the search never used."""
 
     def __str__(self) -> str:
         found = ", ".join(f"{name}={value}" for name, value in self.changes.items())
@@ -65,9 +71,8 @@ def _checked(space: Mapping[str, object]) -> Document:
         if isinstance(given, list | tuple) and given:
             checked[name] = [json.dumps(parse_settings({name: choice})[name]) for choice in given]
             continue
-        bounds = (
-            {normalize_name(k): v for k, v in given.items()} if isinstance(given, Mapping) else {}
-        )
+        table = given if isinstance(given, Mapping) else {}
+        bounds = {normalize_name(k): v for k, v in table.items()}
         if bounds.keys() - {"log"} != {"low", "high"}:
             raise InputError(
                 f"Search `{name}` over a list of choices, or a table of low, high and log, not "
@@ -89,9 +94,8 @@ def _suggest(trial: Any, space: Document) -> Document:
     def one(name: str, given: list[str] | Document) -> object:
         if isinstance(given, list):
             return json.loads(trial.suggest_categorical(name, given))
-        return (trial.suggest_int if isinstance(given["low"], int) else trial.suggest_float)(
-            name, **given
-        )
+        suggest = trial.suggest_int if isinstance(given["low"], int) else trial.suggest_float
+        return suggest(name, **given)
 
     return {name: one(name, given) for name, given in space.items()}
 
@@ -106,18 +110,23 @@ def tune(
     episodes: int = 100,
     on_progress: Callable[[str], None] | None = None,
 ) -> TuneResult:
-    """Search around `recipe` until the study in `out` has `trials` trials. Gives a `TuneResult`.
+    """Search for better settings with Optuna, and return a `TuneResult`.
 
-    `space` maps settings to choices or ranges, or is a file that does. A trial's score is that of
-    its last agents on `episodes` episodes, over that many `seeds`. Once five trials are complete,
-    one that is behind their median after a seed is pruned. `on_progress` is given a line for each.
+    Once five trials are complete, a trial that is behind their median after a seed is pruned.
+
+    Args:
+        recipe: The settings to start from.
+        space: The choices or range of each setting to search, as a dict or a file.
+        trials: The total number of trials, including those that the study in `out` already has.
+        seeds: The number of seeds that each trial is trained with.
+        out: The folder of the study, by default a new one under runs/.
+        episodes: The number of episodes on which each run's last agent is scored.
+        on_progress: A function that is called with a line of text after each trial.
     """
     optuna = import_optional("optuna", "tune", "Tuning")
     optuna.logging.set_verbosity(optuna.logging.ERROR)
-    trials, seeds = (
-        parse_number("trials", trials, int, 1),
-        parse_number("seeds", seeds, int, 1, 1000),
-    )
+    trials = parse_number("trials", trials, int, 1)
+    seeds = parse_number("seeds", seeds, int, 1, 1000)
     episodes = parse_number("episodes", episodes, int, 1, 10**7)
     require_names(recipe)
     dry_run(recipe)
@@ -128,15 +137,7 @@ def tune(
     searched = _checked(space if isinstance(space, Mapping) else read_document(Path(space)))
 
     def score(changes: Document, seed: int) -> float:
-        quiet = {
-            "seed": seed,
-            "keep": "last",
-            "eval_every": 0,
-            "target_return": None,
-            "select_by": None,
-            "tensorboard": False,
-        }
-        request = make_request(recipe, changes | quiet)
+        request = make_request(recipe, changes | _NO_EVALUATION | {"seed": seed, "keep": "last"})
         return score_of(perform(request, Options(episodes=episodes)))
 
     def objective(trial: Any) -> float:
@@ -160,15 +161,15 @@ def tune(
             study.sampler = optuna.samplers.TPESampler(seed=done)
             trial, value, state = study.ask(), None, optuna.trial.TrialState.COMPLETE
             try:
-                told = f"{(value := objective(trial)):.2f}"
+                outcome = f"{(value := objective(trial)):.2f}"
             except optuna.TrialPruned:
-                told, state = "pruned", optuna.trial.TrialState.PRUNED
+                outcome, state = "pruned", optuna.trial.TrialState.PRUNED
             except (DivergenceError, InputError) as error:
-                told, state = f"failed: {error}", optuna.trial.TrialState.FAIL
-            trial.set_user_attr("done", told)
+                outcome, state = f"failed: {error}", optuna.trial.TrialState.FAIL
+            trial.set_user_attr("done", outcome)
             study.tell(trial, value, state)
             if on_progress:
-                on_progress(f"[{done + 1}/{trials}] {told}  {trial.user_attrs['changes']}")
+                on_progress(f"[{done + 1}/{trials}] {outcome}  {trial.user_attrs['changes']}")
         if not any(trial.state.name == "COMPLETE" for trial in study.trials):
             raise ToolkitError(
                 f"No trial finished. The last one {study.trials[-1].user_attrs.get('done')}"
@@ -193,7 +194,10 @@ def _open_study(optuna: ModuleType, path: Path) -> Any:
 
 
 def _claim(study: Any, folder: Path, recipe: Recipe, search: list[object]) -> Recipe:
-    """Require a study to be new or this search's. Gives the recipe as the search began with it."""
+    """Check that the study is new or belongs to this search.
+
+    Return the recipe that it began with.
+    """
 
     def identity(recipe: Recipe, search: list[object]) -> str:
         return json.dumps([recipe.to_dict(), *search], sort_keys=True)

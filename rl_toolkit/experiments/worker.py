@@ -26,7 +26,7 @@ _INTERRUPTED = 128 + signal.SIGINT
 
 
 def work(job: Job) -> Document:
-    """Start or resume the run. A failure is a result like any other."""
+    """Start or resume a run. Return its score, or its error."""
     sys.path += [entry for entry in job["path"] if entry not in sys.path]
     try:
         request = make_request(Recipe(**job["recipe"]), {}, resumed=Path(job["out"]))
@@ -37,13 +37,13 @@ def work(job: Job) -> Document:
         return {"error": str(error) if isinstance(error, ToolkitError) else traceback.format_exc()}
     if not result.trainer.finished:
         return {"error": "Its time budget ran out."}
-    return {"merit": score_of(result)}
+    return {"score": score_of(result)}
 
 
 class LocalWorkers(ThreadPoolExecutor):
-    """Gives each run a process of its own, so that one that dies takes no other with it.
+    """Runs each job in its own process, so that one that dies takes no other with it.
 
-    Unlike multiprocessing's, these never import the user's script again.
+    Unlike the processes of `multiprocessing`, these never import the user's script again.
     """
 
     def __init__(self, count: int) -> None:
@@ -56,10 +56,8 @@ class LocalWorkers(ThreadPoolExecutor):
             with self._guard:
                 if self._closing:
                     break
-                command = [sys.executable, "-P", "-m", __name__]
-                process = subprocess.Popen(
-                    command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
-                )
+                command, pipe = [sys.executable, "-P", "-m", __name__], subprocess.PIPE
+                process = subprocess.Popen(command, stdin=pipe, stdout=pipe, text=True)
                 self._running.add(process)
             output = _result_of(process, job)
             with self._guard:
@@ -88,14 +86,14 @@ def _result_of(process: "subprocess.Popen[str]", job: Job) -> str:
 
 
 def _hang_up(process: "subprocess.Popen[str]") -> None:
-    """Its worker then saves, and ends. On Windows, `terminate` would give it no time to."""
+    """Close a worker's input, so that it saves and ends. On Windows, `terminate` would not wait."""
     assert process.stdin
     with suppress(OSError):
         process.stdin.close()
 
 
 def _receive_job() -> Job:
-    """When the sweep later hangs up, or dies, that counts as SIGTERM."""
+    """Read the job from standard input, and treat the later closing of that input as SIGTERM."""
     if not (line := sys.stdin.readline()):
         raise KeyboardInterrupt
     pipe = os.dup(0)

@@ -1,1 +1,1 @@
-"""Ways in from Stable-Baselines3, and out to ONNX."""
+"""Imports agents from Stable-Baselines3, and exports policies to ONNX and C."""

@@ -1,4 +1,4 @@
-"""`export_onnx`."""
+"""Exports an agent's policy as an ONNX model."""
 
 import json
 from collections.abc import Sequence
@@ -14,10 +14,11 @@ OPSET, IR_VERSION = 18, 8
 
 
 def export_onnx(agent: DQNAgent, path: PathLike) -> None:
-    """Write the greedy policy of `agent` to `path`, for any batch of raw observations.
+    """Write the greedy policy of `agent` to the ONNX file `path`, for batches of raw observations.
 
-    It gives `q_values` and `action`. An agent that was trained with masks gets the input `mask`.
-    One with a memory gets `state`, which is zeros at an episode's start, and gives `next_state`.
+    The outputs are `q_values` and `action`. An agent that was trained with masks also takes `mask`.
+    A recurrent one takes `state`, which is zeros at the start of an episode, and returns
+    `next_state`.
     """
     onnx = import_optional("onnx", "onnx", "Exporting")
     from rl_toolkit.interop.onnx_graph import BATCH_SIZES, FIXED_BATCH, Graph, element_type
@@ -38,10 +39,9 @@ def export_onnx(agent: DQNAgent, path: PathLike) -> None:
         ]
 
     outputs = declared(OUTPUTS, [program.types[i] for i in program.outputs])
+    inputs = declared(names, program.inputs)
     model = onnx.helper.make_model(
-        onnx.helper.make_graph(
-            graph.nodes, "policy", declared(names, program.inputs), outputs, graph.initializers
-        ),
+        onnx.helper.make_graph(graph.nodes, "policy", inputs, outputs, graph.initializers),
         opset_imports=[onnx.helper.make_opsetid("", OPSET)],
         ir_version=IR_VERSION,
         producer_name="rl-toolkit",

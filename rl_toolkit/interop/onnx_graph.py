@@ -14,33 +14,12 @@ from rl_toolkit.errors import InputError
 from rl_toolkit.program.ir import BOOL, FLOAT32, INT64, DType, Instruction, Program, Type, constant
 
 BATCH_SIZES = (101, 103)
-_SAME = {
-    "add": "Add",
-    "sub": "Sub",
-    "mul": "Mul",
-    "div": "Div",
-    "power": "Pow",
-    "maximum": "Max",
-    "minimum": "Min",
-    "lt": "Less",
-    "le": "LessOrEqual",
-    "eq": "Equal",
-    "where": "Where",
-    "neg": "Neg",
-    "absolute": "Abs",
-    "relu": "Relu",
-    "floor": "Floor",
-    "sqrt": "Sqrt",
-    "exp": "Exp",
-    "log": "Log",
-    "tanh": "Tanh",
-    "sigmoid": "Sigmoid",
-    "sin": "Sin",
-    "cos": "Cos",
-    "sum": "ReduceSum",
-    "max": "ReduceMax",
-    "min": "ReduceMin",
-}
+# The primitives that are one ONNX operator each.
+_CAPITALIZED = "add sub mul div where neg relu floor sqrt exp log tanh sigmoid sin cos"
+_SAME = {name: name.capitalize() for name in _CAPITALIZED.split()}
+_SAME |= {"power": "Pow", "maximum": "Max", "minimum": "Min", "absolute": "Abs"}
+_SAME |= {"lt": "Less", "le": "LessOrEqual", "eq": "Equal"}
+_SAME |= {"sum": "ReduceSum", "max": "ReduceMax", "min": "ReduceMin"}
 FIXED_BATCH = "This model computes differently for different batch sizes, so it cannot be exported."
 
 
@@ -77,15 +56,13 @@ class Graph:
         return self.node("Add", scaled, self.array(first - slope * BATCH_SIZES[0], INT64))
 
     def lower(self, program: Program, twin: Program, inputs: Sequence[str]) -> list[str]:
-        """Add the program's nodes, and give the names of its outputs."""
+        """Add the program's nodes, and return the names of its outputs."""
         if [x[:2] for x in program.instructions] != [x[:2] for x in twin.instructions]:
             raise InputError(FIXED_BATCH)
         names, types = list(inputs), program.types
         for mine, other in zip(program.instructions, twin.instructions, strict=True):
-            operands = [names[i] for i in mine.operands]
-            names.append(
-                self._instruction(mine, other, operands, [types[i] for i in mine.operands])
-            )
+            xs = [names[i] for i in mine.operands]
+            names.append(self._instruction(mine, other, xs, [types[i] for i in mine.operands]))
         return [names[i] for i in program.outputs]
 
     def _instruction(
@@ -126,12 +103,8 @@ class Graph:
                     [s.start for s in x] + [n - s.stop for s, n in zip(x, shape, strict=True)]
                     for x, shape in (params, other.params)
                 ]
-                padded = self.node(
-                    "Pad",
-                    self.cast(xs[0], FLOAT32) if mine.type.dtype == BOOL else xs[0],
-                    self._sizes(*margins),
-                )
-                return self.cast(padded, mine.type.dtype)
+                inner = self.cast(xs[0], FLOAT32) if mine.type.dtype == BOOL else xs[0]
+                return self.cast(self.node("Pad", inner, self._sizes(*margins)), mine.type.dtype)
             case "concatenate":
                 return self.node("Concat", *xs, axis=params[0])
             case "take":
@@ -147,43 +120,28 @@ class Graph:
             case "matmul":
                 n = len(mine.type.shape)
                 order = [*range(n - 2), n - 1, n - 2]
-                return self.node(
-                    "MatMul",
-                    *(
-                        self.node("Transpose", x, perm=order) if flip else x
-                        for x, flip in zip(xs, params, strict=True)
-                    ),
-                )
+                for i in np.flatnonzero(params):
+                    xs[i] = self.node("Transpose", xs[i], perm=order)
+                return self.node("MatMul", *xs)
             case "conv":
                 return self.node("Conv", *xs, strides=params[0])
-        raise InputError(
-            FIXED_BATCH
-            if name == "constant"
-            else f"The model uses `{name}`, which cannot be exported."
-        )
+        unsupported = f"The model uses `{name}`, which cannot be exported."
+        raise InputError(FIXED_BATCH if name == "constant" else unsupported)
 
     def _same(self, mine: Instruction, xs: list[str], types: list[Type]) -> str:
         kind, narrow = _SAME[mine.op.name], types[-1].dtype.kind != "f" and types[-1].dtype != INT64
         if narrow:  # ONNX Runtime has few kernels for booleans and small integers.
             xs = [x if (kind, i) == ("Where", 0) else self.cast(x, INT64) for i, x in enumerate(xs)]
         if kind.startswith("Reduce"):
-            result = self.node(
-                kind, xs[0], self.array(mine.params[0], INT64), noop_with_empty_axes=1
-            )
+            axes = self.array(mine.params[0], INT64)
+            result = self.node(kind, xs[0], axes, noop_with_empty_axes=1)
         else:
             result = self.node(kind, *xs)
         return self.cast(result, mine.type.dtype) if narrow else result
 
     def _window(self, x: str, spans: Sequence[range], others: Sequence[range]) -> str:
         starts = self._sizes(*([s.start for s in side] for side in (spans, others)))
-        stops = self._sizes(
-            *([s.stop if s.stop >= 0 else -(2**62) for s in side] for side in (spans, others))
-        )
-        return self.node(
-            "Slice",
-            x,
-            starts,
-            stops,
-            self.array(range(len(spans)), INT64),
-            self.array([s.step for s in spans], INT64),
-        )
+        ends = ([s.stop if s.stop >= 0 else -(2**62) for s in side] for side in (spans, others))
+        stops, axes = self._sizes(*ends), self.array(range(len(spans)), INT64)
+        steps = self.array([s.step for s in spans], INT64)
+        return self.node("Slice", x, starts, stops, axes, steps)

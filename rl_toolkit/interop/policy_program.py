@@ -18,14 +18,18 @@ OUTPUTS = ("q_values", "action", "next_state")
 
 
 class PolicyProgram(NamedTuple):
-    """It takes the named inputs and then the cells, and gives the first two or three `OUTPUTS`."""
+    """A traced policy. Its inputs are `names`, then `cells`; its outputs begin `OUTPUTS`.
+
+    Attributes:
+        names: The names of the observation's leaves, followed by any `mask` and `state`.
+        cells: The agent's weights and statistics that the program reads.
+        mask: The name of the input that holds the action mask, or None.
+    """
 
     program: Program
     names: list[str]
-    """The observation's leaves, then any `mask` and `state`."""
     cells: list[Tensor]
     mask: str | None
-    """The name of the input that holds the mask."""
 
 
 def spaces_to_export(agent: DQNAgent) -> Spaces:
@@ -35,7 +39,7 @@ def spaces_to_export(agent: DQNAgent) -> Spaces:
 
 
 def policy_program(agent: DQNAgent, size: int, float_boxes: bool = False) -> PolicyProgram:
-    """For a batch of that size. With `float_boxes`, every Box but a mask comes as float32."""
+    """Trace the policy for a batch of `size`. With `float_boxes`, every Box input is float32."""
     space, action_space = spaces_to_export(agent)
     trace, actions, inputs = Trace(), action_indexer(action_space, agent.config.branching), {}
     blank = zero_rnn_state(agent.model, size)
@@ -48,7 +52,7 @@ def policy_program(agent: DQNAgent, size: int, float_boxes: bool = False) -> Pol
             as_float = float_boxes and leaf.kind == "box" and name != MASK_KEY
             type_ = Type((size, *leaf.shape), FLOAT32 if as_float else leaf.storage)
             inputs[name] = trace.argument(type_, agent.device)
-        parts, memory = list(inputs.values()), None
+        parts, rnn_state = list(inputs.values()), None
         if MASK_KEY not in inputs and agent.spec.masked:
             inputs["mask"] = trace.argument(Type((size, actions.n), BOOL), agent.device)
         mask_name = next((x for x in (MASK_KEY, "mask") if x in inputs), None)
@@ -56,9 +60,11 @@ def policy_program(agent: DQNAgent, size: int, float_boxes: bool = False) -> Pol
         if mask is not None and mask.shape != (size, actions.n):
             raise InputError("Only a mask with one entry per action can be exported.")
         if blank is not None:
-            memory = inputs["state"] = trace.argument(Type(blank.shape, blank.dtype), agent.device)
+            rnn_state = inputs["state"] = trace.argument(
+                Type(blank.shape, blank.dtype), agent.device
+            )
 
-        index, next_state, extras = select_actions(agent, parts, mask, memory)
+        index, next_state, extras = select_actions(agent, parts, mask, rnn_state)
         outputs = [extras[Q_VALUES], actions.to_actions(index).astype(INT64)]
         outputs += [] if next_state is None else [next_state]
         task, cells = trace.finish(outputs)

@@ -2,7 +2,6 @@
 
 import base64
 import json
-import logging
 import math
 import pickletools
 import re
@@ -23,7 +22,7 @@ from rl_toolkit.agents.config import DQNConfig
 from rl_toolkit.envs.actions import action_indexer, spaces_of
 from rl_toolkit.envs.factory import opened_env
 from rl_toolkit.envs.spaces import Space, Spaces
-from rl_toolkit.errors import FileError, InputError, short_repr
+from rl_toolkit.errors import FileError, InputError, logger, short_repr
 from rl_toolkit.interop.torch_files import member, read_state_dict
 from rl_toolkit.program.ir import DTYPES, Array, Shape
 from rl_toolkit.recipes.parsing import read_document
@@ -35,14 +34,9 @@ _NETWORKS = {
     "stable_baselines3.dqn.policies": "q_net",
     "sb3_contrib.qrdqn.policies": "quantile_net",
 }
-_UNDERSTOOD = (
-    "net_arch",
-    "activation_fn",
-    "n_quantiles",
-    "optimizer_class",
-    "optimizer_kwargs",
-    "normalize_images",
-)
+_IGNORED = ("optimizer_class", "optimizer_kwargs")
+_UNDERSTOOD = ("net_arch", "activation_fn", "n_quantiles", "normalize_images", *_IGNORED)
+_DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError)
 _NATURE = [f"features_extractor.{layer}" for layer in ("cnn.0", "cnn.2", "cnn.4", "linear.0")]
 
 
@@ -53,11 +47,15 @@ def import_sb3(
     obs_mean: ArrayLike | None = None,
     obs_var: ArrayLike | None = None,
 ) -> DQNAgent:
-    """The agent in the SB3 zip `path`, with a new optimizer.
+    """Return the agent in a Stable-Baselines3 DQN or QR-DQN file, with a new optimizer.
 
-    `env` is the id to check it against and to record. It is needed for images with their channels
-    last, which SB3 turns before it notes their shape. A model that was trained under VecNormalize
-    needs that wrapper's `obs_rms.mean` and `obs_rms.var`, as `obs_mean` and `obs_var`.
+    Args:
+        path: The zip file that the model's `save` wrote.
+        env: The environment's id, to check the spaces and record it. Images with their channels
+            last need it, because SB3 transposes them before it saves their shape.
+        obs_mean: The `obs_rms.mean` of the VecNormalize wrapper, if the model was trained under
+            one.
+        obs_var: The `obs_rms.var` of that wrapper.
     """
     if (obs_mean is None) != (obs_var is None):
         raise InputError("Give both `obs_mean` and `obs_var`, or neither.")
@@ -68,9 +66,8 @@ def import_sb3(
     try:
         with zipfile.ZipFile(path) as archive:
             data = json.loads(member(archive, "data", 1 << 27))
-            if "policy_class" not in data and (
-                "policy" in data or "parameters" in archive.namelist()
-            ):
+            looks_older = "policy" in data or "parameters" in archive.namelist()
+            if looks_older and "policy_class" not in data:
                 raise ValueError(
                     "it comes from the older Stable Baselines, for TensorFlow, and only models of "
                     "Stable-Baselines3 are converted"
@@ -89,15 +86,7 @@ def import_sb3(
         raise FileError(f"Cannot read '{path}': {error.strerror}.") from error
     except (ValueError, InputError) as error:
         raise FileError(f"Cannot convert '{path}': {str(error).rstrip('.')}.") from error
-    except (
-        zipfile.BadZipFile,
-        zlib.error,
-        LookupError,
-        TypeError,
-        AttributeError,
-        EOFError,
-        RuntimeError,
-    ) as error:
+    except (*_DAMAGE, LookupError, TypeError, AttributeError, RuntimeError) as error:
         raise FileError(
             f"'{path}' is damaged, or not an SB3 model ({short_repr(error, 200)})."
         ) from error
@@ -111,7 +100,7 @@ def _numbers(text: object) -> tuple[int, ...]:
 
 
 def _space(described: Document, real: Space | None) -> Space:
-    """`real` is the environment's, if one was named."""
+    """Rebuild a space from SB3's description. `real` is the environment's, if one was named."""
     kind = described[":type:"].rstrip("'>").rpartition(".")[2]
     shape = _numbers(described.get("_shape", described.get("shape")))
     if kind == "Box":
@@ -167,7 +156,7 @@ def _convert(
     shape, n_actions = observations.shape, action_indexer(actions, False).n
     # SB3 moves an image's channels to the front before it notes the shape.
     real_shape = spaces.observations.shape if spaces else shape
-    turned = real_shape != shape and real_shape == shape[1:] + shape[:1]
+    transposed = real_shape != shape and real_shape == shape[1:] + shape[:1]
 
     names = list(dict.fromkeys(name.rpartition(".")[0] for name in weights))
     convolutional = names[:4] == _NATURE
@@ -180,23 +169,18 @@ def _convert(
 
     # Ours scales pixels only for a convolution. Any difference goes into the first layer.
     scaled = observations.pixels and len(shape) == 3 and kwargs.get("normalize_images", True)
-    first = (
-        layers[0][0]
-        * (255 if convolutional and observations.pixels else 1)
-        / (255 if scaled else 1)
-    )
-    if turned and not convolutional:
-        first = (
-            first.reshape(-1, *shape).transpose(0, 2, 3, 1).reshape(len(first), math.prod(shape))
-        )
+    we_scale = convolutional and observations.pixels
+    first = layers[0][0] * (255 if we_scale else 1) / (255 if scaled else 1)
+    if transposed and not convolutional:
+        first = first.reshape(-1, *shape).transpose(0, 2, 3, 1).reshape(first.shape)
     layers[0][0] = first
     # SB3's outputs are (quantiles, actions), and ours (actions, quantiles).
     layers[-1] = [
         x.reshape(-1, n_actions, *x.shape[1:]).swapaxes(0, 1).reshape(x.shape) for x in layers[-1]
     ]
 
-    observations = replace(observations, shape=real_shape) if turned else observations
-    layout: Any = "channels_last" if turned else "channels_first"
+    observations = replace(observations, shape=real_shape) if transposed else observations
+    layout: Any = "channels_last" if transposed else "channels_first"
     config = DQNConfig(
         net_arch=tuple(len(bias) for weight, bias in layers[:-1] if weight.ndim == 2),
         activation="relu" if convolutional else activation,
@@ -219,22 +203,17 @@ def _convert(
     return agent
 
 
-_LARGE_CHANGE = (
-    0.5  # A move in one step that counts as large: VecNormalize's values have a size near 1.
-)
-_log = logging.getLogger("rl_toolkit")
+_LARGE_CHANGE = 0.5  # Too much for one step, since VecNormalize's values have a size near 1.
 
 
 def load_statistics(agent: DQNAgent, mean: ArrayLike, var: ArrayLike, count: int) -> None:
-    """Our classic standardiser has VecNormalize's formula, with its default epsilon and clip."""
+    """Load VecNormalize's statistics. Our classic standardiser has its formula and defaults."""
     (statistics,) = agent.encoder.statistics
     if statistics is None:
-        raise InputError("`obs_mean` and `obs_var` apply only to a Box that is no uint8 image")
+        raise InputError("`obs_mean` and `obs_var` apply only to a Box that is not a uint8 image")
     shape = statistics.mean.shape
-    mean, var = (
-        _checked_statistic("obs_mean", mean, shape),
-        _checked_statistic("obs_var", var, shape),
-    )
+    mean = _checked_statistic("obs_mean", mean, shape)
+    var = _checked_statistic("obs_var", var, shape)
     if (var < 0).any():
         raise InputError("`obs_var` holds variances, so none can be negative")
     statistics.load_state_dict({"count": np.float64(count), "mean": mean, "var": var})
@@ -249,7 +228,7 @@ def _checked_statistic(name: str, given: ArrayLike, shape: Shape) -> Array:
 
 
 def warn_of_missing_wrappers(path: Path, data: Document, has_statistics: bool) -> None:
-    """Of what stood between the environment and the model, as far as there are signs of it."""
+    """Warn if there are signs that the model was trained under wrappers that we cannot restore."""
     folders = path.parent, path.parent / path.stem  # Zoo writes ENV.zip and ENV/config.yml.
     configs = [*(x / "config.yml" for x in folders), *path.parent.glob("*/config.yml")]
     config: Document = {}
@@ -257,27 +236,20 @@ def warn_of_missing_wrappers(path: Path, data: Document, has_statistics: bool) -
         with suppress(InputError):
             config = read_document(file)
     if wrapped := [name for name in ("env_wrapper", "frame_stack") if config.get(name)]:
-        _log.warning(
-            "'%s' shows that the model was trained with `%s`. Wrap the environment alike.",
-            file,
-            wrapped[0],
-        )
+        message = "'%s' shows that the model was trained with `%s`. Use the same wrappers."
+        logger.warning(message, file, wrapped[0])
     if has_statistics:
         return
     if "normalize" in config:
         setting = str(config["normalize"]).replace(" ", "")
-        off = (
-            not config["normalize"] or "'norm_obs':False" in setting or "norm_obs=False" in setting
-        )
+        off = not config["normalize"] or re.search("'norm_obs':False|norm_obs=False", setting)
         sign = None if off else f"'{file}' sets `normalize`"
     elif saved := [x for folder in folders for x in folder.glob("vec*normalize*.pkl")]:
         sign = f"there is '{saved[0]}'"
     else:
-        sign = (
-            "its last observation is unlike the original one" if _looks_normalized(data) else None
-        )
+        sign = "its last observation is unlike the raw one" if _looks_normalized(data) else None
     if sign:
-        _log.warning(
+        logger.warning(
             "This model seems to have been trained under VecNormalize: %s. If so, it acts wrongly "
             "without `obs_mean` and `obs_var` (--obs-mean, --obs-var), from its obs_rms.",
             sign,
@@ -285,21 +257,19 @@ def warn_of_missing_wrappers(path: Path, data: Document, has_statistics: bool) -
 
 
 def _looks_normalized(data: Document) -> bool:
-    """Under VecNormalize, the two are one state in two forms. Else they are a step apart."""
+    """Return whether the saved observation and its raw original differ by more than one step."""
     seen, original = (_floats(data, name) for name in ("_last_obs", "_last_original_obs"))
     if seen is None or original is None or seen.size != original.size or abs(seen).max() > 10:
         return False
-    return bool(
-        seen.dtype != original.dtype or (abs(seen - original) > _LARGE_CHANGE).mean() >= 0.5
-    )
+    changed = (abs(seen - original) > _LARGE_CHANGE).mean()
+    return bool(seen.dtype != original.dtype or changed >= 0.5)
 
 
 def _floats(data: Document, name: str) -> Array | None:
-    """The numbers in a pickled array of floats, read without running the pickle."""
+    """Return the numbers in a pickled float array, without running the pickle."""
     with suppress(LookupError, TypeError, ValueError, StopIteration):
         items = [x for _, x, _ in pickletools.genops(base64.b64decode(data[name][":serialized:"]))]
         dtype = next(x for x in items if x in ("f4", "f8"))
-        return np.frombuffer(
-            max((x for x in items if isinstance(x, bytes | bytearray)), key=len), f"<{dtype}"
-        )
+        raw = max((x for x in items if isinstance(x, bytes | bytearray)), key=len)
+        return np.frombuffer(raw, f"<{dtype}")
     return None

@@ -28,7 +28,7 @@ def member(archive: zipfile.ZipFile, name: str, limit: int = MAX_BYTES) -> bytes
 
 
 def _describe(pickled: bytes) -> Any:
-    """The pickled dict, with each tensor as the arguments that would rebuild it."""
+    """Return the pickled dict, with each tensor as the arguments that would rebuild it."""
     stack: list[Any] = []
     marks: list[int] = []
     memo: dict[Any, Any] = {}
@@ -69,12 +69,12 @@ def _describe(pickled: bytes) -> Any:
 
 
 def read_state_dict(data: bytes, prefix: str) -> dict[str, Array]:
-    """The tensors whose names start with `prefix`, by the rest of their names."""
+    """Return the tensors whose names start with `prefix`, keyed by the rest of their names."""
     with zipfile.ZipFile(io.BytesIO(data)) as archive:
         root = archive.namelist()[0].partition("/")[0]
-        big = (
-            f"{root}/byteorder" in archive.namelist()
-            and member(archive, f"{root}/byteorder", 10) == b"big"
+        order = f"{root}/byteorder"
+        dtype = (
+            ">f4" if order in archive.namelist() and member(archive, order, 10) == b"big" else "<f4"
         )
         tensors, budget = {}, len(data)
         for name, described in _describe(member(archive, f"{root}/data.pkl", 1 << 20)).items():
@@ -87,7 +87,7 @@ def read_state_dict(data: bytes, prefix: str) -> dict[str, Array]:
                 raise ValueError(f"its tensor {short_repr(name)} is larger than its data")
             # NumPy refuses an offset or strides that would leave the buffer.
             view: Array = np.ndarray(
-                shape, ">f4" if big else "<f4", raw, 4 * int(offset), [4 * int(s) for s in strides]
+                shape, dtype, raw, 4 * int(offset), [4 * int(s) for s in strides]
             )
             tensors[name.removeprefix(prefix)] = np.array(view, np.float32, order="C")
     return tensors

@@ -1,9 +1,9 @@
 """The auto recipe: settings for a task of which only the spaces are known.
 
-The values were found on the tuning half of `benchmarks/suite`.
+The values were found on the tuning half of `benchmarks/suite`. Outside games it has no Munchausen
+targets, since they lower the Q-values of all but the best action, and users read those.
 """
 
-import logging
 import math
 from typing import NamedTuple
 
@@ -11,6 +11,7 @@ from rl_toolkit.agents.config import DQNConfig
 from rl_toolkit.agents.encoders import image_shapes, is_large
 from rl_toolkit.envs.actions import needs_branching, sizes_of
 from rl_toolkit.envs.spaces import Space, Spaces
+from rl_toolkit.errors import logger
 from rl_toolkit.recipes.config import RunConfig, TrainConfig
 from rl_toolkit.storage.archive import Document
 
@@ -25,21 +26,10 @@ _ALWAYS: Document = {
     "exploration_hold": 64,
     "exploration_waits": True,
 }
-_WITH_REPLAY = {
-    "vectors": {"learning_rate": 2e-3, "exploration_fraction": 0.15, "target_update_interval": 100},
-    "small images": {
-        "learning_rate": 1e-3,
-        "n_steps": 8,
-        "batch_size": 32,
-        "target_update_interval": 100,
-    },
-    "large images": {
-        "learning_rate": 2.5e-4,
-        "n_steps": 4,
-        "batch_size": 32,
-        "train_freq": 4,
-        "target_update_interval": 1000,
-    },
+_WITH_REPLAY: dict[str, Document] = {
+    "vectors": {"learning_rate": 2e-3, "exploration_fraction": 0.15},
+    "small images": {"learning_rate": 1e-3, "n_steps": 8, "batch_size": 32},
+    "large images": {"learning_rate": 2.5e-4, "n_steps": 4, "batch_size": 32, "train_freq": 4},
 }
 _RECURRENT = {
     "sequence_length": 32,
@@ -49,11 +39,7 @@ _RECURRENT = {
     "target_update_interval": 400,
     "n_steps": 5,
 }
-_OFFLINE: Document = {
-    "conservative": 0.03,
-    "learning_rate": 1e-3,
-    "target_update_interval": 50,
-}
+_OFFLINE: Document = {"conservative": 0.03, "learning_rate": 1e-3, "target_update_interval": 50}
 _MOST_CONSERVATIVE = 0.3
 _NARROW = 0.04  # Datasets that explore everywhere stay far below this `narrowness`.
 WITH_DEMONSTRATIONS: Document = {
@@ -118,6 +104,7 @@ def auto_settings(task: TaskInfo | None, preset: Document, chosen: Document) -> 
         (task and needs_branching(task.spaces.actions), {"branching": True}),
         (pqn, _WITH_ROLLOUTS),
         (not pqn, _WITH_REPLAY[kind] | {"buffer_size": _capacity(task and task.spaces, steps)}),
+        (not pqn, {"target_update_interval": 1000 if kind == "large images" else 100}),
         (not pqn and game, _FOR_GAMES),
         (not pqn and given.get("recurrent", "none") != "none", _RECURRENT),
         (offline, _OFFLINE | from_data),
@@ -166,10 +153,7 @@ def _kind(observations: Space, given: Document) -> str:
 
 
 def _game_network(observations: Space) -> Document:
-    """Use a convolution on a board that is larger than its kernel.
-
-    A screen keeps its usual network.
-    """
+    """Choose a convolution for a board that is larger than its kernel, but not for a screen."""
     boards = image_shapes(observations, "channels_last")
     if any(map(is_large, boards)):
         return {}
@@ -178,9 +162,7 @@ def _game_network(observations: Space) -> Document:
 
 
 def _capacity(spaces: Spaces | None, steps: int) -> int:
-    """Size replay for half of a long run, so that early play is forgotten, within a laptop's
-    memory.
-    """
+    """Size replay for half of a long run, to forget early play, within a laptop's memory."""
     capacity = min(max(steps // 2, 100_000), 1_000_000)
     if spaces is None:
         return capacity
@@ -190,15 +172,12 @@ def _capacity(spaces: Spaces | None, steps: int) -> int:
 
 
 def suggest_branching(actions: Space, given: Document) -> None:
-    """Suggest `branching` for many actions.
-
-    It stays the user's choice, as a mask may rule it out.
-    """
+    """Suggest `branching` for many actions. The user decides, since masks may rule it out."""
     sizes = sizes_of(actions)
     if "branching" in given or len(sizes) == 1 or needs_branching(actions):
         return
     if math.prod(sizes) >= _MANY_ACTIONS:
-        logging.getLogger("rl_toolkit").warning(
+        logger.warning(
             "There are %s combinations of actions. Unless a mask or a large part of the reward "
             "ties their components together, `branching` (--branching) learns faster, with %d "
             "values.",

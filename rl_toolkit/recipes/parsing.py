@@ -20,12 +20,13 @@ _LONG_KEY = re.compile(rf"(\.[ \t]*+[\w-]++[ \t]*+){{{MAX_DEPTH}}}")
 def _decode(raw: bytes) -> str:
     from bs4 import UnicodeDammit  # Only a run that reads a file waits for this import.
 
+    # It tries these in order. A detector that goes by statistics would misread short files.
     encodings = [json.detect_encoding(raw), "cp1252"]
     return UnicodeDammit(raw, user_encodings=encodings).unicode_markup or ""
 
 
 def parse_document(text: str, form: str = ".yaml") -> Any:
-    """Raises ValueError, with the line where the parser gives one."""
+    """Parse text into plain data, or raise a ValueError that quotes the faulty line."""
     try:
         if form == ".toml":
             # tomllib takes quadratic time over a long dotted key.
@@ -61,9 +62,8 @@ def read_document(path: Path) -> Document:
             raise ValueError("its name must end in .toml, .yaml, .yml or .json")
         if len(raw) > MAX_BYTES:
             raise ValueError(f"it is larger than the limit of {MAX_BYTES:,} bytes")
-        data = parse_document(
-            re.sub(r"\r\n?", "\n", _decode(raw)).replace("\N{NO-BREAK SPACE}", " "), form
-        )
+        text = re.sub(r"\r\n?", "\n", _decode(raw)).replace("\N{NO-BREAK SPACE}", " ")
+        data = parse_document(text, form)
         if not isinstance(data, dict) or not data:
             raise ValueError("it must hold settings, as names with values")
     except OSError as error:

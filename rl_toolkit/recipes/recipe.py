@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import logging
 from collections.abc import Mapping
 from contextlib import nullcontext
 from dataclasses import replace
@@ -20,7 +19,7 @@ from rl_toolkit.envs.factory import factory_of, opened_env
 from rl_toolkit.envs.spaces import Space, Spaces
 from rl_toolkit.envs.types import AnyEnv, EnvLike
 from rl_toolkit.envs.vectorize import game_envs_in
-from rl_toolkit.errors import InputError, short_repr
+from rl_toolkit.errors import InputError, logger, short_repr
 from rl_toolkit.recipes import zoo
 from rl_toolkit.recipes.auto import DatasetInfo, TaskInfo, suggest_branching
 from rl_toolkit.recipes.builtin import builtin_recipe
@@ -49,9 +48,8 @@ def parse_settings(given: Mapping[Any, object]) -> Document:
         refuse_unknown([name], [*FIELDS, *NESTED])
         if name in settings:
             raise InputError(f"`{name}` is repeated, the second time as {short_repr(key)}.")
-        settings[name] = (
-            parse_setting(FIELDS[name], value) if name in FIELDS else _nested(name, value)
-        )
+        field = FIELDS.get(name)
+        settings[name] = parse_setting(field, value) if field else _nested(name, value)
     return settings
 
 
@@ -111,37 +109,30 @@ class Recipe:
     """
 
     def __init__(self, env: str | None = None, **settings: object) -> None:
-        vars(self).update(
-            vars(make_recipe(Sources(given=parse_settings({"env": env, **settings}))))
-        )
+        given = parse_settings({"env": env, **settings})
+        vars(self).update(vars(make_recipe(Sources(given=given))))
 
     @classmethod
     def find(cls, env: str, algo: str = "dqn", **changes: Any) -> Recipe:
-        """Look up the built-in recipe that was tuned for an environment.
+        """Return the built-in recipe that was tuned for an environment.
 
         If there is none, this logs a notice and uses the preset's defaults.
 
         Args:
             env: The environment's Gymnasium id.
             algo: The name of the preset.
-            **changes: Settings that override the recipe's. `env_kwargs` add to the recipe's.
-
-        Returns:
-            The recipe.
+            changes: Settings that override the recipe's. `env_kwargs` add to the recipe's.
         """
         return find_recipe(parse_settings({"env": env, "algo": algo, **changes}), {})
 
     @classmethod
     def auto(cls, env: EnvLike | Dataset, algo: str = "dqn", **settings: Any) -> Recipe:
-        """Choose settings that need no tuning, from the task's spaces.
+        """Return a recipe that needs no tuning, chosen from the task's spaces.
 
         Args:
             env: An id, a factory, an environment or a game, or a dataset for offline RL.
             algo: The name of the preset, whose own settings are kept.
-            **settings: Settings that you fix. The others are chosen to suit them.
-
-        Returns:
-            The recipe.
+            settings: Settings that you fix. The others are chosen to suit them.
         """
         if not isinstance(env, Dataset):
             return _fit_by_name(unfitted_auto(env, {"algo": algo, **settings}))
@@ -151,14 +142,11 @@ class Recipe:
 
     @classmethod
     def load(cls, path: PathLike, **changes: Any) -> Recipe:
-        """Read a recipe from a file.
+        """Return the recipe in a file.
 
         Args:
             path: A TOML, YAML or JSON file, a run folder, or one of RL Zoo's hyperparameter files.
-            **changes: Settings that override the file's. An RL Zoo file needs `env` among them.
-
-        Returns:
-            The recipe.
+            changes: Settings that override the file's. An RL Zoo file needs `env` among them.
         """
         file = Path(path, "recipe.toml") if Path(path).is_dir() else Path(path)
         data, changes = read_document(file), parse_settings(changes)
@@ -169,14 +157,7 @@ class Recipe:
             raise InputError(f"In '{file}': {error}") from error
 
     def replace(self, **changes: Any) -> Recipe:
-        """Make the recipe that you would have got by giving these settings from the start.
-
-        Args:
-            **changes: Settings to override. What a built-in or auto recipe supplies follows them.
-
-        Returns:
-            The new recipe.
-        """
+        """Return the recipe that you would have got by giving these `changes` from the start."""
         recipe = with_changes(self, changes)
         lost_task = sources_of(self).task and not sources_of(recipe).task
         return _fit_by_name(recipe) if lost_task else recipe
@@ -186,11 +167,7 @@ class Recipe:
         return dict(json.loads(json.dumps(self._all)))
 
     def save(self, path: PathLike) -> None:
-        """Write every setting to a file that `Recipe.load` reads.
-
-        Args:
-            path: The file to write, whose name must end in .toml.
-        """
+        """Write every setting to the TOML file `path`, which `Recipe.load` reads."""
         if Path(path).suffix.lower() != ".toml":
             raise InputError(f"A recipe is written as TOML, so '{path}' must end in .toml.")
         write_text(path, as_toml(self._all))
@@ -217,22 +194,16 @@ class Recipe:
 
     def __repr__(self) -> str:
         sources = sources_of(self)
-        names = (
-            {"env": None}
-            | layers_of(sources)["recipe"]
-            | sources.implied
-            | sources.file
-            | sources.given
-        )
+        names = {"env": None} | layers_of(sources)["recipe"]
+        names |= sources.implied | sources.file | sources.given
         return f"Recipe({', '.join(f'{name}={self._all[name]!r}' for name in names)})"
 
 
 def make_recipe(sources: Sources, env: EnvLike | None = None) -> Recipe:
     """Resolve the settings. `env` is an environment or a factory that they may have no name for."""
     recipe, (settings, agent, training) = object.__new__(Recipe), resolve(sources)
-    vars(recipe).update(
-        _sources=sources, _env=env, _all=settings, agent_config=agent, train_config=training
-    )
+    vars(recipe).update(_sources=sources, _env=env, _all=settings)
+    vars(recipe).update(agent_config=agent, train_config=training)
     return recipe
 
 
@@ -247,7 +218,7 @@ def _with_sources(recipe: Recipe, **changes: Any) -> Recipe:
 def find_recipe(given: Document, implied: Document) -> Recipe:
     sources = Sources(given=given, implied=implied, builtin=builtin_recipe(given["env"] or ""))
     if notice := sources.tuned()[1]:
-        logging.getLogger("rl_toolkit").warning("%s", notice)
+        logger.warning("%s", notice)
     return make_recipe(sources)
 
 
@@ -259,7 +230,7 @@ def with_changes(recipe: Recipe, changes: Document) -> Recipe:
     if old.builtin is not None and "env" in changed:
         new = replace(new, builtin=builtin_recipe(changes["env"] or ""))
     if (notice := new.tuned()[1]) and notice != old.tuned()[1]:
-        logging.getLogger("rl_toolkit").warning("%s", notice)
+        logger.warning("%s", notice)
     env = None if "env" in changed else vars(recipe)["_env"]
     can_refit = env is not None or new.chosen["env"] or new.chosen.get("dataset")
     if can_refit and changed & {"env", "dataset", "offline", *NESTED}:
@@ -286,9 +257,8 @@ def unfitted_auto(
     """Return the auto recipe before any environment is made. `fitted` completes it."""
     factory = None if env is None else factory_of(env)
     name = env if isinstance(env, str) else factory and factory.to_document().get("env")
-    sources = Sources(
-        given=parse_settings({**settings, "env": name}), implied=implied or {}, auto=True
-    )
+    given = parse_settings({**settings, "env": name})
+    sources = Sources(given=given, implied=implied or {}, auto=True)
     return make_recipe(sources, None if isinstance(env, str) else env)
 
 
@@ -302,14 +272,10 @@ def fitted(recipe: Recipe, env: AnyEnv | None, episodes: EpisodeData | None) -> 
     if episodes and recipe.offline:
         episodes, narrowness = convert_to_spaces(episodes, task.spaces, None), 0.0
         if "conservative" not in sources.chosen:  # Measuring it trains a small network.
-            narrowness = coverage_of(
-                episodes, _with_sources(recipe, task=task).agent_config
-            ).narrowness
-        task = task._replace(
-            dataset=DatasetInfo(
-                len(episodes), float(episodes.terminated.sum() / len(episodes)), narrowness
-            )
-        )
+            config = _with_sources(recipe, task=task).agent_config
+            narrowness = coverage_of(episodes, config).narrowness
+        termination_rate = float(episodes.terminated.sum() / len(episodes))
+        task = task._replace(dataset=DatasetInfo(len(episodes), termination_rate, narrowness))
     return _with_sources(recipe, task=task)
 
 
@@ -331,7 +297,7 @@ def training_spaces(env: AnyEnv | None, episodes: EpisodeData | None) -> Spaces:
 
 
 def environment_of(recipe: Recipe) -> EnvLike:
-    """Return the factory of the recipe's environment, or the object that an auto recipe was given."""
+    """Return the factory of the recipe's environment, or the object given to `Recipe.auto`."""
     if not isinstance(recipe, Recipe):
         raise InputError(
             f"Expected an rl.Recipe, such as Recipe.find('CartPole-v1'), not {short_repr(recipe)}."
@@ -343,7 +309,7 @@ def environment_of(recipe: Recipe) -> EnvLike:
         return replace(factory, env_kwargs=recipe.env_kwargs, wrappers=recipe.wrappers)
     if recipe.env_kwargs or recipe.wrappers:
         raise InputError(
-            "`env_kwargs` and `wrappers` cannot apply to an environment that is made already. "
+            "`env_kwargs` and `wrappers` cannot apply to an environment that already exists. "
             "Pass its class or id."
         )
     return source

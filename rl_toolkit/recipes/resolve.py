@@ -16,10 +16,8 @@ from rl_toolkit.recipes.config import FIELDS, NESTED, RunConfig, TrainConfig, ch
 from rl_toolkit.settings import Settings, SettingsConflictError, conflict, fields_of
 from rl_toolkit.storage.archive import Document
 
-_DEFAULTS: Document = {name: field.default for name, field in FIELDS.items()} | {
-    "env_kwargs": {},
-    "wrappers": [],
-}
+_DEFAULTS: Document = {name: field.default for name, field in FIELDS.items()}
+_DEFAULTS |= {"env_kwargs": {}, "wrappers": []}
 S = TypeVar("S", bound=Settings)
 
 
@@ -81,10 +79,7 @@ def layers_of(sources: Sources) -> dict[str, Document]:
 
 
 def merge(layers: Mapping[str, Document]) -> Document:
-    """Let each layer override those below it.
-
-    `env_kwargs` add to those of the run or the recipe.
-    """
+    """Let each layer override those below it. `env_kwargs` add to the recipe's or the run's."""
     settings = {name: value for layer in layers.values() for name, value in layer.items()}
     base = (layers["recipe"] | layers["implied"]).get("env_kwargs", {})
     return settings | {"env_kwargs": base | settings["env_kwargs"]}
@@ -100,11 +95,8 @@ def resolve(sources: Sources) -> tuple[Document, DQNConfig, TrainConfig]:
     with naming_what_was_given(sources):
         run, agent, training = build(RunConfig), build(DQNConfig), build(TrainConfig)
         check_together(agent, training)
-    return (
-        vars(run) | {name: settings[name] for name in NESTED} | vars(agent) | vars(training),
-        agent,
-        training,
-    )
+    nested = {name: settings[name] for name in NESTED}
+    return vars(run) | nested | vars(agent) | vars(training), agent, training
 
 
 @contextmanager
@@ -138,10 +130,8 @@ def deliberate(settings: Document) -> set[str]:
     switches = ("env", "algo", "steps", "q_lambda", "offline", "recurrent", "dataset")
     plain = Sources(given={name: settings[name] for name in switches if name in settings})
     builtin = builtin_recipe(settings.get("env") or "")
-    supplied = [
-        merge(layers_of(x))
-        for x in (plain, replace(plain, auto=True), replace(plain, builtin=builtin))
-    ]
+    recipes = plain, replace(plain, auto=True), replace(plain, builtin=builtin)
+    supplied = [merge(layers_of(x)) for x in recipes]
     # A categorical head's range is None where it follows the returns.
     return {k for k, v in settings.items() if v is not None and all(v != x[k] for x in supplied)}
 

@@ -54,7 +54,7 @@ class _Loader(yaml.SafeLoader):
         return self.construct_sequence(node, deep=True)
 
     def ordered(self, node: yaml.SequenceNode) -> dict[str, object]:
-        """An OrderedDict, as in the config.yml that RL Zoo writes. Nothing is called."""
+        """Read an OrderedDict, as in the config.yml that RL Zoo writes, without running code."""
         try:
             (pairs,) = self.construct_sequence(node, deep=True)
             return unique([(str(key), value) for key, value in pairs])
@@ -62,17 +62,12 @@ class _Loader(yaml.SafeLoader):
             raise ValueError("an OrderedDict must list pairs") from None
 
 
-_Loader.add_constructor("tag:yaml.org,2002:int", _Loader.integer)
-_Loader.add_constructor("tag:yaml.org,2002:float", _Loader.real)
-_Loader.add_constructor("tag:yaml.org,2002:python/tuple", _Loader.listed)
-_Loader.add_constructor(
-    "tag:yaml.org,2002:python/object/apply:collections.OrderedDict", _Loader.ordered
-)
-_Loader.add_implicit_resolver(
-    "tag:yaml.org,2002:float",
-    re.compile(r"[+-]?(\d+\.?\d*|\.\d+)[eE][+-]?\d+$"),
-    list("+-.0123456789"),
-)
+_TAG, _SCIENTIFIC = "tag:yaml.org,2002:", re.compile(r"[+-]?(\d+\.?\d*|\.\d+)[eE][+-]?\d+$")
+_Loader.add_constructor(f"{_TAG}int", _Loader.integer)
+_Loader.add_constructor(f"{_TAG}float", _Loader.real)
+_Loader.add_constructor(f"{_TAG}python/tuple", _Loader.listed)
+_Loader.add_constructor(f"{_TAG}python/object/apply:collections.OrderedDict", _Loader.ordered)
+_Loader.add_implicit_resolver(f"{_TAG}float", _SCIENTIFIC, list("+-.0123456789"))
 
 
 def load_yaml(text: str) -> object:

@@ -1,12 +1,11 @@
-"""Reads RL Zoo's hyperparameter files, and gives Stable-Baselines3's algorithm."""
+"""Translates RL Zoo's hyperparameter files into settings that match Stable-Baselines3."""
 
 import ast
-import logging
 from pathlib import Path
 from typing import Any
 
 from rl_toolkit.envs.factory import arcade_family
-from rl_toolkit.errors import InputError, short_repr
+from rl_toolkit.errors import InputError, logger, short_repr
 from rl_toolkit.settings import parse_number
 from rl_toolkit.storage.archive import Document
 
@@ -27,16 +26,8 @@ _DQN = {
     "exploration_final_eps": 0.05,
     "max_grad_norm": 10,
 }
-_DEFAULTS: dict[str, Document] = {
-    "dqn": _DQN,
-    "qrdqn": _DQN
-    | {
-        "learning_rate": 5e-5,
-        "exploration_fraction": 0.005,
-        "exploration_final_eps": 0.01,
-        "max_grad_norm": None,
-    },
-}
+_QRDQN = {"exploration_fraction": 0.005, "exploration_final_eps": 0.01, "max_grad_norm": None}
+_DEFAULTS: dict[str, Document] = {"dqn": _DQN, "qrdqn": _DQN | _QRDQN | {"learning_rate": 5e-5}}
 ACTIVATIONS = {
     "ReLU": "relu",
     "Tanh": "tanh",
@@ -54,7 +45,7 @@ def _is_entry(data: object) -> bool:
 
 
 def recognises(data: Document) -> bool:
-    """A file of many environments, or the config.yml of one trained agent."""
+    """Return whether `data` is an RL Zoo file of many environments, or one agent's config.yml."""
     return _is_entry(data) or any(map(_is_entry, data.values()))
 
 
@@ -68,14 +59,12 @@ def _entry_for(env: str, data: Document) -> Document:
     if key is None or not isinstance(data[key], dict):
         raise InputError(f"There is no entry for {short_repr(env)}, and no default one.")
     if key == "default":
-        logging.getLogger("rl_toolkit").warning(
-            "RL Zoo's file has no entry for %s; using its default one.", short_repr(env)
-        )
+        logger.warning("RL Zoo's file has no entry for %s; using its default one.", short_repr(env))
     return dict(data[key])
 
 
 def _literal(node: ast.expr) -> Any:
-    """Zoo passes this text to `eval`. Here only `dict(...)`, literals and names are understood."""
+    """Evaluate `dict(...)`, literals and layer names. RL Zoo itself passes this text to `eval`."""
     if isinstance(node, ast.Call) and getattr(node.func, "id", None) == "dict" and not node.args:
         return {keyword.arg: _literal(keyword.value) for keyword in node.keywords}
     if isinstance(node, ast.Attribute) and ast.unparse(node.value) in ("nn", "th.nn", "torch.nn"):
@@ -85,11 +74,9 @@ def _literal(node: ast.expr) -> Any:
 
 def _policy_settings(kwargs: Any) -> Document:
     try:
-        kwargs = dict(
-            _literal(ast.parse(kwargs.strip()[:2000], mode="eval").body)
-            if isinstance(kwargs, str)
-            else kwargs
-        )
+        if isinstance(kwargs, str):
+            kwargs = _literal(ast.parse(kwargs.strip()[:2000], mode="eval").body)
+        kwargs = dict(kwargs)
     except (SyntaxError, ValueError, TypeError, RecursionError, MemoryError):
         raise InputError(
             f"`policy_kwargs` may hold only plain values, as it is never run: {short_repr(kwargs)}."
@@ -106,13 +93,12 @@ def _policy_settings(kwargs: Any) -> Document:
 
 def translate(data: Document, file: Path, changes: Document) -> Document:
     if not (env := changes.get("env")):
-        raise InputError("This is an RL Zoo file, which names no one environment. Name one.")
+        raise InputError("This is an RL Zoo file, so say which environment to use from it.")
     atari, given = arcade_family(env) == "ALE", dict(_entry_for(env, data))
     # Zoo keeps a trained agent's settings in ALGO/RUN/ENV/config.yml.
     name = "".join(file.absolute().parts[-4:-3]) if _is_entry(data) else file.stem
-    algo = changes.get("algo") or (
-        "qrdqn" if "qrdqn" in name.lower() or "n_quantiles" in str(data) else "dqn"
-    )
+    has_quantiles = "qrdqn" in name.lower() or "n_quantiles" in str(data)
+    algo = changes.get("algo") or ("qrdqn" if has_quantiles else "dqn")
     if algo not in _DEFAULTS:
         raise InputError(f"RL Zoo's files are read for dqn and qrdqn, not for {algo}.")
     settings = _DEFAULTS[algo] | {name: given.pop(name) for name in _DQN if name in given}
@@ -133,13 +119,13 @@ def translate(data: Document, file: Path, changes: Document) -> Document:
     if isinstance(frequency, list) and frequency[1:] == ["step"]:
         frequency = frequency[0]
     # SB3 counts vector steps here, and we count steps summed over the environments.
-    lanes = parse_number("n_envs", changes.get("n_envs", settings["n_envs"]), int, 1)
-    settings["train_freq"] = parse_number("train_freq", frequency, int, 1) * lanes
+    n_envs = parse_number("n_envs", changes.get("n_envs", settings["n_envs"]), int, 1)
+    settings["train_freq"] = parse_number("train_freq", frequency, int, 1) * n_envs
 
     if atari and given.get("env_wrapper") == _ATARI_WRAPPER and given.get("frame_stack") == 4:
         del given["env_wrapper"], given["frame_stack"]
         settings |= {"reward_clip": 1, "eval_every": 250_000, "eval_epsilon": 0.01}
-        logging.getLogger("rl_toolkit").warning(
+        logger.warning(
             "Using our Atari preprocessing, in which a lost life does not end an episode."
         )
     if unknown := [name for name in given if name not in _NO_EFFECT and given[name] is not False]:

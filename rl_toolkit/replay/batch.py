@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from rl_toolkit.aliases import released_field, released_names
+
 BatchField = Any  # An array or a tensor. Observations may also be a dict or tuple of those.
 
 
@@ -13,6 +15,9 @@ class SequenceSteps(NamedTuple):
     action: BatchField
     valid: BatchField
 
+    def __getattr__(self, name: str) -> BatchField:
+        return released_field(self, name)
+
 
 class History(NamedTuple):
     """The sequences that a recurrent agent's batch was cut from.
@@ -22,13 +27,18 @@ class History(NamedTuple):
         burn_in: The steps before those, padded at the start. None without burn-in.
         rnn_state: The stored state at each sequence's first valid step, or None for the initial
             state.
-        position: The index of each transition in `steps`, flattened in time-major order.
+        position: The index of each transition's `obs` in `steps`, flattened in time-major order.
+        next_position: The same index for each transition's `next_obs`.
     """
 
     steps: SequenceSteps
     burn_in: SequenceSteps | None
     rnn_state: BatchField
     position: BatchField
+    next_position: BatchField
+
+    def __getattr__(self, name: str) -> BatchField:
+        return released_field(self, name)
 
 
 @dataclass(frozen=True, eq=False)
@@ -70,3 +80,6 @@ class Batch:
     history: History | None = None
     caution: BatchField = None
     extras: dict[str, BatchField] | None = None
+
+
+__getattr__ = released_names(__name__)

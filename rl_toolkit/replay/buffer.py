@@ -67,9 +67,8 @@ class ReplayBuffer:
         self.capacity: int = parse_number("capacity", capacity, int, 1)
         self._n_steps = parse_number("n_steps", n_steps, int, 1, 64)
         self._gamma: float = parse_number("gamma", gamma, float, 0, 1)
-        self._stack = stacked_frames and parse_number(
-            "stacked_frames", stacked_frames, int, 1, 1024
-        )
+        self._stack = parse_number("stacked_frames", stacked_frames or 1, int, 1, 1024)
+        self._stack = self._stack if stacked_frames else None
         priorities = Priorities(
             alpha=parse_number("priority_alpha", priority_alpha, float, 0, 1),
             eps=parse_number("priority_eps", priority_eps, float, 0),
@@ -78,9 +77,8 @@ class ReplayBuffer:
         self._sequences = None
         if sequence_length is not None:
             length = parse_number("sequence_length", sequence_length, int, 1, 4096)
-            self._sequences = Sequences(
-                length, parse_number("burn_in", burn_in, int, 0, 4096), self._n_steps
-            )
+            burn_in = parse_number("burn_in", burn_in, int, 0, 4096)
+            self._sequences = Sequences(length, burn_in, self._n_steps)
         elif burn_in:
             raise InputError("`burn_in` comes before a sequence, so it needs `sequence_length`.")
         self._stream, self._may_sample = RandomStream(seed), False
@@ -135,59 +133,40 @@ class ReplayBuffer:
         masks = None
         if next_mask is not None:
             legal = np.asarray(next_mask, bool)
-            masks = {
-                MASK: np.ones_like(legal) if mask is None else np.asarray(mask, bool),
-                NEXT_MASK: legal,
-            }
+            legal_now = np.ones_like(legal) if mask is None else np.asarray(mask, bool)
+            masks = {MASK: legal_now, NEXT_MASK: legal}
         elif mask is not None:
             raise InputError("`mask` needs `next_mask` too, which the bootstrap target uses.")
         rest = action, reward, bool(terminated), bool(truncated)
-        if (
-            self._writer
-            and type(reward) in _PLAIN_NUMBERS
-            and self._takes_masks is (masks is not None)
-        ):
-            try:  # Most transitions already have the stored types, and the writer rejects the others.
-                return self._writer.add(
-                    (obs, next_obs, *rest)
-                    if self._is_flat
-                    else self._flattened(obs, next_obs, rest),
-                    masks,
-                )
+        writer = self._writer
+        if writer and type(reward) in _PLAIN_NUMBERS and self._takes_masks is (masks is not None):
+            try:  # Most transitions already have the stored types. The writer rejects the rest.
+                leaves = (obs, next_obs) if self._is_flat else self._flattened(obs, next_obs)
+                return writer.add(leaves + rest, masks)
             except (TypeError, ValueError, OverflowError):
                 pass
         step = self._validated(Transition(obs, action, reward, next_obs, *rest[2:], masks or {}))
         assert self._writer
-        return self._writer.add(
-            (*step.obs, *step.next_obs, step.action, step.reward, *rest[2:]), masks
-        )
+        fields = *step.obs, *step.next_obs, step.action, step.reward, *rest[2:]
+        return self._writer.add(fields, masks)
 
-    def _flattened(
-        self, obs: trees.Tree, next_obs: trees.Tree, rest: Sequence[object]
-    ) -> list[object]:
+    def _flattened(self, obs: trees.Tree, next_obs: trees.Tree) -> tuple[object, ...]:
         assert self._sampler
-        fields, treedef = list[object](), self._sampler.storage.schema.treedef
-        if any(trees.flatten(x, fields, trees.records) != treedef for x in (obs, next_obs)):
+        leaves, treedef = list[object](), self._sampler.storage.schema.treedef
+        if any(trees.flatten(x, leaves, trees.records) != treedef for x in (obs, next_obs)):
             raise TypeError
-        return [*fields, *rest]
+        return tuple(leaves)
 
     def _validated(self, step: Transition) -> Transition:
         """Convert a transition to the stored types, or raise. The first one creates the storage."""
         treedef, step.obs = _leaves_of(step.obs)
         next_treedef, step.next_obs = _leaves_of(step.next_obs)
         step.action = np.asarray(step.action)
-        require_finite(
-            obs=step.obs,
-            next_obs=step.next_obs,
-            reward=[np.asarray(step.reward)],
-            action=[step.action],
-        )
+        reward = np.asarray(step.reward)
+        require_finite(obs=step.obs, next_obs=step.next_obs, reward=[reward], action=[step.action])
         extras = mask_extras(step.extras[MASK].shape if step.extras else None)
-        schema = (
-            self._sampler.storage.schema
-            if self._sampler
-            else RowSchema.like(treedef, step.obs, step.action, extras)
-        )
+        own = RowSchema.like(treedef, step.obs, step.action, extras)
+        schema = self._sampler.storage.schema if self._sampler else own
         require_same("structure", (treedef, next_treedef), (schema.treedef, schema.treedef))
         conform(step, schema)
         if self._sampler is None:
@@ -196,10 +175,8 @@ class ReplayBuffer:
 
     def _open(self, schema: RowSchema, stack: int) -> None:
         storage = new_storage(schema, self.capacity, stack, self._priorities is not None)
-        self._attach(
-            sampler_for(storage, self._stream, self._priorities),
-            SingleWriter(storage, RewardScaling()),
-        )
+        sampler = sampler_for(storage, self._stream, self._priorities)
+        self._attach(sampler, SingleWriter(storage, RewardScaling()))
 
     def _attach(self, sampler: Sampler, writer: SingleWriter) -> None:
         self._sampler, self._writer, schema = sampler, writer, sampler.storage.schema
@@ -232,22 +209,21 @@ class ReplayBuffer:
             arguments = np.array(beta), powers, batch_size, self._sequences, self._stop_at
             if self._sequences:
                 fields = call(_sample_fields, self._sampler, *arguments)
-                return Batch(
-                    **_NO_FIELDS | trees.map_leaves(lambda x: x if x is None else x.numpy(), fields)
-                )
+                fields = trees.map_leaves(lambda x: x if x is None else x.numpy(), fields)
+                return Batch(**_NO_FIELDS | fields)
             prepared = PreparedCall(_sample_fields, self._sampler, *arguments)
             self._sampling = key, prepared, prepared.result_treedef()
         _, prepared, treedef = self._sampling
         results = prepared.run((beta,))
         arrays = map(np.ndarray.copy if type(results[0]) is np.ndarray else np.array, results)
         batch = object.__new__(Batch)  # The constructor would take as long as the sampling.
-        vars(batch).update(_NO_FIELDS)
         assert treedef
-        vars(batch).update(
-            trees.unflatten(treedef, arrays)
-            if any(treedef[2])
-            else zip(treedef[1], arrays, strict=False)
+        _, names, nested = treedef
+        fields = (
+            trees.unflatten(treedef, arrays) if any(nested) else zip(names, arrays, strict=False)
         )
+        vars(batch).update(_NO_FIELDS)
+        vars(batch).update(fields)
         return batch
 
     def update_priorities(self, index: ArrayLike, priorities: ArrayLike) -> None:
@@ -289,16 +265,11 @@ class ReplayBuffer:
         self._sampler = self._writer = self._sampling = None
         if old:
             form, columns, stores = old.table.form, dict(old.table.columns), old.table.frame_stores
-            extras = {
-                k: Type(x.shape[1:], x.dtype)
-                for k, x in columns.items()
-                if k in (MASK, NEXT_MASK, RNN_STATE, "explored")
-            }
+            names = [x for x in columns if x in (MASK, NEXT_MASK, RNN_STATE, "explored")]
+            extras = tuple((x, Type(columns[x].shape[1:], columns[x].dtype)) for x in names)
             self._stream, self._stop_at = old.stream, "explored" if form.cuts else None
-            self._open(
-                RowSchema(form.outline, form.leaves, form.action, tuple(extras.items())),
-                max((x.stack for x in stores), default=0),
-            )
+            stack = max((x.stack for x in stores), default=0)
+            self._open(RowSchema(form.outline, form.leaves, form.action, extras), stack)
             assert self._sampler and self._writer
             storage = self._sampler.storage
             for name, column in columns.items():
@@ -367,9 +338,8 @@ def conform(step: Transition, schema: RowSchema) -> None:
 def _as_stored(array: Array, type_: Type) -> Array:
     with np.errstate(all="ignore"):
         stored = array.astype(type_.dtype, order="C")
-    if not (
-        np.isfinite(stored).all() if stored.dtype.kind == "f" else np.array_equal(stored, array)
-    ):
+    is_float = stored.dtype.kind == "f"
+    if not (np.isfinite(stored).all() if is_float else np.array_equal(stored, array)):
         raise InputError(
             f"Replay stores {stored.dtype}, like the first transition, which cannot hold "
             f"{short_repr(array)}."

@@ -33,8 +33,7 @@ class FrameRing:
     ) -> tuple[list[int], list[int]]:
         """Put a transition's new frames into `frames`, and return both observations' numbers.
 
-        `shared` has the numbers of `obs` if an earlier transition led to it, and is empty
-        otherwise.
+        `shared` has the numbers of `obs` if an earlier transition led to it, or else is empty.
         """
         before, after = (x.reshape(self.stack, *self.frame.shape) for x in (obs, next_obs))
         if not shared or shared[0] < self.count - self.reach:

@@ -132,11 +132,9 @@ def new_storage(schema: RowSchema, capacity: int, stack: int | None, prioritized
 
 
 def sampler_for(storage: Storage, stream: RandomStream, priorities: Priorities | None) -> Sampler:
-    return (
-        PrioritizedSampler(storage, stream, priorities)
-        if priorities
-        else UniformSampler(storage, stream)
-    )
+    if priorities:
+        return PrioritizedSampler(storage, stream, priorities)
+    return UniformSampler(storage, stream)
 
 
 __getattr__ = released_names(__name__)

@@ -53,11 +53,8 @@ class Storage(Stateful):
         self.cursors = Variable([0, 0], INT64)
 
     def _row_types(self) -> dict[str, Type]:
-        types = {
-            "action": self.schema.action,
-            "reward": Type((), FLOAT32),
-            "terminated": Type((), BOOL),
-        }
+        types = {"action": self.schema.action, "reward": Type((), FLOAT32)}
+        types["terminated"] = Type((), BOOL)
         types |= dict.fromkeys(("previous", "next"), Type((), INT64)) | dict(self.schema.extras)
         for i, leaf in enumerate(self.schema.observations):
             stored = Type((self.frames[i].stack,), INT64) if i in self.frames else leaf
@@ -74,7 +71,7 @@ class Storage(Stateful):
         return range(*host_array(self.cursors).tolist())
 
     def array(self, name: str) -> Array:
-        """Return a column without its spare row: its own memory on the CPU, and a copy elsewhere."""
+        """Return a column without its spare row: a view on the CPU, and a copy elsewhere."""
         column = host_array(self._by_name[name])
         return column if name.startswith("frames") else column[: self.capacity]
 
@@ -98,7 +95,7 @@ class Storage(Stateful):
         column.assign(put_rows(column, rows, values.astype(column.dtype)))
 
     def previous_rows(self, rows: Tensor) -> Tensor:
-        """Return the row before each one in its episode, or -1 if there is none or it was evicted."""
+        """Return the row before each one in its episode, or -1 if none is stored."""
         previous = self.read("previous", rows)
         return where(previous >= self.cursors[OLDEST], previous % self.capacity, -1)
 
@@ -108,17 +105,13 @@ class Storage(Stateful):
         for i, leaf in enumerate(self.schema.observations):
             values = self.read(f"{side}{i}", rows)
             if i in self.frames:
-                values = self.read(f"frames{i}", values % self.frames[i].room).reshape(
-                    *rows.shape, *leaf.shape
-                )
+                frames = self.read(f"frames{i}", values % self.frames[i].room)
+                values = frames.reshape(*rows.shape, *leaf.shape)
             leaves.append(values)
         return trees.unflatten(self.schema.treedef, iter(leaves))
 
     def read_batch(self, rows: Tensor, weight: Tensor | None = None) -> Batch:
-        """Return the one-step transitions in these rows.
-
-        Compiling drops the reads that go unused.
-        """
+        """Return the one-step transitions in these rows. Compiling drops the unused reads."""
         extras = {name: self.read(name, rows) for name, _ in self.schema.extras}
         return Batch(
             obs=self.read_observations("obs", rows),

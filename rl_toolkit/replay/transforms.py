@@ -47,9 +47,9 @@ def next_in_return(storage: Storage, rows: Tensor, stop_at: str | None) -> Tenso
     A return also ends before a row whose extra column `stop_at` is true.
     """
     following = storage.read("next", rows)
-    return (
-        where(storage.read(stop_at, following.clip(min=0)), -1, following) if stop_at else following
-    )
+    if stop_at:
+        return where(storage.read(stop_at, following.clip(min=0)), -1, following)
+    return following
 
 
 @dataclass(frozen=True)
@@ -75,14 +75,11 @@ class NStepReturns:
             last, steps = where(continues, following, last), steps + continues
             reward = reward + where(continues, self.discounts[k] * storage.read("reward", last), 0)
         end = storage.read_batch(last)
-        return replace(
-            batch,
-            reward=reward,
-            steps=steps,
-            next_obs=end.next_obs,
-            terminated=end.terminated,
-            next_mask=end.next_mask,
-        )
+        if history := batch.history:
+            following = history.position + history.steps.action.shape[1] * steps
+            batch = replace(batch, history=history._replace(next_position=following))
+        batch = replace(batch, reward=reward, steps=steps, terminated=end.terminated)
+        return replace(batch, next_obs=end.next_obs, next_mask=end.next_mask)
 
 
 @dataclass(frozen=True)
@@ -108,13 +105,10 @@ class Sequences:
     def __call__(self, batch: Batch, storage: Storage, stream: RandomStream) -> Batch:
         size, device = len(batch.index), storage.device
         times = arange(self.length, device)[:, None]
-        earlier, exists = _follow_links(
-            storage.previous_rows, batch.index, self.length - 1 + self.burn_in
-        )
+        behind, ahead = self.length - 1 + self.burn_in, self.length - 1 + self.n_steps
+        earlier, exists = _follow_links(storage.previous_rows, batch.index, behind)
         offset = (stream.uniform((size,)) * self.length).astype(INT64)
-        rows, valid = _follow_links(
-            lambda x: storage.read("next", x), _at(earlier, offset), self.length - 1 + self.n_steps
-        )
+        rows, valid = _follow_links(lambda x: storage.read("next", x), _at(earlier, offset), ahead)
         lengths = valid[: self.length].sum(0)
         time = times % lengths
         weight = (times < lengths).astype(FLOAT32) * (self.length / lengths.mean())
@@ -127,20 +121,14 @@ class Sequences:
             obs = storage.read_observations("obs", before)
             burn_in = SequenceSteps(obs, storage.read("action", before), _at(exists, steps_back))
         # Reading next observations also gives the one that follows an episode's last step.
-        obs = _concatenated(
-            storage.read_observations("obs", rows[:1]),
-            storage.read_observations("next", rows[:-1]),
-            axis=0,
-        )
-        history = History(
-            steps=SequenceSteps(obs, storage.read("action", rows), valid),
-            burn_in=burn_in,
-            rnn_state=storage.read(RNN_STATE, first) if storage.schema.extra(RNN_STATE) else None,
-            position=(time * size + arange(size, device)).flatten(),
-        )
-        return replace(
-            storage.read_batch(_at(rows, time).flatten(), weight.flatten()), history=history
-        )
+        start = storage.read_observations("obs", rows[:1])
+        obs = _concatenated(start, storage.read_observations("next", rows[:-1]), axis=0)
+        steps = SequenceSteps(obs, storage.read("action", rows), valid)
+        rnn_state = storage.read(RNN_STATE, first) if storage.schema.extra(RNN_STATE) else None
+        position = (time * size + arange(size, device)).flatten()
+        history = History(steps, burn_in, rnn_state, position, position + size)
+        batch = storage.read_batch(_at(rows, time).flatten(), weight.flatten())
+        return replace(batch, history=history)
 
     def priorities(self, each: Tensor) -> Tensor:
         """Replace the priority of each transition with that of its sequence."""
@@ -175,21 +163,20 @@ def concatenate_batches(first: Batch, second: Batch, length: int) -> Batch:
 
     def rows(a: Tree, b: Tree) -> Tree:
         a, b = map_leaves(lambda x: x if x is None else x.reshape(length, -1, *x.shape[1:]), (a, b))
-        return map_leaves(
-            lambda x: x if x is None else x.reshape(-1, *x.shape[2:]), _concatenated(a, b, axis=1)
-        )
+        both = _concatenated(a, b, axis=1)
+        return map_leaves(lambda x: x if x is None else x.reshape(-1, *x.shape[2:]), both)
 
     joined: Batch = rows(*(replace(x, history=None) for x in (first, second)))
     if not (a := first.history) or not (b := second.history):
         return joined
     left, right = (len(x.position) // length for x in (a, b))
-    position = rows(
-        a.position // left * (left + right) + a.position % left,
-        b.position // right * (left + right) + b.position % right + left,
+    positions = (
+        rows(x // left * (left + right) + x % left, y // right * (left + right) + y % right + left)
+        for x, y in ((a.position, b.position), (a.next_position, b.next_position))
     )
     steps, burn_in = _concatenated(a[:2], b[:2], axis=1)
     rnn_state = _concatenated(a.rnn_state, b.rnn_state, axis=0)
-    return replace(joined, history=History(steps, burn_in, rnn_state, position))
+    return replace(joined, history=History(steps, burn_in, rnn_state, *positions))
 
 
 def split_rows(each: Tensor, size: int, length: int) -> tuple[Tensor, Tensor]:

@@ -2,7 +2,6 @@
 
 import functools
 import itertools
-import logging
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import NamedTuple
@@ -15,6 +14,7 @@ from rl_toolkit.autodiff.prepared import Execution, PreparedCall
 from rl_toolkit.autodiff.stateful import Stateful
 from rl_toolkit.autodiff.tensor import Tensor, full, host_array, where
 from rl_toolkit.autodiff.variable import Variable
+from rl_toolkit.errors import logger
 from rl_toolkit.program.ir import BOOL, FLOAT64, INT64, Array, Type
 from rl_toolkit.replay.schema import PerEnv, Transition
 from rl_toolkit.replay.storage import OLDEST, TOTAL, Storage
@@ -26,7 +26,7 @@ _EVICTED_EARLY = (
 
 
 class RewardScaling(NamedTuple):
-    """Rewards are stored as they are learned from: multiplied by `scale`, then clipped to ±`clip`."""
+    """Rewards are stored as they are learned: multiplied by `scale`, then clipped to ±`clip`."""
 
     scale: float = 1.0
     clip: float = math.inf
@@ -76,37 +76,24 @@ class Writer(Stateful):
 
     def store_frames(self, steps: Transition, envs: Iterable[int]) -> None:
         """Add the new frames of these sub-environments, and keep their numbers for `write`."""
-        storage, latest, oldest = (
-            self.storage,
-            host_array(self.latest).tolist(),
-            self.storage.stored.start,
-        )
+        storage, latest = self.storage, host_array(self.latest).tolist()
         staged = [host_array(x) for _, x in self._frame_numbers]
         for env, (k, (i, ring)) in itertools.product(envs, enumerate(storage.frames.items())):
             obs, next_obs, mark = staged[3 * k : 3 * k + 3]
             shared = storage.array(f"next{i}")[latest[env] % storage.capacity].tolist()
-            mark[env] = ring.count
-            obs[env], next_obs[env] = ring.add(
-                storage.array(f"frames{i}"),
-                shared if latest[env] >= oldest else [],
-                steps.obs[i][env],
-                steps.next_obs[i][env],
-            )
+            shared = shared if latest[env] >= storage.stored.start else []
+            mark[env], images = ring.count, (steps.obs[i][env], steps.next_obs[i][env])
+            obs[env], next_obs[env] = ring.add(storage.array(f"frames{i}"), shared, *images)
 
     def evict_rows_without_frames(self) -> None:
         storage, cursors = self.storage, host_array(self.storage.cursors)
         for i, ring in storage.frames.items():
-            marks = storage.array(f"mark{i}")
-            while (
-                ring.first_needed(marks.item(cursors.item(OLDEST) % len(marks)))
-                < ring.count - ring.room
-            ):
+            marks, oldest_frame = storage.array(f"mark{i}"), ring.count - ring.room
+            while ring.first_needed(marks.item(cursors.item(OLDEST) % len(marks))) < oldest_frame:
                 cursors[OLDEST] += 1
-                if not self._warned and len(storage.stored) < 0.9 * len(marks):
+                if not self._warned and (size := len(storage.stored)) < 0.9 * len(marks):
                     self._warned = True
-                    logging.getLogger("rl_toolkit").warning(
-                        _EVICTED_EARLY, len(storage.stored), len(marks)
-                    )
+                    logger.warning(_EVICTED_EARLY, size, len(marks))
 
     def end_episodes(self) -> None:
         """Make sure that the next transitions continue no earlier ones, as after a truncation."""
@@ -133,9 +120,8 @@ class SingleWriter(Writer):
         schema, n = self.storage.schema, len(self.storage.schema.observations)
         action, reward, terminated, truncated, *extras = fields[2 * n :]
         named = {name: x for (name, _), x in zip(schema.extras, extras, strict=True)}
-        return Transition(
-            fields[:n], action, reward, fields[n : 2 * n], terminated, truncated, named
-        )
+        obs, next_obs = fields[:n], fields[n : 2 * n]
+        return Transition(obs, action, reward, next_obs, terminated, truncated, named)
 
     def _prepare(self) -> None:
         arrays = list(map(host_array, self._staged))
@@ -172,11 +158,8 @@ class SingleWriter(Writer):
 
     def _add_with_frames(self) -> None:
         storage, step, latest = self.storage, self._arrays, host_array(self.latest)
-        if not all(
-            np.isfinite(x).all()
-            for x in (*step.obs, *step.next_obs, step.reward, step.action)
-            if x.dtype.kind == "f"
-        ):
+        fields = *step.obs, *step.next_obs, step.reward, step.action
+        if not all(np.isfinite(x).all() for x in fields if x.dtype.kind == "f"):
             raise ValueError
         for i, ring in storage.frames.items():
             numbers = storage.array(f"next{i}")[latest[0] % storage.capacity]

@@ -1,1 +1,1 @@
-"""What a run is made from and what it leaves: settings, recipes, the folder and checkpoints."""
+"""What a run leaves on disk: its folder, checkpoints, metrics and provenance."""

@@ -2,7 +2,6 @@
 
 import itertools
 import json
-import logging
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -11,7 +10,7 @@ from pathlib import Path
 import filelock
 
 from rl_toolkit.agents.serialization import AGENT_FILE
-from rl_toolkit.errors import FileError, InputError
+from rl_toolkit.errors import FileError, InputError, logger
 from rl_toolkit.recipes.parsing import read_document
 from rl_toolkit.recipes.recipe import Recipe
 from rl_toolkit.replay.checkpoint import chunk_files
@@ -21,7 +20,6 @@ from rl_toolkit.storage.atomic import PathLike, write_text
 
 RECIPE_FILE, METRICS_FILE, LAST_FILE = "recipe.toml", "metrics.csv", "last.safetensors"
 _UNFINISHED = (".partial-*", ".tmp" + "[0-9A-Za-z]" * 6)  # Ours, and those of safetensors.
-_log = logging.getLogger("rl_toolkit")
 
 
 class RunFolder:
@@ -58,7 +56,7 @@ class RunFolder:
 
     @contextmanager
     def locked(self) -> Iterator[None]:
-        """The system drops the lock with its process, so a killed run leaves none behind."""
+        """Hold the folder's lock. The system releases it with the process, even after a kill."""
         try:
             self.path.mkdir(parents=True, exist_ok=True)
             self._lock.acquire()
@@ -78,14 +76,14 @@ class RunFolder:
             )
 
     def peek(self) -> Document | None:
-        """The newest checkpoint that can be read, with no look at its chunks."""
+        """Return the newest readable checkpoint, without checking its replay chunks."""
         for path in reversed(self._listed()):
             with suppress(FileError):
                 return archive.read(path, "checkpoint")
         return None
 
     def latest(self) -> Document | None:
-        """The newest checkpoint that is whole, with all its chunks."""
+        """Return the newest checkpoint that is intact, together with all its replay chunks."""
         self._seen, failures = self._listed(), []
         for path in reversed(self._seen):
             try:
@@ -99,11 +97,8 @@ class RunFolder:
                 failures.append(str(error))
                 continue
             if failures:
-                _log.warning(
-                    "%s Falling back to the checkpoint before it, at step %d.",
-                    failures[0],
-                    state["collector"]["count"],
-                )
+                message = "%s Falling back to the checkpoint before it, at step %d."
+                logger.warning(message, failures[0], state["collector"]["count"])
             self._kept = [path, *chunks]
             return state
         if failures:
@@ -113,7 +108,7 @@ class RunFolder:
         return None
 
     def save(self, state: Document) -> None:
-        """Write a checkpoint, then delete all that neither it nor the one before it needs."""
+        """Write a checkpoint, then delete whatever neither it nor the previous one needs."""
         number = int(self._seen[-1].stem) + 1 if self._seen else 1
         path = self._checkpoints / f"{number:08}.safetensors"
         archive.write(path, "checkpoint", state)
@@ -125,7 +120,7 @@ class RunFolder:
         self._seen = self._listed()
 
     def remove_unfinished(self) -> None:
-        """Those writes that a killed run left. Only the holder of the lock may call this."""
+        """Delete the temporary files of a killed run. Only the holder of the lock may call this."""
         folders = self.path, self._checkpoints, self.replay, self.path / "tensorboard"
         for folder, pattern in itertools.product(folders, _UNFINISHED):
             for old in filter(Path.is_file, folder.glob(pattern)):
@@ -133,7 +128,7 @@ class RunFolder:
 
 
 def new_folder(recipe: Recipe, parent: PathLike = "runs") -> Path:
-    """Creates it, so that runs which start together get different ones."""
+    """Create and return a new run folder, so that runs that start together get different ones."""
     stem = re.sub(r"[^\w.-]+", "_", f"{recipe.env or 'offline'}-{recipe.algo}")[:100].lstrip(".-")
     for count in itertools.count(1):
         with suppress(FileExistsError):
@@ -146,7 +141,7 @@ SCORE_FILE = "score.json"
 
 
 def read_score(folder: Path) -> Document | None:
-    """What `run` found for a finished run. None if it is unfinished, or has been extended since."""
+    """Return the final score of a run, or None if it is unfinished or has since been extended."""
     try:
         score = dict(json.loads((folder / SCORE_FILE).read_bytes()))
         current = score["recipe"]["steps"] == read_document(folder / RECIPE_FILE)["steps"]
@@ -156,7 +151,7 @@ def read_score(folder: Path) -> Document | None:
 
 
 def score_in(score: Document) -> float:
-    """The mean return, or for a run that had no environment its estimate."""
+    """Return the mean return, or the FQE estimate for a run that had no environment."""
     return float(score["estimate" if "estimate" in score else "mean_return"])
 
 

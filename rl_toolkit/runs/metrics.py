@@ -1,4 +1,4 @@
-"""The rows of metrics, as CSV and as TensorBoard events."""
+"""Writes and reads a run's metrics, as CSV and as TensorBoard events."""
 
 import csv
 import io
@@ -23,13 +23,12 @@ COLUMNS = (
     "grad_norm",
     "eval_return",
 )
-INFO, EVAL_INFO = "info/", "eval_info/"
-"""What comes before a key of `info`, in the name of its column."""
+INFO, EVAL_INFO = "info/", "eval_info/"  # The prefixes of the columns for keys of `info`.
 _FORMULA_STARTS = tuple("=+-@\t\r")
 
 
 def as_cell(text: str) -> str:
-    """A spreadsheet would run text that looks like a formula; a leading quote keeps it text."""
+    """Prefix a quote to text that a spreadsheet would otherwise run as a formula."""
     return "'" + text if text.startswith(_FORMULA_STARTS) else text
 
 
@@ -59,7 +58,7 @@ def require_tensorboard() -> None:
 
 
 class EventFile:
-    """One for each start of a run. It takes the place of earlier ones, so no row is repeated."""
+    """A TensorBoard event file. It replaces those of earlier starts, so no row is repeated."""
 
     def __init__(self, folder: Path) -> None:
         # A TensorBoard that is already open moves on only to a file whose name sorts later.
@@ -67,7 +66,7 @@ class EventFile:
         self._written = 0
 
     def write(self, history: list[MetricsRow]) -> None:
-        """Append the rows that it lacks."""
+        """Append the rows of `history` that the file does not have yet."""
         from tensorboard.compat.proto.event_pb2 import Event
         from tensorboard.compat.proto.summary_pb2 import Summary
         from tensorboard.summary.writer.record_writer import RecordWriter
@@ -81,9 +80,8 @@ class EventFile:
         for row in history[self._written :]:
             values = [Summary.Value(tag=k, simple_value=v) for k, v in row.items() if k != "step"]
             when = now - history[-1]["seconds"] + row["seconds"]
-            events.append(
-                Event(wall_time=when, step=int(row["step"]), summary=Summary(value=values))
-            )
+            summary = Summary(value=values)
+            events.append(Event(wall_time=when, step=int(row["step"]), summary=summary))
         with self._path.open("ab") as file:
             for event in events:
                 RecordWriter(file).write(event.SerializeToString())

@@ -1,4 +1,4 @@
-"""What bit-for-bit results depend on, as a part of a checkpoint."""
+"""The parts of a checkpoint that record what an exact resume depends on, and warn of changes."""
 
 import platform
 import zlib
@@ -37,17 +37,14 @@ class PlatformInfo:
         }
 
     def state_dict(self) -> dict[str, str]:
-        agent = self._agent
-        return self._fixed | {
-            "device": agent.device.describe(),
-            "threads": str(agent.config.threads),
-        }
+        device, threads = self._agent.device.describe(), str(self._agent.config.threads)
+        return self._fixed | {"device": device, "threads": threads}
 
     def load_state_dict(self, state: dict[str, str]) -> str | None:
         now = self.state_dict()
-        unlike = [f"{k} was {v}, now {now.get(k)}" for k, v in state.items() if v != now.get(k)]
-        if unlike:
-            return f"The run goes on, but not bit for bit as it would have: {'; '.join(unlike)}."
+        changes = [f"{k} was {v}, now {now.get(k)}" for k, v in state.items() if v != now.get(k)]
+        if changes:
+            return f"The run continues, but not bit for bit as it would have: {'; '.join(changes)}."
         return None
 
 
@@ -67,16 +64,16 @@ class CodeFingerprint:
 
     def load_state_dict(self, state: dict[str, str] | None) -> str | None:
         current = self.state_dict()
-        unlike = [
+        changes = [
             f"`{path}` was {was}, now {current.get(path)}"
             for path, was in (state or {}).items()
             if was != current.get(path)
         ]
-        if not unlike:
+        if not changes:
             return None
         return (
-            "A checkpoint holds no code and no plain attributes, so the run goes on with those "
-            f"that it was given now: {'; '.join(unlike[:5])}."
+            "A checkpoint holds no code and no plain attributes, so the run continues with those "
+            f"that it was given now: {'; '.join(changes[:5])}."
         )
 
 

@@ -1,1 +1,1 @@
-"""The training loop, evaluation, recipes and run folders."""
+"""The training loop and its parts: collectors, exploration, learners and checkpoints."""

@@ -70,7 +70,7 @@ class DatasetCheckpoint:
         if (state and state["digest"]) != self.digest:
             place = f" in '{self.file}'" if self.file else ""
             raise InputError(
-                f"The data{place} is not what the run began with: it has changed. To go on from "
+                f"The data{place} is not what the run began with: it has changed. To continue from "
                 "the agent with this data, start a new run with --init-from."
             )
         if state and self.sampler:
@@ -91,7 +91,7 @@ class Components:
     dataset: DatasetCheckpoint
     learner: Learner
     selector: Selector
-    logger: MetricsLogger
+    metrics_logger: MetricsLogger
     diagnostics: Diagnostics
 
     @property
@@ -104,11 +104,8 @@ class Components:
 
     @property
     def epsilon(self) -> float:
-        return (
-            float(self.collection.explorer.schedule.at(self.counter.count))
-            if self.collection
-            else 0.0
-        )
+        collection = self.collection
+        return float(collection.explorer.schedule.at(self.counter.count)) if collection else 0.0
 
     @property
     def finished(self) -> bool:
@@ -123,12 +120,8 @@ class Components:
         """Move to the agent's current device whatever can run there."""
         self.learner.follow_agent()
         if self.is_compiled:
-            parts = (
-                [self.collection.writer, self.collection.explorer, self.collector]
-                if self.collection
-                else []
-            )
-            for part in filter(None, [*parts, self.learner, self.counter]):
+            collecting = self.collection[:3] if self.collection else ()
+            for part in *collecting, self.learner, self.counter:
                 part.to(self.agent.device)
 
 
@@ -136,42 +129,36 @@ class Builder(ABC):
     """Builds what all regimes share. A subclass adds its data source and its learner."""
 
     def __init__(self, agent: DQNAgent, plan: Plan, episodes: EpisodeData | None) -> None:
-        self.agent, self.plan, self.config, self.episodes = agent, plan, plan.config, episodes
+        self.agent, self.plan, self.episodes = agent, plan, episodes
+        self.config = config = plan.config
         self.length, self.policy = ScheduleLength(plan.steps), policy_spec(agent, plan.config)
         seeds = derive_seeds(4, plan.seed, TRAINING_SEEDS)
         self.env_seed, self.noise_seed, self.replay_seed, self.dataset_seed = seeds
-        self.rewards = RewardScaling(self.config.reward_scale, self.config.reward_clip or math.inf)
-        self.priorities = (
-            Priorities(self.config.priority_alpha) if self.config.prioritized else None
-        )
+        self.rewards = RewardScaling(config.reward_scale, config.reward_clip or math.inf)
+        self.priorities = Priorities(config.priority_alpha) if config.prioritized else None
         self.dataset = DatasetCheckpoint()
 
     def build(
         self, envs: Environments, rule: ExplorationRule | None, has_folder: bool
     ) -> Components:
-        agent, config, env = self.agent, self.config, envs.training
+        agent, config, env, steps = self.agent, self.config, envs.training, self.plan.steps
         self._bind(env, envs.playable)
         eval_env = envs.for_evaluation() if config.eval_every and envs.playable else None
-        selector = (GameSelector if env is not None and game_envs_in(env) else Selector)(
-            agent, env, eval_env, config, self.plan.seed
-        )
+        kind = GameSelector if env is not None and game_envs_in(env) else Selector
+        selector = kind(agent, env, eval_env, config, self.plan.seed)
         collector = self._make_collector(env, recorded=has_folder or selector.takes_turns)
+        counter, n_envs, masked = StepCounter(), 1, self._data_has_masks()
+        if collector:
+            counter = current = collector.current
+            n_envs, masked = current.n_envs, current.mask is not None
         origin = self._origin() | envs.origin(self.env_seed, in_folder=has_folder)
-        masked = (
-            collector.current.mask is not None
-            if collector
-            else self.episodes and self.episodes.masks is not None
-        )
-        agent.spec = replace(agent.spec, masked=agent.spec.masked or bool(masked), origin=origin)
-        counter = collector.current if collector else StepCounter()
-        sampler = self._make_sampler(
-            env, bool(masked), collector.current.n_envs if collector else 1
-        )
+        agent.spec = replace(agent.spec, masked=agent.spec.masked or masked, origin=origin)
+
+        sampler = self._make_sampler(env, masked, n_envs)
         self._require_memory(sampler.storage)
         learner = self._make_learner(sampler, counter.count, collector)
-        start_lr_decay(
-            agent.optimizer, config.final_learning_rate, learner.updates_in(self.plan.steps)
-        )
+        start_lr_decay(agent.optimizer, config.final_learning_rate, learner.updates_in(steps))
+        log_every = config.log_every or max(1000, steps // 1000)
         return Components(
             agent=agent,
             plan=self.plan,
@@ -183,70 +170,53 @@ class Builder(ABC):
             dataset=self.dataset,
             learner=learner,
             selector=selector,
-            logger=MetricsLogger(
-                config.log_every or max(1000, self.plan.steps // 1000), logged_info_keys(config)
-            ),
-            diagnostics=Diagnostics(
-                agent, sampler.storage, collector.current.n_envs if collector else 1
-            ),
+            metrics_logger=MetricsLogger(log_every, logged_info_keys(config)),
+            diagnostics=Diagnostics(agent, sampler.storage, n_envs),
         )
 
     def dry_run(self, env: AnyEnv | None) -> float:
         """Raise what would keep the run from starting, and return the least bytes that it needs."""
         self._bind(env, env is not None)
-        masked = bool(self.episodes and self.episodes.masks is not None)
-        return self._require_memory(self._make_sampler(env, masked, self.config.n_envs).storage)
+        sampler = self._make_sampler(env, self._data_has_masks(), self.config.n_envs)
+        return self._require_memory(sampler.storage)
+
+    def _data_has_masks(self) -> bool:
+        return self.episodes is not None and self.episodes.masks is not None
 
     def _make_collector(self, env: AnyEnv | None, recorded: bool) -> Collector | None:
         """Return the collector, reset and ready. Only a `recorded` one can be checkpointed."""
         agent, seed, policy = self.agent, self.env_seed, self.policy
         if env is None:
-            raise InputError(
-                "A dataset cannot be played, so it needs `offline`, or an environment."
-            )
+            raise InputError("Training on a dataset without an environment needs `offline`.")
         if game_envs_in(env):
-            return SelfPlayCollector(
-                env,
-                OpponentPool(agent, self.config.opponents, self.length, seed),
-                seed,
-                policy=policy,
-            )
+            pool = OpponentPool(agent, self.config.opponents, self.length, seed)
+            return SelfPlayCollector(env, pool, seed, policy)
         if task := tensor_task_of(env):
             return TensorCollector(agent, task, num_envs_of(env), seed, policy)
         if isinstance(env, VectorEnv) and not isinstance(env, SequentialVectorEnv):
             return VectorCollector(env, seed, policy)
-        sub_envs = env.sub_envs if isinstance(env, SequentialVectorEnv) else [env]
         # Noisy layers draw new noise for each action, so a failed step cannot be repeated exactly.
-        return SyncCollector(
-            env,
-            sub_envs,
-            seed,
-            recorded=recorded,
-            can_retry=not has_noise(agent.model),
-            policy=policy,
-        )
+        can_retry = not has_noise(agent.model)
+        return SyncCollector(env, seed, policy, recorded=recorded, can_retry=can_retry)
 
     @abstractmethod
     def _make_sampler(self, env: AnyEnv | None, masked: bool, n_envs: int) -> Sampler: ...
 
     @abstractmethod
     def _make_learner(
-        self, sampler: Sampler, step: Variable, collector: Collector | None
+        self, sampler: Sampler, step: Variable, source: Collector | None
     ) -> Learner: ...
 
     def _make_collection(
         self, collector: Collector, learner: Learner, rule: ExplorationRule | None
     ) -> DataCollection:
         current, storage, config = collector.current, learner.sampler.storage, self.config
-        noise = ExplorationNoise(
-            current.action_index.shape, config.exploration_hold, self.noise_seed
-        )
-        schedule = EpsilonSchedule(config, self.length)
+        shape, schedule = current.action_index.shape, EpsilonSchedule(config, self.length)
+        noise = ExplorationNoise(shape, config.exploration_hold, self.noise_seed)
         explorer = Explorer(self.agent, current, schedule, noise, warm_up=self._warm_up, rule=rule)
         writers = Writer(storage, self.rewards, current.n_envs), SingleWriter(storage, self.rewards)
-        return DataCollection(
-            collector, explorer, *writers, learns_from_opponents=bool(learner.target)
-        )
+        has_replay = learner.target is not None
+        return DataCollection(collector, explorer, *writers, learns_from_opponents=has_replay)
 
     @property
     def _warm_up(self) -> int:
@@ -256,11 +226,8 @@ class Builder(ABC):
     def _bind(self, env: AnyEnv | None, playable: bool) -> None:
         """Check the agent against the environment's spaces, and convert the dataset to them."""
         agent, episodes = self.agent, self.episodes
-        spaces = (
-            spaces_of(env)
-            if env is not None
-            else agent.spec.spaces or cast(EpisodeData, episodes).spaces
-        )
+        spaces = agent.spec.spaces if env is None else spaces_of(env)
+        spaces = spaces or cast(EpisodeData, episodes).spaces
         if agent.spec.spaces is None:
             if env is not None:
                 warn_of_ignored_parts(env)
@@ -269,32 +236,24 @@ class Builder(ABC):
         if episodes:
             if playable:
                 refuse_labels(episodes.table_schema)
-            self.episodes = convert_to_spaces(
-                episodes, agent.spec.spaces or spaces, agent.spec.table_schema
-            )
-            agent.spec = replace(
-                agent.spec, table_schema=agent.spec.table_schema or self.episodes.table_schema
-            )
+            table = agent.spec.table_schema
+            self.episodes = convert_to_spaces(episodes, agent.spec.spaces or spaces, table)
+            agent.spec = replace(agent.spec, table_schema=table or self.episodes.table_schema)
 
     def _schema(self, masked: bool) -> RowSchema:
         return self.policy.schema(cast(Spaces, self.agent.spec.spaces), masked)
 
     def _new_sampler(self, env: AnyEnv | None, masked: bool, capacity: int) -> Sampler:
-        # A frame ring needs Python at every step, which a tensor environment's loop avoids.
-        stack = (
-            None
-            if env is None or tensor_task_of(env)
-            else self.config.stacked_frames or stack_size(env)
-        )
+        stack = None  # A frame ring needs Python at every step, which a compiled loop avoids.
+        if env is not None and not tensor_task_of(env):
+            stack = self.config.stacked_frames or stack_size(env)
         storage = new_storage(self._schema(masked), capacity, stack, self.config.prioritized)
         return sampler_for(storage, RandomStream(self.replay_seed), self.priorities)
 
     def _load_dataset(self, schema: RowSchema) -> Sampler:
         episodes = cast(EpisodeData, self.episodes)
-        if (episodes.masks is None) != (schema.extra(MASK) is None):
-            has, lacks = (
-                ("environment", "data") if episodes.masks is None else ("data", "environment")
-            )
+        if (in_data := self._data_has_masks()) != (schema.extra(MASK) is not None):
+            has, lacks = ("data", "environment") if in_data else ("environment", "data")
             raise InputError(f"The {has} has action masks, but the {lacks} has none.")
         legal = masks_for(indexer_of(self.agent), episodes.masks)
         storage = storage_of(episodes, schema, self.rewards, mask_columns_of(episodes, legal))
@@ -312,10 +271,8 @@ class Builder(ABC):
         origin = {k: v for k, v in self.agent.spec.origin.items() if k in ("algo", "model")}
         if update_count(self.agent.optimizer):
             origin.pop("algo", None)  # That was the preset of an earlier run.
-        optional = {
-            "eval_epsilon": self.config.eval_epsilon,
-            "info_keys": list(logged_info_keys(self.config)),
-        }
+        keys = list(logged_info_keys(self.config))
+        optional: Document = {"eval_epsilon": self.config.eval_epsilon, "info_keys": keys}
         optional["dataset"] = self.episodes and self.episodes.file
         return origin | {name: value for name, value in optional.items() if value}
 
@@ -325,17 +282,13 @@ class ReplayBuilder(Builder):
 
     def _make_sampler(self, env: AnyEnv | None, masked: bool, n_envs: int) -> Sampler:
         if self.episodes and self.config.batch_size < 2:
-            raise InputError(
-                "A batch mixes demonstrations with other steps, so `batch_size` cannot be 1."
-            )
+            raise InputError("With demonstrations, `batch_size` must be at least 2.")
         return self._new_sampler(env, masked, self.config.buffer_size)
 
-    def _make_learner(
-        self, sampler: Sampler, step: Variable, collector: Collector | None
-    ) -> Learner:
+    def _make_learner(self, sampler: Sampler, step: Variable, source: Collector | None) -> Learner:
         arguments = self.agent, sampler, self.config, step, self.length
         if self.episodes:
-            return DemonstrationLearner(*arguments, self._load_dataset(sampler.storage.schema))
+            return DemonstrationLearner(self._load_dataset(sampler.storage.schema), *arguments)
         return ReplayLearner(*arguments)
 
     @property
@@ -349,18 +302,8 @@ class RolloutBuilder(Builder):
     def _make_sampler(self, env: AnyEnv | None, masked: bool, n_envs: int) -> Sampler:
         return self._new_sampler(env, masked, self.config.train_freq + n_envs)
 
-    def _make_learner(
-        self, sampler: Sampler, step: Variable, collector: Collector | None
-    ) -> Learner:
-        assert collector
-        return RolloutLearner(
-            self.agent,
-            sampler,
-            self.config,
-            step,
-            n_envs=collector.current.n_envs,
-            shuffle_on_device=collector.is_compiled,
-        )
+    def _make_learner(self, sampler: Sampler, step: Variable, source: Collector | None) -> Learner:
+        return RolloutLearner(self.agent, sampler, self.config, cast(Collector, source))
 
 
 class OfflineBuilder(Builder):
@@ -373,12 +316,9 @@ class OfflineBuilder(Builder):
         self.policy = PolicySpec(self.policy.branching)  # No policy acts, so it adds no columns.
         return self._load_dataset(self._schema(masked))
 
-    def _make_learner(
-        self, sampler: Sampler, step: Variable, collector: Collector | None
-    ) -> Learner:
-        every_step = replace(
-            self.config, learning_starts=0, train_freq=1, gradient_steps=1, cut_traces=False
-        )
+    def _make_learner(self, sampler: Sampler, step: Variable, source: Collector | None) -> Learner:
+        every_step = replace(self.config, learning_starts=0, train_freq=1, gradient_steps=1)
+        every_step = replace(every_step, cut_traces=False)  # A dataset marks no exploration.
         return ReplayLearner(self.agent, sampler, every_step, step, self.length)
 
 

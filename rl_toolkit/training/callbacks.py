@@ -1,4 +1,4 @@
-"""`Callback`."""
+"""`Callback`, through which user code observes and steers a run."""
 
 from __future__ import annotations
 
@@ -14,28 +14,33 @@ if TYPE_CHECKING:
 
 
 class Callback:
-    """Override the hooks that you need. Each is given the `trainer`, to `stop` or `log` with."""
+    """The base class of callbacks. Override the hooks that you need.
+
+    Each hook is given the trainer, so it can read `trainer.step`, or call `stop` and `log`.
+    """
 
     def on_start(self, trainer: Trainer) -> None:
-        """`run` is starting."""
+        """Respond to the start of a call of `trainer.run`."""
 
     def on_step(self, trainer: Trainer, transition: Step) -> None:
-        """An environment has taken a training step, `transition`. Each lane's gets a call."""
+        """Respond to one training `transition`, a `Step`. Each sub-environment's gets a call."""
 
     def on_episode_end(self, trainer: Trainer, episode: Episode) -> None:
-        """A training `episode` has ended. It has `total_reward`, `length` and `info`."""
+        """Respond to the end of a training `episode`, which has `total_reward`, `length` and
+        `info`.
+        """
 
     def on_update(self, trainer: Trainer, result: UpdateResult) -> None:
-        """The agent has learned from one batch, and `result` is its `UpdateResult`."""
+        """Respond to one gradient step, whose `result` is an `UpdateResult`."""
 
     def on_evaluation(self, trainer: Trainer, evaluation: Evaluation) -> None:
-        """The agent has been evaluated, and `evaluation` is the `Evaluation`."""
+        """Respond to an `evaluation` of the agent, which is an `Evaluation`."""
 
     def on_log(self, trainer: Trainer, row: dict[str, float]) -> None:
-        """The dict `row` has been added to `trainer.history`."""
+        """Respond to a new `row` of metrics, a dict that was just added to `trainer.history`."""
 
     def on_end(self, trainer: Trainer) -> None:
-        """`run` is ending, for whatever reason."""
+        """Respond to the end of a call of `trainer.run`, whatever its reason."""
 
 
 def overrides(callback: Callback, hook: str) -> bool:

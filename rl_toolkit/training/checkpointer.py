@@ -1,6 +1,5 @@
 """Saves and restores a run's checkpoints, and writes the other files of its folder."""
 
-import logging
 import math
 import time
 from collections.abc import Callable
@@ -9,7 +8,7 @@ from typing import Any, NamedTuple, Protocol
 from rl_toolkit.agents.agent import DQNAgent
 from rl_toolkit.agents.serialization import AGENT_FILE, frozen_paths
 from rl_toolkit.autodiff.stateful import members_in
-from rl_toolkit.errors import FileError
+from rl_toolkit.errors import FileError, logger
 from rl_toolkit.nn import Module, Parameter
 from rl_toolkit.optim.serialization import describe_optimizer, restore_optimizer
 from rl_toolkit.replay.checkpoint import ReplayCheckpoint
@@ -35,7 +34,7 @@ class Checkpointable(Protocol):
     def load_state_dict(self, state: Any, /) -> str | None:
         """Restore the state.
 
-        Return a notice if the run will not continue exactly as it would have.
+        Return a notice if the run cannot continue exactly as it would have.
         """
 
 
@@ -53,12 +52,9 @@ class _Trainable:
         self._agent = agent
 
     def state_dict(self) -> Document:
-        resting = [
-            x
-            for x, part in members_in(self._agent)
-            if isinstance(part, Module) and not part.training
-        ]
-        return {"frozen": frozen_paths(self._agent), "resting": resting}
+        modules = ((path, x) for path, x in members_in(self._agent) if isinstance(x, Module))
+        in_eval_mode = [path for path, x in modules if not x.training]
+        return {"frozen": frozen_paths(self._agent), "resting": in_eval_mode}
 
     def load_state_dict(self, state: Document | None) -> None:
         if state is None:
@@ -76,10 +72,8 @@ class Checkpointer:
         agent, collection = components.agent, components.collection
         self._settings, self._held_open = RunSettings(components, folder.path), set[str]()
         self._events = metrics.EventFile(folder.path / "tensorboard")
-        self._every, self._not_before = (
-            components.plan.config.checkpoint_every,
-            time.monotonic() + _SECONDS_APART,
-        )
+        self._every = components.plan.config.checkpoint_every
+        self._not_before = time.monotonic() + _SECONDS_APART
         # The names are keys in stored checkpoints. The parts are restored in this order.
         self._parts: dict[str, Checkpointable] = {
             "settings": self._settings,
@@ -95,27 +89,26 @@ class Checkpointer:
             "trainable": _Trainable(agent),
             "code": CodeFingerprint(agent, collection and collection.explorer.rule),
             "learner": components.learner,
-            "monitor": components.logger,
+            "monitor": components.metrics_logger,
             "selector": components.selector,
             "vitals": components.diagnostics,
         }
         if collection:
-            writers = collection.writer, collection.user_writer
-            self._parts["lull"] = collection.explorer.schedule.plateau
-            self._parts["replay"] = ReplayCheckpoint(
-                folder.replay, components.learner.sampler, *writers
+            writers, sampler = (
+                (collection.writer, collection.user_writer),
+                components.learner.sampler,
             )
+            self._parts["lull"] = collection.explorer.schedule.plateau
+            self._parts["replay"] = ReplayCheckpoint(folder.replay, sampler, *writers)
 
     def next_after(self, step: int) -> float:
         """Return the next step at which `checkpoint_every` asks for a checkpoint."""
         return (step // self._every + 1) * self._every if self._every else math.inf
 
     def is_due(self, last_pause: int, step: int) -> bool:
-        return (
-            time.monotonic() >= self._not_before
-            if self._every is None
-            else step >= self.next_after(last_pause)
-        )
+        if self._every is None:
+            return time.monotonic() >= self._not_before
+        return step >= self.next_after(last_pause)
 
     def open(self, resume: bool) -> None:
         """Restore the latest checkpoint, or start the folder if it has none."""
@@ -133,7 +126,7 @@ class Checkpointer:
                     f"The checkpoint in '{self.folder.path}' does not fit this run: {error!r}"
                 ) from error
             for notice in () if self._components.finished else filter(None, notices):
-                logging.getLogger("rl_toolkit").warning("%s", notice)
+                logger.warning("%s", notice)
 
     def save(self) -> None:
         start = time.monotonic()
@@ -143,8 +136,11 @@ class Checkpointer:
         self._not_before = end + max(_SECONDS_APART, _COST_FACTOR * (end - start))
 
     def repair(self) -> None:
-        """Rewrite the agent files and metrics if the run was killed just after its last checkpoint."""
-        path, rows = self.folder.path, as_bytes(metrics.as_csv(self._components.logger.history))
+        """Rewrite the agent files and metrics if a kill came just after the last checkpoint."""
+        path, rows = (
+            self.folder.path,
+            as_bytes(metrics.as_csv(self._components.metrics_logger.history)),
+        )
         present = all((path / name).is_file() for name in (AGENT_FILE, LAST_FILE, METRICS_FILE))
         if not (present and (path / METRICS_FILE).read_bytes() == rows):
             self._publish()
@@ -153,10 +149,7 @@ class Checkpointer:
         self._write_text(RECIPE_FILE, self._settings.recipe_text())
 
     def _write_text(self, name: str, text: str) -> None:
-        """Write a file.
-
-        On Windows that fails while a program such as Excel has it open, so only warn.
-        """
+        """Write a file, or only warn if a program such as Excel holds it open on Windows."""
         path = self.folder.path / name
         try:
             write_text(path, text)
@@ -165,8 +158,8 @@ class Checkpointer:
                 raise
             if name not in self._held_open:
                 self._held_open.add(name)
-                logging.getLogger("rl_toolkit").warning(
-                    "'%s' cannot be replaced while another program has it open. The run goes on. "
+                logger.warning(
+                    "'%s' cannot be replaced while another program has it open. The run continues. "
                     "Once you close it, the next checkpoint or --resume brings it up to date.",
                     path,
                 )
@@ -174,7 +167,7 @@ class Checkpointer:
     def _publish(self) -> None:
         """Write the files that users read: the agents, the recipe and the metrics."""
         path, components = self.folder.path, self._components
-        config, history = components.plan.config, components.logger.history
+        config, history = components.plan.config, components.metrics_logger.history
         kept = components.selector.best if config.keep == "best" else None
         (kept or components.agent).save(path / AGENT_FILE)
         components.agent.save(path / LAST_FILE)

@@ -5,7 +5,7 @@ from collections import deque
 import numpy as np
 
 from rl_toolkit.agents.agent import DQNAgent
-from rl_toolkit.agents.update import lambda_returns
+from rl_toolkit.agents.losses import lambda_returns
 from rl_toolkit.autodiff.tensor import tensor
 from rl_toolkit.program.ir import Array
 from rl_toolkit.replay.storage import Storage
@@ -46,9 +46,7 @@ class Diagnostics:
         self._midway = _widened(self._midway, rewards[~self._storage.array("terminated")[rows]])
 
     def _rows_from(self, number: int) -> Array:
-        """Return the rows from transition `number` on, including those of a rollout that was
-        cleared.
-        """
+        """Return the rows from transition `number` on, even those of a cleared rollout."""
         stop, capacity = self._storage.stored.stop, self._storage.capacity
         return np.arange(max(number, stop - capacity, 0), stop) % capacity
 
@@ -90,16 +88,13 @@ class Diagnostics:
         return max(sizes, default=None)
 
     def _returns(self) -> Document:
-        """Summarise the discounted returns of the newest transitions by their 5th and 95th
-        percentiles.
-        """
+        """Summarise the newest discounted returns by their 5th and 95th percentiles."""
         storage, gamma = self._storage, self._agent.config.gamma
         rows = self._rows_from(max(storage.stored.start, storage.stored.stop - _ROWS))
         if not len(rows):
             return {}
-        reward, terminated, following = (
-            storage.array(name)[rows] for name in ("reward", "terminated", "next")
-        )
+        reward, terminated = storage.array("reward")[rows], storage.array("terminated")[rows]
+        following = storage.array("next")[rows]
         # Past the end of the data, assume that an episode continues with average rewards.
         ending = max(1 - gamma * (1 - terminated.mean()), 1 / len(rows))
         mean_reward = float(reward.mean(dtype=float))

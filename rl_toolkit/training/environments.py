@@ -1,6 +1,5 @@
-"""The environments of a run: to train on, to evaluate on, and to score on."""
+"""Opens and closes a run's environments: for training, for evaluation and for final scoring."""
 
-import logging
 from contextlib import ExitStack, suppress
 from typing import cast
 
@@ -10,18 +9,26 @@ from rl_toolkit.envs.identify import describe_by_spec, reproduces
 from rl_toolkit.envs.tensor.adapters import tensor_task_of
 from rl_toolkit.envs.types import AnyEnv, EnvLike, num_envs_of
 from rl_toolkit.envs.vectorize import vectorize
-from rl_toolkit.errors import InputError
+from rl_toolkit.errors import InputError, logger
 from rl_toolkit.recipes.config import TrainConfig
 from rl_toolkit.runs.folder import RunFolder
 from rl_toolkit.storage.archive import Document
 from rl_toolkit.storage.atomic import PathLike
 
+# Marks an origin whose id and arguments may not reproduce the environment exactly.
 UNCONFIRMED = "unconfirmed"
-"""Marks an origin that tells how an environment was made, but not all that was then done to it."""
 
 
 class Environments:
-    """It makes a second one only from an id or a factory, since an object may have been changed."""
+    """The environments of one run.
+
+    A second one is created only from an id or a factory, because nothing shows all that a user has
+    done to an instance.
+
+    Attributes:
+        training: The training environment, or None for an offline run that has none.
+        borrowed: Whether the training environment is the user's own object.
+    """
 
     def __init__(
         self,
@@ -32,18 +39,13 @@ class Environments:
     ) -> None:
         self.eval_env_given = eval_env is not None
         eval_env = None if eval_env is env and is_game(env) else eval_env
-        self._factory, self._eval_env, self._config = (
-            None if env is None else factory_of(env),
-            eval_env,
-            config,
-        )
-        self._owned = ExitStack()
+        self._factory = None if env is None else factory_of(env)
+        self._eval_env, self._config, self._owned = eval_env, config, ExitStack()
         if config.eval_in_turns and eval_env is not None and eval_env is not env:
             raise InputError(
                 "`eval_in_turns` evaluates on the training environment, so leave `eval_env` out."
             )
         self.borrowed = self._factory is None
-        """Whether the one to train on is the user's own object."""
         self.named = bool(self._factory and isinstance(self._factory.env, str))
         self.vectorized = bool(self._factory) and config.n_envs > 1
         self.training: AnyEnv | None
@@ -51,14 +53,10 @@ class Environments:
             native = resumed is not None and _began_native(RunFolder(resumed))
             vector = vectorize(self._factory, config.n_envs, config.vectorization, native)
             self.training = self._own(vector)
+        elif self._factory:
+            self.training = self._own(self._factory())
         else:
-            self.training = (
-                self._own(self._factory())
-                if self._factory
-                else None
-                if env is None
-                else as_env(env)
-            )
+            self.training = None if env is None else as_env(env)
         if config.n_envs not in (1, self.training is not None and num_envs_of(self.training)):
             raise InputError(
                 f"`n_envs` is {config.n_envs}, so pass an id, a class, a factory, or a vector "
@@ -68,7 +66,7 @@ class Environments:
 
     @property
     def playable(self) -> bool:
-        """Whether there is one to evaluate on."""
+        """Whether there is an environment to evaluate on."""
         return self.eval_env_given or self.training is not None
 
     def _own(self, env: AnyEnv) -> AnyEnv:
@@ -76,7 +74,7 @@ class Environments:
         return env
 
     def for_evaluation(self) -> AnyEnv:
-        """The training one itself, if evaluation takes turns on it."""
+        """Return the evaluation environment, which is the training one if they must share."""
         training = self.training
         if self._takes_turns and training is not None:
             return training
@@ -86,9 +84,9 @@ class Environments:
         except Exception as error:
             if self._eval_env is not None or training is None:
                 raise
-            logging.getLogger("rl_toolkit").warning(
+            logger.warning(
                 "A second environment could not be made (%r), so evaluation takes turns on the "
-                "first. `eval_in_turns` asks for that.",
+                "first. Set `eval_in_turns` to ask for that.",
                 error,
             )
             env = training
@@ -96,13 +94,15 @@ class Environments:
         return self._own(env) if factory and not self._takes_turns else env
 
     def for_scoring(self) -> AnyEnv:
-        """Once training is over. Those made so far are closed before a new one is."""
+        """Return an environment for the final score. The others are closed before it is created."""
         if not self._takes_turns:
             self.close()
         return self.for_evaluation()
 
     def origin(self, seed: int, in_folder: bool) -> Document:
-        """What names the training environment, which has just been reset with `seed`."""
+        """Return the id and arguments of the training environment, which was just reset with
+        `seed`.
+        """
         factory, config = self._factory, self._config
         named = factory.to_document() if factory else {}
         if factory and (self.named or factory.env_kwargs or factory.wrappers):
@@ -110,7 +110,7 @@ class Environments:
         if self.training is None or not (described := describe_by_spec(self.training)):
             return named
         twin = EnvFactory(**described)
-        # Someone else's simulator may not bear a second of its kind, so that needs a reason.
+        # A third party's simulator may not allow a second instance, so avoid needless ones.
         may_compare = in_folder and config.eval_every and not (named or self.eval_env_given)
         comparable = not config.eval_in_turns and (may_compare or not twin.third_party_names())
         if comparable and self._is_made_by(twin, seed):
@@ -128,7 +128,7 @@ class Environments:
         return reproduces(factory, sample, seed)
 
     def close(self) -> None:
-        """Close those that were made here."""
+        """Close the environments that were created here, but not the user's own."""
         with suppress(EOFError, ConnectionError):  # A signal may have ended their workers.
             self._owned.close()
 

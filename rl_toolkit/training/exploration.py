@@ -127,9 +127,8 @@ class Explorer(Stateful):
     ) -> None:
         self.schedule, self.noise, self.rule = schedule, noise, rule
         self._agent, self._current, self._warm_up = agent, current, warm_up
-        applies, explored = (
-            Variable(np.zeros(x), BOOL) for x in (current.action_index.shape, current.n_envs)
-        )
+        applies = Variable(np.zeros(current.action_index.shape), BOOL)
+        explored = Variable(np.zeros(current.n_envs), BOOL)
         self._exploration = Exploration(current.action_index, applies, explored)
 
     def __execution__(self) -> Execution:
@@ -137,11 +136,9 @@ class Explorer(Stateful):
 
     def build_act_steps(self) -> LoopSteps:
         """Return the loop steps that write the next actions into the step state."""
-        schedule = None if self.rule else self.schedule
-        draw = PreparedCall(
-            _draw, self._current, self.noise, self._warm_up, schedule, self._exploration
-        )
-        act, recurrent = PreparedCall(Explorer._act, self), self._current.rnn_state is not None
+        current, schedule = self._current, None if self.rule else self.schedule
+        draw = PreparedCall(_draw, current, self.noise, self._warm_up, schedule, self._exploration)
+        act, recurrent = PreparedCall(Explorer._act, self), current.rnn_state is not None
         if self.rule:
             return [If(draw, [self._follow_rule]), *([act] if recurrent else [])]
         # A recurrent network must also see the steps whose action is random.
@@ -149,11 +146,8 @@ class Explorer(Stateful):
 
     def build_episode_end_steps(self) -> LoopSteps:
         """Return the loop steps that show the schedule the returns of episodes that just ended."""
-        return (
-            [PreparedCall(_report_returns, self._current, self.schedule.plateau)]
-            if self.schedule.waits
-            else []
-        )
+        report = PreparedCall(_report_returns, self._current, self.schedule.plateau)
+        return [report] if self.schedule.waits else []
 
     def _policy_inputs(self) -> tuple[Tree, ...]:
         current, device = self._current, self._agent.device
@@ -161,9 +155,8 @@ class Explorer(Stateful):
         return map_leaves(lambda x: x if x is None else x.detach().to(device), inputs)
 
     def _act(self) -> None:
-        self._current.set_policy_output(
-            call(select_actions, self._agent, *self._policy_inputs(), Mode.NOISY)
-        )
+        output = call(select_actions, self._agent, *self._policy_inputs(), Mode.NOISY)
+        self._current.set_policy_output(output)
 
     def _follow_rule(self) -> None:
         assert self.rule
@@ -190,7 +183,7 @@ class Explorer(Stateful):
 
 
 def _stage(current: StepState, staged: Exploration, exploration: Exploration) -> None:
-    """Keep the exploratory actions for `_act`, and make them the policy's output until that runs."""
+    """Keep the exploratory actions for `_act`. Until that runs, they are the policy's output."""
     for variable, value in zip(staged, exploration, strict=True):
         variable.assign(value)
     current.set_policy_output(PolicyOutput(staged.index, None, {EXPLORED: staged.explored}))

@@ -1,6 +1,5 @@
 """The training loop. All its steps are compiled, except those that run the user's Python."""
 
-from dataclasses import dataclass
 from typing import NamedTuple
 
 from rl_toolkit.autodiff.prepared import PreparedCall
@@ -23,8 +22,7 @@ class LoopHooks(NamedTuple):
     on_update: OnUpdate
 
 
-@dataclass(frozen=True)
-class DataCollection:
+class DataCollection(NamedTuple):
     """The parts that gather experience. An offline run has none.
 
     Attributes:
@@ -77,10 +75,7 @@ def training_loop(
 ) -> Routine:
     """Build the loop: collect a step, then make the syncs and updates that are due."""
     learn = learner.build_steps(hooks.on_update)
-    step = (
-        collection.build_steps(hooks)
-        if collection
-        else [PreparedCall(StepCounter.increment, counter)]
-    )
+    only_count = [PreparedCall(StepCounter.increment, counter)]
+    step = collection.build_steps(hooks) if collection else only_count
     # The first `learn` finishes whatever an error or an interrupt left undone.
     return Routine([*learn, While(PreparedCall(StepCounter.is_running, counter), [*step, *learn])])

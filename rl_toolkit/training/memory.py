@@ -27,13 +27,10 @@ def require_run_memory(agent: BaseAgent, config: TrainConfig, replay_bytes: floa
     uses_replay = config.q_lambda is None
     # The agent, an update's new values, the target network and the best agent so far.
     copies = 2 + uses_replay + bool(config.eval_every)
-    length = (
-        config.sequence_length + config.n_steps if is_recurrent(agent.model) and uses_replay else 1
-    )
-    needs = {
-        "buffer_size" if uses_replay else "train_freq": replay_bytes,
-        "net_arch": copies * state,
-    }
+    has_sequences = is_recurrent(agent.model) and uses_replay
+    length = config.sequence_length + config.n_steps if has_sequences else 1
+    needs = {"buffer_size" if uses_replay else "train_freq": replay_bytes}
+    needs["net_arch"] = copies * state
     needs["batch_size"] = _batch_bytes(agent, config.batch_size * length, state)
     largest = max(needs, key=needs.__getitem__)
     remedy = f"Lower `{largest}`, which accounts for {needs[largest] / 1e9:,.1f} GB."

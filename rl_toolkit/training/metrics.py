@@ -1,13 +1,12 @@
-"""Gathers what happens between two rows of metrics."""
+"""Averages a run's metrics into rows, and warns about what they reveal."""
 
 import json
-import logging
 import time
 from collections.abc import Sequence
 
 from rl_toolkit.envs import infos
 from rl_toolkit.envs.types import Info
-from rl_toolkit.errors import InputError, short_repr
+from rl_toolkit.errors import InputError, logger, short_repr
 from rl_toolkit.evaluation.evaluate import Evaluation
 from rl_toolkit.optim import Optimizer
 from rl_toolkit.recipes.config import MAX_EPISODE_STEPS
@@ -19,7 +18,7 @@ from rl_toolkit.training.schedules import warn_if_lr_decayed
 class MetricsLogger:
     def __init__(self, every: int, info_keys: Sequence[str] = ()) -> None:
         self._asked, self._keys = info_keys, tuple(dict.fromkeys([infos.SUCCESS, *info_keys]))
-        self._told_of: set[str] = set()  # Keys that were asked for and never came.
+        self._reported_missing: set[str] = set()  # Keys that were asked for and never came.
         self._last_info: Info | None = None
         self.every = self.due = every
         self.history: list[MetricsRow] = []
@@ -27,13 +26,13 @@ class MetricsLogger:
         self.episodes = 0
         self._sums: dict[str, list[float]] = {}
         self._seconds, self._since = 0.0, time.perf_counter()
-        self._warned = self._told_of_decay = False
+        self._warned = self._warned_of_decay = False
 
     def start_clock(self) -> None:
         self._since = time.perf_counter()
 
     def seconds(self) -> float:
-        """The time spent in `run`, over the whole run."""
+        """Return the total time that the run has spent training."""
         now = time.perf_counter()
         self._seconds, self._since = self._seconds + now - self._since, now
         return self._seconds
@@ -52,17 +51,17 @@ class MetricsLogger:
             if (value := infos.number_in(episode.info, key)) is not None:
                 self._add(INFO + key, value)
 
-    def evaluation_figures(self, evaluation: Evaluation) -> MetricsRow:
+    def evaluation_metrics(self, evaluation: Evaluation) -> MetricsRow:
         means, self._last_info = infos.means(evaluation.infos, self._keys), evaluation.infos[-1]
         if self.has_seen(infos.SUCCESS):
             means.setdefault(infos.SUCCESS, 0.0)
         return {"eval_return": evaluation.mean} | {EVAL_INFO + k: x for k, x in means.items()}
 
     def has_seen(self, key: str) -> bool:
-        """Whether an episode's last `info` has ever had a number for the key."""
+        """Return whether any episode's last `info` has had a number for `key`."""
         return any(x + key in self._columns or x + key in self._sums for x in (INFO, EVAL_INFO))
 
-    def add_own(self, name: str, value: float) -> None:
+    def add_custom(self, name: str, value: float) -> None:
         if not isinstance(name, str) or not 0 < len(name) <= 200 or name in COLUMNS:
             raise InputError(
                 f"{short_repr(name)} cannot name a metric: use up to 200 characters, and none of "
@@ -75,18 +74,14 @@ class MetricsLogger:
                 f"The metric {short_repr(name)} must be one number, not {short_repr(value)}."
             ) from None
 
-    def close_row(self, step: int, figures: MetricsRow) -> MetricsRow:
+    def close_row(self, step: int, values: MetricsRow) -> MetricsRow:
         last = self.history[-1] if self.history else {"step": 0, "seconds": 0.0}
         seconds = self.seconds()
         rate = (step - last["step"]) / max(seconds - last["seconds"], 1e-9)
-        row = {
-            "step": step,
-            "seconds": round(seconds, 3),
-            "steps_per_second": round(rate, 1),
-            "episodes": self.episodes,
-        }
+        row = {"step": step, "seconds": round(seconds, 3), "steps_per_second": round(rate, 1)}
+        row["episodes"] = self.episodes
         self._count_failures()
-        row |= figures | {name: total / count for name, (total, count) in self._sums.items()}
+        row |= values | {name: total / count for name, (total, count) in self._sums.items()}
         self._sums, self.due = {}, (step // self.every + 1) * self.every
         self.history.append(row)
         self._columns.update(row)
@@ -99,36 +94,33 @@ class MetricsLogger:
 
     def _warn_of_absent_keys(self) -> None:
         for key in self._asked:
-            if self._last_info is not None and key not in self._told_of and not self.has_seen(key):
-                self._told_of.add(key)
-                logging.getLogger("rl_toolkit").warning(
-                    "%s", infos.missing_key_message(key, self._last_info)
-                )
+            if (
+                self._last_info is not None
+                and key not in self._reported_missing
+                and not self.has_seen(key)
+            ):
+                self._reported_missing.add(key)
+                logger.warning("%s", infos.missing_key_message(key, self._last_info))
 
     def warn_if_endless(self, longest: int, finished: bool) -> None:
-        if (
-            not self._warned
-            and not self.episodes
-            and (longest >= MAX_EPISODE_STEPS // 2 or (finished and longest > 1000))
-        ):
+        is_long = longest >= MAX_EPISODE_STEPS // 2 or (finished and longest > 1000)
+        if is_long and not (self._warned or self.episodes):
             self._warned = True
-            logging.getLogger("rl_toolkit").warning(
+            logger.warning(
                 "No episode has ended after %s steps. If none ever will, give the environment a "
                 "time limit, such as env_kwargs max_episode_steps.",
                 f"{longest:,}",
             )
 
     def warn_if_decayed(self, optimizer: Optimizer) -> None:
-        self._told_of_decay = self._told_of_decay or warn_if_lr_decayed(optimizer)
+        self._warned_of_decay = self._warned_of_decay or warn_if_lr_decayed(optimizer)
 
     def state_dict(self) -> str:
-        """As text, since the names of metrics are the user's."""
-        return json.dumps(
-            [self.every, self.due, self.episodes, self._seconds, self._sums, self.history]
-        )
+        """Return the state as JSON text, since users choose the names of their metrics."""
+        state = [self.every, self.due, self.episodes, self._seconds, self._sums, self.history]
+        return json.dumps(state)
 
     def load_state_dict(self, state: str) -> None:
-        self.every, self.due, self.episodes, self._seconds, self._sums, self.history = json.loads(
-            state
-        )
+        saved = json.loads(state)
+        self.every, self.due, self.episodes, self._seconds, self._sums, self.history = saved
         self._columns = {name for row in self.history for name in row}

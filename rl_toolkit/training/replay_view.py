@@ -31,13 +31,8 @@ class TrainerReplay(ReplayBuffer):
         writer: SingleWriter,
         config: TrainConfig,
     ) -> None:
-        super().__init__(
-            sampler.storage.capacity,
-            0,
-            n_steps=config.n_steps,
-            prioritized=config.prioritized,
-            priority_alpha=config.priority_alpha,
-        )
+        kept = {x: getattr(config, x) for x in ("n_steps", "prioritized", "priority_alpha")}
+        super().__init__(sampler.storage.capacity, 0, **kept)
         self._attach(sampler, writer)
         self._sequences, self._stop_at = sequences_for(agent, config), trace_cutter(config)
         self._agent: BaseAgent | None = agent

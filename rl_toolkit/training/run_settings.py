@@ -1,4 +1,4 @@
-"""A run's settings: as they were given, and as they really applied."""
+"""Writes a run's recipe file, and checks that a resumed run has the same settings."""
 
 import json
 from collections.abc import Iterator
@@ -33,17 +33,17 @@ _USED = "used"  # The key under which a checkpoint's settings note what applied 
 
 
 class RunSettings:
-    """As a part of a checkpoint, it refuses to resume a run with other settings."""
+    """The settings of a run, as they were given and as they really applied."""
 
     def __init__(self, components: Components, folder: Path) -> None:
         self._components, self._folder = components, folder
 
     def recipe_text(self) -> str:
-        """It leaves out each setting that something passed in Python took the place of."""
-        own = self._custom_parts()
-        unused = {name for names in own.values() for name in names}
+        """Return recipe.toml, without the settings that objects passed in Python replaced."""
+        custom = self._custom_parts()
+        unused = {name for names in custom.values() for name in names}
         settings = {name: value for name, value in self._used().items() if name not in unused}
-        remark = f"{_REMARK}{', '.join(own)}.\n" if own else ""
+        remark = f"{_REMARK}{', '.join(custom)}.\n" if custom else ""
         return remark + as_toml(settings)
 
     def _given(self) -> Document:
@@ -53,25 +53,20 @@ class RunSettings:
         return named | run | asdict(agent.config) | asdict(plan.config)
 
     def _used(self) -> Document:
-        optimizer = self._components.agent.optimizer
-        n_envs = (
-            {"n_envs": num_envs_of(cast(AnyEnv, self._components.envs.training))}
-            if self._has_own_vector()
-            else {}
-        )
-        return self._given() | n_envs | _rule_settings(optimizer) | self._rate_settings()
+        used = self._given() | _optimizer_settings(self._components.agent.optimizer)
+        if self._has_own_vector():
+            used["n_envs"] = num_envs_of(cast(AnyEnv, self._components.envs.training))
+        return used | self._lr_settings()
 
     def _has_own_vector(self) -> bool:
-        """Whether its lanes were made neither by `n_envs`, nor by a factory that it names."""
+        """Return whether the user passed a vector environment that the recipe cannot recreate."""
         envs, name = self._components.envs, self._components.origin.get("env")
         by_name = name and not (envs.borrowed or is_versioned(name))
         return isinstance(envs.training, VectorEnv) and not (envs.vectorized or by_name)
 
-    def _rate_settings(self) -> Document:
-        optimizer, final = (
-            self._components.agent.optimizer,
-            self._components.plan.config.final_learning_rate,
-        )
+    def _lr_settings(self) -> Document:
+        optimizer = self._components.agent.optimizer
+        final = self._components.plan.config.final_learning_rate
         if schedule_of(optimizer) is None:
             return {"learning_rate": optimizer.lr, "final_learning_rate": None}
         if (schedule := run_lr_schedule(optimizer)) and schedule.end == final:
@@ -79,31 +74,31 @@ class RunSettings:
         return {}
 
     def _custom_parts(self) -> dict[str, tuple[str, ...]]:
-        """Each part that a recipe has no name for, with the settings that it makes moot."""
+        """Return each part that a recipe cannot name, with the settings that it replaces."""
         agent, origin, envs = self._components.agent, self._components.origin, self._components.envs
-        own: dict[str, tuple[str, ...]] = {}
+        custom: dict[str, tuple[str, ...]] = {}
         if self._components.dataset.sampler and "dataset" not in origin:
-            own["the dataset"] = ()
+            custom["the dataset"] = ()
         if ("env" not in origin or UNCONFIRMED in origin) and envs.training is not None:
-            own["the environment"] = _ENVIRONMENT
+            custom["the environment"] = _ENVIRONMENT
         if self._has_own_vector():
-            own["the vector of environments"] = ("vectorization",)
+            custom["the vector of environments"] = ("vectorization",)
         if envs.eval_env_given:
-            own["the environment to evaluate on"] = ()
+            custom["the environment to evaluate on"] = ()
         whole = agent.spec.network == "model" or not isinstance(agent.model, QNetwork)
         if whole and not origin.get("model"):
-            own["the model"] = NETWORK_SETTINGS
+            custom["the model"] = NETWORK_SETTINGS
         elif agent.spec.network == "features":
-            own["the features"] = ()
-        if not _rule_settings(agent.optimizer):
-            own["the optimizer"] = ("optimizer", "optimizer_eps")
-        if not self._rate_settings():
-            own["the learning rate's schedule"] = ("learning_rate", "final_learning_rate")
+            custom["the features"] = ()
+        if not _optimizer_settings(agent.optimizer):
+            custom["the optimizer"] = ("optimizer", "optimizer_eps")
+        if not self._lr_settings():
+            custom["the learning rate's schedule"] = ("learning_rate", "final_learning_rate")
         if agent.loss_fn:
-            own["the loss"] = ()
+            custom["the loss"] = ()
         if self._components.collection and self._components.collection.explorer.rule:
-            own["the rule of exploration"] = _EPSILON
-        return own
+            custom["the rule of exploration"] = _EPSILON
+        return custom
 
     def state_dict(self) -> str:
         given = self._given()
@@ -111,7 +106,7 @@ class RunSettings:
         return json.dumps(given | {_USED: used})
 
     def load_state_dict(self, state: str) -> None:
-        """A setting may be as it was given, or as the run's recipe names it."""
+        """Refuse changed settings. Each may equal its given value or the one in recipe.toml."""
         before, current = json.loads(state), json.loads(json.dumps(self._given()))
         used = before.pop(_USED, {})
         for name in self._only_spelled_otherwise(before, current):
@@ -146,7 +141,7 @@ class RunSettings:
 
 
 def settings_begun_with(folder: Path, env: str) -> Document:
-    """Those that a run resumed on `env` must keep. Empty if there is no checkpoint."""
+    """Return the settings that a run resumed on `env` must keep, or {} without a checkpoint."""
     if (state := RunFolder(folder).peek()) is None:
         return {}
     defaults = asdict(DQNConfig()) | asdict(TrainConfig())  # For settings newer than the run.
@@ -162,20 +157,17 @@ def _without_module(env: str) -> str:
 
 
 def passed_in_python(folder: Path) -> list[str]:
-    """What a run used that its recipe does not name."""
+    """Return the parts that a run used but its recipe does not name."""
     with (folder / RECIPE_FILE).open(encoding="utf-8-sig", errors="replace") as file:
         line = file.readline(1000).strip()
     return line.removeprefix(_REMARK).rstrip(".").split(", ") if line.startswith(_REMARK) else []
 
 
-def _rule_settings(optimizer: Optimizer) -> Document:
-    """The settings that build this optimizer, or none if no settings do."""
+def _optimizer_settings(optimizer: Optimizer) -> Document:
+    """Return the settings that would build this optimizer, or {} if none would."""
     eps, settings = getattr(optimizer, "eps", 0), describe_optimizer(optimizer)["settings"]
     for name, kind in OPTIMIZERS.items():
-        if (
-            type(optimizer) is kind
-            and eps > 0
-            and describe_optimizer(kind(eps=eps))["settings"] == settings
-        ):
+        is_kind = type(optimizer) is kind and eps > 0
+        if is_kind and describe_optimizer(kind(eps=eps))["settings"] == settings:
             return {"optimizer": name, "optimizer_eps": eps}
     return {}

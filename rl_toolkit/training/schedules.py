@@ -1,6 +1,5 @@
 """A run's length, and the schedules of epsilon and of the learning rate that span it."""
 
-import logging
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, cast
@@ -9,6 +8,7 @@ from rl_toolkit.autodiff.functions import maximum
 from rl_toolkit.autodiff.stateful import Stateful
 from rl_toolkit.autodiff.tensor import Tensor, where
 from rl_toolkit.autodiff.variable import Variable
+from rl_toolkit.errors import logger
 from rl_toolkit.optim.optimizer import Optimizer
 from rl_toolkit.optim.schedules import LinearSchedule
 from rl_toolkit.optim.serialization import constant_rate, schedule_of, starting_rate, update_count
@@ -17,7 +17,6 @@ from rl_toolkit.recipes.config import TrainConfig
 from rl_toolkit.storage.archive import Document
 
 _FEW_RETURNS = 20
-_log = logging.getLogger("rl_toolkit")
 
 
 @dataclass
@@ -107,12 +106,11 @@ def start_lr_decay(optimizer: Optimizer, final_rate: float | None, updates: int)
     full_rate = starting_rate(optimizer)
     if final_rate is not None:
         optimizer.lr = full_rate
-        optimizer.lr = LinearSchedule(
-            full_rate, final_rate, max(1, updates), delay=update_count(optimizer)
-        )
+        delay = update_count(optimizer)
+        optimizer.lr = LinearSchedule(full_rate, final_rate, max(1, updates), delay)
     elif run_lr_schedule(optimizer) and optimizer.lr == 0 < full_rate:
         optimizer.lr = full_rate
-        _log.warning("An earlier run decayed the learning rate to 0. It is %g again.", full_rate)
+        logger.warning("An earlier run decayed the learning rate to 0. It is %g again.", full_rate)
 
 
 def run_lr_schedule(optimizer: Optimizer) -> LinearSchedule | None:
@@ -126,7 +124,7 @@ def warn_if_lr_decayed(optimizer: Optimizer) -> bool:
     """Warn, and return True, if the schedule is over. An extended run may then hardly learn."""
     schedule = schedule_of(optimizer)
     if isinstance(schedule, LinearSchedule) and optimizer.lr == schedule.end < schedule.start:
-        _log.warning(
+        logger.warning(
             "The learning rate has already decayed to %g, and stays there. For a new schedule, "
             "start a run with --init-from, or set `agent.optimizer.lr`.",
             schedule.end,

@@ -28,6 +28,14 @@ from rl_toolkit.training.collectors.base import Collector
 
 
 class Selector:
+    """Evaluates the agent on `env` every `eval_every` steps, and keeps a clone of the best.
+
+    Attributes:
+        takes_turns: Whether evaluation shares the training environment, between its episodes.
+        rollouts: The evaluation in progress, or None.
+        extra_metrics: Further metrics of the last evaluation.
+    """
+
     def __init__(
         self,
         agent: DQNAgent,
@@ -36,21 +44,17 @@ class Selector:
         config: TrainConfig,
         seed: int,
     ) -> None:
-        """It evaluates on `env`, and without one never."""
         self._agent, self._training_env, self._config, self._seed = agent, training, config, seed
         self.env = env
         self.takes_turns = False
         if env is not None and training is not None and not tensor_task_of(training):
             self.takes_turns = env.unwrapped is training.unwrapped
         self.best: DQNAgent | None = None
-        self._best_score: tuple[float, float] = -math.inf, -math.inf
-        """The best agent's: by `select_by`, then by return."""
+        self._best_score = -math.inf, -math.inf  # Compared by `select_by`, then by return.
         self._highest_return = -math.inf
         self.due = math.inf if env is None else config.eval_every
         self.rollouts: Rollouts | None = None
-        """The evaluation in progress."""
-        self.figures: MetricsRow = {}
-        """Any further metrics of the last one."""
+        self.extra_metrics: MetricsRow = {}
         if env is not None:
             bind_spaces(agent, spaces_of(env))
         elif config.target_return is not None:
@@ -62,10 +66,7 @@ class Selector:
         return goal is not None and self._highest_return >= goal
 
     def is_ready(self, step: int, collector: Collector | None) -> bool:
-        """Tell whether to evaluate now.
-
-        On a shared environment, running episodes must end first.
-        """
+        """Return whether to evaluate now. On a shared environment, episodes must end first."""
         waited = step - self.due
         if waited < 0 or not (self.takes_turns and collector):
             return waited >= 0
@@ -86,10 +87,8 @@ class Selector:
         )
         result = self._play(rollouts)
         if self._is_the_best(result, rollouts):
-            self.best, self._best_score = (
-                self._agent.clone(),
-                (self._by_criterion(result), result.mean),
-            )
+            self.best = self._agent.clone()
+            self._best_score = self._by_criterion(result), result.mean
         self._highest_return = max(self._highest_return, result.mean)
         self.due = (step // config.eval_every + 1) * config.eval_every
         return result
@@ -107,7 +106,7 @@ class Selector:
         return (self._by_criterion(result), result.mean) >= self._best_score
 
     def _by_criterion(self, result: Evaluation) -> float:
-        """An evaluation in which no episode gave the value is behind any in which one did."""
+        """Return the score by `select_by`, or minus infinity if no episode gave that key."""
         if self._config.select_by is None:
             return -math.inf
         key, sign = criterion_of(self._config.select_by)
@@ -133,11 +132,11 @@ class Selector:
             self.best.load_state_dict(state["best"])
 
 
-_EPSILON = 0.1  # For both agents. Without it, all their games would be one of two.
+_EPSILON = 0.1  # For both agents, which would otherwise play the same two games every time.
 
 
 class GameSelector(Selector):
-    """The agent meets a random player, the anchor and the best so far, in that order.
+    """Evaluates against a random player, an anchor and the best agent so far, in that order.
 
     The anchor is the agent as it was at the first evaluation.
     """
@@ -150,14 +149,14 @@ class GameSelector(Selector):
             return self._play(replace(fresh, opponent=opponent, epsilon=_EPSILON))
 
         anchor = self._anchor or self._agent.clone()
-        figures = _rates("random", result) | _rates("anchor", against(anchor))
+        rates = _outcome_rates("random", result) | _outcome_rates("anchor", against(anchor))
         holds = True
         if self.best:
             margins = ReturnSample.of([x.get(MARGIN_KEY, 0.0) for x in against(self.best).infos])
-            figures["vs_best/margin"] = margins.mean
+            rates["vs_best/margin"] = margins.mean
             # It has learned for longer, so it needs only to be no worse, within the noise.
             holds = margins.mean >= -math.sqrt(margins.variance / margins.size)
-        self._anchor, self.figures = anchor, figures
+        self._anchor, self.extra_metrics = anchor, rates
         return super()._is_the_best(result, rollouts) if self._config.select_by else holds
 
     def state_dict(self) -> Document:
@@ -170,7 +169,7 @@ class GameSelector(Selector):
             self._anchor.load_state_dict(state["anchor"])
 
 
-def _rates(opponent: str, result: Evaluation) -> MetricsRow:
+def _outcome_rates(opponent: str, result: Evaluation) -> MetricsRow:
     return {
         f"vs_{opponent}/{seat}/{outcome}": count / sum(counts.values())
         for seat, counts in result.outcomes.items()

@@ -42,35 +42,36 @@ class TrainingSession:
         components.follow_agent()
         self._on_step, self._on_episode_end = hooks("on_step"), hooks("on_episode_end")
         self._steps: list[Step] = []
-        self._loop = training_loop(
-            components.counter, components.collection, components.learner, self._loop_hooks()
-        )
+        parts = components.counter, components.collection, components.learner
+        self._loop = training_loop(*parts, self._loop_hooks())
 
     def halt(self) -> None:
         self._halted = True
         self._loop.leave()
 
     def run(self, stop: int) -> None:
-        logger = self._run.logger
+        metrics_logger = self._run.metrics_logger
         with deferring_signals(self.halt) as self._signals:
             if not self._run.finished:
-                logger.warn_if_decayed(self._run.agent.optimizer)
-            logger.start_clock()
+                metrics_logger.warn_if_decayed(self._run.agent.optimizer)
+            metrics_logger.start_clock()
             try:
                 self._notify("on_start")
                 self._train_and_save(stop)
             finally:
-                logger.seconds()
+                metrics_logger.seconds()
                 self._notify("on_end")
-                self._loop = Routine(
-                    []
-                )  # Its reference to the session would keep the trainer alive.
+                self._loop = Routine([])  # The old loop's hooks would keep the trainer alive.
         if self._signals:
             raise KeyboardInterrupt
 
     def status(self) -> Status:
         """Return the text of the progress line."""
-        step, steps, history = self._run.step, self._run.plan.steps, self._run.logger.history
+        step, steps, history = (
+            self._run.step,
+            self._run.plan.steps,
+            self._run.metrics_logger.history,
+        )
         done, position = min(step / max(steps, 1), 1), f"{step:,}/{steps:,}"
         if rollouts := self._run.selector.rollouts:
             return Status(done, f"{position}  {rollouts.status('evaluating').text}")
@@ -94,7 +95,7 @@ class TrainingSession:
         self._steps = cast(Collector, self._collector).current_steps()
 
     def _report_step(self) -> None:
-        """Call the step and episode hooks, and pause if an evaluation was waiting for this episode."""
+        """Call the step and episode hooks, and pause if an evaluation is waiting for that."""
         episodes, selector = self._count_episodes(), self._run.selector
         for step in self._steps:
             self._call_all(self._on_step, step)
@@ -106,7 +107,7 @@ class TrainingSession:
     def _count_episodes(self) -> list[Episode]:
         ended = self._collector.take_episodes() if self._collector else []
         for step, episode in ended:
-            self._run.logger.add_episode(episode)
+            self._run.metrics_logger.add_episode(episode)
             self._run.diagnostics.add_episode(episode, learned=step > self._run.learner.first_round)
         return [episode for _, episode in ended]
 
@@ -150,7 +151,7 @@ class TrainingSession:
     def _next_pause(self, stop: int) -> int:
         """Return the next step at which something besides collecting and learning may be due."""
         run, step = self._run, self._run.step
-        steps: list[float] = [stop, run.logger.due]
+        steps: list[float] = [stop, run.metrics_logger.due]
         if run.selector.due > step:  # Otherwise the evaluation is waiting for an episode to end.
             steps.append(run.selector.due)
         if self._checkpointer:
@@ -178,15 +179,12 @@ class TrainingSession:
                 try:
                     checkpointer.save()
                 except OSError as second:
-                    error.add_note(
-                        f"The run could not be saved; its last checkpoint stands: {second}"
-                    )
+                    error.add_note(f"Saving failed, so the last checkpoint stands: {second}")
             if self._signals and isinstance(error, Exception):
                 return  # The signal also reached the environment's workers, and ended them.
             if isinstance(error, DivergenceError):
-                error.args = (
-                    f"At step {run.step}: {error} The agent keeps its last good weights.",
-                )
+                kept = "The agent keeps its last good weights."
+                error.args = (f"At step {run.step}: {error} {kept}",)
             raise
         if checkpointer and (self._progress() != before or not run.step):
             checkpointer.save()
@@ -194,37 +192,31 @@ class TrainingSession:
             checkpointer.repair()
 
     def _progress(self) -> tuple[int, int, int]:
-        return (
-            self._run.step,
-            int(self._run.learner.counters.updates),
-            len(self._run.logger.history),
-        )
+        run = self._run
+        return run.step, int(run.learner.counters.updates), len(run.metrics_logger.history)
 
     def _evaluate_and_log(self) -> None:
         """Evaluate the agent and write a row of metrics, if either is due."""
         run, row = self._run, {}
-        step, selector, logger = run.step, run.selector, run.logger
-        logged = bool(logger.history) and logger.history[-1]["step"] >= step
+        step, selector, metrics_logger = run.step, run.selector, run.metrics_logger
+        logged = bool(metrics_logger.history) and metrics_logger.history[-1]["step"] >= step
         ending = step >= run.plan.steps and not logged
-        if selector.is_ready(step, self._collector) or (
-            ending and (selector.best or step >= selector.due)
-        ):
+        needs_final = ending and (selector.best or step >= selector.due)
+        if needs_final or selector.is_ready(step, self._collector):
             if (evaluation := self._evaluate()) is None:
                 return
-            row = logger.evaluation_figures(evaluation) | selector.figures
+            row = metrics_logger.evaluation_metrics(evaluation) | selector.extra_metrics
             self._require_criterion(evaluation)
             self._notify("on_evaluation", evaluation)
-        if row or ending or step >= logger.due:
-            row |= {
-                "updates": int(run.learner.counters.updates),
-                "epsilon": run.epsilon,
-                "learning_rate": run.agent.optimizer.lr,
-            }
+        if row or ending or step >= metrics_logger.due:
+            row |= {"updates": int(run.learner.counters.updates), "epsilon": run.epsilon}
+            row["learning_rate"] = run.agent.optimizer.lr
             run.diagnostics.scan_rewards()
-            logger.warn_if_endless(
-                self._collector.longest_episode if self._collector else 0, ending
+            if self._collector:
+                metrics_logger.warn_if_endless(self._collector.longest_episode, ending)
+            self._notify(
+                "on_log", metrics_logger.close_row(step, row | run.learner.metrics.take_means())
             )
-            self._notify("on_log", logger.close_row(step, row | run.learner.metrics.take_means()))
 
     def _evaluate(self) -> Evaluation | None:
         """Evaluate the agent. Return None if a signal or the time budget interrupted that."""
@@ -242,7 +234,7 @@ class TrainingSession:
     def _require_criterion(self, evaluation: Evaluation) -> None:
         if select_by := self._run.plan.config.select_by:
             key, last = criterion_of(select_by).key, evaluation.infos[-1]
-            known = self._run.logger.has_seen(key) or infos.means(evaluation.infos, [key])
+            known = self._run.metrics_logger.has_seen(key) or infos.means(evaluation.infos, [key])
             if not known and key != infos.SUCCESS:  # That key may appear only on success.
                 raise InputError(
                     f"`select_by` cannot choose an agent. {infos.missing_key_message(key, last)}"

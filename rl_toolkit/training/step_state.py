@@ -67,9 +67,8 @@ class PolicySpec:
         """Return the schema of the rows that this policy produces in an environment."""
         space, actions = spaces.observations, action_indexer(spaces.actions, self.branching)
         extras = mask_extras((actions.n,) if masked else None) | dict(self.extras)
-        return RowSchema.like(
-            space.treedef, space.zeros(), np.zeros(spaces.actions.shape, int), extras
-        )
+        action = np.zeros(spaces.actions.shape, int)
+        return RowSchema.like(space.treedef, space.zeros(), action, extras)
 
 
 class StepState(StepCounter):
@@ -89,11 +88,8 @@ class StepState(StepCounter):
 
     def __init__(self, spaces: Spaces, n_envs: int, masked: bool, policy: PolicySpec) -> None:
         super().__init__()
-        self.space, self.n_envs, self.schema = (
-            spaces.observations,
-            n_envs,
-            policy.schema(spaces, masked),
-        )
+        self.space, self.n_envs = spaces.observations, n_envs
+        self.schema = policy.schema(spaces, masked)
         self.actions = action_indexer(spaces.actions, policy.branching)
 
         def zeros(dtype: DType, shape: Shape = ()) -> Variable:
@@ -126,15 +122,8 @@ class StepState(StepCounter):
                 column.assign(output.extras[name].to(self.device))
 
     def _transition(self, action: Tensor) -> Transition:
-        return Transition(
-            self.obs,
-            action,
-            self.reward,
-            self.next_obs,
-            self.terminated,
-            self.truncated,
-            dict(self.extras),
-        )
+        outcome = self.reward, self.next_obs, self.terminated, self.truncated
+        return Transition(self.obs, action, *outcome, dict(self.extras))
 
     def host_arrays(self) -> Transition:
         """Return the transition as arrays, with action indices. On the CPU they are live views."""
@@ -155,9 +144,8 @@ class StepState(StepCounter):
         if self.mask is not None and self.next_mask is not None:
             self.mask.assign(self.next_mask)
         if self.rnn_state is not None and self.next_rnn_state is not None:
-            self.rnn_state.assign(
-                where((self.valid & ~self.ended())[:, None], self.next_rnn_state, 0)
-            )
+            continues = self.valid & ~self.ended()
+            self.rnn_state.assign(where(continues[:, None], self.next_rnn_state, 0))
         return self.ended().any()
 
     def clear_episodes(self) -> None:
@@ -167,12 +155,8 @@ class StepState(StepCounter):
                 variable.assign(np.zeros(variable.shape))
 
     def _saved(self) -> dict[str, Variable | None]:
-        return {
-            "returns": self.returns,
-            "lengths": self.lengths,
-            "mask": self.mask,
-            RNN_STATE: self.rnn_state,
-        }
+        totals: dict[str, Variable | None] = {"returns": self.returns, "lengths": self.lengths}
+        return totals | {MASK: self.mask, RNN_STATE: self.rnn_state}
 
     def state_dict(self) -> Document:
         saved = {name: x if x is None else x.numpy() for name, x in self._saved().items()}

@@ -1,4 +1,4 @@
-"""`Trainer` and `train`."""
+"""`Trainer`, the public class that trains an agent."""
 
 import functools
 from collections.abc import Callable, Iterable, Iterator
@@ -33,19 +33,25 @@ from rl_toolkit.training.schedules import Plan
 from rl_toolkit.training.session import TrainingSession
 
 _blas = functools.cache(ThreadpoolController)
-_READ_AS_IT_RUNS = ("time_budget", "keep", "tensorboard")
+_CHANGEABLE = ("time_budget", "keep", "tensorboard")
 
 
 class Trainer:
-    """Trains `agent` in place for `steps` steps of `env`, as the `TrainConfig` `config` says.
+    """Trains an agent in place. Call `run` to train to the end, or for some steps at a time.
 
-    `env` is an id, an environment, a vector of them, a game or a factory, and a dataset makes the
-    run offline. `dataset` has demonstrations. `seed` is for the environment, exploration and
-    replay. Evaluation uses `eval_env`, or else the same kind.
-
-    With `out`, it keeps a run folder there, which `resume` continues from. `callbacks` hear what
-    happens. `exploration(q, legal, step, generator)` replaces epsilon-greedy. `progress` is by
-    default shown on a terminal and in a notebook.
+    Args:
+        agent: The agent to train.
+        env: An id, environment, vector environment, game or factory, or a `Dataset` for offline RL.
+        steps: The total number of environment steps, or of updates in offline RL.
+        seed: The seed of the environment, exploration and replay.
+        config: The settings of training, as a `TrainConfig`.
+        eval_env: The environment to evaluate on, by default another one of the same kind.
+        callbacks: The `Callback`s to call during training.
+        out: The folder for checkpoints, metrics and the trained agent.
+        resume: Whether to continue the run in `out`.
+        exploration: A function `(q, legal, step, generator)` that replaces epsilon-greedy.
+        progress: Whether to show progress. By default it is shown on a terminal or in a notebook.
+        dataset: Demonstrations to learn from as well, as a `Dataset` or its file.
     """
 
     def __init__(
@@ -76,9 +82,7 @@ class Trainer:
             if dataset is not None:
                 raise InputError("The dataset is given twice: first, and as `dataset`.")
             dataset, config = env, replace(config, offline=True)
-        self._dataset = (
-            dataset if dataset is None or isinstance(dataset, Dataset) else Dataset.load(dataset)
-        )
+        self._dataset = dataset if isinstance(dataset, Dataset | None) else Dataset.load(dataset)
         if resume and out is None:
             raise InputError("`resume` needs a run folder: pass `out`.")
         plan = Plan(parse_number("steps", steps, int, 1), as_seed(seed), config)
@@ -87,34 +91,19 @@ class Trainer:
         if folder:
             folder.claim(resume)
 
-        # `run` has opened them already, to see their spaces.
-        resumed = out if resume else None
-        envs = (
-            env
-            if isinstance(env, Environments)
-            else Environments(source, eval_env, config, resumed)
-        )
+        # `rl.run` opens the environments itself, to see their spaces, and gives its own notices.
+        opened = env if isinstance(env, Environments) else None
+        envs = opened or Environments(source, eval_env, config, out if resume else None)
         with ExitStack() as on_failure, _restored_on_failure(agent):
             on_failure.callback(envs.close)
-            self._components = components = builder.build(
-                envs, exploration, has_folder=bool(folder)
-            )
+            self._components = components = builder.build(envs, exploration, bool(folder))
             self._checkpointer = Checkpointer(folder, components) if folder else None
             if self._checkpointer:
                 self._checkpointer.open(resume)
             on_failure.pop_all()
-        if (
-            not isinstance(env, Environments) and not components.step
-        ):  # `run` knows better what was given.
-            chosen, has_dataset = deliberate(vars(config)), dataset is not None
-            warn_of_unused_settings(
-                chosen,
-                agent,
-                config,
-                envs.training,
-                has_dataset=has_dataset,
-                has_rule=bool(exploration),
-            )
+        if not (opened or components.step):
+            uses = {"has_dataset": dataset is not None, "has_rule": bool(exploration)}
+            warn_of_unused_settings(deliberate(vars(config)), agent, config, envs.training, **uses)
         self._replay: ReplayBuffer | None = None
         if components.learner.target and (collection := components.collection):
             spaces, sampler = collection.collector.spaces, components.learner.sampler
@@ -126,17 +115,17 @@ class Trainer:
 
     @property
     def agent(self) -> DQNAgent:
-        """The agent that it trains."""
+        """The agent that is being trained."""
         return self._components.agent
 
     @agent.setter
     def agent(self, agent: DQNAgent) -> None:
         if agent is not self.agent:
-            _refuse("agent", "To take on another's weights, use `trainer.agent.load_state_dict`.")
+            _refuse("agent", "To load other weights, use `trainer.agent.load_state_dict`.")
 
     @property
     def seed(self) -> int:
-        """That of the environment, exploration and replay."""
+        """The seed of the environment, exploration and replay."""
         return self._components.plan.seed
 
     @seed.setter
@@ -146,13 +135,13 @@ class Trainer:
 
     @property
     def config(self) -> TrainConfig:
-        """It may be replaced by one that differs in `time_budget`, `keep` or `tensorboard`."""
+        """The `TrainConfig`. A replacement may differ in `time_budget`, `keep` or `tensorboard`."""
         return self._components.plan.config
 
     @config.setter
     def config(self, config: TrainConfig) -> None:
         _check_config(config, self.agent, has_folder=self._checkpointer is not None)
-        if fixed := [x for x in changed_settings(self.config, config) if x not in _READ_AS_IT_RUNS]:
+        if fixed := [x for x in changed_settings(self.config, config) if x not in _CHANGEABLE]:
             _refuse("`, `".join(fixed), "Make a new trainer, with the same agent if you like.")
         self._components.plan.config = config
 
@@ -173,7 +162,7 @@ class Trainer:
 
     @property
     def step(self) -> int:
-        """Steps taken, summed over the environments."""
+        """The number of steps taken so far, summed over the sub-environments."""
         return self._components.step
 
     @property
@@ -183,28 +172,28 @@ class Trainer:
 
     @property
     def epsilon(self) -> float:
-        """The present chance of a random action."""
+        """The current probability of a random action."""
         return self._components.epsilon
 
     @property
     def target(self) -> DQNAgent | None:
-        """The target network, a clone of the agent. None with PQN."""
+        """The target network, which is a clone of the agent, or None with PQN."""
         return self._components.learner.target
 
     @property
     def replay(self) -> ReplayBuffer | None:
-        """The buffer that it learns from, to sample or add to. None with PQN, and offline."""
+        """The replay buffer, to sample from or add to. It is None with PQN and in offline RL."""
         return self._replay
 
     @property
     def best(self) -> DQNAgent:
-        """A clone from the best evaluation, or the agent itself if there was none."""
+        """A clone of the agent from its best evaluation, or the agent itself before any."""
         return self._components.selector.best or self.agent
 
     @property
     def history(self) -> list[dict[str, float]]:
-        """The rows of metrics.csv."""
-        return self._components.logger.history
+        """The rows of metrics so far, as in metrics.csv."""
+        return self._components.metrics_logger.history
 
     @property
     def out(self) -> Path | None:
@@ -212,20 +201,20 @@ class Trainer:
         return self._checkpointer.folder.path if self._checkpointer else None
 
     def log(self, name: str, value: float) -> None:
-        """Add a `value` of your own metric `name`. The next row has the mean of its values."""
-        self._components.logger.add_own(name, value)
+        """Record a `value` of your own metric `name`. The next row of metrics gets the mean."""
+        self._components.metrics_logger.add_custom(name, value)
 
     def stop(self) -> None:
-        """End this `run` at the present step. Another `run` goes on from there."""
+        """End the current call of `run` at this step. Another call continues from here."""
         if self._session:
             self._session.halt()
 
     def extend(self, steps: int) -> None:
-        """Add that many `steps` to the run. Schedules keep the horizon that they started with."""
+        """Add `steps` more steps to the run. Schedules keep the length that they started with."""
         self._components.plan.steps += parse_number("steps", steps, int, 1)
 
     def close(self) -> None:
-        """Close the environments that the trainer made itself, and let go of yours."""
+        """Close the environments that the trainer created, and stop watching yours."""
         self._closed = True
         if self._components.collector:
             self._components.collector.reclaim_env()
@@ -235,7 +224,7 @@ class Trainer:
         raise TypeError("A trainer cannot be copied. Clone its agent, or use `out` and `resume`.")
 
     def run(self, steps: int | None = None) -> None:
-        """Advance that many `steps`, or to the end."""
+        """Train for `steps` more steps, or by default to the end of the run."""
         stop, collector = self.steps, self._components.collector
         if steps is not None:
             stop = min(stop, self.step + parse_number("steps", steps, int, 0))
@@ -249,9 +238,8 @@ class Trainer:
                 # After `close`, nothing has watched what became of the user's environment.
                 collector.needs_reset |= self._closed and self._components.envs.borrowed
             self._closed = False
-            self._session = session = TrainingSession(
-                self._components, self._checkpointer, self._hooks
-            )
+            session = TrainingSession(self._components, self._checkpointer, self._hooks)
+            self._session = session
             if not self.finished:
                 stack.enter_context(show_progress(session.status, self._progress))
             try:
@@ -262,9 +250,8 @@ class Trainer:
                     collector.release_env()
 
     def _hooks(self, name: str) -> list[Callable[..., None]]:
-        return [
-            functools.partial(getattr(x, name), self) for x in self._callbacks if overrides(x, name)
-        ]
+        methods = (getattr(x, name) for x in self._callbacks if overrides(x, name))
+        return [functools.partial(method, self) for method in methods]
 
 
 def _refuse(name: str, advice: str) -> NoReturn:

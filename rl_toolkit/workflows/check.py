@@ -1,4 +1,4 @@
-"""`rl.check`: what an environment looks like to the toolkit."""
+"""Checks an environment by playing it at random, and reports what the toolkit sees."""
 
 import math
 import tempfile
@@ -28,15 +28,34 @@ from rl_toolkit.training.collectors.sync import SyncCollector
 from rl_toolkit.training.collectors.vector import VectorCollector
 from rl_toolkit.training.step_state import PolicySpec, StepState
 
-MAX_SECONDS = 10.0
-"""Seconds, after which a slow simulator is played no further than an episode's end."""
+MAX_SECONDS = 10.0  # After this long, a slow simulator is only played to the end of its episode.
 _COMPARED_STEPS = 300
+_PURPOSES = "playing", "seeding", "resuming"
 Range = tuple[float, float]
 
 
 @dataclass(frozen=True)
 class Report:
-    """What `check` has found. Printing it gives a line for each of its fields that matters."""
+    """What `check` found out about an environment. Print it for a readable summary.
+
+    Attributes:
+        observation_space: A description of the observation space.
+        action_space: A description of the action space.
+        n_actions: The number of distinct actions.
+        masks: Whether the environment gives action masks.
+        time_limit: The limit of its `TimeLimit` wrapper, or None.
+        step_microseconds: The mean time of one step.
+        seeding_works: Whether the same seed and actions gave the same steps again.
+        episodes: The number of episodes that ended.
+        mean_return: The mean return of random play, or None if no episode ended.
+        observation_range: The smallest and largest value seen in a Box, or None without a Box.
+        reward_range: The smallest and largest reward seen.
+        info_keys: The keys of `info` that held a number at the end of an episode.
+        resumes_exactly: Whether a checkpoint can restore an episode in progress.
+        needs_image_layout: Whether it is ambiguous which axis of an image holds the channels.
+        steps: The number of steps that were played.
+        stopped_early: Whether play stopped before the requested steps, because it was slow.
+    """
 
     observation_space: str
     action_space: str
@@ -47,12 +66,9 @@ class Report:
     seeding_works: bool
     episodes: int
     mean_return: float | None
-    """A random policy's; None if no episode ended."""
     observation_range: Range | None
-    """The least and the greatest number seen in a Box; None without one."""
     reward_range: Range
     info_keys: tuple[str, ...]
-    """Those that had a number at an episode's end."""
     resumes_exactly: bool
     needs_image_layout: bool
     steps: int
@@ -72,13 +88,11 @@ class Report:
             "time limit": f"{self.time_limit} steps" if self.time_limit else "no TimeLimit wrapper",
             "step cost": f"{self.step_microseconds:,.0f} microseconds",
             "seeding": "works",
-            "resuming": "exact" if self.resumes_exactly else "goes on from a new episode",
+            "resuming": "exact" if self.resumes_exactly else "continues from a new episode",
             "random return": score,
         }
         if not self.seeding_works:
-            lines["seeding"] = (
-                "DOES NOT WORK: draw from self.np_random, after super().reset(seed=seed)"
-            )
+            lines["seeding"] = "DOES NOT WORK: use self.np_random, after super().reset(seed=seed)"
         if self.needs_image_layout:
             lines["image layout"] = "ambiguous: training needs `image_layout`"
         if self.stopped_early:
@@ -97,33 +111,29 @@ def _span(bounds: Range) -> str:
 def check(
     env: EnvLike, steps: int = 2000, seed: int = 0, *, progress: bool | None = None
 ) -> Report:
-    """Play `steps` random legal actions in `env` from `seed`, with all the checks of training.
+    """Play an environment at random with all the checks of training, and return a `Report`.
 
-    Gives a `Report`. It also plays as one of several lanes, and saves and restores an episode as a
-    run folder does. `progress` is as in `evaluate`.
+    It also steps the environment inside a vector environment, and saves and restores an episode.
+
+    Args:
+        env: An environment, an id, a factory or a PettingZoo game.
+        steps: The number of steps to play.
+        seed: The seed of the environment and of the random actions.
+        progress: Whether to show progress. By default it is shown on a terminal or in a notebook.
     """
     steps, seed = parse_number("steps", steps, int, 1), as_seed(seed)
-    first, again, as_sub_env = (
-        _RandomRollout("playing", steps),
-        _RandomRollout("seeding", 0),
-        _RandomRollout("resuming", 0),
-    )
-    with (
-        opened_env(env) as made,
-        show_progress(lambda: _status(first, again, as_sub_env), progress),
-    ):
+    first, again, vectorized = plays = [_RandomRollout(x, steps) for x in _PURPOSES]
+    with opened_env(env) as made, show_progress(lambda: _status(plays), progress):
         warn_of_ignored_parts(made)
         with preserving_statistics(made):
-            current = first.play(_source(made, seed), seed, MAX_SECONDS).current
+            current = first.play(_collector_for(made, seed), seed, MAX_SECONDS).current
         affordable = math.ceil(MAX_SECONDS / 4 * first.taken / first.seconds)
-        again.steps = as_sub_env.steps = min(first.taken, affordable, _COMPARED_STEPS)
+        again.steps = vectorized.steps = min(first.taken, affordable, _COMPARED_STEPS)
         with preserving_statistics(made):
-            again.play(_source(made, seed), seed)
+            again.play(_collector_for(made, seed), seed)
         with preserving_statistics(made):
-            env_index = as_sub_env.play(
-                VectorCollector(_as_vector_env(made), seed, PolicySpec()), seed
-            )
-            resumes_exactly = _is_restored(env_index)
+            collector = VectorCollector(_as_vector_env(made), seed, PolicySpec())
+            resumes_exactly = _is_restored(vectorized.play(collector, seed))
     returns = [episode.total_reward for episode in first.episodes]
     keys = (key for episode in first.episodes for key in infos.numeric_keys(episode.info))
     return Report(
@@ -147,7 +157,7 @@ def check(
 
 
 class _RandomRollout:
-    """Random play, and what it met."""
+    """Plays random legal actions, and records what they led to."""
 
     def __init__(self, purpose: str, steps: int) -> None:
         self.purpose, self.steps = purpose, steps
@@ -160,19 +170,15 @@ class _RandomRollout:
     def play(
         self, collector: GymnasiumCollector, seed: int, patience: float = math.inf
     ) -> Collector:
-        current, step, generator = (
-            collector.current,
-            collector.current.host_arrays(),
-            np.random.default_rng(seed),
-        )
+        current, generator = collector.current, np.random.default_rng(seed)
+        step = current.host_arrays()
         boxes = [x.kind == "box" and MASK_KEY not in path for path, x in current.space.leaves()]
         deadline, advance = time.perf_counter() + patience, PreparedCall(StepState.advance, current)
         while self.taken < self.steps and not (self.episodes and time.perf_counter() > deadline):
             choices = current.legal_actions()
             mask = None if choices is None else choices.numpy()
-            current.action_index.assign(
-                current.actions.sample(generator.random(current.action_index.shape), mask)
-            )
+            uniform = generator.random(current.action_index.shape)
+            current.action_index.assign(current.actions.sample(uniform, mask))
             start = time.perf_counter()
             collector.take_step()
             self.seconds += time.perf_counter() - start
@@ -193,20 +199,20 @@ def _extremes(values: list[float]) -> list[float]:
     return [float(min(values)), float(max(values))] if values else []
 
 
-def _status(*walks: _RandomRollout) -> Status:
-    walk = next((x for x in reversed(walks) if x.taken), walks[0])
-    text = f"checking ({walk.purpose}): {walk.taken:,}/{walk.steps:,} steps"
-    return Status(min(walk.taken / walk.steps, 1), text)
+def _status(plays: list[_RandomRollout]) -> Status:
+    play = next((x for x in reversed(plays) if x.taken), plays[0])
+    text = f"checking ({play.purpose}): {play.taken:,}/{play.steps:,} steps"
+    return Status(min(play.taken / play.steps, 1), text)
 
 
-def _source(env: AnyEnv, seed: int) -> GymnasiumCollector:
+def _collector_for(env: AnyEnv, seed: int) -> GymnasiumCollector:
     if isinstance(env, VectorEnv):
         return VectorCollector(env, seed, PolicySpec())
-    return SyncCollector(env, [env], seed, recorded=False, can_retry=False, policy=PolicySpec())
+    return SyncCollector(env, seed, PolicySpec(), recorded=False)
 
 
 def _as_vector_env(env: AnyEnv) -> AnyVectorEnv:
-    """One lane takes the same path as several, and needs no second simulator."""
+    """Wrap `env` as a vector of one, which tests the vector path without a second simulator."""
     if isinstance(env, VectorEnv):
         return env
     return SyncVectorEnv([lambda: SubEnv(env)], autoreset_mode=AutoresetMode.SAME_STEP)

@@ -1,6 +1,5 @@
-"""What can go wrong in a run without any error: one function for each finding."""
+"""Diagnoses what can go wrong in a run without raising an error, with one function per finding."""
 
-import logging
 import math
 import os
 import statistics
@@ -9,7 +8,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from rl_toolkit.agents.config import DQNConfig
-from rl_toolkit.errors import InputError, format_number, short_repr
+from rl_toolkit.errors import InputError, format_number, logger, short_repr
 from rl_toolkit.evaluation.evaluate import ReturnSample
 from rl_toolkit.recipes.config import TrainConfig
 from rl_toolkit.recipes.parsing import read_document
@@ -28,12 +27,17 @@ _LARGE, _SMALL = 100, 0.01
 
 @dataclass(frozen=True)
 class Finding:
-    """Something that went wrong: its `name`, a `message`, and `settings` to try."""
+    """A problem that `diagnose` found in a run.
+
+    Attributes:
+        name: A short identifier, such as "no_reward".
+        message: A sentence that describes the problem.
+        settings: The values of settings that are worth trying.
+    """
 
     name: str
     message: str
     settings: Document
-    """The values to try."""
 
     def __str__(self) -> str:
         flags = (_flag(name, value) for name, value in self.settings.items())
@@ -47,14 +51,20 @@ def _flag(name: str, value: object) -> str:
 
 @dataclass(frozen=True, kw_only=True)
 class Evidence:
+    """Everything that the findings are based on.
+
+    Attributes:
+        diagnostics: The statistics from `Diagnostics`, or {} for a run that kept none.
+        score: The final agent's returns on fresh episodes.
+        random_score: The returns of random play on such episodes.
+    """
+
     agent: DQNConfig
     training: TrainConfig
     built_in_network: bool
     history: Sequence[MetricsRow]
     diagnostics: Document
-    """Empty for a run that kept none."""
     score: Sequence[float] = ()
-    """The kept agent's returns on fresh episodes, and below, those of random play."""
     random_score: Sequence[float] = ()
 
     @property
@@ -67,7 +77,7 @@ class Evidence:
         return ReturnSample.of(returns) if returns else None
 
     def column(self, name: str, start: float = 0, stop: float = 1) -> list[float]:
-        """A metric's values between two shares of the run."""
+        """Return a metric's values between two fractions of the run's length."""
         rows = (x for x in self.history if start * self.steps < x["step"] <= stop * self.steps)
         return [row[name] for row in rows if name in row]
 
@@ -125,7 +135,7 @@ def _no_better_than_random(run: Evidence) -> Finding | None:
 
 
 def _collapse(run: Evidence) -> Finding | None:
-    """Training and evaluation have both lost over half of what they had gained."""
+    """Report if training and evaluation returns have both lost over half of their gain."""
     if not (early := run.column("episode_return")):
         return None
     start = run.random.mean if run.random else early[0]
@@ -159,16 +169,14 @@ def _outside_the_atoms(run: Evidence) -> Finding | None:
     (low, high), slack = run.diagnostics["returns"], (agent.v_max - agent.v_min) / 10
     if agent.v_min - slack <= low and high <= agent.v_max + slack:
         return None
-    endless = run.diagnostics["mean_reward"] / max(
-        1 - agent.gamma, 1e-3
-    )  # A better agent may last.
+    # A better agent may survive for the whole horizon.
+    endless = run.diagnostics["mean_reward"] / max(1 - agent.gamma, 1e-3)
     least, most = min(low, endless, 0), max(high, endless, 0)
     return Finding(
         "returns_outside_range",
         f"Discounted returns run from {format_number(low)} to {format_number(high)}, but the "
-        "categorical head "
-        f"holds only {format_number(agent.v_min)} to {format_number(agent.v_max)}, so Q-values "
-        "stick at its edge.",
+        f"categorical head holds only {format_number(agent.v_min)} to "
+        f"{format_number(agent.v_max)}, so Q-values stick at its edge.",
         {"v_min": _rounded(1.2 * least, 2), "v_max": _rounded(1.2 * most, 2)},
     )
 
@@ -177,17 +185,14 @@ def _possible_returns(run: Evidence) -> tuple[float, float]:
     agent, diagnostics = run.agent, run.diagnostics
     horizon = 1 / (1 - agent.gamma) if agent.gamma < 1 else math.inf
     if agent.gamma == 1 or (diagnostics.get("always_terminates") and run.training.q_lambda is None):
-        horizon = min(
-            horizon, 3 * (diagnostics["longest"] or run.steps)
-        )  # A better agent may last.
-    low, high = (
-        x + y * horizon for x, y in zip(diagnostics["rewards"], diagnostics["midway"], strict=True)
-    )
+        # A better agent may have longer episodes.
+        horizon = min(horizon, 3 * (diagnostics["longest"] or run.steps))
+    low, high = (diagnostics["rewards"][i] + diagnostics["midway"][i] * horizon for i in (0, 1))
     if agent.munchausen:
         unit = (high - low) / 2 if agent.normalize_returns else 1
         low += agent.munchausen_alpha * agent.munchausen_clip * horizon * unit
         high += 3 * agent.munchausen_temperature * horizon * unit  # The bonus for entropy.
-    # A rare reward may have passed through a rollout between two looks.
+    # PQN may have collected and dropped a rare reward between two scans of its storage.
     seen = [x * run.training.reward_scale for x in run.column("episode_return")]
     if run.training.q_lambda is not None:
         return min([low, *seen]), max([high, *seen])
@@ -210,16 +215,15 @@ def _impossible_values(run: Evidence) -> Finding | None:
     return Finding(
         "impossible_q_values",
         f"Q-values average {format_number(q)}, but the rewards seen allow returns only from "
-        f"{format_number(low)} "
-        f"to {format_number(high)}.",
+        f"{format_number(low)} to {format_number(high)}.",
         settings | _steadier(run),
     )
 
 
 def _always_clipped(run: Evidence) -> Finding | None:
     limit, norms = run.agent.max_grad_norm, sorted(run.column("grad_norm", 0.5))
-    # Adam hardly feels a clip. Healthy runs pass the limit up to 3 times, and with a loss that is
-    # squared or summed over quantiles, up to 40 times.
+    # Clipping hardly affects Adam. Healthy runs exceed the limit threefold, and with a loss that
+    # is squared or summed over quantiles, up to 40-fold.
     steep = run.agent.loss == "mse" or run.agent.head in ("quantile", "implicit")
     if not (limit and norms) or norms[len(norms) // 10] < (100 if steep else 10) * limit:
         return None
@@ -227,8 +231,7 @@ def _always_clipped(run: Evidence) -> Finding | None:
     return Finding(
         "gradients_clipped",
         f"Gradients are nearly always clipped: their norm is about {format_number(typical)}, and "
-        "the limit "
-        f"is {format_number(limit)}. Large errors then count no more than small ones.",
+        f"the limit is {format_number(limit)}. Large errors then count no more than small ones.",
         {"max_grad_norm": _rounded(min(3 * typical, 1e12))},
     )
 
@@ -275,9 +278,9 @@ def findings_in(run: Evidence) -> list[Finding]:
 
 
 def diagnose(run: Trainer | PathLike) -> list[Finding]:
-    """A list of what went wrong in `run`, a trainer or a folder. A healthy one has no `Finding`.
+    """Return the problems of `run`, a trainer or a run folder, as a list of `Finding`s.
 
-    It plays no episode, and runs no code that the folder names.
+    A healthy run has none. This plays no episode, and runs no code that the folder names.
     """
     if isinstance(run, Trainer):
         return findings_in(evidence_of(run))
@@ -294,7 +297,7 @@ def diagnose(run: Trainer | PathLike) -> list[Finding]:
         history=metrics.read_csv(folder / METRICS_FILE),
         diagnostics=(RunFolder(folder).peek() or {}).get("vitals", {}),
     )
-    return findings_in(with_score(evidence, folder))
+    return findings_in(with_score(evidence, read_score(folder)))
 
 
 def unscored_evidence(trainer: Trainer) -> Evidence:
@@ -308,20 +311,19 @@ def unscored_evidence(trainer: Trainer) -> Evidence:
 
 
 def evidence_of(trainer: Trainer) -> Evidence:
-    evidence = unscored_evidence(trainer)
-    return with_score(evidence, trainer.out) if trainer.out else evidence
+    return with_score(unscored_evidence(trainer), read_score(trainer.out) if trainer.out else None)
 
 
 def log_findings(trainer: Trainer, findings: Iterable[Finding]) -> None:
-    """Unless the run was only a trial of the setup."""
+    """Log the findings as warnings, unless the run was too short to be expected to learn."""
     if trainer.step < FEWEST_STEPS or all(row["updates"] < 100 for row in trainer.history):
         return
     for finding in findings:
         settings = ", ".join(f"{name}={value!r}" for name, value in finding.settings.items())
-        logging.getLogger("rl_toolkit").warning("%s Try: %s", finding.message, settings)
+        logger.warning("%s Try: %s", finding.message, settings)
 
 
-def with_score(evidence: Evidence, folder: Path) -> Evidence:
-    score = read_score(folder) or {}
+def with_score(evidence: Evidence, score: Document | None) -> Evidence:
+    score = score or {}
     returns, random = score.get("returns", ()), score.get("random_returns", ())
     return replace(evidence, score=returns, random_score=random)

@@ -1,11 +1,10 @@
-"""`estimate`: fitted Q evaluation. Le, Voloshin and Yue, 2019.
+"""Off-policy evaluation by fitted Q evaluation (FQE; Le, Voloshin and Yue, 2019).
 
-Give each logged state a mask that allows only the agent's action. Q-learning on that log then has
-the target r + gamma Q(s', agent(s')), so the usual update fits the agent's own values.
-While the log acts as the agent would, a target takes in several of its rewards.
+Each state of the dataset gets a mask that allows only the agent's action. Q-learning on it then has
+the target r + gamma Q(s', agent(s')), so the usual update fits the agent's own values. While the
+data acts as the agent would, a target sums several of its rewards.
 """
 
-import logging
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -24,7 +23,7 @@ from rl_toolkit.datasets.dataset import Dataset, episodes_of
 from rl_toolkit.datasets.episodes import EpisodeData, convert_to_spaces
 from rl_toolkit.datasets.storage import mask_columns_of, storage_of
 from rl_toolkit.datasets.validation import masks_for
-from rl_toolkit.errors import InputError, expect_instance, format_number
+from rl_toolkit.errors import InputError, expect_instance, format_number, logger
 from rl_toolkit.evaluation.policies import with_spaces
 from rl_toolkit.optim import AdamW
 from rl_toolkit.program.ir import BOOL, FLOAT32, Array, Type
@@ -42,7 +41,7 @@ from rl_toolkit.training.step_state import PolicySpec, StepCounter
 
 UPDATES = 10_000
 _FITS, _T_975 = 5, 2.776  # Student's t for one degree of freedom fewer than the fits.
-_SYNCS = 500  # In a fit. Each carries values at least one step further back.
+_SYNCS = 500  # Target updates per fit. Each carries values at least one step further back.
 _DEPARTING = 0.25  # The weight of a step with another action, whose value no target uses.
 _NOTABLE = 0.05
 _N_STEPS, _SEQUENCE_LENGTH, _BURN_IN = 8, 16, 16
@@ -51,42 +50,45 @@ _NEW_CRITIC = replace(UNIT_FREE, normalize_returns=True, dueling=True, double=Fa
 
 @dataclass(frozen=True)
 class Estimate:
-    """The `mean` discounted return for `gamma`, from where the log's episodes begin.
+    """The result of off-policy evaluation with `estimate`.
 
-    `ci` and `uncovered` say how far to trust it.
+    Attributes:
+        mean: The estimated discounted return from the states where the dataset's episodes begin.
+        ci: A 95% interval for the randomness of the data and the fit, which does not cover bias.
+        gamma: The discount of the return.
+        uncovered: The fraction of steps where the agent chooses an action that the data hardly has.
     """
 
     mean: float
     ci: tuple[float, float]
-    """A 95% interval for the chance in the log and in the fitting, but not for any bias."""
     gamma: float
     uncovered: float
-    """The share of logged steps where the agent chooses what the log hardly ever does there."""
 
     def __str__(self) -> str:
         low, high = map(format_number, self.ci)
         return (
             f"estimated discounted return {format_number(self.mean)} (95% interval {low} to "
-            f"{high}) with "
-            f"gamma {self.gamma:g}, from the log alone"
+            f"{high}) with gamma {self.gamma:g}, from the data alone"
         )
 
 
 def estimate(
     agent: DQNAgent, data: Dataset | PathLike, seed: int = 0, *, updates: int = UPDATES
 ) -> Estimate:
-    """Value the greedy policy of `agent` from `data` alone, a dataset or its file.
+    """Return an `Estimate` of the greedy policy's value from data alone (off-policy evaluation).
 
-    Gives an `Estimate`, and leaves the agent as it was. It makes five fits of `updates` updates,
-    each with the steps weighted at random by `seed`, and warns if the agent chooses actions that
-    the log does not cover.
+    This runs fitted Q evaluation (FQE) five times, each with randomly weighted steps, and leaves
+    the agent unchanged. It warns if the agent chooses actions that the data does not cover.
+
+    Args:
+        agent: The agent whose policy is evaluated.
+        data: A `Dataset`, or its file.
+        seed: The seed of the fits.
+        updates: The number of updates in each fit.
     """
     expect_instance("agent", agent, DQNAgent)
-    updates, generator = (
-        parse_number("updates", updates, int, 1),
-        np.random.default_rng(as_seed(seed)),
-    )
-    episodes = episodes_of(data)
+    updates = parse_number("updates", updates, int, 1)
+    generator, episodes = np.random.default_rng(as_seed(seed)), episodes_of(data)
     agent = agent if agent.spec.spaces else with_spaces(agent, episodes.spaces)
     actions = indexer_of(agent)
     assert agent.spec.spaces
@@ -97,21 +99,16 @@ def estimate(
 
     taken = actions.to_index(tensor(episodes.action)).numpy().reshape(len(episodes), -1)
     departs = np.asarray(~np.take_along_axis(chosen[episodes.before], taken, 1).all(1))
-    schema = PolicySpec(agent.config.branching, {EXPLORED: Type((), BOOL)}).schema(
-        episodes.spaces, masked=True
-    )
+    policy = PolicySpec(agent.config.branching, {EXPLORED: Type((), BOOL)})
     columns = mask_columns_of(episodes, chosen) | {EXPLORED: departs}
-    storage, first_steps = (
-        storage_of(episodes, schema, RewardScaling(), columns),
-        episodes.before[episodes.first_steps],
-    )
+    storage = storage_of(episodes, policy.schema(episodes.spaces, True), RewardScaling(), columns)
+    starts = episodes.before[episodes.first_steps]
     means, values = [], []
     for _ in range(_FITS):
         critic = _critic(agent, int(generator.integers(2**63)))
         _fit(critic, storage, generator.exponential(np.where(departs, _DEPARTING, 1)), updates)
-        each = (values_in(critic, episodes, first_steps) * chosen[first_steps]).sum(1) / len(
-            actions.branches
-        )
+        q = q_values_of(critic, episodes, starts)
+        each = (q * chosen[starts]).sum(1) / len(actions.branches)
         means.append(each.mean(dtype=float))
         values.append(np.average(each, weights=generator.exponential(size=len(each))))
     # A fit that has diverged widens the interval, but does not move the estimate.
@@ -120,8 +117,8 @@ def estimate(
     covered = coverage_of(episodes, agent.config)
     uncovered = float((covered.rare & chosen[covered.states]).any(1).mean())
     if uncovered > _NOTABLE:
-        logging.getLogger("rl_toolkit").warning(
-            "In %.0f%% of the logged steps, the agent chooses an action that the log does not "
+        logger.warning(
+            "In %.0f%% of the dataset's steps, the agent chooses an action that the data does not "
             "cover. Its value there is a guess, so the estimate may be far outside its interval.",
             100 * uncovered,
         )
@@ -129,8 +126,8 @@ def estimate(
 
 
 def _choices(agent: DQNAgent, episodes: EpisodeData, legal: Array | None) -> Array:
-    """For each state, a mask that allows only the agent's action."""
-    q = values_along(agent, episodes)
+    """Return a mask for each state that allows only the agent's action."""
+    q = q_values_along(agent, episodes)
     best = indexer_of(agent, q.shape[1]).argmax(tensor(q), None if legal is None else tensor(legal))
     chosen = np.zeros(q.shape, bool)
     np.put_along_axis(chosen, best.numpy().reshape(len(q), -1), True, 1)
@@ -138,7 +135,7 @@ def _choices(agent: DQNAgent, episodes: EpisodeData, legal: Array | None) -> Arr
 
 
 def _critic(agent: DQNAgent, seed: int) -> DQNAgent:
-    """A clone, if its network can hold values of any size and shape, and else a new one."""
+    """Return a clone of the agent if it can fit values of any scale, or else a new network."""
     config = agent.config
     free = config.normalize_returns and config.normalize_obs and config.head == "scalar"
     if free and agent.spec.network != "model":
@@ -146,11 +143,11 @@ def _critic(agent: DQNAgent, seed: int) -> DQNAgent:
         critic.config = replace(config, loss="mse", munchausen=False, double=False, conservative=0)
     else:
         kept = {x: getattr(config, x) for x in ("gamma", "branching", "image_layout", "threads")}
-        memory = "gru" if is_recurrent(agent.model) else "none"
-        config = replace(_NEW_CRITIC, recurrent=memory, **kept)  # type: ignore[arg-type]
+        recurrent = "gru" if is_recurrent(agent.model) else "none"
+        config = replace(_NEW_CRITIC, recurrent=recurrent, **kept)  # type: ignore[arg-type]
         spec = AgentSpec(agent.spec.spaces, network="built-in")
         critic = build_agent(DQNAgent, spec, config, device=agent.device, seed=seed)
-    # A slower fit blurs the states that the log seldom visits. In a faster one, or without decay,
+    # A slower fit blurs the states that the data seldom visits. In a faster one, or without decay,
     # the values of actions that were seldom taken feed on themselves.
     critic.optimizer, critic.loss_fn = AdamW(1e-3, weight_decay=0.03), None
     return critic
@@ -189,38 +186,40 @@ def _fit(critic: DQNAgent, storage: Storage, weights: Array, updates: int) -> No
         pass
 
 
-_LANES = 256
+_BATCH = 256
 
 
-def values_in(agent: BaseAgent, episodes: EpisodeData, states: Array) -> Array:
-    """The Q-values of some states, each as if it began an episode."""
-    chunks = np.resize(states, (-(-len(states) // _LANES), _LANES))
-    memory = zero_rnn_state(agent.model, _LANES)
-    q = [call(_values, agent, episodes.parts(x), memory, None)[0].numpy() for x in chunks]
+def q_values_of(agent: BaseAgent, episodes: EpisodeData, states: Array) -> Array:
+    """Return the Q-values of the given states, each treated as the start of an episode."""
+    chunks = np.resize(states, (-(-len(states) // _BATCH), _BATCH))
+    rnn_state = zero_rnn_state(agent.model, _BATCH)
+    q = [call(_values, agent, episodes.parts(x), rnn_state, None)[0].numpy() for x in chunks]
     return np.concatenate(q)[: len(states)]
 
 
-def values_along(agent: BaseAgent, episodes: EpisodeData) -> Array:
-    """Those of every state, after all that the log shows of its episode."""
+def q_values_along(agent: BaseAgent, episodes: EpisodeData) -> Array:
+    """Return the Q-values of every state, given the earlier steps of its episode."""
     count, actions = len(episodes.episode_of_state), indexer_of(agent)
     if not is_recurrent(agent.model):
-        return values_in(agent, episodes, np.arange(count))
+        return q_values_of(agent, episodes, np.arange(count))
     taken, q = np.zeros((count, *actions.shape), int), np.zeros((count, actions.n), np.float32)
     taken[episodes.before] = actions.to_index(tensor(episodes.action)).numpy()
-    first_steps, n_envs = episodes.before[episodes.first_steps], min(_LANES, len(episodes.lengths))
+    first_steps, n_envs = episodes.before[episodes.first_steps], min(_BATCH, len(episodes.lengths))
     by_length = np.argsort(episodes.lengths)
     for group in np.resize(by_length, (-(-len(by_length) // n_envs), n_envs)):
-        memory, lengths = zero_rnn_state(agent.model, n_envs), episodes.lengths[group]
+        rnn_state, lengths = zero_rnn_state(agent.model, n_envs), episodes.lengths[group]
         for time in range(lengths.max() + 1):
             states, valid = first_steps[group] + lengths.clip(max=time), time <= lengths
-            values, memory = call(_values, agent, episodes.parts(states), memory, taken[states])
+            values, rnn_state = call(
+                _values, agent, episodes.parts(states), rnn_state, taken[states]
+            )
             q[states[valid]] = values.numpy()[valid]
     return q
 
 
 def _values(
-    agent: BaseAgent, parts: list[Tensor], memory: Tensor | None, taken: Tensor | None
+    agent: BaseAgent, parts: list[Tensor], rnn_state: Tensor | None, taken: Tensor | None
 ) -> tuple[Tensor, Tensor | None]:
-    prediction, state = forward(agent, parts, memory)
+    prediction, state = forward(agent, parts, rnn_state)
     q = agent.units.denormalize(prediction.q)
     return q, None if taken is None else next_rnn_state(agent, state, taken)

@@ -1,4 +1,4 @@
-"""From what `run` is given to a recipe, an environment and the user's own parts."""
+"""Turns the arguments of `run` into a recipe, an environment and the user's custom parts."""
 
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -33,21 +33,27 @@ from rl_toolkit.training.run_settings import settings_begun_with
 
 @dataclass(frozen=True)
 class Request:
+    """What `run` was asked to train.
+
+    Attributes:
+        recipe: The recipe. An auto recipe is `fitted` later, to the training environment itself,
+            since some simulators can be created only once.
+        continues: Whether the run starts from a checkpoint or a saved agent.
+    """
+
     recipe: Recipe
-    """An auto recipe is still to be `fitted`, so that no environment is made just for that."""
     env: EnvLike | None
-    own: CustomParts
+    custom: CustomParts
     continues: bool
-    """Whether there is a checkpoint to go on from."""
     data: Dataset | None
 
     @property
-    def log(self) -> EpisodeData | None:
+    def episodes(self) -> EpisodeData | None:
         return episodes_of(self.data) if self.data else None
 
 
 def env_factory_of(recipe: Recipe) -> EnvFactory:
-    """For work that makes environments from the recipe's name for them."""
+    """Return a factory for the environment that the recipe names, or raise if it names none."""
     environment_of(recipe)
     if recipe.env is None:
         raise InputError("No environment is named. Give its id, or set `env` in the recipe.")
@@ -55,7 +61,7 @@ def env_factory_of(recipe: Recipe) -> EnvFactory:
 
 
 def require_names(recipe: Recipe) -> None:
-    """For work that is done elsewhere, or many times over."""
+    """Raise unless the recipe names its environment or dataset, as other processes need."""
     if not (isinstance(recipe, Recipe) and recipe.offline and recipe.env is None):
         env_factory_of(recipe)
     elif not recipe.dataset:
@@ -65,12 +71,12 @@ def require_names(recipe: Recipe) -> None:
 def make_request(
     given: Recipe | EnvLike | Dataset,
     settings: Document,
-    own: CustomParts | None = None,
+    custom: CustomParts | None = None,
     resumed: Path | None = None,
 ) -> Request:
-    """A run that is `resumed` keeps the settings that it began with, but for those chosen now."""
+    """Resolve the arguments. A `resumed` run keeps its settings, except for those given now."""
     source, settings, data = _data_apart(given, settings)
-    settings, own = _objects_apart(settings, own or CustomParts())
+    settings, custom = _objects_apart(settings, custom or CustomParts())
     begun = settings_begun_with(resumed, _name_of(source)) if resumed else {}
     begun = parse_settings(begun)
     if isinstance(source, Recipe):
@@ -89,28 +95,28 @@ def make_request(
 
     if recipe.eval_in_turns or not isinstance(env, EnvFactory):
         recipe = with_implied(recipe, {"n_envs": 1})  # Even if the preset sets `n_envs`.
-    if own.model is not None:
+    if custom.model is not None:
         names = set(NETWORK_SETTINGS) - preset_settings(recipe.algo).keys()
         recipe = with_implied(recipe, {name: getattr(DQNConfig, name) for name in names})
-    if own.model is not None and is_recurrent(own.model) and sources_of(recipe).has_recipe:
+    if custom.model is not None and is_recurrent(custom.model) and sources_of(recipe).has_recipe:
         recipe = with_implied(recipe, {"recurrent": "gru"})  # For the recipe's recurrent settings.
-    if own.optimizer is not None and sources_of(recipe).uses_auto:
+    if custom.optimizer is not None and sources_of(recipe).uses_auto:
         recipe = with_implied(recipe, {"final_learning_rate": None})
-    if own.loss_fn and sources_of(recipe).uses_auto:  # Its targets may not be normalised.
+    if custom.loss_fn and sources_of(recipe).uses_auto:  # Its targets may not be normalised.
         recipe = with_implied(recipe, {"normalize_returns": False})
-    if own.features and (own.model is not None or recipe.model):
+    if custom.features and (custom.model is not None or recipe.model):
         raise InputError("Give `model`, which is the whole network, or `features`, not both.")
     last = resumed / LAST_FILE if resumed else None
     if last and last.is_file() and arcade_family(recipe.env or "") == "ALE":
         env = as_trained(env_factory_of(recipe), SavedAgent(last).spec)
-    own = replace(own, model_factory=None if own.model is not None else recipe.model)
-    return Request(recipe, env, own, continues=bool(begun), data=data)
+    custom = replace(custom, model_factory=None if custom.model is not None else recipe.model)
+    return Request(recipe, env, custom, continues=bool(begun), data=data)
 
 
 def _data_apart(
     given: Recipe | EnvLike | Dataset | None, settings: Document
 ) -> tuple[Recipe | EnvLike | None, Document, Dataset | None]:
-    """A dataset that comes first is learned offline. The setting says only that there is one."""
+    """Separate the dataset from the settings. A dataset as first argument means offline RL."""
     if isinstance(given, Dataset):
         if settings.get("dataset") is not None:
             raise InputError("The dataset is given twice: first, and as `dataset`.")
@@ -129,20 +135,20 @@ def _name_of(given: Recipe | EnvLike | None) -> str:
     return given if isinstance(given, str) else getattr(given, "__name__", "")
 
 
-def _objects_apart(settings: Document, own: CustomParts) -> tuple[Document, CustomParts]:
-    """For `model` and `optimizer`, text is the setting, and an object is used as it is."""
+def _objects_apart(settings: Document, custom: CustomParts) -> tuple[Document, CustomParts]:
+    """Move a `model` or `optimizer` that is an object from the settings to the custom parts."""
     settings = dict(settings)
     if isinstance(settings.get("model"), nn.Module):
-        own = replace(own, model=settings["model"])
+        custom = replace(custom, model=settings["model"])
         settings["model"] = None
     if isinstance(settings.get("optimizer"), optim.Optimizer):
-        own = replace(own, optimizer=settings.pop("optimizer"))
+        custom = replace(custom, optimizer=settings.pop("optimizer"))
         if moot := sorted(settings.keys() & {"learning_rate", "optimizer_eps"}):
             raise InputError(f"`{moot[0]}` cannot apply to your own optimizer. Set it there.")
-    return parse_settings(settings), own
+    return parse_settings(settings), custom
 
 
-def as_trained(plan: EnvFactory, spec: AgentSpec) -> EnvFactory:
-    """An agent that learned from Atari's whole screen goes on seeing that."""
-    whole = spec.observations is not None and spec.observations.shape[1:2] == (160,)
-    return replace(plan, raw_frames=whole)
+def as_trained(factory: EnvFactory, spec: AgentSpec) -> EnvFactory:
+    """Skip our Atari preprocessing for an agent that was trained on the raw screen."""
+    is_raw = spec.observations is not None and spec.observations.shape[1:2] == (160,)
+    return replace(factory, raw_frames=is_raw)

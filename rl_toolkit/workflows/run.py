@@ -1,6 +1,5 @@
-"""`run`, which is the `train` command."""
+"""`run` and `train`, which train an agent in one call."""
 
-import logging
 import math
 from collections.abc import Iterable
 from contextlib import closing, nullcontext
@@ -20,7 +19,7 @@ from rl_toolkit.envs import infos
 from rl_toolkit.envs.factory import opened_env
 from rl_toolkit.envs.inspection import sharing_statistics, warn_of_ignored_parts
 from rl_toolkit.envs.types import AnyEnv, EnvLike
-from rl_toolkit.errors import InputError, pluralize
+from rl_toolkit.errors import InputError, logger, pluralize
 from rl_toolkit.evaluation.evaluate import REPORT_SEEDS, Evaluation, derive_seeds, play
 from rl_toolkit.evaluation.rollout import Rollouts
 from rl_toolkit.progress import show_progress
@@ -44,48 +43,47 @@ from rl_toolkit.workflows.diagnose import (
     findings_in,
     log_findings,
     unscored_evidence,
+    with_score,
 )
 from rl_toolkit.workflows.fqe import UPDATES, Estimate, estimate
 from rl_toolkit.workflows.request import Request, make_request
 
 PAUSED_SCORING_SECONDS = 5.0
 _RANDOM_EPISODES = 30
+_VALUE_SETTINGS = ("v_min", "v_max", "normalize_returns", "branching")
 _ARCHITECTURE = (
     *NETWORK_SETTINGS,
     *HEAD_SETTINGS,
     *ENCODER_SETTINGS,
-    "v_min",
-    "v_max",
-    "normalize_returns",
-    "branching",
+    *_VALUE_SETTINGS,
     "recurrent",
 )
 
 
 @dataclass(frozen=True)
 class RunResult:
-    """What `run` gives: the `trainer`, the kept `agent`, and how good that is.
+    """The result of `run`.
 
-    `evaluation` and `random` are its score and that of random play, or else there is an `estimate`.
-    `findings` are those of `diagnose`.
+    Attributes:
+        trainer: The trainer, which has the metrics in its `history`.
+        agent: The best or the last agent, as the setting `keep` says.
+        evaluation: That agent's results on episodes that played no part in training or choosing it.
+        random: The results of random play on the first 30 of those episodes.
+        findings: The problems that `diagnose` found.
+        estimate: An off-policy estimate instead of the evaluations, for a run without environment.
     """
 
     trainer: Trainer
     agent: DQNAgent
-    """The one that `keep` names."""
     evaluation: Evaluation | None
-    """Of that agent, on episodes that played no part in training or in choosing it."""
     random: Evaluation | None = None
-    """Of random play, on the first 30 of those episodes."""
     findings: list[Finding] = field(default_factory=list)
-    """Those of `diagnose`."""
     estimate: Estimate | None = None
-    """In place of the two evaluations, for a run that has only a dataset."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Options:
-    """What `run` takes besides settings."""
+    """The arguments of `run` that are not settings. An `interactive` run also logs notices."""
 
     out: PathLike | None = None
     resume: bool = False
@@ -113,21 +111,30 @@ def run(
     progress: bool | None = None,
     **settings: Any,
 ) -> RunResult:
-    """Train an agent, then score the kept one on that many fresh `episodes`. Gives a `RunResult`.
+    """Train an agent, score it on fresh episodes, and return a `RunResult`.
 
-    `recipe` is a Recipe, or an id, class, factory, environment, game or dataset to find one for.
-    Other keywords are `settings`, of which model, optimizer and dataset may also be objects.
-    `features` and `loss_fn` are as in `DQNAgent.for_env`.
-
-    `out` is the run folder, which `resume` continues, and `init_from` a saved agent to start from.
-    `callbacks`, `eval_env`, `exploration` and `progress` are as in `Trainer`.
+    Args:
+        recipe: A `Recipe`, or an id, class, factory, environment, game or dataset to find one for.
+        out: The folder for checkpoints, metrics and the trained agent.
+        resume: Whether to continue the run in `out`.
+        init_from: A saved agent whose weights the run starts from.
+        callbacks: The `Callback`s to call during training.
+        episodes: The number of episodes for the final score.
+        eval_env: The environment to evaluate on, by default another one of the same kind.
+        features: A function that builds a feature extractor, as in `DQNAgent.for_env`.
+        loss_fn: A function `(agent, batch, target)` that replaces `td_loss`.
+        exploration: A function `(q, legal, step, generator)` that replaces epsilon-greedy.
+        progress: Whether to show progress. By default it is shown on a terminal or in a notebook.
+        settings: Any settings by name. `model`, `optimizer` and `dataset` may also be objects.
     """
     if isinstance(recipe, Dataset) and eval_env is not None and "dataset" not in settings:
         # The agent is made for the environment's spaces, and its file names the environment.
         settings = {"offline": True, "dataset": recipe} | settings
         recipe, eval_env = eval_env, None
-    own = CustomParts(features=features, loss_fn=loss_fn)
-    request = make_request(recipe, settings, own, Path(out) if resume and out is not None else None)
+    custom = CustomParts(features=features, loss_fn=loss_fn)
+    request = make_request(
+        recipe, settings, custom, Path(out) if resume and out is not None else None
+    )
     options = Options(
         out=out,
         resume=resume,
@@ -158,7 +165,7 @@ def perform(request: Request, options: Options) -> RunResult:
         naming_what_was_given(sources_of(request.recipe)),
         closing(Environments(request.env, options.eval_env, config, resumed)) as envs,
     ):
-        recipe = fitted(request.recipe, envs.training, request.log)
+        recipe = fitted(request.recipe, envs.training, request.episodes)
         agent = _make_agent(replace(request, recipe=recipe), envs.training)
         if saved:
             _start_from(saved, agent)
@@ -188,21 +195,16 @@ def perform(request: Request, options: Options) -> RunResult:
                 result = _estimate(trainer, request.data)
     if not trainer.finished:
         return result
-    figures = _figures(result)
+    score = _score_document(result)
     if trainer.out:
-        digest = {"data": request.log.digest} if request.log else {}
-        write_score(
-            trainer.out, figures | digest | {"episodes": episodes, "recipe": recipe.to_dict()}
-        )
-    scores = {
-        "score": figures.get("returns", ()),
-        "random_score": figures.get("random_returns", ()),
-    }
-    return replace(result, findings=findings_in(replace(unscored_evidence(trainer), **scores)))
+        digest = {"data": request.episodes.digest} if request.episodes else {}
+        score |= digest | {"episodes": episodes, "recipe": recipe.to_dict()}
+        write_score(trainer.out, score)
+    return replace(result, findings=findings_in(with_score(unscored_evidence(trainer), score)))
 
 
-def _figures(result: RunResult) -> Document:
-    """Those that score.json keeps."""
+def _score_document(result: RunResult) -> Document:
+    """Return the results that score.json keeps."""
     if result.evaluation is None:
         assert result.estimate
         return {"estimate": result.estimate.mean, "estimate_ci": list(result.estimate.ci)}
@@ -216,7 +218,7 @@ def _figures(result: RunResult) -> Document:
 
 
 def score_of(result: RunResult) -> float:
-    """What sweeps and searches go by: the mean return, or else its estimate."""
+    """Return what sweeps and searches compare: the mean return, or else its FQE estimate."""
     found = result.evaluation or result.estimate
     assert found
     return found.mean
@@ -227,11 +229,9 @@ def dry_run(recipe: Recipe, warn: bool = True) -> float:
     request = make_request(recipe, {})
     opened = nullcontext() if request.env is None else opened_env(request.env)
     with naming_what_was_given(sources_of(recipe)), opened as env:
-        agent, plan = (
-            _make_agent(request, env),
-            Plan(recipe.steps, recipe.seed, recipe.train_config),
-        )
-        needed = builder_for(agent, plan, request.log).dry_run(env)
+        agent = _make_agent(request, env)
+        plan = Plan(recipe.steps, recipe.seed, recipe.train_config)
+        needed = builder_for(agent, plan, request.episodes).dry_run(env)
         if warn:
             _warn_of_unused(request, agent, env, None)
     return needed
@@ -242,27 +242,24 @@ def _warn_of_unused(
 ) -> None:
     sources, config = sources_of(request.recipe), request.recipe.train_config
     chosen = deliberate(sources.file) | deliberate(sources.given)
-    warn_of_unused_settings(
-        chosen, agent, config, env, has_dataset=bool(request.data), has_rule=bool(rule)
-    )
+    uses = {"has_dataset": bool(request.data), "has_rule": bool(rule)}
+    warn_of_unused_settings(chosen, agent, config, env, **uses)
 
 
 def _make_agent(request: Request, env: AnyEnv | None) -> DQNAgent:
-    recipe, own, spaces = request.recipe, request.own, training_spaces(env, request.log)
+    recipe, spaces = request.recipe, training_spaces(env, request.episodes)
+    config, custom = recipe.agent_config, request.custom
     if env is not None:
         warn_of_ignored_parts(env)
     if not request.continues:
-        require_clear_layouts(spaces.observations, recipe.agent_config)
-    spec = AgentSpec(
-        spaces, network=own.network, origin={"algo": recipe.algo, "model": recipe.model}
-    )
-    return build_agent(
-        DQNAgent, spec, recipe.agent_config, own, device=recipe.device, seed=recipe.seed
-    )
+        require_clear_layouts(spaces.observations, config)
+    origin = {"algo": recipe.algo, "model": recipe.model}
+    spec = AgentSpec(spaces, network=custom.network, origin=origin)
+    return build_agent(DQNAgent, spec, config, custom, device=recipe.device, seed=recipe.seed)
 
 
 def _start_from(saved: SavedAgent, agent: DQNAgent) -> None:
-    """Take the weights and the statistics. The optimizer and the random state stay new."""
+    """Load a saved agent's weights and statistics, but not its optimizer or random state."""
     learned = ("model.", "encoder.", "units.")
     state = {k: v for k, v in agent.state_dict().items() if not k.startswith(learned)}
     state |= {k: v for k, v in saved.state.items() if k.startswith(learned)}
@@ -277,7 +274,7 @@ def _start_from(saved: SavedAgent, agent: DQNAgent) -> None:
 
 
 def _estimate(trainer: Trainer, data: Dataset) -> RunResult:
-    """A short run gets a short estimate."""
+    """Score the agent by FQE, with fewer updates after a short run."""
     updates = min(UPDATES, max(trainer.step // 2, 1))
     found = estimate(trainer.agent, data, trainer.seed, updates=updates)
     return RunResult(trainer, trainer.agent, None, estimate=found)
@@ -289,22 +286,17 @@ def _score(trainer: Trainer, envs: Environments, seeds: list[int], options: Opti
     paused = config.time_budget and not trainer.finished
 
     def score(policy: DQNAgent | None, seeds: list[int], verb: str) -> Evaluation:
-        seconds = PAUSED_SCORING_SECONDS if paused else math.inf
         rollouts = Rollouts(
-            seeds=seeds,
-            max_steps=config.eval_max_steps,
-            epsilon=config.eval_epsilon,
-            seconds=seconds,
+            seeds=seeds, max_steps=config.eval_max_steps, epsilon=config.eval_epsilon
         )
-        with (
-            sharing_statistics(envs.training, env),
-            show_progress(lambda: rollouts.status(verb), options.progress),
-        ):
+        rollouts.seconds = PAUSED_SCORING_SECONDS if paused else math.inf
+        progress = show_progress(lambda: rollouts.status(verb), options.progress)
+        with sharing_statistics(envs.training, env), progress:
             return play(policy, env, rollouts)
 
     evaluation = score(kept, seeds, "scoring")
     if (played := len(evaluation.returns)) < len(seeds):
-        logging.getLogger("rl_toolkit").warning(
+        logger.warning(
             "The run is paused and its environment is slow, so scoring stopped early, after %s.",
             pluralize(played, "episode"),
         )
@@ -328,10 +320,21 @@ def train(
     progress: bool | None = None,
     dataset: Dataset | PathLike | None = None,
 ) -> Trainer:
-    """Make a `Trainer`, run it to the end, log what `diagnose` finds, and return it.
+    """Train an agent to the end, log what `diagnose` finds, and return the `Trainer`.
 
-    `agent`, `env`, `steps`, `seed`, `config`, `eval_env`, `callbacks`, `out`, `resume`,
-    `exploration`, `progress` and `dataset` are the trainer's.
+    Args:
+        agent: The agent to train in place.
+        env: An id, environment, vector environment, game or factory, or a `Dataset` for offline RL.
+        steps: The total number of environment steps, or of updates in offline RL.
+        seed: The seed of the environment, exploration and replay.
+        config: The settings of training, as a `TrainConfig`.
+        eval_env: The environment to evaluate on, by default another one of the same kind.
+        callbacks: The `Callback`s to call during training.
+        out: The folder for checkpoints, metrics and the trained agent.
+        resume: Whether to continue the run in `out`.
+        exploration: A function `(q, legal, step, generator)` that replaces epsilon-greedy.
+        progress: Whether to show progress. By default it is shown on a terminal or in a notebook.
+        dataset: Demonstrations to learn from as well, as a `Dataset` or its file.
     """
     trainer = Trainer(
         agent,

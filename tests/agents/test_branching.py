@@ -106,14 +106,14 @@ def test_every_preset_learns_under_masks(algo):
     assert result.agent.q_values([0, 0, 0]).shape == (10,)
 
 
-@pytest.mark.parametrize(("form", "lanes"), [("tuple", 1), ("tuple", 3), ("flat", 3)])
-def test_a_run_resumes_exactly(form, lanes):
+@pytest.mark.parametrize(("form", "n_envs"), [("tuple", 1), ("tuple", 3), ("flat", 3)])
+def test_a_run_resumes_exactly(form, n_envs):
     class Pause(rl.Callback):
         def on_evaluation(self, trainer, evaluation):
             trainer.stop()
 
     settings = {"branching": True, "cut_traces": True, "exploration_hold": 5, "eval_epsilon": 0.3}
-    recipe = small_recipe("Dials-v0", env_kwargs={"form": form}, n_envs=lanes, **settings)
+    recipe = small_recipe("Dials-v0", env_kwargs={"form": form}, n_envs=n_envs, **settings)
     recipe = recipe.replace(eval_every=200)
     assert not rl.run(recipe, "run", callbacks=[Pause()], episodes=1).trainer.finished
     resumed = rl.run(recipe, "run", resume=True, episodes=1)
@@ -128,13 +128,13 @@ def test_a_rule_of_exploration_gives_a_column_for_each_component():
     recipe = small_recipe("Dials-v0", branching=True, steps=100, learning_starts=0)
     actions = rl.run(recipe, exploration=last_legal, episodes=1).trainer.replay.sample(50).action
     assert (actions >= [2, 2, 0]).all()
-    with pytest.raises(rl.InputError, match="one legal action number per component"):
+    with pytest.raises(rl.InputError, match="one legal action index per component"):
         rl.run(recipe, exploration=lambda q, *_: q.argmax(1))
 
 
-@pytest.mark.parametrize("lanes", [1, 2])
-def test_a_mask_of_combinations_is_refused(lanes):
-    recipe = small_recipe("Dials-v0", branching=True, env_kwargs={"form": "joint"}, n_envs=lanes)
+@pytest.mark.parametrize("n_envs", [1, 2])
+def test_a_mask_of_combinations_is_refused(n_envs):
+    recipe = small_recipe("Dials-v0", branching=True, env_kwargs={"form": "joint"}, n_envs=n_envs)
     with pytest.raises(rl.EnvError, match="needs a mask for each component"):
         rl.run(recipe)
 

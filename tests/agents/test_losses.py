@@ -7,7 +7,7 @@ from helpers import Fixed, Sampled
 
 import rl_toolkit as rl
 from rl_toolkit.agents import DQNAgent, DQNConfig, losses
-from rl_toolkit.agents.update import lambda_returns
+from rl_toolkit.agents.losses import lambda_returns
 
 
 def target_of(next_q, online=(0, 0, 0), reward=1.0, terminated=False, config=None, **fields):

@@ -112,7 +112,7 @@ def test_padding_adds_no_loss():
     assert agent.loss(other, agent).item() == agent.loss(batch, agent).item()
 
 
-def test_lanes_and_episodes_are_apart(device):
+def test_sub_envs_and_episodes_are_apart(device):
     agent = remembering(Walk).to(device)
     obs = np.random.default_rng(0).normal(size=(4, 3, 3)).astype("float32")
     together, alone = agent.actor(3), [agent.actor() for _ in range(3)]
@@ -130,11 +130,11 @@ def test_lanes_and_episodes_are_apart(device):
 
 
 @pytest.mark.parametrize("n_envs", [1, 3])
-def test_replay_holds_the_memory_that_the_agent_acted_with(n_envs):
+def test_replay_holds_the_state_that_the_agent_acted_with(n_envs):
     agent = remembering(Walk)
     trainer = trained(Walk, 45, agent, n_envs=n_envs, sequence_length=2, n_steps=1)
     batch = trainer.replay.sample(50)
-    blank = ~np.asarray(batch.history.memory).any(1)
+    blank = ~np.asarray(batch.history.rnn_state).any(1)
     np.testing.assert_array_equal(blank, np.asarray(batch.history.steps.obs)[0, :, 0] == 0)
     assert 0 < blank.sum() < 50
 
@@ -142,7 +142,7 @@ def test_replay_holds_the_memory_that_the_agent_acted_with(n_envs):
 @pytest.mark.parametrize("name", ["CartPole-v1", "rl_toolkit/CartPole-v1"])
 def test_evaluation_plays_as_an_actor_does(name):
     agent = trained(name, 600, remembering(name)).agent
-    actor, lanes = agent.actor(), gym.make_vec(name, 3, "sync")
+    actor, vector_env = agent.actor(), gym.make_vec(name, 3, "sync")
 
     def between_episodes(step):
         if step.terminated:
@@ -150,7 +150,7 @@ def test_evaluation_plays_as_an_actor_does(name):
 
     by_hand = rl.evaluate(lambda obs, _: actor.act(obs), name, 8, on_step=between_episodes)
     assert len(set(by_hand.returns)) > 1
-    for env in name, lanes:
+    for env in name, vector_env:
         assert rl.evaluate(agent, env, 8).returns.tolist() == by_hand.returns.tolist()
 
 
@@ -196,3 +196,14 @@ def test_without_joining_ones_own_model_gets_vectors_by_key():
     trained(env, agent=agent).agent.save("agent.safetensors")
     obs, again = env.observation_space.sample(), rl.load("agent.safetensors", model=ByKey())
     np.testing.assert_array_equal(again.q_values(obs), agent.q_values(obs))
+
+
+def test_a_history_still_answers_to_its_released_field_names():
+    trainer = trained(Walk, 45, remembering(Walk), sequence_length=2, burn_in=1)
+    history = trainer.replay.sample(4).history
+    steps, before, memory, place, next_place = history
+    assert history.before is before
+    assert history.memory is memory
+    assert history.place is place
+    assert history.next_place is next_place
+    assert steps.real is steps.valid

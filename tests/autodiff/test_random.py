@@ -63,7 +63,7 @@ def test_compiled_draws_are_the_eager_ones(device):
         assert [x.tolist() for x in compiled()] == [x.tolist() for x in eager()]
 
 
-def test_a_lane_draws_the_same_among_others():
+def test_a_sub_env_draws_the_same_among_others():
     alone, together = PerEnvStreams(1), PerEnvStreams(3)
     alone.assign([8, 0])
     together.assign([7, 8, 9, 0])

@@ -95,7 +95,7 @@ def test_every_head_on_images_and_vectors(settings):
 
 
 @pytest.mark.parametrize("env", [Masked, lambda: Masked("obs"), Mixed])
-def test_masks_with_a_memory(env):
+def test_masks_with_a_recurrent_agent(env):
     agent = DQNAgent.for_env(env, DQNConfig(recurrent="gru", net_arch=(8,)), seed=0)
     assert_acts_alike(trained(env, 20, agent).agent, env)
 

@@ -58,7 +58,7 @@ def test_a_model_of_ones_own():
 
 
 @pytest.mark.parametrize("kind", ["gru", "lstm", "own"])
-def test_a_memory_is_taken_and_returned(kind):
+def test_a_recurrent_agent_is_taken_and_returned(kind):
     own = {"model": Recalling(3, 2)} if kind == "own" else {"config": DQNConfig(recurrent=kind)}
     agent = DQNAgent.for_env(Walk, **own, seed=0)
     session, actor = exported(agent), agent.actor(5)

@@ -126,8 +126,10 @@ def test_a_save_writes_only_what_is_new(tmp_path):
     def opened(transition, **options):
         replay = rl.ReplayBuffer(30, stacked_frames=4, n_steps=3, prioritized=True, **options)
         replay.add(*transition)
-        lanes = Writer(replay._sampler.storage, RewardScaling(), 1)
-        return replay, checkpoint.ReplayCheckpoint(tmp_path, replay._sampler, lanes, replay._writer)
+        writer = Writer(replay._sampler.storage, RewardScaling(), 1)
+        return replay, checkpoint.ReplayCheckpoint(
+            tmp_path, replay._sampler, writer, replay._writer
+        )
 
     first, *others = stacked_episodes([7] * 10)
     (replay, stored), saved = opened(first, seed=0), {"chunks": []}

@@ -34,21 +34,21 @@ def test_taking_turns_changes_no_result():
     assert_same_state(watched.agent, trained("CartPole-v1", 400).agent)
 
 
-def test_a_vector_waits_for_each_lanes_episode():
+def test_a_vector_waits_for_each_sub_envs_episode():
     def walk(length):
         return type("Longer", (Walk,), {"length": length})
 
-    lanes = gym.vector.SyncVectorEnv([walk(3), walk(20)])
-    trainer = trained(lanes, 90, eval_every=10, eval_episodes=2, n_steps=1)
+    n_envs = gym.vector.SyncVectorEnv([walk(3), walk(20)])
+    trainer = trained(n_envs, 90, eval_every=10, eval_episodes=2, n_steps=1)
     assert evaluations(trainer) == {40: 11.5, 80: 11.5, 90: 11.5}
     batch = trainer.replay.sample(300)
     assert (batch.next_obs == batch.obs + 1).all()
 
 
-@pytest.mark.parametrize("lanes", [1, 3])
-def test_it_resumes_exactly_from_any_step(lanes):
+@pytest.mark.parametrize("n_envs", [1, 3])
+def test_it_resumes_exactly_from_any_step(n_envs):
     def trainer(**options):
-        env = gym.make_vec("CartPole-v1", lanes, "sync") if lanes > 1 else gym.make("CartPole-v1")
+        env = gym.make_vec("CartPole-v1", n_envs, "sync") if n_envs > 1 else gym.make("CartPole-v1")
         return quick_trainer(env, 240, eval_every=60, eval_episodes=2, options=options)
 
     (whole := trainer()).run()
@@ -121,9 +121,9 @@ def shorter(env):
 
 
 def one_lane_changed():
-    lanes = gym.make_vec("CartPole-v1", 2, "sync")
-    changed(lanes.envs[1], gravity=1.0)
-    return lanes
+    n_envs = gym.make_vec("CartPole-v1", 2, "sync")
+    changed(n_envs.envs[1], gravity=1.0)
+    return n_envs
 
 
 @pytest.mark.parametrize(

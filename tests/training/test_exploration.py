@@ -50,13 +50,13 @@ class Paid(Counting):
         return obs, 1000.0 if action else 1.0, *rest
 
 
-@pytest.mark.parametrize("lanes", [1, 3])
+@pytest.mark.parametrize("n_envs", [1, 3])
 @pytest.mark.parametrize("by_rule", [False, True])
-def test_a_window_goes_on_only_through_greedy_actions(lanes, by_rule):
+def test_a_window_goes_on_only_through_greedy_actions(n_envs, by_rule):
     def sometimes(q, legal, step, generator):
         return generator.choice([0, 0, 7], len(q))
 
-    settings = constant(0.3) | {"n_steps": 4, "n_envs": lanes}
+    settings = constant(0.3) | {"n_steps": 4, "n_envs": n_envs}
     options = {"exploration": sometimes if by_rule else None}
     for cut in True, False:
         agent = unmoved(Paid, np.zeros(1000))

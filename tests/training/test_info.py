@@ -41,9 +41,9 @@ class Ears(rl.Callback):
         self.episodes.append(episode)
 
 
-def assert_whole_walks(steps, lanes):
-    for lane in range(lanes):
-        own = [x for x in steps if x.lane == lane][:10]
+def assert_whole_walks(steps, n_envs):
+    for i in range(n_envs):
+        own = [x for x in steps if x.lane == i][:10]
         assert [(x.obs[0], x.next_obs[0]) for x in own] == [(t, t + 1) for t in range(5)] * 2
         assert [x.info["costs"]["fuel"] for x in own] == [2, 4, 6, 8, 10] * 2
         assert [(x.reward, x.terminated, x.truncated) for x in own[3:5]] == [(1, 0, 0), (1, 1, 0)]
@@ -53,16 +53,16 @@ def assert_whole_walks(steps, lanes):
 def test_callbacks_and_evaluations_get_it(mode):
     own = isinstance(mode, AutoresetMode)
     env = SyncVectorEnv([Telling] * 2, autoreset_mode=mode) if own else Telling
-    lanes, ears, seen = 1 if mode == "alone" else 2, Ears(), []
-    trainer = trained(env, 24, n_envs=lanes, options={"callbacks": [ears]})
-    assert_whole_walks(ears.steps, lanes)
+    n_envs, ears, seen = 1 if mode == "alone" else 2, Ears(), []
+    trainer = trained(env, 24, n_envs=n_envs, options={"callbacks": [ears]})
+    assert_whole_walks(ears.steps, n_envs)
     assert len(ears.steps) == len(trainer.replay)
     total_reward, length = episode = pickle.loads(pickle.dumps(ears.episodes[0]))
     assert (total_reward, length) == (5, 5)
     assert episode.info == {"costs": {"fuel": 10}, "is_success": True}
 
     result = rl.evaluate(trainer.agent, trainer.env, 4, on_step=seen.append)
-    assert_whole_walks(seen, lanes)
+    assert_whole_walks(seen, n_envs)
     assert [x["costs"]["fuel"] for x in result.infos] == [10] * 4
 
 

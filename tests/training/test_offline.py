@@ -15,10 +15,10 @@ from rl_toolkit.envs import GridWorld
 
 SMALL = {"net_arch": [8], "batch_size": 8, "steps": 120, "log_every": 50, "episodes": 1}
 GUIDED = {"pretrain_updates": 20, "learning_starts": 10, "train_freq": 4, "eval_every": 0}
-MEMORY = {"recurrent": "gru", "sequence_length": 3, "burn_in": 2}
+RECURRENT = {"recurrent": "gru", "sequence_length": 3, "burn_in": 2}
 
 
-def random_log(env, episodes=20, seed=0):
+def random_dataset(env, episodes=20, seed=0):
     return rl.record(lambda *_: None, env, episodes, seed, epsilon=1)
 
 
@@ -43,7 +43,7 @@ def test_the_penalty_by_hand():
 
 
 def test_random_steps_give_the_best_policy_and_its_value():
-    result = rl.run(random_log(GridWorld, 300), steps=4000, gamma=0.9)
+    result = rl.run(random_dataset(GridWorld, 300), steps=4000, gamma=0.9)
     assert (result.evaluation, result.random, result.trainer.replay) == (None, None, None)
     assert result.trainer.history[-1]["updates"] == 4000
     starts, exact = np.array(GridWorld.starts), GridWorld().q_values(0.9)
@@ -62,11 +62,12 @@ def test_an_action_that_the_log_never_takes_is_not_chosen():
 @pytest.mark.parametrize("offline", [True, False])
 @pytest.mark.parametrize(
     "settings",
-    [{"algo": "rainbow"}, {"algo": "iqn", "jit": False}, MEMORY | {"prioritized": True}],
+    [{"algo": "rainbow"}, {"algo": "iqn", "jit": False}, RECURRENT | {"prioritized": True}],
     ids=str,
 )
 def test_it_composes_and_resumes_exactly(offline, settings, caplog):
-    given = SMALL | GUIDED | settings | {"dataset": random_log(Mixed), "offline": offline}
+    online = {"eval_every": 0} if offline else GUIDED
+    given = SMALL | online | settings | {"dataset": random_dataset(Mixed), "offline": offline}
     whole = rl.run(Mixed, **given).trainer
     for updates in 7, 25:
         rl.run(Mixed, "run", resume=True, callbacks=[Pause(updates)], **given)
@@ -79,34 +80,34 @@ def test_it_composes_and_resumes_exactly(offline, settings, caplog):
 def test_branching_takes_masks_by_component():
     env = Sampled(spaces.Box(0, 1, (2,)), spaces.MultiDiscrete([2, 3]))
     env.action_masks = lambda: (np.array([1, 1]), np.array([0, 1, 1]))
-    result = rl.run(random_log(env), branching=True, **SMALL)
+    result = rl.run(random_dataset(env), branching=True, **SMALL)
     assert len(result.agent.q_values([0.5, 0.5])) == 5
     assert result.estimate.uncovered == 0
 
 
 def test_on_every_device(device):
-    result = rl.run(random_log(Masked), device=device, **SMALL | {"steps": 6})
+    result = rl.run(random_dataset(Masked), device=device, **SMALL | {"steps": 6})
     assert (result.agent.device, result.trainer.history[-1]["updates"]) == (device, 6)
 
 
 def test_a_resumed_run_notices_changed_data(capsys):
-    random_log(Walk).save("log")
+    random_dataset(Walk).save("log")
     shown = call(capsys, "train", "--dataset", "log", "--offline", "--steps", 20, "--out", "run")
     assert "mean_return" not in shown
     assert shown["estimate"]["ci"][0] <= shown["estimate"]["mean"]
     assert call(capsys, "train", "--out", "run", "--resume", "--steps", 30)["steps"] == 30
-    random_log(Walk, seed=1).save("log")
+    random_dataset(Walk, seed=1).save("log")
     assert main(["train", "--out", "run", "--resume", "--steps", "40"]) == 2
     assert "has changed" in capsys.readouterr().err
 
 
 def test_a_sweep_reports_estimates_as_such(capsys):
-    random_log(Walk).save("log")
+    random_dataset(Walk).save("log")
     arguments = ["--dataset", "log", "--offline", "--steps", "20", "--seeds", "1", "--out", "study"]
     assert main(["sweep", *arguments]) == 0
     assert "estimated discounted return" in capsys.readouterr().out
-    assert "no scores" in str(rl.compare("study"))
-    random_log(Walk, seed=1).save("log")
+    assert "not scores" in str(rl.compare("study"))
+    random_dataset(Walk, seed=1).save("log")
     assert main(["sweep", *arguments]) == 1
 
 
@@ -118,7 +119,7 @@ def test_a_table_is_read_in_the_environments_spaces():
     assert len(result.agent.q_values([0, 0, 1])) == 2
 
 
-@pytest.mark.parametrize("settings", [{}, MEMORY], ids=str)
+@pytest.mark.parametrize("settings", [{}, RECURRENT], ids=str)
 def test_demonstrations_come_first_and_keep_their_share(settings):
     shares = []
 
@@ -126,21 +127,24 @@ def test_demonstrations_come_first_and_keep_their_share(settings):
         shares.append(batch.reward.reshape(-1, 8).numpy()[0].tolist())
         if batch.history:
             seen = batch.history.steps.obs.reshape(-1, 3)
-            np.testing.assert_array_equal(seen[batch.history.next_place], batch.next_obs)
+            np.testing.assert_array_equal(seen[batch.history.next_position], batch.next_obs)
         return rl.agents.td_loss(agent, batch, target)
 
-    data = random_log(gym.wrappers.TransformReward(Walk(), lambda _: 7.0))
+    data = random_dataset(gym.wrappers.TransformReward(Walk(), lambda _: 7.0))
     given = SMALL | GUIDED | settings | {"buffer_size": 20, "n_steps": 1, "jit": False}
     rl.run(Walk, dataset=data, loss_fn=loss, **given)
     assert shares == [[7] * 8] * 20 + [[7] * 2 + [1] * 6] * 28
 
 
 def test_misuse_is_explained():
-    data, unmasked = random_log(Walk), random_log(Sampled(spaces.Discrete(5), spaces.Discrete(3)))
+    data, unmasked = (
+        random_dataset(Walk),
+        random_dataset(Sampled(spaces.Discrete(5), spaces.Discrete(3))),
+    )
     table = {"x": [0, 1], "move": ["up", "down"]}
     labelled = rl.Dataset.from_table(table, obs=["x"] * 3, action="move", reward="x")
     mistakes = {
-        "needs logged steps": lambda: rl.run(Walk, offline=True),
+        "needs data to learn from": lambda: rl.run(Walk, offline=True),
         "cannot use a dataset": lambda: rl.run(Walk, dataset=data, algo="pqn"),
         "needs `offline`": lambda: rl.run(data, offline=False),
         "given twice": lambda: rl.run(data, dataset=data),

@@ -74,10 +74,13 @@ def test_a_game_that_ends_before_the_second_players_turn():
     ids=str,
 )
 def test_it_resumes_exactly_in_the_middle_of_a_game(settings, caplog):
-    whole = rl.run(TICTACTOE, **SMALL | settings).trainer
+    given = SMALL | settings
+    if settings.get("algo") == "pqn":
+        del given["learning_starts"]
+    whole = rl.run(TICTACTOE, **given).trainer
     for step in 77, 230:
-        rl.run(TICTACTOE, "run", resume=True, callbacks=[Pause(step)], **SMALL | settings)
-    resumed = rl.run(TICTACTOE, "run", resume=True, **SMALL | settings).trainer
+        rl.run(TICTACTOE, "run", resume=True, callbacks=[Pause(step)], **given)
+    resumed = rl.run(TICTACTOE, "run", resume=True, **given).trainer
     assert_same_state(resumed.agent, whole.agent)
     assert_same_state(rl.load("run"), whole.best)
     assert resumed.history[-1]["vs_best/margin"] == whole.history[-1]["vs_best/margin"]

@@ -147,9 +147,9 @@ def test_the_recipe_says_what_it_cannot_name(parts, options, what, absent):
     assert absent not in settings
 
 
-def test_the_recipe_counts_the_lanes_of_ones_own_vector():
-    def trainer(lanes):
-        return quick_trainer(gym.make_vec(POLE, lanes), options={"out": "run", "resume": True})
+def test_the_recipe_counts_the_sub_envs_of_ones_own_vector():
+    def trainer(n_envs):
+        return quick_trainer(gym.make_vec(POLE, n_envs), options={"out": "run", "resume": True})
 
     trainer(4).run(100)
     assert written()[1]["n_envs"] == 4

@@ -51,10 +51,10 @@ class Limited(Steps):
 
 
 @pytest.mark.parametrize(("env", "terminates"), [(Steps, True), (Limited, False)])
-@pytest.mark.parametrize("lanes", [1, 4])
-def test_what_replay_holds(device, env, terminates, lanes):
+@pytest.mark.parametrize("n_envs", [1, 4])
+def test_what_replay_holds(device, env, terminates, n_envs):
     agent = DQNAgent.for_env(env, DQNConfig(net_arch=(), gamma=0.5), device=device, seed=0)
-    trainer = trained(env, 60, agent, n_envs=lanes, n_steps=2, buffer_size=24, reward_scale=2)
+    trainer = trained(env, 60, agent, n_envs=n_envs, n_steps=2, buffer_size=24, reward_scale=2)
     batch = trainer.replay.sample(200)
     columns = batch.obs[:, 0], batch.reward, batch.next_obs[:, 0], batch.terminated
     assert set(zip(*columns, strict=True)) == {
@@ -257,7 +257,7 @@ def with_method(name, function):
         ("step", lambda _, t, a, r: (t, 1.0, False, False, {}), r"\(state, reward, terminated\)"),
         ("step", lambda _, t, a, r: (t + 0.5, 1.0, False), "float32 .* began as int64"),
         ("step", lambda _, t, a, r: ((t, t), 1.0, False), "a state of the form"),
-        ("step", lambda _, t, a, r: (t, t[:, None], False), "one value per lane"),
+        ("step", lambda _, t, a, r: (t, t[:, None], False), "one value each"),
         ("step", lambda _, t, a, r: (t + 1, 1 / (t - 4), False), "At step 5: The reward is not"),
         ("observe", lambda _, t: t, "rl.stack"),
         ("observe", lambda _, t: 1 / (t[:, None] - 2), "At step 2: The observation is not finite"),

@@ -7,7 +7,7 @@ from helpers import Fixed, Recalling, Walk, assert_same_state
 import rl_toolkit as rl
 from rl_toolkit.agents import DQNAgent, DQNConfig
 from rl_toolkit.datasets.dataset import episodes_of
-from rl_toolkit.workflows.fqe import values_along
+from rl_toolkit.workflows.fqe import q_values_along
 
 
 class Paid(Walk):
@@ -40,13 +40,13 @@ def test_a_truncated_episode_is_taken_to_go_on():
     assert rl.estimate(always(0), data, updates=600).mean == pytest.approx(2, abs=0.03)
 
 
-def test_it_warns_of_actions_that_the_log_does_not_cover(caplog):
+def test_it_warns_of_actions_that_the_data_does_not_cover(caplog):
     found = rl.estimate(always(1), rl.record(lambda *_: 0, Paid, 20), updates=300)
     assert found.uncovered == 1
-    assert "100% of the logged steps" in caplog.text
+    assert "100% of the dataset's steps" in caplog.text
 
 
-def test_a_memory_follows_the_logged_episodes():
+def test_a_recurrent_agent_follows_the_logged_episodes():
     data = rl.record(lambda *_: 0, "CartPole-v1", 3, epsilon=1)
     for own in {"config": DQNConfig(recurrent="lstm")}, {"model": Recalling(4, 2)}:
         agent, log = DQNAgent.for_env(data, **own), episodes_of(data)
@@ -55,7 +55,7 @@ def test_a_memory_follows_the_logged_episodes():
             expected.append(actor.q_values(obs))
             actor.act(obs, mask=np.arange(2) == action)
             actor.reset([ended])
-        np.testing.assert_allclose(values_along(agent, log)[log.before], expected, atol=1e-5)
+        np.testing.assert_allclose(q_values_along(agent, log)[log.before], expected, atol=1e-5)
 
 
 def test_another_table_is_read_by_the_agents_labels():

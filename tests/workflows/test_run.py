@@ -60,7 +60,7 @@ def test_objects_are_used_as_given():
     ("env", "settings", "message"),
     [
         (Counting, {"gama": 0.5}, "did you mean `gamma`"),
-        (Counting(), {"env_kwargs": {"length": 2}}, "made already"),
+        (Counting(), {"env_kwargs": {"length": 2}}, "already exists"),
         (Counting(), {"n_envs": 2}, "n_envs"),
         (Counting, {"env": "CartPole-v1"}, "twice"),
         (Counting, {"optimizer": optim.SGD(lr=0.1), "learning_rate": 1}, "your own optimizer"),

@@ -1,4 +1,4 @@
-"""`export_c`."""
+"""Exports an agent's policy as a C source file and header."""
 
 import re
 import textwrap
@@ -9,9 +9,8 @@ from rl_toolkit.agents.agent import DQNAgent
 from rl_toolkit.autodiff.stateful import variables_in
 from rl_toolkit.autodiff.tensor import Tensor
 from rl_toolkit.errors import InputError
-from rl_toolkit.interop.c.code import INDENT, Code
 from rl_toolkit.interop.c.rendering import Renderer, Value, in_array
-from rl_toolkit.interop.c.syntax import comment_text, converted, identifier
+from rl_toolkit.interop.c.syntax import INDENT, Code, comment_text, converted, identifier
 from rl_toolkit.interop.policy_program import PolicyProgram, policy_program
 from rl_toolkit.program.ir import INT64, Type
 from rl_toolkit.storage.atomic import PathLike, write_text
@@ -37,8 +36,8 @@ class _Parameter(NamedTuple):
 def export_c(agent: DQNAgent, path: PathLike) -> None:
     """Write the greedy policy of `agent` as C99, to the .c file `path` and a .h file beside it.
 
-    For policy.c and a Box, they have `void policy_q_values(const float *obs, float *q)` and `int
-    policy_act(const float *obs)`. The code needs only libm, and keeps nothing between calls.
+    For policy.c and a Box space, the functions are `void policy_q_values(const float *obs, float
+    *q)` and `int policy_act(const float *obs)`. They need only libm, and keep no state.
     """
     source = Path(path)
     if not re.fullmatch(r"[A-Za-z][\w .+-]*\.c", source.name, re.ASCII):
@@ -93,18 +92,14 @@ class _Policy:
         )
 
     def header(self) -> str:
-        macro, (valuing, acting), table_schema = (
-            self._macro,
-            self._signatures(),
-            self._agent.spec.table_schema,
-        )
+        macro, (valuing, acting) = self._macro, self._signatures()
         notes = [f"{x.name}: {x.about}" for x in self._parameters]
-        if table_schema:
+        if table_schema := self._agent.spec.table_schema:
             for name, _, labels in table_schema.columns:
-                kind = f"by its place in {comment_text(labels)}" if labels else "as a number"
+                kind = f"as its index in {comment_text(labels)}" if labels else "as a number"
                 notes.append(f"The column {comment_text(name)} comes {kind}.")
         if labels := self._agent.spec.labels:
-            notes.append(f"The action is a place in {comment_text(labels)}.")
+            notes.append(f"The action is an index into {comment_text(labels)}.")
         sizes = {x.name.upper(): x.type.size for x in self._parameters}
         sizes |= {"Q": self._q.size, "ACTION": self._action.size}
         lines = [
@@ -157,17 +152,10 @@ class _Policy:
         call = f"evaluate({', '.join(names)});"
         no_mask = f"static const unsigned char mask[{macro}_MASK_SIZE] = {{0}};"
         answer = f"for (int i = 0; i < {macro}_ACTION_SIZE; i++) action[i] = chosen[i];"
-        return (
-            _function(valuing, *([no_mask] if self._traced.mask else []), *scratch, call),
-            _function(
-                acting,
-                f"float q[{macro}_Q_SIZE];",
-                *scratch,
-                call,
-                *keep,
-                "return chosen[0];" if self._action.shape == (1,) else answer,
-            ),
-        )
+        mask = [no_mask] if self._traced.mask else []
+        answer = "return chosen[0];" if self._action.shape == (1,) else answer
+        act = _function(acting, f"float q[{macro}_Q_SIZE];", *scratch, call, *keep, answer)
+        return _function(valuing, *mask, *scratch, call), act
 
 
 def _function(signature: str, *lines: str) -> str:

@@ -9,8 +9,7 @@ import numpy as np
 
 from rl_toolkit.errors import InputError
 from rl_toolkit.interop.c import syntax
-from rl_toolkit.interop.c.code import Code
-from rl_toolkit.interop.c.syntax import flat_index, linear_index, type_name, without_brackets
+from rl_toolkit.interop.c.syntax import Code, flat_index, linear_index, type_name, without_brackets
 from rl_toolkit.program.ir import BOOL, Array, Instruction, Program, Shape, Type
 from rl_toolkit.program.loops import on_arrays
 
@@ -21,15 +20,22 @@ _LONGEST = 60  # Characters in an expression, past which its value is stored.
 
 @dataclass(frozen=True)
 class Value:
+    """A tensor in the generated code.
+
+    Attributes:
+        at: Returns the C expression for one element.
+        array: Returns the name of a contiguous array that holds the tensor, if there is one.
+        computes: Whether reading an element costs arithmetic.
+        known: The values, if they are constant.
+        hint: The path of the weight that the values come from, to name their array.
+    """
+
     type: Type
     at: Element
-    """The C expression for one element."""
     array: Callable[[], str] | None = None
-    """The name of a contiguous array that holds it."""
     computes: bool = False
     known: Array | None = None
     hint: str = ""
-    """The path of the weight that it is, or comes from."""
 
 
 def in_array(name: Callable[[], str], type_: Type) -> Value:
@@ -45,15 +51,15 @@ class Renderer:
         if values.size and (values != values.flat[0]).any():
             name = functools.cache(lambda: self._code.constant(hint or "table", values))
             return replace(in_array(name, type_), known=values, hint=hint)
-        text = syntax.literal(
-            np.asarray(values.flat[0] if values.size else np.zeros((), values.dtype))
-        )
-        return Value(
-            type_, lambda _: f"({text})" if text[0] == "-" else text, known=values, hint=hint
-        )
+        text = syntax.literal(np.asarray(values.flat[0] if values.size else 0, values.dtype))
+        text = f"({text})" if text[0] == "-" else text
+        return Value(type_, lambda _: text, known=values, hint=hint)
 
     def render(self, program: Program, inputs: Sequence[Value]) -> list[Value]:
-        """Checks are left out, and with them whatever only they read."""
+        """Write the program's loops.
+
+        Assertions are left out, along with whatever only they read.
+        """
         first, uses = len(inputs), collections.Counter(program.outputs)
         for i, instruction in reversed(list(enumerate(program.instructions, first))):
             uses.update(instruction.operands if uses[i] else ())
@@ -61,9 +67,8 @@ class Renderer:
         for i, instruction in enumerate(program.instructions, first):
             if uses[i]:
                 value = self._instruction(instruction, [values[k] for k in instruction.operands])
-                unwieldy = (
-                    value.computes and len(value.at(["i"] * len(value.type.shape))) > _LONGEST
-                )
+                index = ["i"] * len(value.type.shape)
+                unwieldy = value.computes and len(value.at(index)) > _LONGEST
                 values[i] = self._ready(value) if uses[i] > 1 or unwieldy else value
         return [values[i] for i in program.outputs]
 
@@ -89,7 +94,7 @@ class Renderer:
         return stored
 
     def _ready(self, value: Value) -> Value:
-        """For those who read an element more than once."""
+        """Store a computed value in an array, for a reader that needs it more than once."""
         return self._stored(value) if value.computes else value
 
     def _instruction(self, instruction: Instruction, xs: list[Value]) -> Value:
@@ -169,7 +174,7 @@ class Renderer:
         term: Callable[[Index, Index], str],
         remark: str = "",
     ) -> Value:
-        """Each element is the sum of a term over the inner indices."""
+        """Return a value whose elements are each the sum of `term` over the inner indices."""
         (name, result), code = self._new(type_, remark), self._code
         with code.loops(type_.shape, scoped=True) as index:
             code.line(f"{type_name(type_.dtype)} sum = 0;")
@@ -223,7 +228,7 @@ class Renderer:
     _min = functools.partialmethod(_extreme, beats="<")
 
     def _argsort(self, type_: Type, x: Value) -> Value:
-        """An element's place is the count of those before it."""
+        """Sort by counting, for each element, the elements that come before it."""
 
         def precedes(index: Index, more: Index) -> str:
             mine, other = x.at(index), x.at([*index[:-1], *more])
@@ -245,10 +250,9 @@ def _view(type_: Type, x: Value, moved: Callable[[Index], Index]) -> Value:
 
 
 def _within(shape: Shape, index: Index) -> Index:
-    """The index of an operand that is broadcast."""
-    return [
-        i if n > 1 else "0" for n, i in zip(shape, index[len(index) - len(shape) :], strict=True)
-    ]
+    """Convert an index of the result to one of a broadcast operand."""
+    own = index[len(index) - len(shape) :]
+    return [i if n > 1 else "0" for n, i in zip(shape, own, strict=True)]
 
 
 def _along(spans: Sequence[range], index: Index) -> Index:

@@ -30,7 +30,7 @@ def builtin_recipe(env: str) -> Document:
 
 
 def builtin_settings(recipe: Document, chosen: Document) -> tuple[Document, str | None]:
-    """Return what a recipe file sets for the chosen preset, and a notice if it lacks that preset."""
+    """Return what a recipe file sets for the chosen preset, and a notice if it falls back."""
     algo, fallback = chosen["algo"], None
     if algo in recipe:
         table = recipe[algo]
@@ -51,5 +51,6 @@ def builtin_settings(recipe: Document, chosen: Document) -> tuple[Document, str 
     elif recipe and chosen.get("recurrent", "none") != "none":
         table = {"auto": True, "steps": max(table.get("steps", 0), RunConfig.steps)}
     shared = {name: value for name, value in recipe.items() if name in FIELDS or name in NESTED}
-    notice = f"There is no built-in {algo} recipe for {short_repr(chosen['env'] or '')}; using {fallback}."
+    env = short_repr(chosen["env"] or "")
+    notice = f"There is no built-in {algo} recipe for {env}; using {fallback}."
     return shared | table, notice if fallback else None

@@ -103,10 +103,8 @@ class Collector(ABC):
 
     def _restored_unless(self, problem: str | None) -> str | None:
         self.needs_reset = problem is not None
-        return (
-            problem
-            and f"The environment cannot be restored exactly: {problem}. Going on from a new episode."
-        )
+        notice = f"The environment cannot be restored exactly: {problem}. A new episode begins."
+        return notice if problem else None
 
     def current_steps(self) -> list[Step]:
         """Return the step in progress of each sub-environment, as `on_step` receives it."""

@@ -24,10 +24,7 @@ class GymnasiumCollector(Collector):
         super().__init__(stepper.spaces, current)
         self._seed, self._detector = seed, _UseDetector(env)
         self._arrays, self._episodes = self.current.host_arrays(), list[tuple[int, Episode]]()
-        self._returns, self._lengths = (
-            host_array(self.current.returns),
-            host_array(self.current.lengths),
-        )
+        self._returns, self._lengths = host_array(current.returns), host_array(current.lengths)
 
     @abstractmethod
     def take_step(self) -> None:
@@ -62,10 +59,8 @@ class GymnasiumCollector(Collector):
         return list(map(self._info, range(self.current.n_envs)))
 
     def _finish_episode(self, env_index: int) -> None:
-        episode = Episode(
-            self._returns.item(env_index), self._lengths.item(env_index), self._info(env_index)
-        )
-        self._episodes.append((self.current.step, episode))
+        totals = self._returns.item(env_index), self._lengths.item(env_index)
+        self._episodes.append((self.current.step, Episode(*totals, self._info(env_index))))
         self._returns[env_index] = self._lengths[env_index] = 0
 
     def take_episodes(self) -> list[tuple[int, Episode]]:
@@ -100,9 +95,7 @@ class GymnasiumCollector(Collector):
             try:
                 problem = self._restore(state["env"])
             except (LookupError, TypeError) as error:
-                raise EnvError(
-                    f"Playing the episode in progress again raised {error!r}."
-                ) from error
+                raise EnvError(f"Replaying the running episode raised {error!r}.") from error
         return self._restored_unless(problem)
 
 
@@ -152,9 +145,8 @@ class _UseDetector:
         if self._patch is None:
             # Detectors on one environment share a patch, so they can be disarmed in any order.
             present = getattr(vars(self._env).get("step"), "__self__", None)
-            self._patch = (
-                present if isinstance(present, _PatchedMethods) else _PatchedMethods(self._env)
-            )
+            shared = present if isinstance(present, _PatchedMethods) else None
+            self._patch = shared or _PatchedMethods(self._env)
             self._patch.watchers += 1
 
     def disarm(self) -> bool:

@@ -40,10 +40,8 @@ class OpponentPool:
         return (self._oldest + 1 + age) % len(self.clones), _EPSILONS[level]
 
     def renew(self, step: int, playing: Collection[int]) -> None:
-        if (
-            self._oldest in playing
-            or (step - self._renewed_at) * _RENEWALS < self._length.state_dict()
-        ):
+        too_soon = (step - self._renewed_at) * _RENEWALS < int(self._length.steps)
+        if too_soon or self._oldest in playing:
             return
         self.clones[self._oldest].to(self._agent.device).sync(self._agent)
         self._oldest, self._renewed_at = (self._oldest + 1) % len(self.clones), step
@@ -70,14 +68,12 @@ def _without_optimizer(state: Document) -> Document:
 class SelfPlayCollector(SyncCollector):
     """Draws an opponent for each game, and can store the opponent's moves as well."""
 
-    def __init__(self, env: AnyEnv, pool: OpponentPool, seed: int, *, policy: PolicySpec) -> None:
+    def __init__(self, env: AnyEnv, pool: OpponentPool, seed: int, policy: PolicySpec) -> None:
         self._game_envs, self._pool = game_envs_in(env), pool
-        self._opponents = [
-            [Opponent(clone, seat) for clone in pool.clones] for seat in self._game_envs
-        ]
+        self._opponents = [[Opponent(x, seat) for x in pool.clones] for seat in self._game_envs]
         self._drawn = [pool.draw() for _ in self._game_envs]
         self._seat_opponents()
-        super().__init__(env, self._game_envs, seed, recorded=True, can_retry=False, policy=policy)
+        super().__init__(env, seed, policy, recorded=True)
 
     def _opponent_in(self, env_index: int) -> Opponent:
         return self._opponents[env_index][self._drawn[env_index][0]]
@@ -96,17 +92,8 @@ class SelfPlayCollector(SyncCollector):
         def store_opponent_moves() -> None:
             for env_index in self._ended_envs():
                 for x in self._opponent_in(env_index).steps:
-                    single.add(
-                        (
-                            *x.obs,
-                            *x.next_obs,
-                            np.asarray(x.action, INT64),
-                            x.reward,
-                            x.terminated,
-                            x.truncated,
-                        ),
-                        x.extras,
-                    )
+                    outcome = np.asarray(x.action, INT64), x.reward, x.terminated, x.truncated
+                    single.add((*x.obs, *x.next_obs, *outcome), x.extras)
 
         return [store_opponent_moves]
 

@@ -1,12 +1,13 @@
 """Collects from one Gymnasium environment, or from several that are stepped one after another."""
 
-from collections.abc import Sequence
+from typing import cast
 
 import numpy as np
 
 from rl_toolkit.envs.snapshot import NOT_REPRODUCIBLE, EpisodeRecorder
 from rl_toolkit.envs.stepping import SingleStepper, observation_reader
 from rl_toolkit.envs.types import AnyEnv, Env, Info
+from rl_toolkit.envs.vectorize import SequentialVectorEnv
 from rl_toolkit.errors import EnvError
 from rl_toolkit.replay.schema import NEXT_MASK
 from rl_toolkit.training.collectors.gymnasium import GymnasiumCollector, Snapshot
@@ -14,27 +15,20 @@ from rl_toolkit.training.step_state import PolicySpec
 
 
 class SyncCollector(GymnasiumCollector):
-    """Steps each sub-environment directly, which is quicker than through a vector environment.
+    """Steps each sub-environment directly, which is faster than through a vector environment.
 
     Args:
-        env: The single environment, or the vector environment that holds `sub_envs`.
-        sub_envs: The environments to step.
+        env: A single environment, or a `SequentialVectorEnv`.
         seed: The seed of the first sub-environment. Each further one gets the next number.
+        policy: What the collector must know of the policy.
         recorded: Whether to record the running episodes, which `state_dict` needs.
         can_retry: Whether a resumed run would choose the same action for a step that failed.
-        policy: What the collector must know of the policy.
     """
 
     def __init__(
-        self,
-        env: AnyEnv,
-        sub_envs: Sequence[Env],
-        seed: int,
-        *,
-        recorded: bool,
-        can_retry: bool,
-        policy: PolicySpec,
+        self, env: AnyEnv, seed: int, policy: PolicySpec, *, recorded: bool, can_retry: bool = False
     ) -> None:
+        sub_envs = env.sub_envs if isinstance(env, SequentialVectorEnv) else [cast(Env, env)]
         self._recorders = [EpisodeRecorder(x, i) for i, x in enumerate(sub_envs) if recorded]
         self._steppers = steppers = [
             SingleStepper(x, policy.branching, env_index, len(sub_envs))
@@ -120,8 +114,5 @@ class SyncCollector(GymnasiumCollector):
         (recorder,) = self._recorders
         obs = observation_reader(self.current.space)(recorder.last_obs)
         same = all(map(np.array_equal, obs, (part[0] for part in self._arrays.obs)))
-        return (
-            None
-            if same and np.isclose(recorder.total_reward, self._returns[0])
-            else NOT_REPRODUCIBLE
-        )
+        same = same and bool(np.isclose(recorder.total_reward, self._returns[0]))
+        return None if same else NOT_REPRODUCIBLE

@@ -47,8 +47,8 @@ class _FinishedEpisodes(Stateful):
         if not (count := int(self.count)):
             return []
         self.count.assign(0)
-        *figures, infos = trees.unflatten(self._treedef, iter(self._columns))
-        steps, returns, lengths = (host_array(x)[:count].tolist() for x in figures)
+        *columns, infos = trees.unflatten(self._treedef, iter(self._columns))
+        steps, returns, lengths = (host_array(x)[:count].tolist() for x in columns)
         infos = rows_of(infos, range(count)) if infos else [None] * count
         return list(zip(steps, map(Episode, returns, lengths, infos), strict=True))
 
@@ -60,9 +60,8 @@ class _TensorSteps(Stateful):
 
     def __init__(self, agent: BaseAgent, simulation: Simulation, current: StepState) -> None:
         self._agent, self.simulation, self.current = agent, simulation, current
-        self.episodes = _FinishedEpisodes(
-            steps_drawn_ahead(current.n_envs) * current.n_envs, self._record()
-        )
+        capacity = steps_drawn_ahead(current.n_envs) * current.n_envs
+        self.episodes = _FinishedEpisodes(capacity, self._record())
 
     def __execution__(self) -> Execution:
         return Execution(self._agent.config.jit, device=self.current.device)
@@ -76,9 +75,8 @@ class _TensorSteps(Stateful):
 
     def step(self) -> None:
         current, simulation = self.current, self.simulation
-        state, reward, terminated, truncated = simulation.outcome(
-            current.actions.to_actions(current.action_index)
-        )
+        action = current.actions.to_actions(current.action_index)
+        state, reward, terminated, truncated = simulation.outcome(action)
         parts, mask = simulation.observe(state)
         if current.next_mask is not None:
             current.next_mask.assign(checked_mask(mask, current.actions, ~(terminated | truncated)))
@@ -96,9 +94,8 @@ class _TensorSteps(Stateful):
         simulation.restart(selected)
         parts, mask = simulation.observe(simulation.state)
         if current.mask is not None:
-            current.mask.assign(
-                where_rows(selected, checked_mask(mask, current.actions, selected), current.mask)
-            )
+            legal = checked_mask(mask, current.actions, selected)
+            current.mask.assign(where_rows(selected, legal, current.mask))
         for place, part in zip(current.obs, parts, strict=True):
             place.assign(where_rows(selected, part, place))
         for total in current.returns, current.lengths:
@@ -144,9 +141,8 @@ class TensorCollector(Collector):
 
     def on_error(self, error: BaseException) -> None:
         current = self.current
-        self.needs_reset |= bool(
-            (current.ended() & (current.lengths > 0)).any()
-        )  # `start` has failed.
+        start_failed = (current.ended() & (current.lengths > 0)).any()
+        self.needs_reset |= bool(start_failed)
         if isinstance(error, EnvError):
             error.args = (f"At step {current.step + current.n_envs}: {error}",)
 
@@ -154,10 +150,8 @@ class TensorCollector(Collector):
         self._steps.to(device)
 
     def state_dict(self) -> Document:
-        env = {
-            "state": self._steps.simulation.state_dict(),
-            "attributes": plain_attributes(self._env),
-        }
+        simulation = self._steps.simulation
+        env = {"state": simulation.state_dict(), "attributes": plain_attributes(self._env)}
         return self.current.state_dict() | {"simulation": None if self.needs_reset else env}
 
     def load_state_dict(self, state: Document) -> str | None:

@@ -13,11 +13,9 @@ from rl_toolkit.autodiff.prepared import Execution, PreparedCall, execution_on
 from rl_toolkit.autodiff.routines import LoopSteps
 from rl_toolkit.autodiff.stateful import Stateful
 from rl_toolkit.autodiff.tensor import Tensor
-from rl_toolkit.autodiff.trees import map_leaves
 from rl_toolkit.autodiff.variable import Variable
 from rl_toolkit.program.ir import INT64
 from rl_toolkit.recipes.config import TrainConfig
-from rl_toolkit.replay.batch import Batch
 from rl_toolkit.replay.samplers import Sampler
 from rl_toolkit.replay.transforms import Sequences
 from rl_toolkit.storage.archive import Document
@@ -84,18 +82,11 @@ class Learner(Stateful, ABC):
     target: DQNAgent | None = None
 
     def __init__(
-        self,
-        agent: DQNAgent,
-        sampler: Sampler,
-        config: TrainConfig,
-        step: Variable,
-        *,
-        first_round: int,
-        first_sync: int,
+        self, agent: DQNAgent, sampler: Sampler, config: TrainConfig, counters: UpdateCounters
     ) -> None:
-        self.agent, self.sampler, self.config, self.step = agent, sampler, config, step
+        self.agent, self.sampler, self.config, self.counters = agent, sampler, config, counters
+        self.step, self.first_round = counters.step, int(counters.next_round)
         self.metrics = UpdateMetrics(agent, config.log_layer_norms)
-        self.first_round, self.counters = first_round, UpdateCounters(step, first_round, first_sync)
 
     def __execution__(self) -> Execution:
         return execution_on(self.agent, self.step.device)
@@ -114,9 +105,6 @@ class Learner(Stateful, ABC):
             return [PreparedCall(_without_waiting, self, update)]
         prepared = PreparedCall(update, self)
         return [prepared, lambda: hook(as_update_result(prepared.results))] if hook else [prepared]
-
-    def _to_agent_device(self, batch: Batch) -> Batch:
-        return map_leaves(lambda x: x if x is None else x.to(self.agent.device), batch)
 
     def follow_agent(self) -> None:
         """Move the metrics and the target network to the agent's current device."""

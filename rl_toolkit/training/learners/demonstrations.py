@@ -5,35 +5,24 @@ the place of its margin loss, and fades so that the agent can come to beat the d
 """
 
 from dataclasses import replace
+from typing import Any
 
-from rl_toolkit.agents.agent import DQNAgent
 from rl_toolkit.agents.update import UpdateTensors, polyak_update
 from rl_toolkit.autodiff.prepared import PreparedCall, call
 from rl_toolkit.autodiff.routines import LoopSteps
 from rl_toolkit.autodiff.tensor import Tensor
-from rl_toolkit.autodiff.variable import Variable
 from rl_toolkit.devices.control_flow import If, While
 from rl_toolkit.program.ir import FLOAT32
-from rl_toolkit.recipes.config import TrainConfig
 from rl_toolkit.replay.batch import Batch
 from rl_toolkit.replay.samplers import Sampler
 from rl_toolkit.replay.transforms import concatenate_batches, split_rows
 from rl_toolkit.training.learners.base import OnUpdate, UpdateCounters
 from rl_toolkit.training.learners.replay import ReplayLearner
-from rl_toolkit.training.schedules import ScheduleLength
 
 
 class DemonstrationLearner(ReplayLearner):
-    def __init__(
-        self,
-        agent: DQNAgent,
-        sampler: Sampler,
-        config: TrainConfig,
-        step: Variable,
-        length: ScheduleLength,
-        demonstrations: Sampler,
-    ) -> None:
-        super().__init__(agent, sampler, config, step, length)
+    def __init__(self, demonstrations: Sampler, *replay_arguments: Any) -> None:
+        super().__init__(*replay_arguments)
         self._demonstrations, self.first_round = demonstrations, 0  # No episode is random play.
 
     def updates_in(self, steps: int) -> int:
@@ -67,11 +56,8 @@ class DemonstrationLearner(ReplayLearner):
         collected = self._sample(self.sampler, config.batch_size - size)
         decay_steps = config.exploration_fraction * self._length.steps
         weight = (1 - self.step / decay_steps.clip(min=1)).clip(min=0).astype(FLOAT32)
-        result = self._update(
-            concatenate_batches(
-                _penalized(shown, weight), _penalized(collected, weight * 0), length
-            )
-        )
+        halves = _penalized(shown, weight), _penalized(collected, weight * 0)
+        result = self._update(concatenate_batches(*halves, length))
         first, second = split_rows(result.priority, size, length)
         self._update_priorities(self._demonstrations, shown, first)
         self._update_priorities(self.sampler, collected, second)

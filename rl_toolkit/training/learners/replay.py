@@ -3,7 +3,7 @@
 from typing import cast
 
 from rl_toolkit.agents.agent import DQNAgent
-from rl_toolkit.agents.update import UpdateTensors, logged_update, polyak_update
+from rl_toolkit.agents.update import UpdateTensors, polyak_update, update_from_replay
 from rl_toolkit.autodiff.prepared import PreparedCall, call
 from rl_toolkit.autodiff.routines import LoopSteps
 from rl_toolkit.autodiff.tensor import Tensor, tensor, where
@@ -36,19 +36,10 @@ class ReplayLearner(Learner):
         length: ScheduleLength,
     ) -> None:
         first_round = (config.learning_starts // config.train_freq + 1) * config.train_freq
-        super().__init__(
-            agent,
-            sampler,
-            config,
-            step,
-            first_round=first_round,
-            first_sync=config.target_update_interval,
-        )
-        self.target, self._length, self._sequences = (
-            agent.clone(),
-            length,
-            sequences_for(agent, config),
-        )
+        counters = UpdateCounters(step, first_round, first_sync=config.target_update_interval)
+        super().__init__(agent, sampler, config, counters)
+        self.target, self._length = agent.clone(), length
+        self._sequences = sequences_for(agent, config)
         self._per_round = config.train_freq if config.gradient_steps < 0 else config.gradient_steps
 
     def updates_in(self, steps: int) -> int:
@@ -56,11 +47,8 @@ class ReplayLearner(Learner):
 
     def build_steps(self, on_update: OnUpdate) -> LoopSteps:
         # The sync comes first, so that the updates at this step see the new target.
-        sync = [PreparedCall(ReplayLearner._sync, self)]
-        return [
-            If(PreparedCall(UpdateCounters.sync_is_due, self.counters), sync),
-            *self._build_rounds(on_update),
-        ]
+        due = PreparedCall(UpdateCounters.sync_is_due, self.counters)
+        return [If(due, [PreparedCall(ReplayLearner._sync, self)]), *self._build_rounds(on_update)]
 
     def _build_rounds(self, on_update: OnUpdate) -> LoopSteps:
         owes = PreparedCall(_owes_update, self.counters, self.config.train_freq, self._per_round)
@@ -88,17 +76,14 @@ class ReplayLearner(Learner):
     def _sample(self, sampler: Sampler, size: int) -> Batch:
         beta = None
         if self.config.prioritized:  # Beta rises linearly to 1 over the run.
-            beta = 1 - (1 - self.config.priority_beta) * (1 - self.step / self._length.steps).clip(
-                min=0
-            )
+            remaining = (1 - self.step / self._length.steps).clip(min=0)
+            beta = 1 - (1 - self.config.priority_beta) * remaining
         return cast(Batch, call(sample_batch, sampler, size, self._transforms(), beta))
 
     def _update(self, batch: Batch) -> UpdateTensors:
-        result = call(
-            logged_update, self.agent, self._to_agent_device(batch), self.target, self.metrics
-        )
+        result = update_from_replay(self.agent, batch, self.target, self.metrics)
         self.counters.count_update()
-        return cast(UpdateTensors, result)
+        return result
 
     def _update_priorities(self, sampler: Sampler, batch: Batch, priorities: Tensor) -> None:
         if self.config.prioritized:

@@ -6,15 +6,15 @@ Gallici et al., "Simplifying deep temporal difference learning", 2025.
 import math
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 
 from rl_toolkit.agents.action_selection import forward, next_rnn_state
 from rl_toolkit.agents.agent import DQNAgent
 from rl_toolkit.agents.base import indexer_of
-from rl_toolkit.agents.losses import greedy_policy
-from rl_toolkit.agents.update import UpdateTensors, lambda_returns, logged_update
+from rl_toolkit.agents.losses import greedy_policy, lambda_returns
+from rl_toolkit.agents.update import UpdateTensors, to_device, update_from_replay
 from rl_toolkit.autodiff.functions import maximum
 from rl_toolkit.autodiff.indexing import take_rows
 from rl_toolkit.autodiff.prepared import PreparedCall, call
@@ -30,6 +30,7 @@ from rl_toolkit.replay.schema import RNN_STATE
 from rl_toolkit.replay.storage import OLDEST, TOTAL
 from rl_toolkit.replay.transforms import next_in_return, transformed_batch
 from rl_toolkit.storage.archive import Document
+from rl_toolkit.training.collectors.base import Collector
 from rl_toolkit.training.learners.base import (
     Learner,
     OnUpdate,
@@ -43,30 +44,22 @@ class RolloutLearner(Learner):
     """Fits minibatches of one rollout to its Q(lambda) returns, then clears the storage.
 
     Resets make the size of a rollout vary, so its returns are padded to the storage's capacity.
-    With `shuffle_on_device`, even the minibatch order is drawn without Python. Other runs shuffle
-    in NumPy, as stored runs did.
+    With a compiled collector, even the minibatch order is drawn without Python. Other runs shuffle
+    in NumPy, which stored runs depend on.
     """
 
     def __init__(
-        self,
-        agent: DQNAgent,
-        sampler: Sampler,
-        config: TrainConfig,
-        step: Variable,
-        *,
-        n_envs: int,
-        shuffle_on_device: bool,
+        self, agent: DQNAgent, sampler: Sampler, config: TrainConfig, collector: Collector
     ) -> None:
-        size = config.train_freq
-        super().__init__(agent, sampler, config, step, first_round=size, first_sync=size)
-        self._storage, self._shuffle_on_device = sampler.storage, shuffle_on_device
+        size, step, n_envs = config.train_freq, collector.current.count, collector.current.n_envs
+        super().__init__(agent, sampler, config, UpdateCounters(step, size, size))
+        self._storage, self._shuffle_on_device = sampler.storage, collector.is_compiled
         self._longest, self._sequences = size // n_envs + 2, sequences_for(agent, config, 1)
         self._epoch = size // config.batch_size, config.batch_size
         self._returns = Variable(np.zeros(self._storage.capacity), FLOAT32)
         # One row of positions in the rollout for each update of each epoch.
-        self._order = Variable(
-            np.zeros((config.n_epochs * self._epoch[0], config.batch_size)), INT64
-        )
+        updates = config.n_epochs * self._epoch[0]
+        self._order = Variable(np.zeros((updates, config.batch_size)), INT64)
 
     def updates_in(self, steps: int) -> int:
         return steps // self.config.train_freq * len(self._order)
@@ -104,17 +97,16 @@ class RolloutLearner(Learner):
 
     def _begin_round(self) -> None:
         config, counters, storage, count = self.config, self.counters, self._storage, self._count()
-        check_together(self.agent.config, config)  # The agent's may have been replaced.
+        check_together(self.agent.config, config)  # The agent's config may have been replaced.
         positions = arange(storage.capacity, self.step.device)
         rows = self._rows(where(positions < count, positions, 0))  # Unused rows hold anything.
         steps = call(transformed_batch, self.sampler, rows, [])
         following = next_in_return(storage, rows, trace_cutter(config))
+        value_next = call(_max_next_q, self.agent, to_device(steps, self.agent))
         returns = lambda_returns(
             reward=steps.reward.astype(FLOAT64),
             discount=self.agent.config.gamma * (~steps.terminated).astype(FLOAT64),
-            value_next=call(_max_next_q, self.agent, self._to_agent_device(steps)).to(
-                self.step.device
-            ),
+            value_next=value_next.to(self.step.device),
             following=where(following < 0, -1, (following - rows[0]) % storage.capacity),
             q_lambda=config.q_lambda or 0.0,
             longest=self._longest,
@@ -132,12 +124,10 @@ class RolloutLearner(Learner):
         positions = (steps.index - self._storage.cursors[OLDEST]) % self._storage.capacity
         # With no `next_obs`, the returns are the whole target.
         batch = replace(steps, reward=take_rows(self._returns, positions), next_obs=None)
-        result = call(
-            logged_update, self.agent, self._to_agent_device(batch), self.agent, self.metrics
-        )
+        result = update_from_replay(self.agent, batch, self.agent, self.metrics)
         self.counters.count_update()
         self._storage.clear_if(self.counters.owed == 0)
-        return cast(UpdateTensors, result)
+        return result
 
     def state_dict(self) -> Document:
         rollout = [self._returns.numpy(), self._order.numpy()] if self.counters.owed else None
