@@ -20,7 +20,8 @@ plugins:
       handlers:
         python:
           options:
-            docstring_style: null
+            docstring_style: google
+            docstring_section_style: list
             filters: ["!^_"]
             members_order: source
             merge_init_into_class: true
@@ -39,7 +40,7 @@ nav:
       - tensor-environments.md
       - inside.md
       - agents.md
-      - memory.md
+      - recurrent.md
       - offline.md
       - games.md
       - settings.md

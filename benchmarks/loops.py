@@ -39,15 +39,17 @@ def rejaxs(kind, steps, per_iteration, **settings):
 
 
 def over_rejax():
-    for lanes, batch_size in (4, 32), (16, 64):
-        steps, shared = 8000 * lanes, {"batch_size": batch_size, "buffer_size": 2000}
+    for n_envs, batch_size in (4, 32), (16, 64):
+        steps, shared = 8000 * n_envs, {"batch_size": batch_size, "buffer_size": 2000}
         times = alternate(
-            ours=ours(TENSOR_CARTPOLE, steps, n_envs=lanes, train_freq=lanes, loss="mse", **shared),
+            ours=ours(
+                TENSOR_CARTPOLE, steps, n_envs=n_envs, train_freq=n_envs, loss="mse", **shared
+            ),
             rejax=rejaxs(
                 "DQN",
                 steps // 2,
-                lanes,
-                num_envs=lanes,
+                n_envs,
+                num_envs=n_envs,
                 fill_buffer=COMMON["learning_starts"],
                 target_update_freq=COMMON["target_update_interval"],
                 polyak=0.0,
@@ -57,7 +59,7 @@ def over_rejax():
             ),
         )
         report(
-            f"DQN, {lanes} lanes, over rejax",
+            f"DQN, {n_envs} sub-environments, over rejax",
             times.ratio("rejax", "ours"),
             2.5,
             microseconds(times),
@@ -76,14 +78,26 @@ def over_sb3():
     report("tensor CartPole over SB3", times.ratio("SB3", "ours"), 60, microseconds(times))
 
 
-def lanes():
+def sub_envs():
     times = alternate(25, **{str(n): ours(CARTPOLE, 8000, n_envs=n) for n in (1, 4, 16)})
     for n in "4", "16":
-        report(f"{n} lanes over one", times.ratio(n, "1"), 1, microseconds(times), at_most=True)
+        report(
+            f"{n} sub-environments over one",
+            times.ratio(n, "1"),
+            1,
+            microseconds(times),
+            at_most=True,
+        )
     times = alternate(
         25, **{str(n): ours(CARTPOLE, 8000, n_envs=n, vectorization="sync") for n in (1, 16)}
     )
-    report("16 sync lanes over one", times.ratio("16", "1"), 1, microseconds(times), at_most=True)
+    report(
+        "16 sync sub-environments over one",
+        times.ratio("16", "1"),
+        1,
+        microseconds(times),
+        at_most=True,
+    )
 
 
 def by_hand(steps):
@@ -114,4 +128,4 @@ def own_loop():
 
 
 if __name__ == "__main__":
-    run_named([over_rejax, over_sb3, lanes, own_loop], sys.argv[1:])
+    run_named([over_rejax, over_sb3, sub_envs, own_loop], sys.argv[1:])

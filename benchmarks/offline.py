@@ -1,4 +1,4 @@
-"""Learning from logs: python benchmarks/offline.py [NAME ...]
+"""Offline RL: python benchmarks/offline.py [NAME ...]
 
 The settings were tuned on these tasks, with seeds from 100 up. `updates` needs d3rlpy in an
 environment of its own, whose Python is named by D3RLPY_PYTHON. `tables` needs pandas.
@@ -59,8 +59,8 @@ def mediocre():
 
 
 def expert():
-    logs = (rl.record(rules.balancing, "CartPole-v1", 40, seed) for seed in SEEDS)
-    agents = (rl.run(data, seed=seed).agent for seed, data in zip(SEEDS, logs, strict=True))
+    datasets = (rl.record(rules.balancing, "CartPole-v1", 40, seed) for seed in SEEDS)
+    agents = (rl.run(data, seed=seed).agent for seed, data in zip(SEEDS, datasets, strict=True))
     scores = [rl.evaluate(agent, "CartPole-v1", seed=99).mean for agent in agents]
     report("offline on an expert's CartPole", statistics.fmean(scores), 475, listed(scores))
 
@@ -88,7 +88,7 @@ def estimates(names=("inventory", "admission", "maintenance", "queues", "knapsac
         ranked = (means.argsort() == exact.argsort()).all(1).sum()
         covered = ((bounds[..., 0] <= exact) & (exact <= bounds[..., 1])).sum()
         detail = (
-            f"mean {errors.mean():.3f}; in order with {ranked} of 3 logs; {covered} of "
+            f"mean {errors.mean():.3f}; in order with {ranked} of 3 datasets; {covered} of "
             f"{errors.size} intervals hold; agents at {listed((exact - low) / (high - low))}"
         )
         report(f"the worst estimate on {name}", errors.max(), 0.1, detail, at_most=True)
@@ -99,12 +99,14 @@ def demonstrations():
         goal = {"target_return": -110, "eval_episodes": 20, "eval_every": 2500}
         return rl.run("MountainCar-v0", seed=seed, episodes=1, **goal, **given).trainer.step
 
-    logs = [rl.record(rules.swinging, "MountainCar-v0", 20, seed) for seed in SEEDS]
+    datasets = [rl.record(rules.swinging, "MountainCar-v0", 20, seed) for seed in SEEDS]
     alone, shown = (
         list(map(steps_to_reach, SEEDS)),
-        [steps_to_reach(x, dataset=logs[x]) for x in SEEDS],
+        [steps_to_reach(x, dataset=datasets[x]) for x in SEEDS],
     )
-    detail = f"{listed(shown)} against {listed(alone)}; the rule gets {logs[0].returns.mean():.0f}"
+    detail = (
+        f"{listed(shown)} against {listed(alone)}; the rule gets {datasets[0].returns.mean():.0f}"
+    )
     report(
         "steps to -110 with demonstrations", sum(shown) / sum(alone), 1 / 3, detail, at_most=True
     )

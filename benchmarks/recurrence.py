@@ -1,4 +1,4 @@
-"""Agents with a memory: python benchmarks/recurrence.py [NAME ...]
+"""Recurrent agents: python benchmarks/recurrence.py [NAME ...]
 
 Auto's settings for them were tuned on seeds from 100 up.
 Needs: pip install sb3-contrib popgym
@@ -15,7 +15,7 @@ from timing import alternate, microseconds, repeated, report, run_named
 # isort: split
 import numpy as np
 import torch
-from suite.memory import Cue, pole_without_velocities
+from suite.partially_observable import Cue, pole_without_velocities
 
 import rl_toolkit as rl
 

@@ -1,4 +1,4 @@
-"""Tasks that need a memory."""
+"""Partially observable tasks, which need a recurrent agent."""
 
 import gymnasium as gym
 import numpy as np
