@@ -1,10 +1,9 @@
 """Appends transitions to storage, and links those of each sub-environment into episodes."""
 
-import functools
 import itertools
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import NamedTuple
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -106,7 +105,7 @@ class SingleWriter(Writer):
     A transition continues the one before it only if it starts where that one ended.
     """
 
-    _unlisted = Writer._unlisted | {"_arrays", "_setters", "_extra_setters", "_call"}  # noqa: SLF001
+    _unlisted = Writer._unlisted | {"_arrays", "_slots", "_extra_slots", "_call"}  # noqa: SLF001
 
     def __init__(self, storage: Storage, rewards: RewardScaling) -> None:
         super().__init__(storage, rewards, 1)
@@ -125,8 +124,11 @@ class SingleWriter(Writer):
 
     def _prepare(self) -> None:
         arrays = list(map(host_array, self._staged))
-        self._arrays, self._setters = self._transition(arrays), list(map(_setter, arrays))
-        self._extra_setters = {name: _setter(x) for name, x in self._arrays.extras.items()}
+        self._arrays, slots = self._transition(arrays), list(map(_slot, arrays))
+        self._extra_slots = self._transition(slots).extras
+        self._slots = [
+            (i, *slot) for i, slot in enumerate(slots[: len(slots) - len(self._extra_slots)])
+        ]
         self._call = PreparedCall(SingleWriter._check_and_write, self)
 
     def __execution__(self) -> Execution:
@@ -146,11 +148,12 @@ class SingleWriter(Writer):
         `truncated`. A field that is not finite, or not of the schema's type, raises TypeError,
         ValueError or OverflowError before anything is stored.
         """
-        for set_field, value in zip(self._setters, fields, strict=False):
-            set_field(value)
+        for i, view, key in self._slots:
+            view[key] = fields[i]
         if extras:
-            for name in extras.keys() & self._extra_setters.keys():
-                self._extra_setters[name](extras[name])
+            for name in extras.keys() & self._extra_slots.keys():
+                view, key = self._extra_slots[name]
+                view[key] = extras[name]
         if self.storage.frames:
             self._add_with_frames()
         else:
@@ -181,20 +184,21 @@ class SingleWriter(Writer):
         self.write(step, valid=full((1,), True, BOOL))
 
 
-def _setter(staged: Array) -> Callable[[PerEnv], None]:
-    """Return a function that copies a value into `staged[0]`, or raises if that needs a cast.
+def _slot(staged: Array) -> tuple[Any, object]:
+    """Return `(view, key)`, such that `view[key] = value` sets `staged[0]` or refuses a cast.
 
     A memoryview does this check itself, and in half the time that NumPy takes for a copy.
     """
-    row = staged[0, ...]
-    if row.ndim == 1:
-        return functools.partial(row.data.__setitem__, slice(None))
-    if not row.ndim:
-        return functools.partial(staged.data.__setitem__, 0)
+    if staged.ndim == 1:
+        return staged.data, 0
+    return (staged[0].data, slice(None)) if staged.ndim == 2 else (_ExactCopy(staged), 0)
 
-    def set_array(value: PerEnv) -> None:
-        if type(value) is not np.ndarray or value.shape != row.shape:
+
+class _ExactCopy:
+    def __init__(self, staged: Array) -> None:
+        self._row = staged[0]
+
+    def __setitem__(self, key: object, value: PerEnv) -> None:
+        if type(value) is not np.ndarray or value.shape != self._row.shape:
             raise TypeError
-        np.copyto(row, value, "no")
-
-    return set_array
+        np.copyto(self._row, value, "no")
