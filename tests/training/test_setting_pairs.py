@@ -121,4 +121,5 @@ def test_they_train_save_and_resume(case, caplog):
     assert_same_state(resumed.agent, whole.agent)
     assert_same_state(rl.load("run"), rl.load("whole"))
     assert rl.Recipe.load("run") == recipe
-    assert not caplog.text
+    # The cases give many settings that do not apply. Nothing else may be worth a notice.
+    assert all(" no effect, because " in x for x in caplog.messages)
