@@ -42,8 +42,8 @@ class Loss(NamedTuple):
     Attributes:
         value: The scalar tensor to minimise.
         td_error: The target's mean minus the Q-value, shape (batch,).
-        priority: The new priority of per_row transition in prioritized replay, shape (batch,).
-        q: The Q-value of per_row action that was taken, shape (batch,).
+        priority: The new priority of each transition in prioritized replay, shape (batch,).
+        q: The Q-value of each action that was taken, shape (batch,).
     """
 
     value: Tensor
@@ -237,7 +237,7 @@ class UpdateMetrics(Stateful):
     """Sums the metrics of updates inside their compiled call, so that logging needs no Python.
 
     Attributes:
-        totals: The number of updates, followed by the sum of per_row metric in `names`.
+        totals: The number of updates, followed by the sum of each metric in `names`.
     """
 
     def __init__(self, agent: BaseAgent, per_layer: bool) -> None:
