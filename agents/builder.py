@@ -186,7 +186,7 @@ def _can_change(agent: BaseAgent, config: DQNConfig, name: str) -> bool:
         return not config.noisy
     if name in ("normalize_returns", "recurrent"):
         return False
-    if name in ("v_min", "v_max"):
+    if name in ("v_min", "v_max", "return_normalizer"):
         return type(return_normalizer_for(config)) is type(agent.units)
     if name == "branching" and spaces:
         return len(sizes_of(spaces.actions)) == 1

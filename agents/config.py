@@ -71,6 +71,9 @@ class DQNConfig(Settings):
         "classic", "The formula of normalize_obs; unit_free suits inputs of any size, and images"
     )
     normalize_returns: bool = setting(False, "Standardise the targets adaptively, as PopArt does")
+    return_normalizer: Literal["classic", "bounded"] = setting(
+        "classic", "The formula of normalize_returns; bounded clips targets to possible returns"
+    )
     image_layout: Literal["auto", "channels_first", "channels_last", "flat"] = setting(
         "auto", "Where a 3-D observation has its channels; flat makes it a vector"
     )

@@ -68,6 +68,7 @@ class UnitFreeStandardizer(Standardizer):
 
 
 _WINDOW = 1000  # The statistics of the returns average over about this many updates.
+_FOREVER = 1e12  # The horizon that stands for that of an undiscounted task.
 _MAX_TARGET_DEVIATIONS = 5  # No recent target is larger than this once it is normalised.
 _MIN_RELATIVE_SCALE = 0.01  # The least scale relative to the mean, for when all targets are equal.
 
@@ -77,6 +78,9 @@ class IdentityNormalizer(Module):
 
     def update(self, targets: Tensor) -> None:
         """Update the statistics with a batch of unnormalised targets."""
+
+    def observe_rewards(self, reward: Tensor, discount: Tensor) -> None:
+        """Take note of a batch's rewards, and of the discount that follows each of them."""
 
     def normalize(self, returns: Tensor) -> Tensor:
         return returns
@@ -91,6 +95,10 @@ class IdentityNormalizer(Module):
     def denormalize_target(self, values: Tensor) -> Tensor:
         """Convert the target network's values to returns that can be bootstrapped from."""
         return values
+
+    def bound(self, returns: Tensor) -> Tensor:
+        """Limit the unnormalised returns that are bootstrapped from."""
+        return returns
 
 
 class ReturnNormalizer(IdentityNormalizer):
@@ -139,7 +147,36 @@ class ReturnNormalizer(IdentityNormalizer):
         return self.mean.astype(values.dtype) + self.denormalize_difference(values)
 
 
+class BoundedReturnNormalizer(ReturnNormalizer):
+    """A return normaliser that bootstraps only from returns that the rewards could add up to.
+
+    The maximum over actions picks the errors of actions that are seldom taken. Those errors grow
+    with the scale, and the scale grows with the targets, so Q-values can diverge. No return exceeds
+    that of repeating the best transition forever, and clipping to it breaks the feedback. TD7 also
+    clips its targets: Fujimoto et al., "For SALE", 2023.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.low, self.high = Variable(0, FLOAT64), Variable(0, FLOAT64)
+
+    def observe_rewards(self, reward: Tensor, discount: Tensor) -> None:
+        if not self.training:
+            return
+        repeated = reward.astype(FLOAT64) / (1 - discount.astype(FLOAT64)).clip(min=1 / _FOREVER)
+        self.low.assign(minimum(self.low, repeated.min()))
+        self.high.assign(maximum(self.high, repeated.max()))
+
+    def bound(self, returns: Tensor) -> Tensor:
+        return returns.clip(self.low.astype(returns.dtype), self.high.astype(returns.dtype))
+
+
+_RETURN_NORMALIZERS = {"classic": ReturnNormalizer, "bounded": BoundedReturnNormalizer}
+
+
 def return_normalizer_for(config: DQNConfig) -> IdentityNormalizer:
     """Return the agent's normaliser. Atoms in a range that the user gave are not normalised."""
     fixed = config.head == "categorical" and config.v_min is not None
-    return ReturnNormalizer() if config.normalize_returns and not fixed else IdentityNormalizer()
+    if fixed or not config.normalize_returns:
+        return IdentityNormalizer()
+    return _RETURN_NORMALIZERS[config.return_normalizer]()

@@ -120,6 +120,8 @@ def td_loss(agent: BaseAgent, batch: Batch, target: BaseAgent) -> Loss:
     action = actions.to_index(batch.action)
     taken = actions.weights(action, q)
 
+    if batch.next_obs is not None:
+        normalizer.observe_rewards(batch.reward, discount_of(agent, batch))
     with inference():
         returns, probabilities = _targets(agent, batch, target, forward, action)
 
@@ -145,6 +147,15 @@ def _cql_penalty(agent: BaseAgent, batch: Batch, q: Tensor, action: Tensor) -> T
     return per_row if batch.caution is None else per_row * batch.caution.astype(per_row.dtype)
 
 
+def discount_of(agent: BaseAgent, batch: Batch) -> Tensor:
+    """Return the factor of each next state's value, which is 0 where the episode has ended."""
+    continues = ~batch.terminated.astype(bool)
+    if batch.next_mask is not None:
+        continues &= batch.next_mask.any(-1)
+    steps = 1 if batch.steps is None else batch.steps.astype("float32")
+    return where(continues, agent.config.gamma**steps, 0)
+
+
 def _targets(
     agent: BaseAgent, batch: Batch, target: BaseAgent, forward: Forward, action: Tensor
 ) -> tuple[Tensor, Tensor]:
@@ -157,11 +168,7 @@ def _targets(
     following = forward.next(target.model, agent.stream)
     # Van Hasselt, Guez and Silver, "Deep reinforcement learning with double Q-learning", 2016.
     q_next = forward.next(agent.model, agent.stream).q if config.double else following.q
-    continues = ~batch.terminated.astype(bool)
-    if batch.next_mask is not None:
-        continues &= batch.next_mask.any(-1)
-    steps = 1 if batch.steps is None else batch.steps.astype(reward.dtype)
-    discount = where(continues, config.gamma**steps, 0)
+    discount = discount_of(agent, batch)
 
     branches = indexer_of(agent)
     rows_next = branches.split_branches(q_next, batch.next_mask)
@@ -183,7 +190,7 @@ def _targets(
     else:
         policy = losses.greedy_policy(*rows_next)
     values, probabilities = head.mixture(branches.merge_branches(policy), following.outputs)
-    returns = target.units.denormalize_target(values)
+    returns = agent.units.bound(target.units.denormalize_target(values))
     return losses.bootstrap(reward_t=reward, discount=discount, returns_next=returns), probabilities
 
 

@@ -19,6 +19,7 @@ _ALWAYS: Document = {
     "normalize_obs": True,
     "standardizer": "unit_free",
     "normalize_returns": True,
+    "return_normalizer": "bounded",
     "layer_norm": True,
     "dueling": True,
     "loss": "mse",  # The Huber loss would treat a rare, large cost as an outlier.

@@ -79,6 +79,7 @@ def _agent_rules(agent: DQNAgent) -> list[Rule]:
         (not config.munchausen, _MUNCHAUSEN, "Munchausen targets are off"),
         (not config.noisy, "noisy_sigma", "the network has no noisy layers"),
         (not config.normalize_obs, "standardizer", "observations are not normalised"),
+        (not config.normalize_returns, "return_normalizer", "returns are not normalised"),
         (not images and config.conv_norm, "conv_norm", "the built-in network has no convolution"),
         (all(map(is_large, images)), "conv_filters conv_kernel", "no small image is convolved"),
         (config.branching and one_component, "branching", "an action has only one component"),

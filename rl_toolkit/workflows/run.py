@@ -50,7 +50,7 @@ from rl_toolkit.workflows.request import Request, make_request
 
 PAUSED_SCORING_SECONDS = 5.0
 _RANDOM_EPISODES = 30
-_VALUE_SETTINGS = ("v_min", "v_max", "normalize_returns", "branching")
+_VALUE_SETTINGS = ("v_min", "v_max", "normalize_returns", "return_normalizer", "branching")
 _ARCHITECTURE = (
     *NETWORK_SETTINGS,
     *HEAD_SETTINGS,

@@ -14,7 +14,7 @@ from rl_toolkit.agents.action_selection import forward, next_rnn_state
 from rl_toolkit.agents.agent import DQNAgent
 from rl_toolkit.agents.base import indexer_of
 from rl_toolkit.agents.losses import greedy_policy, lambda_returns
-from rl_toolkit.agents.update import UpdateTensors, to_device, update_from_replay
+from rl_toolkit.agents.update import UpdateTensors, discount_of, to_device, update_from_replay
 from rl_toolkit.autodiff.functions import maximum
 from rl_toolkit.autodiff.indexing import take_rows
 from rl_toolkit.autodiff.prepared import PreparedCall, call
@@ -153,4 +153,5 @@ def _max_next_q(agent: DQNAgent, steps: Batch) -> Tensor:
         rnn_state = next_rnn_state(agent, state, actions.to_index(steps.action))
     q = forward(agent, space.split(steps.next_obs), rnn_state)[0].q
     weights = actions.merge_branches(greedy_policy(*actions.split_branches(q, steps.next_mask)))
-    return agent.units.denormalize_target((weights * q).sum(1))
+    agent.units.observe_rewards(steps.reward, discount_of(agent, steps))
+    return agent.units.bound(agent.units.denormalize_target((weights * q).sum(1)))
