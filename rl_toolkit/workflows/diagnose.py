@@ -109,23 +109,38 @@ def _no_reward(run: Evidence) -> Finding | None:
     )
 
 
-def _no_better_than_random(run: Evidence) -> Finding | None:
-    if not (random := run.random) or run.steps < FEWEST_STEPS:
-        return None
-    samples = [ReturnSample.of(run.score)] if len(run.score) else []
+def _late_returns(run: Evidence, random: ReturnSample) -> list[ReturnSample]:
+    """Return the returns of the late evaluations, and those of the last training episodes."""
+    samples = []
     if means := run.column("eval_return", 0.5):
         size = len(means) * run.training.eval_episodes
         samples.append(ReturnSample(statistics.fmean(means), random.variance, size))
     if latest := run.diagnostics.get("latest"):
         samples.append(ReturnSample.of(latest[len(latest) // 2 :]))
-    if not samples or any(x.beats(random) for x in samples) or _no_reward(run) or _collapse(run):
+    return samples
+
+
+def _no_better_than_random(run: Evidence) -> Finding | None:
+    if not (random := run.random) or run.steps < FEWEST_STEPS:
+        return None
+    if _no_reward(run):
+        return None
+    chance = statistics.fmean(run.random_score) if run.random_score else random.mean
+    samples = _late_returns(run, random)
+    if len(run.score):
+        score = ReturnSample.of(run.score)
+        # A good score from few episodes proves little alone, so late returns like it may back it.
+        backing = [x for x in samples if score.mean > chance and not x.beats(score)]
+        samples = [score, *backing]
+    elif _collapse(run):
+        return None
+    if not samples or any(x.beats(random) for x in samples):
         return None
     settings = {"steps": 5 * run.steps} | _steadier(run)
     if not run.agent.normalize_obs:
         settings["normalize_obs"] = True
     if not 1e-5 <= run.agent.learning_rate <= 1e-2:
         settings["learning_rate"] = 1e-3
-    chance = statistics.fmean(run.random_score) if run.random_score else random.mean
     return Finding(
         "no_better_than_random",
         "The agent is no better than random play, beyond chance: it gets "
@@ -200,9 +215,12 @@ def _possible_returns(run: Evidence) -> tuple[float, float]:
 
 
 def _impossible_values(run: Evidence) -> Finding | None:
-    if not (run.diagnostics and (values := run.column("q", 0.8))) or run.steps < FEWEST_STEPS:
+    rows = [row for row in run.history if "q" in row]
+    if not (run.diagnostics and rows) or run.steps < FEWEST_STEPS:
         return None
-    (low, high), q = _possible_returns(run), statistics.median(values)
+    low, high = _possible_returns(run)
+    worst = max(rows, key=lambda row: max(row["q"] - high, low - row["q"]))
+    q = worst["q"]
     untrained = 0 if run.agent.normalize_returns and high > low else 1  # The size of its values.
     slack = max((high - low) / 4, untrained)
     if low - slack <= q <= high + slack:
@@ -212,10 +230,12 @@ def _impossible_values(run: Evidence) -> Finding | None:
         settings["target_update_interval"] = max(4 * run.training.target_update_interval, 250)
     if run.agent.gamma == 1:
         settings["gamma"] = 0.99
+    if run.agent.normalize_returns and run.agent.return_normalizer == "classic":
+        settings["return_normalizer"] = "bounded"
     return Finding(
         "impossible_q_values",
-        f"Q-values average {format_number(q)}, but the rewards seen allow returns only from "
-        f"{format_number(low)} to {format_number(high)}.",
+        f"Q-values average {format_number(q)} at step {int(worst['step']):,}, but the rewards seen "
+        f"allow returns only from {format_number(low)} to {format_number(high)}.",
         settings | _steadier(run),
     )
 
