@@ -1,13 +1,10 @@
-"""Finds the globals, closure cells and attributes that a function's bytecode reads."""
+"""Finds the names that a function's code uses, and tells users' code from libraries."""
 
 import dis
 import functools
-import itertools
 import os
 import site
 import sys
-from collections import Counter
-from collections.abc import Iterator
 from types import CodeType
 from typing import NamedTuple
 
@@ -17,80 +14,36 @@ _INSTALLED = tuple(
 _STANDARD = os.path.join(os.path.dirname(os.__file__), "")
 
 
-class AttributeRead(NamedTuple):
-    """An attribute that code reads.
+class CodeNames(NamedTuple):
+    """The names that can affect a result. Where that is in doubt, a name is included.
 
     Attributes:
-        called: Whether it is called, which tells `optimizer.step(...)` from a counter named `step`.
-        of_self: Whether it is read directly from `self`.
-    """
-
-    name: str
-    called: bool = False
-    of_self: bool = True
-
-
-class CodeReads(NamedTuple):
-    """The names that can affect a result. Names that are only set or incremented are left out.
-
-    Attributes:
-        passes_self: Whether `self` is passed on, so that other code may know it by another name.
+        attributes: Every name in the code, and every string in it that could be a name.
+        reflects: Whether the code may reach attributes that it does not name, as `vars` does.
     """
 
     globals: tuple[str, ...]
-    cells: frozenset[str]
-    attributes: tuple[AttributeRead, ...]
-    passes_self: bool
+    attributes: tuple[str, ...]
+    reflects: bool
 
 
-_ATTRIBUTES = ("LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR")
+_REFLECTION = frozenset(("vars", "getattr", "__dict__", "asdict", "astuple", "attrgetter"))
 
 
 @functools.lru_cache(maxsize=4096)
-def reads_of(code: CodeType) -> CodeReads:
-    """Return the names that `code` and its nested functions read."""
-    steps = [x for x in _instructions(code) if x.opname not in ("COPY", "SWAP", "EXTENDED_ARG")]
-    counted = Counter(
-        steps[i].argval for i in range(3, len(steps)) if _counts(*steps[i - 3 : i + 1])
-    )
-
-    def read(*loads: str) -> list[str]:
-        return list(Counter(x.argval for x in steps if x.opname in loads) - counted)
-
-    outer, names, pairs = read("LOAD_GLOBAL"), read(*_ATTRIBUTES), list(itertools.pairwise(steps))
-    attributes = [
-        AttributeRead(x.argval, x.opname == "LOAD_METHOD" or "NULL" in x.argrepr, _is_self(before))
-        for before, x in pairs
-        if x.opname in _ATTRIBUTES and x.argval in names
+def names_in(code: CodeType) -> CodeNames:
+    """Return the names that `code` and its nested functions use."""
+    outer = [
+        x.argval
+        for x in dis.get_instructions(code)
+        if x.opcode in dis.hasname and "ATTR" not in x.opname and "METHOD" not in x.opname
     ]
-    if "getattr" in outer:
-        texts = (x.argval for x in steps if x.opname == "LOAD_CONST" and type(x.argval) is str)
-        attributes += map(AttributeRead, texts)
-    passes = any(
-        _is_self(x) and after.opname not in (*_ATTRIBUTES, "STORE_ATTR") for x, after in pairs
-    )
-    return CodeReads(tuple(outer), frozenset(read("LOAD_DEREF")), tuple(attributes), passes)
-
-
-def _is_self(step: dis.Instruction) -> bool:
-    names = step.argval if isinstance(step.argval, tuple) else (step.argval,)
-    return step.opname.startswith(("LOAD_FAST", "LOAD_DEREF")) and "self" in names
-
-
-def _counts(
-    load: dis.Instruction, _: dis.Instruction, operation: dis.Instruction, store: dis.Instruction
-) -> bool:
-    """Return whether four instructions are the end of `n += ...`, or are `n = n + 1`."""
-    if operation.opname != "BINARY_OP" or not store.opname.startswith("STORE"):
-        return False
-    return operation.argrepr.endswith("=") or load.argval == store.argval
-
-
-def _instructions(code: CodeType) -> Iterator[dis.Instruction]:
-    yield from dis.get_instructions(code)
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from _instructions(constant)
+    names = [*code.co_names, *(x for x in code.co_consts if type(x) is str and x.isidentifier())]
+    for nested in (names_in(x) for x in code.co_consts if isinstance(x, CodeType)):
+        outer += nested.globals
+        names += nested.attributes
+    reflects = not _REFLECTION.isdisjoint(names)
+    return CodeNames(tuple(dict.fromkeys(outer)), tuple(dict.fromkeys(names)), reflects)
 
 
 def package_of(module: object) -> str:

@@ -4,16 +4,19 @@ from __future__ import annotations
 
 import functools
 import operator
+import sys
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import ExitStack
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
 from rl_toolkit.autodiff import tape, trees
+from rl_toolkit.autodiff.bytecode import is_ours, package_of
 from rl_toolkit.autodiff.context import scope
 from rl_toolkit.autodiff.dependencies import Dependencies
 from rl_toolkit.autodiff.dtypes import as_dtype
+from rl_toolkit.autodiff.places import same_value
 from rl_toolkit.autodiff.stateful import Stateful
 from rl_toolkit.autodiff.tensor import Tensor, mixed_devices, tensor
 from rl_toolkit.autodiff.tracing import Trace, common_device
@@ -124,13 +127,58 @@ class Traced(NamedTuple):
     def rebased(self, old: Dependencies, new: Dependencies) -> Traced:
         """Return this trace with its variables numbered by `new` instead of `old`."""
         position: dict[Tensor, int] = {variable: i for i, variable in enumerate(new.variables)}
-        cells = (old.variables[x] if isinstance(x, int) else x for x in self.cells)
-        return self._replace(cells=[position.get(x, x) for x in cells])
+        return self._replace(cells=[position.get(x, x) for x in self.bound_cells(old)])
+
+    def equals(self, found: Dependencies, other: Traced, theirs: Dependencies) -> bool:
+        """Return whether two traces, each with its dependencies, compute the same thing."""
+        cells = zip(self.bound_cells(found), other.bound_cells(theirs), strict=True)
+        results = zip(self.results, other.results, strict=True)
+        return (
+            (self.task, self.treedef) == (other.task, other.treedef)
+            and all(a is b or _equal_constants(a, b) for a, b in cells)
+            and all(a == b if len(a) + len(b) > 2 else same_value(a[0], b[0]) for a, b in results)
+        )
+
+    def bound_cells(self, found: Dependencies) -> list[Tensor]:
+        return [found.variables[x] if isinstance(x, int) else x for x in self.cells]
 
     def serves_clones(self) -> bool:
         """Return whether the trace refers to no particular object, so that clones can share it."""
         unlisted = any(isinstance(x, Variable) for x in self.cells) or self.reach.constants
         return not (unlisted or self.unreached or trees.has_gradients(self.treedef))
+
+
+def _equal_constants(a: Tensor, b: Tensor) -> bool:
+    return not (a._mutable or b._mutable) and a.numpy().tobytes() == b.numpy().tobytes()
+
+
+def _refuse_change(*_: object) -> NoReturn:
+    raise TraceError(
+        "A `jit` function changes an argument in place, which the caller would not see. Return "
+        "the new value instead, or keep it in a Variable and `assign` it."
+    )
+
+
+class _ArrayArgument(Tensor):
+    """Stands in for a NumPy array, which `+=` would change in place."""
+
+    __slots__ = ()
+    __iadd__ = __isub__ = __imul__ = __itruediv__ = __ifloordiv__ = __imod__ = _refuse_change
+    __ipow__ = __imatmul__ = __iand__ = __ior__ = __ixor__ = _refuse_change
+
+
+class _FloatArgument(Tensor):
+    """Stands in for a float, which a dict or a set would look up by its value."""
+
+    __slots__ = ()
+
+    def __hash__(self) -> int:
+        if is_ours(package_of(sys._getframe(1).f_globals.get("__name__"))):
+            return id(self)  # The tape keeps tensors in sets, by identity.
+        raise TraceError(
+            "A float argument of a `jit` function is traced, so it cannot be a key of a dict or "
+            "a set. Look it up before the call, or pass an int or a string."
+        )
 
 
 def trace_call(
@@ -148,6 +196,8 @@ def trace_call(
             raise mixed_devices(device, data.device)
         x = trace.argument(Type(data.type.shape, as_dtype(data.type.dtype)), device)
         x._tracked, x._weak = data.tracked, data.weak
+        if data.weak or isinstance(leaf, np.ndarray):
+            x.__class__ = _FloatArgument if data.weak else _ArrayArgument
         return x
 
     with scope(trace=trace), ExitStack() as afterwards:
@@ -156,6 +206,11 @@ def trace_call(
         args, kwargs = trees.unflatten(treedef, iter(stand_ins))
         results: list[object] = []
         result_treedef = trees.flatten(function(*args, **kwargs), results)
+        left: list[object] = []
+        if trees.flatten((args, kwargs), left) != treedef or any(
+            map(operator.is_not, left, stand_ins)
+        ):
+            _refuse_change()
         results = [tensor(x, device=device) if isinstance(x, np.ndarray) else x for x in results]
         tensors = [x for x in results if isinstance(x, Tensor)]
         task, cells = trace.finish(tensors)
@@ -192,7 +247,7 @@ class Call:
     """A compiled function bound to particular variables, for one thread at a time."""
 
     def __init__(self, traced: Traced, found: Dependencies, threads: int) -> None:
-        cells = [found.variables[x] if isinstance(x, int) else x for x in traced.cells]
+        cells = traced.bound_cells(found)
         self.traced = traced
         self.runner = traced.device.compile(traced.task, threads)(cells)
         self.arguments = self.runner.arguments

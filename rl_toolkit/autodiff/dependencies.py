@@ -2,21 +2,32 @@
 
 from __future__ import annotations
 
+import argparse
 import functools
 import operator
 import sys
 import weakref
 import zlib
 from collections import deque
-from collections.abc import Callable, Collection, Container, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable
 from enum import Enum
-from functools import partial
-from types import CellType, FunctionType, MemberDescriptorType, MethodType, ModuleType
+from types import FunctionType, MemberDescriptorType, MethodType, ModuleType, SimpleNamespace
 from typing import Any
 
 import numpy as np
 
-from rl_toolkit.autodiff.bytecode import AttributeRead, is_library, is_ours, package_of, reads_of
+from rl_toolkit.autodiff.bytecode import is_library, is_ours, names_in, package_of
+from rl_toolkit.autodiff.places import (
+    ITEMS,
+    Address,
+    Exemptions,
+    Place,
+    attribute,
+    closure_cell,
+    entry,
+    items_of,
+    same_value,
+)
 from rl_toolkit.autodiff.stateful import Stateful
 from rl_toolkit.autodiff.tensor import Tensor
 from rl_toolkit.autodiff.variable import Variable
@@ -24,26 +35,15 @@ from rl_toolkit.devices import Device
 from rl_toolkit.program.ir import Array
 
 Guard = Callable[[], bool]
-UNBOUND = object()
-
-
-def contents(cell: CellType) -> object:
-    try:
-        return cell.cell_contents
-    except ValueError:
-        return UNBOUND
 
 
 def same_reading(read: Callable[[], object], value: object) -> Guard:
-    return lambda: (now := read()) is value or (_is_number(now, value) and now == value)
+    return lambda: (now := read()) is value or same_value(now, value)
 
 
-def _is_number(now: object, value: object) -> bool:
-    return type(now) is type(value) and type(now) in (int, float)
-
-
-def entry(names: Mapping[str, object], name: str) -> Callable[[], object]:
-    return partial(names.get, name, UNBOUND)
+def same_size(container: Collection[object]) -> Guard:
+    size = len(container)
+    return lambda: len(container) == size
 
 
 def _flat(container: Collection[object]) -> list[object]:
@@ -107,38 +107,41 @@ class Dependencies:
 
     Args:
         roots: The function and its arguments, where the search starts.
-        mutated: The ids of containers that the function changes, and so must not depend on.
-        this: The root that a method receives as `self`, or None.
+        exempt: What the result was shown not to depend on, and so gets no guard.
 
     Attributes:
         key: A description of all else that the call reads. Equal keys can share a trace.
         variables: The variables that were found, in a reproducible order.
         structure: The attributes of each module and optimizer, to notice if a trace sets one.
         guards: Functions that return False once something that was read has changed.
-        containers: The containers that the function may turn out to append to, with their guards.
+        places: Each global, closure cell and attribute that was found, with its value.
+        containers: The containers outside modules, with the guards of their items, by id.
+        strict: The guards of modules and of what they own, which a trace may never break.
     """
 
-    def __init__(self, roots: Iterable[object], mutated: Container[int], this: object) -> None:
+    def __init__(self, roots: Iterable[object], exempt: Exemptions) -> None:
+        self.exempt = exempt
         self.key: list[object] = []
         self.variables: list[Variable] = []
         self.structure: dict[int, list[tuple[str, object]]] = {}
         self.seen: dict[int, int] = {}
         self.guards: list[Guard] = []
-        self.containers: list[tuple[object, Guard]] = []
-        search = _Search(self, mutated, this)
+        self.places: dict[Address, tuple[Place, object]] = {}
+        self.containers: dict[int, tuple[object, Guard]] = {}
+        self.strict: list[Guard] = []
+        search = _Search(self)
         for root in roots:
             search.visit(root, owned=True)
         search.follow_attributes()
 
 
 class _Search:
-    def __init__(self, found: Dependencies, mutated: Container[int], this: object) -> None:
-        self._found, self._key, self._mutated = found, found.key, mutated
+    def __init__(self, found: Dependencies) -> None:
+        self._found, self._key = found, found.key
         self._met: list[object] = []  # Kept alive, so that no id is used twice.
         self._holders: list[object] = []
-        self._names = dict.fromkeys(map(AttributeRead, _HOOKS))
-        self._passes_self = False
-        self._selves = {id(this)}  # Objects that code has so far known only as `self`.
+        self._names = dict.fromkeys(_HOOKS)
+        self._reflects = False
         self._classes: set[tuple[type, bool]] = set()
         self._homes: set[str] = set()  # Installed packages that arguments come from.
 
@@ -179,10 +182,11 @@ class _Search:
             self._visit_class(type(value), owned=True)
         elif isinstance(value, _CONTAINERS):
             self._visit_container(value, owned)
+            if hasattr(value, "__dict__"):  # A subclass has attributes and methods too.
+                self._holders.append(value)
+                self._visit_class(type(value), owned)
         elif isinstance(value, np.ndarray) and not value.dtype.hasobject:
-            if id(value) not in self._mutated:
-                self._key.append(digest := array_digest(value))
-                self._guard_contents(value, lambda: array_digest(value) == digest, owned)
+            self._visit_array(value, owned)
         else:
             self._key.append(IdentityKey(value))
             self._visit_insides(value, owned)
@@ -221,55 +225,76 @@ class _Search:
             for name, member in list(vars(base).items()):
                 special = name.startswith("__") and (named or name not in _CONSTRUCTORS)
                 if special and isinstance(member, FunctionType):
-                    self._follow(entry(vars(base), name), owned=False)
+                    self._follow(attribute(base, name))
 
     def _visit_function(self, function: FunctionType, owned: bool) -> None:
         code, names = function.__code__, function.__globals__
-        reads, cells = reads_of(code), function.__closure__ or ()
         # A decorator's wrapper may be anyone's, and holds the user's function in a cell.
-        for name, cell in zip(code.co_freevars, cells, strict=True):
-            if name in reads.cells:
-                self._follow(functools.partial(contents, cell), owned=False)
+        for cell in function.__closure__ or ():
+            self._follow(closure_cell(cell))
         if "__wrapped__" in vars(function):
             self.visit(vars(function)["__wrapped__"], owned)
         if not self._is_user_code(names.get("__name__"), owned):
             return
-        self._names |= dict.fromkeys(reads.attributes)
-        self._passes_self |= reads.passes_self
+        used = names_in(code)
+        self._names |= dict.fromkeys(used.attributes)
+        self._reflects |= used.reflects
         self._holders.append(function)
         self.visit((function.__defaults__, *(function.__kwdefaults__ or {}).values()))
-        for name in reads.globals:
+        for name in used.globals:
             if name in names and not self._is_library_module(names[name]):
-                self._follow(entry(names, name), owned=False)
+                self._follow(entry(names, name))
 
     def _is_library_module(self, value: object) -> bool:
         return isinstance(value, ModuleType) and not self._is_user_code(value.__name__, owned=False)
 
-    def _follow(self, read: Callable[[], object], owned: bool) -> None:
-        value = read()
-        self._selves.discard(id(value))
-        self._found.guards.append(same_reading(read, value))
-        self.visit(value, owned)
+    def _follow(self, place: Place) -> None:
+        read, value = place.read, place.read()
+        self._found.places[place.address] = place, value
+        if place.address in self._found.exempt:
+            self._key.append((ITEMS, kind := _kind(value)))
+            self._found.guards.append(lambda: _kind(read()) is kind)
+        else:
+            self._found.guards.append(same_reading(read, value))
+            self.visit(value)
+
+    def _visit_array(self, array: Array, owned: bool) -> None:
+        skipped = self._found.exempt.get((id(array), ITEMS))
+        positions = [x for x in range(array.size) if x in skipped] if skipped else []
+
+        def digest() -> object:
+            return array_digest(np.delete(array, positions) if positions else array)
+
+        self._key.append((before := digest(), skipped))
+        self._guard_contents(array, lambda: digest() == before, owned)
 
     def _visit_container(self, container: Any, owned: bool) -> None:
-        pairs = list(container.items() if isinstance(container, dict) else enumerate(container))
-        if id(container) in self._mutated or (len(pairs) > _MAX_ITEMS and not owned):
+        pairs = items_of(container)
+        skipped = self._found.exempt.get((id(container), ITEMS), frozenset())
+        if skipped is None or (len(pairs) > _MAX_ITEMS and not owned):
+            self._key.append(ITEMS)
             self._visit_state_in(container, pairs[:_MAX_ITEMS])
             return
-        self._key.append((type(container), *(name for name, _ in pairs)))
-        self._guard_contents(container, same_items(container), owned)
+        self._key.append((type(container), skipped, *(name for name, _ in pairs)))
+        if skipped:
+            pairs = [(name, item) for name, item in pairs if name not in skipped]
+            self._found.guards.append(same_size(container))
+        guard = same_places(container, pairs) if skipped else same_items(container)
+        self._guard_contents(container, guard, owned)
         for _, item in pairs:
             self.visit(item, owned)
 
     def _guard_contents(self, container: object, guard: Guard, owned: bool) -> None:
         self._found.guards.append(guard)
-        if not owned:
-            self._found.containers.append((container, guard))
+        if owned:
+            self._found.strict.append(guard)
+        else:
+            self._found.containers[id(container)] = container, guard
 
     def _visit_state_in(self, container: object, pairs: Iterable[tuple[object, object]]) -> None:
         held = [(place, item) for place, item in pairs if _leads_to_state(item)]
         if held and not isinstance(container, set):
-            self._found.guards.append(same_places(container, held))
+            self._guard_contents(container, same_places(container, held), owned=True)
             self.visit(tuple(item for _, item in held))
 
     def follow_attributes(self) -> None:
@@ -278,22 +303,28 @@ class _Search:
         extent = None
         while extent != (extent := (len(followed), len(self._holders), len(self._names))):
             for i, holder in enumerate(list(self._holders)):
-                only_self = id(holder) in self._selves and not self._passes_self
-                for name, called, of_self in list(self._names):
-                    if (i, name) in followed or (only_self and not of_self):
-                        continue
-                    read = _reader(holder, name)
-                    if read and not (called and isinstance(read(), _PLAIN)):
+                unnamed = vars(holder) if self._reflects and self._is_users_object(holder) else ()
+                for name in [*self._names, *unnamed]:
+                    if (i, name) not in followed and (place := _place_of(holder, name)):
                         followed.add((i, name))
                         self._key.append((i, name))
-                        self._follow(read, owned=False)
+                        self._follow(place)
+        if len(self._names) > len(_HOOKS):  # The user's code may ask for a missing attribute.
+            holders = filter(self._is_users_object, self._holders)
+            self._found.guards += [same_size(vars(x)) for x in holders]
+
+    def _is_users_object(self, holder: object) -> bool:
+        if isinstance(holder, type | ModuleType | FunctionType) or not hasattr(holder, "__dict__"):
+            return False
+        namespace = isinstance(holder, SimpleNamespace | argparse.Namespace)
+        return namespace or self._is_user_code(type(holder).__module__, owned=False)
 
 
-def _reader(holder: object, name: str) -> Callable[[], object] | None:
-    """Return a function that reads an attribute of `holder` without running user code, or None."""
-    own: Mapping[str, object] = getattr(holder, "__dict__", {})
+def _place_of(holder: object, name: str) -> Place | None:
+    """Return the place of an attribute that can be read without running user code, or None."""
+    own = getattr(holder, "__dict__", {})
     if name in own:
-        return entry(own, name)
+        return attribute(holder, name) if isinstance(holder, type) else entry(own, name, holder)
     if isinstance(holder, type | ModuleType | FunctionType) or name.startswith("__"):
         return None
     kind = next((x for x in type(holder).__mro__ if name in vars(x)), None)
@@ -302,9 +333,15 @@ def _reader(holder: object, name: str) -> Callable[[], object] | None:
     member = vars(kind)[name]
     ours = isinstance(member, property) and is_ours(package_of(kind.__module__))
     if ours or isinstance(member, MemberDescriptorType):  # As `trainer.step`, or a slot.
-        read = functools.partial(getattr, holder, name, UNBOUND)
-        return read if same_reading(read, read())() else None
-    return None if callable(member) else entry(own, name)  # An instance may shadow it later.
+        place = attribute(holder, name)
+        return place if same_value(place.read(), place.read()) else None
+    # An instance may shadow its class's value later.
+    return None if callable(member) else entry(own, name, holder)
+
+
+def _kind(value: object) -> object:
+    """Return what `is` and `type` can tell of a value, which a probe cannot notice."""
+    return value if isinstance(value, bool | Enum) else type(value)
 
 
 def _mark(member: object) -> object:

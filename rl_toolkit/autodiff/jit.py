@@ -13,6 +13,8 @@ from contextlib import suppress
 from types import MethodType
 from typing import Any
 
+import numpy as np
+
 from rl_toolkit.autodiff import trees
 from rl_toolkit.autodiff.calls import (
     Call,
@@ -24,7 +26,18 @@ from rl_toolkit.autodiff.calls import (
 )
 from rl_toolkit.autodiff.context import context, scope
 from rl_toolkit.autodiff.dependencies import Dependencies
+from rl_toolkit.autodiff.places import (
+    ITEMS,
+    UNBOUND,
+    Address,
+    Exemptions,
+    ProbeWasRead,
+    Snapshot,
+    probing,
+    same_value,
+)
 from rl_toolkit.autodiff.stateful import Stateful
+from rl_toolkit.autodiff.tensor import Tensor
 from rl_toolkit.autodiff.tracing import Retrace
 from rl_toolkit.autodiff.trees import Tree, TreeDef
 from rl_toolkit.autodiff.variable import Structure, Variable
@@ -32,6 +45,7 @@ from rl_toolkit.devices import Device
 from rl_toolkit.errors import TraceError, logger
 from rl_toolkit.program.cache import Cache
 
+_DATA = (int, float, np.generic, np.ndarray, Tensor, list, dict)
 _MAX_OWNERS = 4096
 _MANY_RETRACES = 30
 _MAX_UNSTABLE_TRACES = 3
@@ -59,7 +73,7 @@ class Jit:
         self._threads = threads
         self._traces: Cache[Traced] = Cache(64)
         self._calls: Cache[Cache[list[Call]]] = Cache(_MAX_OWNERS)
-        self._mutated: Cache[object] = Cache(256)
+        self._exempt: Exemptions = {}  # Those of the latest trace, for other calls to try.
         self._said_eager = False
 
     def __call__(self, *args: Tree, **kwargs: Tree) -> Tree:
@@ -120,40 +134,51 @@ class Jit:
         described: Sequence[object],
     ) -> Call:
         """Return `old` if it is still valid, else a call from a cached trace or a new one."""
-        search = self._dependency_search(old, leaves, described)
-        found = search()
-        if old and old.fits(found):
-            old.dependencies = found
-            return old
-        data = tuple(kind if type(kind) is DataArgument else None for kind in described)
-        signature = treedef, data, context.grad_enabled, context.mode
-        if shared := self._traces.find((signature, *found.key)):
-            return Call(shared, found, self._threads)
-        try:
-            traced = trace_call(self._function, treedef, leaves, found)
-        except Retrace:
-            return self._bind(old, treedef, leaves, described)
-        settled = self._settle(found, search)
-        if settled is None:
-            return self._single_use_call(old, traced, found)
-        traced = traced.rebased(found, settled)
-        if traced.serves_clones() and not _unreached(old):
-            self._traces.get((signature, *settled.key), lambda: traced)
-        if traced.unreached:
-            traced = traced.rebased(settled, settled := search(*traced.unreached))
-        return self._lasting_call(old, traced, settled)
-
-    def _dependency_search(
-        self, old: Call | None, leaves: Sequence[object], described: Sequence[object]
-    ) -> Callable[..., Dependencies]:
-        """Return a function that searches the call's dependencies, from further roots if given."""
         static = [
             x for x, kind in zip(leaves, described, strict=True) if type(kind) is not DataArgument
         ]
         roots = [*static, self._function, *_unreached(old)]
-        code = getattr(self._function, "__code__", None)
-        this = leaves[0] if leaves and code and code.co_varnames[:1] == ("self",) else None
-        return lambda *more: Dependencies([*roots, *more], self._mutated, this)
+        data = tuple(kind if type(kind) is DataArgument else None for kind in described)
+        signature = treedef, data, context.grad_enabled, context.mode
+        # A key records what was exempt, so it finds only a trace that was shown to allow that.
+        for exempt in [*filter(None, (old and old.dependencies.exempt, self._exempt)), {}]:
+            found = Dependencies(roots, exempt)
+            if old and old.fits(found):
+                old.dependencies = found
+                return old
+            if shared := self._traces.find((signature, *found.key)):
+                return Call(shared, found, self._threads)
+        trace = functools.partial(trace_call, self._function, treedef, leaves)
+        snapshots = [Snapshot(container) for container, _ in found.containers.values()]
+        try:
+            traced = trace(found)
+        except Retrace:
+            return self._bind(old, treedef, leaves, described)
+        after = Dependencies(roots, {})
+        if any(after.structure.get(key, was) != was for key, was in found.structure.items()):
+            raise TraceError(_ATTRIBUTE_SET)
+        if not all(guard() for guard in found.strict):
+            return self._single_use_call(old, traced, found)
+
+        def unused(suspects: Exemptions) -> bool:
+            return _has_no_effect(suspects, after, trace, traced.rebased(found, after))
+
+        changed = _changed_by_trace(found, after, snapshots)
+        if changed and not unused(changed):
+            return self._single_use_call(old, traced, found)
+        # The trace was needless, as when `self.step` moves and the code has `optimizer.step`.
+        if old and old.traced.equals(old.dependencies, traced, found):
+            wider = _changed_between(old.dependencies, found) | changed
+            changed = wider if wider != changed and unused(wider) else changed
+        self._exempt = changed
+        settled = Dependencies(roots, changed) if changed else after
+        traced = traced.rebased(found, settled)
+        if traced.serves_clones() and not _unreached(old):
+            self._traces.get((signature, *settled.key), lambda: traced)
+        if traced.unreached:
+            extended = Dependencies([*roots, *traced.unreached], changed)
+            traced, settled = traced.rebased(settled, extended), extended
+        return self._lasting_call(old, traced, settled)
 
     def _single_use_call(self, old: Call | None, traced: Traced, found: Dependencies) -> Call:
         """Bind a trace that changed a value that it reads, so that it is valid only once."""
@@ -172,22 +197,6 @@ class Jit:
             logger.warning(_MANY_COMPILES, self._name(), _MANY_RETRACES)
         return call
 
-    def _settle(
-        self, before: Dependencies, search: Callable[[], Dependencies]
-    ) -> Dependencies | None:
-        """Search again after a trace. Return None if the function changed a value that it reads."""
-        mutated = [container for container, unchanged in before.containers if not unchanged()]
-        for container in mutated:
-            self._mutated.get(id(container), lambda kept=container: kept)  # type: ignore[misc]
-        after = search()
-        if any(after.structure.get(key, was) != was for key, was in before.structure.items()):
-            raise TraceError(_ATTRIBUTE_SET)
-        of_mutated = [
-            guard for container, guard in before.containers if id(container) in self._mutated
-        ]
-        holds = all(guard() for guard in before.guards if guard not in of_mutated)
-        return after if holds else None
-
     def __get__(self, instance: object, owner: type | None = None) -> Callable[..., Tree]:
         return self if instance is None else MethodType(self, instance)
 
@@ -202,6 +211,48 @@ class Jit:
             if operator.attrgetter(name)(sys.modules[self.__module__]) is self:
                 return name
         return Jit, (self._function, self._threads)
+
+
+def _changed_by_trace(
+    before: Dependencies, after: Dependencies, snapshots: list[Snapshot]
+) -> dict[Address, frozenset[Hashable] | None]:
+    places = [x for x, (place, was) in before.places.items() if not same_value(place.read(), was)]
+    places += [x for x in after.places if x not in before.places and x[0] in before.seen]
+    items = {(id(x.container), ITEMS): x.changed() for x in snapshots}
+    return dict.fromkeys(places) | {x: keys for x, keys in items.items() if keys != frozenset()}
+
+
+def _changed_between(
+    old: Dependencies, new: Dependencies
+) -> dict[Address, frozenset[Hashable] | None]:
+    """Return the places whose data has changed since the last call, or was exempt in it."""
+
+    def changed(address: Address, value: object) -> bool:
+        _, was = old.places.get(address, (None, UNBOUND))
+        rewritten = id(value) in old.containers and not old.containers[id(value)][1]()
+        return address in old.exempt or rewritten or not same_value(value, was)
+
+    return {
+        x: None
+        for x, (_, now) in new.places.items()
+        if type(now) is not bool and isinstance(now, _DATA) and changed(x, now)
+    }
+
+
+def _has_no_effect(
+    suspects: Exemptions,
+    found: Dependencies,
+    trace: Callable[[Dependencies], Traced],
+    traced: Traced,
+) -> bool:
+    """Return whether the function gives the same trace with probes in place of the suspects."""
+    places = [place for place, _ in found.places.values()]
+    containers = [container for container, _ in found.containers.values()]
+    try:
+        with probing(places, containers, suspects):
+            return traced.equals(found, trace(found), found)
+    except (ProbeWasRead, Exception):  # The function ran well without the probes.
+        return False
 
 
 def _unreached(call: Call | None) -> list[object]:

@@ -275,8 +275,9 @@ def test_attributes_that_only_share_a_name_with_what_is_read_cause_no_trace():
             self.optimizer.step(self.model, self.model(batch.obs).sum().backward())
 
     (learner := Learner()).learn(random_batch())
-    traced = learner.traces.copy()
-    for step in range(5):
+    for step in range(6):
+        if step == 1:  # One more trace has shown that the new attributes have no effect.
+            traced = learner.traces.copy()
         learner.step, learner.obs = step, np.full(4, step)
         learner.learn(random_batch())
     assert learner.traces == traced
