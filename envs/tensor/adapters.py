@@ -19,8 +19,9 @@ from rl_toolkit.autodiff.tensor import Tensor, full, where
 from rl_toolkit.autodiff.variable import Variable
 from rl_toolkit.envs.actions import action_indexer, sizes_of, spaces_of
 from rl_toolkit.envs.spaces import MASK_KEY
+from rl_toolkit.envs.tensor.purity import require_pure
 from rl_toolkit.envs.tensor.simulation import Simulation, StateLeaves, key_from, where_rows
-from rl_toolkit.envs.tensor.validation import checked_mask, is_within, require_pure
+from rl_toolkit.envs.tensor.validation import checked_mask, is_within
 from rl_toolkit.envs.types import AnyEnv, Env, Info, Raw, TensorEnvLike, wrapper_stack
 from rl_toolkit.errors import InputError, TraceError, short_repr
 from rl_toolkit.program.ir import BOOL, FLOAT64, INT64, Array

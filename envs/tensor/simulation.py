@@ -101,7 +101,7 @@ class Simulation(Stateful):
             return TensorStepResult(
                 state=checked_state("`step`", *found, self._treedef, self.state),
                 reward=checked_reward(result[1], self.n_envs, checked),
-                terminated=checked_terminated(result[2], self.n_envs),
+                terminated=checked_terminated(result[2], self.n_envs, checked),
                 truncated=self.elapsed + 1 >= (self.limit or 2**62),
             )
 

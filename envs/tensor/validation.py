@@ -1,25 +1,20 @@
 """Checks a tensor environment's results: shapes and dtypes once, and values in compiled code."""
 
 from collections.abc import Sequence
-from contextlib import suppress
 
 import numpy as np
 
 from rl_toolkit.autodiff import trees
 from rl_toolkit.autodiff.functions import concatenate, flatten
 from rl_toolkit.autodiff.indexing import ensure, take_rows
-from rl_toolkit.autodiff.random import PerEnvStreams
 from rl_toolkit.autodiff.tensor import Tensor, as_tensor, tensor, to_default_device
 from rl_toolkit.autodiff.trees import Tree, TreeDef
 from rl_toolkit.envs.actions import (
     ActionIndexer,
     BranchedIndexer,
     JointIndexer,
-    action_indexer,
-    spaces_of,
 )
 from rl_toolkit.envs.spaces import Space
-from rl_toolkit.envs.types import TensorEnvLike
 from rl_toolkit.errors import EnvError, InputError, short_repr
 from rl_toolkit.program.ir import BOOL, FLOAT32, FLOAT64, INT64
 
@@ -91,8 +86,12 @@ def checked_reward(value: Tree, n_envs: int, checked: Tensor | bool) -> Tensor:
     return x
 
 
-def checked_terminated(value: Tree, n_envs: int) -> Tensor:
-    return _one_per_env("`terminated`", value, n_envs).astype(BOOL)
+def checked_terminated(value: Tree, n_envs: int, checked: Tensor | bool) -> Tensor:
+    x = _one_per_env("`terminated`", value, n_envs)
+    if x.dtype != BOOL:
+        problem = "`terminated` is not 0 or 1, and `step` must return (state, reward, terminated)"
+        _require((x == 0) | (x == 1), checked, problem)
+    return x.astype(BOOL)
 
 
 def checked_observation(
@@ -154,26 +153,3 @@ def checked_mask(mask: Tree, actions: ActionIndexer, goes_on: Tensor | bool) -> 
             columns = columns & columns[:, first : first + size].any(1, keepdims=True)
     _require(columns.any(1), goes_on, "The action mask allows no action, but the episode goes on")
     return columns
-
-
-_PURITY_ENVS = 29
-
-
-def _first_step(env: TensorEnvLike) -> list[bytes]:
-    actions, random = action_indexer(spaces_of(env).actions, None), PerEnvStreams(_PURITY_ENVS)
-    random.assign(np.arange(_PURITY_ENVS + 1))
-    results = [state := env.start(_PURITY_ENVS, random)]
-    results.append(env.observe(state))
-    with suppress(IndexError):  # The action may be an illegal one.
-        indices = actions.sample(np.zeros((_PURITY_ENVS, *actions.shape)), None)
-        results.append(env.step(state, tensor(actions[indices], np.int64), random))
-    return [np.asarray(x).tobytes() for x in trees.leaves_of(results)]
-
-
-def require_pure(env: TensorEnvLike) -> None:
-    if _first_step(env) != _first_step(env):
-        raise EnvError(
-            f"{type(env).__name__} gave two results for the same state and random numbers. Draw "
-            "only from the argument `random`, and keep all that changes in the state: compiled "
-            "code would repeat NumPy's draws, and would not change the object's attributes."
-        )

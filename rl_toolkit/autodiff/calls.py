@@ -136,7 +136,9 @@ class Traced(NamedTuple):
         return (
             (self.task, self.treedef) == (other.task, other.treedef)
             and all(a is b or _equal_constants(a, b) for a, b in cells)
-            and all(a == b if len(a) + len(b) > 2 else same_value(a[0], b[0]) for a, b in results)
+            and all(
+                a == b if len(a) + len(b) > 2 else _equal_leaves(a[0], b[0]) for a, b in results
+            )
         )
 
     def bound_cells(self, found: Dependencies) -> list[Tensor]:
@@ -146,6 +148,11 @@ class Traced(NamedTuple):
         """Return whether the trace refers to no particular object, so that clones can share it."""
         unlisted = any(isinstance(x, Variable) for x in self.cells) or self.reach.constants
         return not (unlisted or self.unreached or trees.has_gradients(self.treedef))
+
+
+def _equal_leaves(a: object, b: object) -> bool:
+    comparable = type(a) is type(b) and isinstance(a, str | np.generic)
+    return bool(a == b) if comparable else same_value(a, b)
 
 
 def _equal_constants(a: Tensor, b: Tensor) -> bool:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import functools
 import operator
+import random
 import sys
 import weakref
 import zlib
@@ -73,6 +74,7 @@ def array_digest(array: Array) -> tuple[object, ...]:
 
 _PLAIN = (type(None), bool, int, float, str, bytes, Device, Enum, np.generic)
 _CONTAINERS = (list, dict, set, deque)
+_GENERATORS = (np.random.Generator, np.random.RandomState, random.Random)
 _MAX_ITEMS = 1000
 _HOOKS = ("forward", "change", "slots")  # Methods that the toolkit calls by itself.
 _CONSTRUCTORS = ("__new__", "__init__", "__post_init__")
@@ -114,6 +116,7 @@ class Dependencies:
         variables: The variables that were found, in a reproducible order.
         structure: The attributes of each module and optimizer, to notice if a trace sets one.
         guards: Functions that return False once something that was read has changed.
+        generators: The random generators of NumPy and Python that were found.
         places: Each global, closure cell and attribute that was found, with its value.
         containers: The containers outside modules, with the guards of their items, by id.
         strict: The guards of modules and of what they own, which a trace may never break.
@@ -129,6 +132,7 @@ class Dependencies:
         self.places: dict[Address, tuple[Place, object]] = {}
         self.containers: dict[int, tuple[object, Guard]] = {}
         self.strict: list[Guard] = []
+        self.generators: list[object] = []
         search = _Search(self)
         for root in roots:
             search.visit(root, owned=True)
@@ -199,6 +203,8 @@ class _Search:
         elif isinstance(value, ModuleType):
             if self._is_user_code(value.__name__, owned=False):
                 self._holders.append(value)
+        elif isinstance(value, _GENERATORS):
+            self._found.generators.append(value)
         elif not isinstance(value, Tensor):
             self._holders.append(value)
             self._visit_class(type(value), owned)

@@ -14,8 +14,9 @@ from rl_toolkit.autodiff.variable import Variable, lazy_zeros
 from rl_toolkit.devices import Device
 from rl_toolkit.envs.snapshot import plain_attributes, set_attributes
 from rl_toolkit.envs.tensor.adapters import TensorTask
+from rl_toolkit.envs.tensor.purity import require_pure
 from rl_toolkit.envs.tensor.simulation import Simulation, key_from, rows_of, where_rows
-from rl_toolkit.envs.tensor.validation import checked_mask, require_pure
+from rl_toolkit.envs.tensor.validation import checked_mask
 from rl_toolkit.envs.types import Info
 from rl_toolkit.errors import EnvError, InputError
 from rl_toolkit.evaluation.evaluate import derive_seeds
