@@ -134,6 +134,8 @@ class EnvFactory:
             if not callable(creator):
                 raise InputError(f"{self} is neither a registered id, a class nor a function.")
             return creator
+        if game := registry.game_creator(name):
+            return game
         old_registry = getattr(sys.modules.get("gym.envs.registration"), "registry", None)
         if name in getattr(old_registry, "env_specs", old_registry or ()):
             raise UnsupportedEnvError(f"{self} is registered only as an environment {OLD_GYM}")

@@ -1,5 +1,7 @@
 """One seat of a two-player PettingZoo game, as a Gymnasium environment."""
 
+import functools
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple, Protocol
@@ -11,7 +13,7 @@ from rl_toolkit.autodiff.trees import leaves_of
 from rl_toolkit.envs.spaces import MASK_KEY, Space
 from rl_toolkit.envs.stepping import SingleStepper, as_reward, copy_arrays
 from rl_toolkit.envs.types import Info, Raw
-from rl_toolkit.errors import EnvError, UnsupportedEnvError, short_repr
+from rl_toolkit.errors import EnvError, UnsupportedEnvError, logger, short_repr
 
 SEATS = "first", "second"  # In the order of the game's `possible_agents`.
 # A game's last `info` holds the agent's seat, and its return minus the opponent's.
@@ -65,6 +67,56 @@ def _players_of(game: Game) -> list[Any]:
     return players
 
 
+class _Ledger:
+    """Adds up a game's `rewards`, to check that `last()` gives each player's sum since its move."""
+
+    def __init__(self, game: Game, players: list[Any]) -> None:
+        self._game, self._players = game, players
+        self._owed, self._latest = [0.0, 0.0], [0.0, 0.0]
+        self._closing = False
+
+    def step(self, seat: int, action: Raw, finished: bool) -> None:
+        game, player = self._game, self._players[seat]
+        game.step(action)
+        if finished:
+            self._closing = True
+            if player in game.agents:
+                raise EnvError(
+                    f"the finished player {player!r} is still in `agents` after its step with "
+                    "None. Call `self._was_dead_step(action)` in `step` to remove it"
+                )
+            return
+        rewards = game.rewards
+        self._latest = [as_reward(rewards.get(x, 0)) for x in self._players]
+        self._owed[seat] = 0
+        self._owed = [a + b for a, b in zip(self._owed, self._latest, strict=True)]
+
+    def checked(self, seat: int, reward: float) -> float:
+        """Return what a player has earned since its move, given what `last()` says of that."""
+        owed = self._owed[seat]
+        if _close(reward, owed):
+            return reward
+        if not self._closing:
+            raise EnvError(
+                f"`last()` gives {self._players[seat]!r} a reward of {reward:g}, but `rewards` has "
+                f"paid it {owed:g} since its move. In `step`, set the mover's "
+                "`_cumulative_rewards` to 0, fill `rewards` anew, and call `_accumulate_rewards()`"
+            )
+        if _close(reward, owed + self._latest[seat]):  # As Shimmy's OpenSpiel games do.
+            _say_paid_twice(type(self._game.unwrapped).__name__)
+            return owed
+        return reward
+
+
+def _close(a: float, b: float) -> bool:
+    return math.isclose(a, b, rel_tol=1e-4, abs_tol=1e-6)  # A game may add in float32.
+
+
+@functools.cache
+def _say_paid_twice(game: str) -> None:
+    logger.warning("%s pays its last reward again on a closing step. It is counted once.", game)
+
+
 class GameEnv(gym.Env[Any, Any]):
     """One seat of a game. A step is the agent's move and the opponent's moves that follow it.
 
@@ -79,6 +131,8 @@ class GameEnv(gym.Env[Any, Any]):
         self.opponent: OpponentLike = _RandomOpponent(self)
         self._seat, self._returns, self._told = 0, [0.0, 0.0], 0.0
         self._turns: list[Turn | None] = [None, None]
+        self._ledger = _Ledger(game, self._players)
+        self._has_mask_method = hasattr(game.unwrapped, "action_masks")
 
     @contextmanager
     def facing(self, opponent: OpponentLike) -> Iterator[None]:
@@ -96,6 +150,7 @@ class GameEnv(gym.Env[Any, Any]):
             self._seat = (drawn if seed is None else seed) % 2
             self._returns, self._told, self._turns = [0.0, 0.0], 0.0, [None, None]
             self.game.reset(seed=own)
+            self._ledger = _Ledger(self.game, self._players)
             self.opponent.begin(others)
             turn = self._play_on()
             if not turn.over:
@@ -108,7 +163,7 @@ class GameEnv(gym.Env[Any, Any]):
         turn = self._turns[self._seat]
         assert turn
         if not turn.over:
-            self.game.step(action)
+            self._ledger.step(self._seat, action, finished=False)
             turn = self._play_on()
         own, other = self._returns[self._seat], self._returns[1 - self._seat]
         reward, self._told = own - self._told, own
@@ -124,19 +179,22 @@ class GameEnv(gym.Env[Any, Any]):
                     return last
                 raise EnvError("the game dropped a player without a last turn, to step with None")
             seat = self._players.index(game.agent_selection)
-            turn = self._turns[seat] = self._look(self._turns[seat])
+            turn = self._turns[seat] = self._look(seat)
             self._returns[seat] += turn.reward
             if seat == self._seat and not turn.over:
                 return turn
-            game.step(None if seat == self._seat else self.opponent.reply(turn))
+            action = None if seat == self._seat else self.opponent.reply(turn)
+            self._ledger.step(seat, action, turn.over)
         raise EnvError(f"one player has moved {_MAX_CONSECUTIVE_MOVES:,} times in a row")
 
-    def _look(self, before: Turn | None) -> Turn:
+    def _look(self, seat: int) -> Turn:
         obs, reward, terminated, truncated, info = self.game.last()
+        before, info = self._turns[seat], dict(info)
         obs = before.obs if obs is None and before else copy_arrays(obs)
-        return Turn(
-            obs, as_reward(reward), bool(terminated), bool(truncated), copy_arrays(dict(info))
-        )
+        if self._has_mask_method and not (isinstance(obs, dict) and MASK_KEY in obs):
+            info.setdefault(MASK_KEY, self.game.action_masks())
+        reward = self._ledger.checked(seat, as_reward(reward))
+        return Turn(obs, reward, bool(terminated), bool(truncated), copy_arrays(info))
 
     def is_as_left(self) -> bool:
         """Return whether the game is still waiting for the agent's move."""

@@ -1,18 +1,20 @@
 """Looks up ids in Gymnasium's registry, and finds the module whose import registers one."""
 
 import ast
+import functools
 import importlib.util
 import inspect
 import re
 import sys
 from abc import ABCMeta
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from types import ModuleType
 
 import gymnasium as gym
 from gymnasium.envs.registration import EnvSpec
 
 from rl_toolkit.envs.tensor.base import TensorEnv
+from rl_toolkit.errors import InputError, import_optional
 
 # The start of an id, the module that registers it, and that module's package.
 _PACKAGES = (
@@ -21,6 +23,7 @@ _PACKAGES = (
     (r"popgym-", "popgym", "popgym"),
     (r"(stocks|forex)-v", "gym_anytrading", "gym-anytrading"),
 )
+_GAME_NAMESPACES = ("atari/", "butterfly/", "classic/", "sisl/")
 _NEEDS_NO_IMPORT = ("gymnasium", "rl_toolkit", "ale_py", "minatar")
 
 
@@ -28,6 +31,24 @@ def find(name: str) -> EnvSpec | None:
     """Return the spec of an id. Without a version it is the latest, as in `gymnasium.make`."""
     versions = [x for x in gym.registry.values() if x.id == f"{name}-v{x.version}"]
     return gym.registry.get(name) or max(versions, key=lambda x: x.version or 0, default=None)
+
+
+def game_creator(name: str) -> Callable[..., object] | None:
+    """Return a function that makes the game with this id in PettingZoo's registry, or None."""
+    if name.startswith(_GAME_NAMESPACES):
+        import_optional("pettingzoo", "games", f"The game {name}")
+    pettingzoo = sys.modules.get("pettingzoo")
+    # PettingZoo takes both name-v3 and name_v3.
+    if pettingzoo and re.sub(r"_(v\d+)$", r"-\1", name) in getattr(pettingzoo, "aec_registry", ()):
+        return functools.partial(_make_game, pettingzoo, name)
+    return None
+
+
+def _make_game(pettingzoo: ModuleType, name: str, /, **arguments: object) -> object:
+    try:
+        return pettingzoo.make("aec", name, **arguments)
+    except pettingzoo.env_registry.exceptions.FailedToImport as error:
+        raise InputError(f"Cannot make the game {name!r}: {error}") from error
 
 
 def is_versioned(name: str) -> bool:

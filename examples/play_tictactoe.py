@@ -5,9 +5,9 @@ Needs the `games` extra. Without a run folder, it first trains an agent for a fe
 
 import sys
 
-from pettingzoo.classic.tictactoe.tictactoe import env as tictactoe
-
 import rl_toolkit as rl
+
+GAME = "classic/tictactoe-v3"
 
 
 def person(obs, mask):
@@ -20,7 +20,7 @@ def person(obs, mask):
     return int(answer) - 1
 
 
-agent = rl.load(sys.argv[1]) if sys.argv[1:] else rl.run(tictactoe, steps=30_000).agent
+agent = rl.load(sys.argv[1]) if sys.argv[1:] else rl.run(GAME, steps=30_000).agent
 
 
 def announce(step):
@@ -29,4 +29,4 @@ def announce(step):
 
 
 # You move first in the first game, and second in the second.
-rl.evaluate(person, tictactoe, episodes=2, opponent=agent, on_step=announce, progress=False)
+rl.evaluate(person, GAME, episodes=2, opponent=agent, on_step=announce, progress=False)

@@ -13,7 +13,7 @@ from rl_toolkit.agents import DQNAgent
 pettingzoo = pytest.importorskip("pettingzoo")
 from games import Nim, Script  # noqa: E402
 
-TICTACTOE = "pettingzoo.classic.tictactoe_v3:env"
+TICTACTOE = "classic/tictactoe-v3"
 SMALL = {"net_arch": [8], "steps": 400, "learning_starts": 50, "batch_size": 8, "episodes": 2}
 SMALL |= {"eval_every": 100, "eval_episodes": 4, "opponents": 2}
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")
@@ -163,7 +163,7 @@ def test_a_person_can_play(capsys, monkeypatch):
 
 def test_auto_puts_filters_on_a_board_that_is_large_enough():
     assert rl.Recipe.auto(TICTACTOE).image_layout == "flat"
-    agent = rl.run("pettingzoo.classic.connect_four_v3:env", steps=1, episodes=1).agent
+    agent = rl.run("classic/connect_four-v3", steps=1, episodes=1).agent
     assert agent.model.features[0].weight.shape == (64, 2, 4, 4)
 
 
