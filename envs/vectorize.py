@@ -40,11 +40,28 @@ def vectorize(factory: EnvFactory, n: int, mode: str, began_native: bool = False
     remote = mode == "async"
     makers = [_SubEnvFactory(factory, env_index, remote, spec) for env_index in range(n)]
     if remote:
-        return AsyncVectorEnv(makers, context="spawn", autoreset_mode=AutoresetMode.SAME_STEP)
+        return _in_processes(makers)
     first = makers[0]()
     if mode == "auto" and (task := tensor_task_of(first.env)):
         return TensorVectorEnv(task.env, n, task.limit, first.env.spec)
     return SequentialVectorEnv([lambda: first, *makers[1:]], autoreset_mode=AutoresetMode.SAME_STEP)
+
+
+def _in_processes(makers: list["_SubEnvFactory"]) -> AsyncVectorEnv:
+    if multiprocessing.current_process().daemon:
+        raise InputError(
+            "Async environments need processes of their own, which a daemon process such as a "
+            "`multiprocessing.Pool` worker cannot start. Set `vectorization` to sync, or use "
+            "`concurrent.futures.ProcessPoolExecutor`."
+        )
+    try:
+        return AsyncVectorEnv(makers, context="spawn", autoreset_mode=AutoresetMode.SAME_STEP)
+    except (ConnectionError, EOFError) as error:
+        raise InputError(
+            "The processes of the async environments died as they started. Each of them imports "
+            'your script, so put its work under `if __name__ == "__main__":`, or set '
+            "`vectorization` to sync."
+        ) from error
 
 
 class SequentialVectorEnv(SyncVectorEnv):
