@@ -74,6 +74,7 @@ class VectorStepper(Stepper):
         declared = env.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP)
         self._mode = AutoresetMode(getattr(inner, "autoreset_mode", declared))
         self.resetting = self._ended = np.zeros(self.n_envs, bool)
+        self._began_at = np.full(self.n_envs, -1)
         self._read = observation_reader(self.space, self.n_envs)
         self._read_one = observation_reader(self.space)
         self._method = getattr(inner, "action_masks", None)
@@ -117,9 +118,8 @@ class VectorStepper(Stepper):
             self._ended = ended = terminated | truncated
             waits = ended if self._mode is not AutoresetMode.SAME_STEP else self.resetting
             obs, mask = self._read(raw), self._read_mask(raw, info, waits)
-            outcome = VectorStepResult(
-                obs, mask, reward, terminated, truncated, ended, ~self.resetting
-            )
+            valid = ~self._was_reset(info)
+            outcome = VectorStepResult(obs, mask, reward, terminated, truncated, ended, valid)
             self.obs, self.mask = obs, mask
             if self._mode is AutoresetMode.NEXT_STEP:
                 self.resetting = ended
@@ -131,6 +131,17 @@ class VectorStepper(Stepper):
             self._refuse(self._plainest(error))
         self.count += self.n_envs
         return outcome
+
+    def _was_reset(self, info: Info) -> Array:
+        """Return which sub-environments spent the last step on a reset.
+
+        With `life_loss_info`, ale-py reports a lost life as `terminated`, but does not reset. The
+        frame at which its episode began shows whether it did.
+        """
+        if "episode_frame_number" not in info or "frame_number" not in info:
+            return self.resetting
+        before, self._began_at = self._began_at, info["frame_number"] - info["episode_frame_number"]
+        return np.asarray(self.resetting & (self._began_at != before))
 
     def info(self, env_index: int = 0) -> Info:
         batched = self._info

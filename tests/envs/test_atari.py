@@ -1,6 +1,7 @@
 from pathlib import Path
 
 import gymnasium as gym
+import numpy as np
 import pytest
 from gymnasium.envs.registration import EnvSpec
 from helpers import QUICK, call
@@ -9,6 +10,7 @@ import rl_toolkit as rl
 from rl_toolkit.agents import DQNAgent, DQNConfig
 from rl_toolkit.agents.builder import CustomParts
 from rl_toolkit.envs.factory import EnvFactory
+from rl_toolkit.envs.vector import VectorStepper
 from rl_toolkit.workflows.request import Request
 from rl_toolkit.workflows.run import Options, perform
 
@@ -73,3 +75,14 @@ def test_the_native_vector_trains_and_evaluates(mode):
     assert history[-1]["updates"] > 0
     assert history[0]["eval_return"] == history[0]["episode_return"] == 0
     assert "lives" in rl.evaluate(agent, vector_env, 1).infos[0]
+
+
+@pytest.mark.parametrize(("option", "resets"), [("life_loss_info", 1), ("episodic_life", 6)])
+def test_a_step_after_a_lost_life_is_dropped_only_if_it_was_a_reset(option, resets):
+    from ale_py.vector_env import AtariVectorEnv
+
+    stepper = VectorStepper(AtariVectorEnv("breakout", 1, **{option: True}))
+    stepper.reset(0)
+    outcomes = [stepper.step(np.array([1])) for _ in range(130)]
+    assert sum(not x.valid[0] for x in outcomes) == resets
+    assert sum(x.terminated[0] for x in outcomes) >= 5
