@@ -12,6 +12,7 @@ from rl_toolkit.nn import Module
 from rl_toolkit.program.ir import FLOAT32, FLOAT64, Shape
 
 _MAX_DEVIATIONS = 5
+_MAX_FLOAT32_OFFSET = 1000  # Up to this many deviations from 0, float32 resolves 1e-4 of one.
 
 
 class Standardizer(Module):
@@ -27,6 +28,11 @@ class Standardizer(Module):
         if self.training:
             self._accumulate(len(x), x.mean(0), x.var(0))
         return ((x - self.mean) / (self.var + 1e-8).sqrt()).clip(-10, 10)
+
+    def needs_float64(self) -> bool:
+        """Return whether rounding the inputs to float32 would blur them, as it does timestamps."""
+        mean, spread = self.mean.numpy(), np.sqrt(self.var.numpy())
+        return bool(((spread > 0) & (abs(mean) > _MAX_FLOAT32_OFFSET * spread)).any())
 
     def _accumulate(self, count: int, mean: Tensor, var: Tensor) -> None:
         share, shift = count / (self.count + count), mean - self.mean

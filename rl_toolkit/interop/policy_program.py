@@ -2,16 +2,19 @@
 
 from typing import NamedTuple
 
+import numpy as np
+
 from rl_toolkit.agents.action_selection import Q_VALUES, select_actions
 from rl_toolkit.agents.agent import DQNAgent
 from rl_toolkit.agents.recurrent import zero_rnn_state
 from rl_toolkit.autodiff.context import scope
+from rl_toolkit.autodiff.functions import flatten
 from rl_toolkit.autodiff.tensor import Tensor
 from rl_toolkit.autodiff.tracing import Trace
-from rl_toolkit.envs.actions import action_indexer
+from rl_toolkit.envs.actions import ActionIndexer, JointIndexer, action_indexer
 from rl_toolkit.envs.spaces import MASK_KEY, Spaces
 from rl_toolkit.errors import InputError
-from rl_toolkit.program.ir import BOOL, FLOAT32, INT64, Program, Type
+from rl_toolkit.program.ir import BOOL, FLOAT32, FLOAT64, INT64, Program, Type
 from rl_toolkit.program.loops import unroll_loops
 
 OUTPUTS = ("q_values", "action", "next_state")
@@ -38,27 +41,42 @@ def spaces_to_export(agent: DQNAgent) -> Spaces:
     return agent.spec.spaces
 
 
+def _mask_per_action(mask: Tensor, actions: ActionIndexer) -> Tensor:
+    """Convert a mask with one entry per combination, or per choice of each component."""
+    mask = flatten(mask)
+    if mask.shape[1] == actions.n:
+        return mask
+    if not isinstance(actions, JointIndexer) or mask.shape[1] != sum(actions.sizes):
+        raise InputError(f"A mask of {mask.shape[1]} entries does not fit {actions.space}.")
+    uses = np.zeros((mask.shape[1], actions.n), np.float32)
+    np.put_along_axis(uses, actions.components.T, 1, axis=0)
+    return mask.astype(BOOL).astype(FLOAT32) @ uses > len(actions.sizes) - 0.5
+
+
 def policy_program(agent: DQNAgent, size: int, float_boxes: bool = False) -> PolicyProgram:
-    """Trace the policy for a batch of `size`. With `float_boxes`, every Box input is float32."""
+    """Trace the policy for a batch of `size`.
+
+    With `float_boxes`, a Box input is float32 unless its statistics show that it needs float64.
+    """
     space, action_space = spaces_to_export(agent)
     trace, actions, inputs = Trace(), action_indexer(action_space, agent.config.branching), {}
     blank = zero_rnn_state(agent.model, size)
     taken = (*OUTPUTS[:2], "mask") if blank is None else (*OUTPUTS, "mask", "state")
+    precise = [bool(x and x.needs_float64()) for x in agent.encoder.statistics]
     with scope(trace=trace):
-        for path, leaf in space.leaves():
+        for (path, leaf), needs_float64 in zip(space.leaves(), precise, strict=True):
             name = ".".join(map(str, path if space.kind == "dict" else ("obs", *path)))
-            while name in taken or name in inputs:
+            while not name or name in taken or name in inputs:
                 name = f"obs.{name}"
             as_float = float_boxes and leaf.kind == "box" and name != MASK_KEY
-            type_ = Type((size, *leaf.shape), FLOAT32 if as_float else leaf.storage)
+            wide = leaf.storage == FLOAT64 and needs_float64
+            type_ = Type((size, *leaf.shape), FLOAT32 if as_float and not wide else leaf.storage)
             inputs[name] = trace.argument(type_, agent.device)
         parts, rnn_state = list(inputs.values()), None
-        if MASK_KEY not in inputs and agent.spec.masked:
+        if MASK_KEY not in inputs and (agent.spec.masked or space.mask_space):
             inputs["mask"] = trace.argument(Type((size, actions.n), BOOL), agent.device)
         mask_name = next((x for x in (MASK_KEY, "mask") if x in inputs), None)
-        mask = inputs[mask_name] if mask_name else None
-        if mask is not None and mask.shape != (size, actions.n):
-            raise InputError("Only a mask with one entry per action can be exported.")
+        mask = _mask_per_action(inputs[mask_name], actions) if mask_name else None
         if blank is not None:
             rnn_state = inputs["state"] = trace.argument(
                 Type(blank.shape, blank.dtype), agent.device

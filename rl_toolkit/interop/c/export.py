@@ -12,9 +12,11 @@ from rl_toolkit.errors import InputError
 from rl_toolkit.interop.c.rendering import Renderer, Value, in_array
 from rl_toolkit.interop.c.syntax import INDENT, Code, comment_text, converted, identifier
 from rl_toolkit.interop.policy_program import PolicyProgram, policy_program
-from rl_toolkit.program.ir import INT64, Type
+from rl_toolkit.program.ir import FLOAT32, FLOAT64, INT64, Type
 from rl_toolkit.storage.atomic import PathLike, write_text
 from rl_toolkit.version import __version__
+
+_FLOAT_TYPES = {FLOAT32: "float", FLOAT64: "double"}
 
 
 class _Parameter(NamedTuple):
@@ -55,7 +57,7 @@ def export_c(agent: DQNAgent, path: PathLike) -> None:
 def _parameters(traced: PolicyProgram) -> list[_Parameter]:
     found: list[_Parameter] = []
     for name, type_ in zip(traced.names, traced.program.inputs, strict=False):
-        kind, shape = "float" if type_.dtype.kind == "f" else "int", list(type_.shape[1:])
+        kind, shape = _FLOAT_TYPES.get(type_.dtype, "int"), list(type_.shape[1:])
         if name == traced.mask:
             found.append(_Parameter("unsigned char", "mask", type_, f"{shape}; 0 if illegal"))
         elif name == "state" and len(traced.program.outputs) > 2:

@@ -131,10 +131,11 @@ def without_brackets(expression: str) -> str:
 
 
 def identifier(text: str, taken: Collection[str] = ()) -> str:
-    """Turn any text into a C identifier that is not among `taken`."""
+    """Turn any text into a C identifier that is not among `taken`, even in capitals."""
     name = re.sub(r"[^A-Za-z0-9]+", "_", text)[:48].strip("_")
     numbered = (f"{name}_{i}" for i in itertools.count(2))
-    return next(x for x in itertools.chain([name], numbered) if x not in taken)
+    capitals = {x.upper() for x in taken}
+    return next(x for x in itertools.chain([name], numbered) if x.upper() not in capitals)
 
 
 def comment_text(value: object) -> str:
