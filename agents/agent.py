@@ -27,7 +27,7 @@ from rl_toolkit.agents.builder import (
 )
 from rl_toolkit.agents.call_cache import CallCache
 from rl_toolkit.agents.config import DQNConfig
-from rl_toolkit.agents.encoders import Encoder, require_clear_layouts
+from rl_toolkit.agents.encoders import Encoder, check_layouts
 from rl_toolkit.agents.networks import Features
 from rl_toolkit.agents.serialization import save_agent
 from rl_toolkit.agents.update import (
@@ -133,7 +133,7 @@ class DQNAgent(BaseAgent):
             raise InputError("Give `model`, which is the whole network, or `features`, not both.")
         config = DQNConfig() if config is None else config
         expect_instance("config", config, DQNConfig)
-        require_clear_layouts(spaces.observations, config)
+        check_layouts(spaces.observations, config)
         custom = CustomParts(model=model, features=features, optimizer=optimizer, loss_fn=loss_fn)
         spec = AgentSpec(spaces, network=custom.network, table_schema=table_schema)
         return build_agent(cls, spec, config, custom, device=device, seed=seed)

@@ -74,8 +74,8 @@ class DQNConfig(Settings):
     return_normalizer: Literal["classic", "bounded"] = setting(
         "classic", "The formula of normalize_returns; bounded clips targets to possible returns"
     )
-    image_layout: Literal["auto", "channels_first", "channels_last", "flat"] = setting(
-        "auto", "Where a 3-D observation has its channels; flat makes it a vector"
+    image_layout: Literal["auto", "channels_first", "channels_last", "frames_last", "flat"] = (
+        setting("auto", "Where an image has its channels; flat makes it a vector")
     )
     join_obs: bool = setting(True, "Join a Dict's vectors; if not, your own model gets them by key")
     jit: bool = setting(True, "Compile the agent; turn off to debug your own model or loss")

@@ -10,7 +10,7 @@ from rl_toolkit.autodiff.indexing import ensure
 from rl_toolkit.autodiff.tensor import Tensor
 from rl_toolkit.envs.spaces import MASK_KEY, Key, Space
 from rl_toolkit.envs.types import Raw
-from rl_toolkit.errors import InputError
+from rl_toolkit.errors import InputError, logger
 from rl_toolkit.nn import Module
 from rl_toolkit.program.ir import FLOAT32, Shape
 
@@ -38,7 +38,10 @@ def _image_layout(space: Space, setting: str) -> str | None:
     if setting != "auto":
         return setting
     if first == last:
-        raise _layout_needed(shape)
+        raise InputError(
+            f"Observations of shape {shape} could have their channels first or last. Set "
+            "`image_layout` to channels_first or channels_last, or to flat if they are not images."
+        )
     channels_last = first == middle or (middle != last and last < first)
     return "channels_last" if channels_last else "channels_first"
 
@@ -50,24 +53,43 @@ def _is_ambiguous(shape: Shape) -> bool:
     return middle not in (first, last) and side < channels * (2 if channels <= 4 else 4)
 
 
-def require_clear_layouts(space: Space, config: DQNConfig) -> None:
-    """Refuse ambiguous images for a new agent. A saved agent keeps the layout that it has."""
+def _has_frames_last(shape: Shape) -> bool:
+    """Return whether a shape begins with its height and width, as (84, 84, 3, 4) does."""
+    return len(shape) == 4 and min(shape[:2]) >= 16 and max(shape[2:]) < min(shape[:2])
+
+
+def guessed_layouts(space: Space) -> dict[Shape, str]:
+    """Return the layout that is assumed for each ambiguous image, or raise if none is likely."""
+    guessed = {}
+    for path, leaf in space.leaves():
+        if len(leaf.shape) < 3 or path[:1] == (MASK_KEY,):
+            continue
+        if leaf.pixels and _has_frames_last(leaf.shape):
+            raise InputError(
+                f"Observations of shape {leaf.shape} seem to be frames that are stacked last. If "
+                "so, set `image_layout` to frames_last, or else to channels_first or channels_last."
+            )
+        if (layout := _image_layout(leaf, "auto")) and _is_ambiguous(leaf.shape):
+            guessed[leaf.shape] = layout
+    return guessed
+
+
+def check_layouts(space: Space, config: DQNConfig) -> None:
+    """Warn of ambiguous images for a new agent. A saved agent keeps the layout that it has."""
     if config.image_layout != "auto":
         return
-    for path, leaf in space.leaves():
-        is_image = len(leaf.shape) > 2 and path[:1] != (MASK_KEY,) and _image_layout(leaf, "auto")
-        if is_image and _is_ambiguous(leaf.shape):
-            raise _layout_needed(leaf.shape)
-
-
-def _layout_needed(shape: Shape) -> InputError:
-    return InputError(
-        f"Observations of shape {shape} could have their channels first or last. Set "
-        "`image_layout` to channels_first or channels_last, or to flat if they are not images."
-    )
+    for shape, layout in guessed_layouts(space).items():
+        logger.warning(
+            "Observations of shape %s are read as %s, but their layout is ambiguous. Set "
+            "`image_layout` to channels_first or channels_last, or to flat if they are not images.",
+            shape,
+            layout,
+        )
 
 
 def _image_shape(shape: Shape, layout: str) -> Shape:
+    if layout == "frames_last":
+        return (math.prod(shape[2:]), *shape[:2])
     if layout == "channels_last":
         return (math.prod(shape[:-3]) * shape[-1], *shape[-3:-1])
     return (math.prod(shape[:-2]), *shape[-2:])
@@ -113,6 +135,8 @@ class LeafEncoding(NamedTuple):
             return Standardizer(shape) if self.standardizer else None
         if self.layout == "channels_last":
             shape = (*shape[:-3], 1, 1, shape[-1])
+        elif self.layout == "frames_last":
+            shape = (1, 1, *shape[2:])
         elif self.layout:
             shape = (*shape[:-2], 1, 1)
         return UnitFreeStandardizer(shape)
@@ -176,6 +200,8 @@ def _image(x: Tensor, space: Space, layout: str) -> Tensor:
     x = x.astype(FLOAT32)
     if layout == "channels_last":
         x = x.transpose(*range(x.ndim - 3), -1, -3, -2)
+    elif layout == "frames_last":
+        x = x.transpose(0, *range(3, x.ndim), 1, 2)
     return x.reshape(len(x), *_image_shape(space.shape, layout))
 
 

@@ -10,7 +10,7 @@ from gymnasium.vector import VectorEnv
 from rl_toolkit.agents.agent import DQNAgent
 from rl_toolkit.agents.base import indexer_of
 from rl_toolkit.agents.builder import bind_spaces, has_noise
-from rl_toolkit.agents.encoders import require_clear_layouts
+from rl_toolkit.agents.encoders import check_layouts
 from rl_toolkit.autodiff.random import RandomStream
 from rl_toolkit.autodiff.variable import Variable
 from rl_toolkit.datasets.episodes import EpisodeData, convert_to_spaces, refuse_labels
@@ -231,7 +231,7 @@ class Builder(ABC):
         if agent.spec.spaces is None:
             if env is not None:
                 warn_of_ignored_parts(env)
-            require_clear_layouts(spaces.observations, agent.config)
+            check_layouts(spaces.observations, agent.config)
         bind_spaces(agent, spaces)
         if episodes:
             if playable:

@@ -9,8 +9,7 @@ from pathlib import Path
 import numpy as np
 from gymnasium.vector import AutoresetMode, SyncVectorEnv, VectorEnv
 
-from rl_toolkit.agents.config import DQNConfig
-from rl_toolkit.agents.encoders import require_clear_layouts
+from rl_toolkit.agents.encoders import guessed_layouts
 from rl_toolkit.autodiff.prepared import PreparedCall
 from rl_toolkit.envs import infos
 from rl_toolkit.envs.factory import opened_env
@@ -226,7 +225,6 @@ def _is_restored(collector: Collector) -> bool:
 
 def _is_ambiguous(space: Space) -> bool:
     try:
-        require_clear_layouts(space, DQNConfig())
+        return bool(guessed_layouts(space))
     except InputError:
         return True
-    return False

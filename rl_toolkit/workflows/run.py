@@ -11,7 +11,7 @@ from rl_toolkit.agents.agent import DQNAgent
 from rl_toolkit.agents.base import AgentSpec, LossFunction
 from rl_toolkit.agents.builder import CustomParts, bind_spaces, build_agent
 from rl_toolkit.agents.config import ENCODER_SETTINGS, HEAD_SETTINGS, NETWORK_SETTINGS
-from rl_toolkit.agents.encoders import require_clear_layouts
+from rl_toolkit.agents.encoders import check_layouts
 from rl_toolkit.agents.loading import SavedAgent
 from rl_toolkit.agents.networks import Features
 from rl_toolkit.datasets.dataset import Dataset
@@ -252,7 +252,7 @@ def _make_agent(request: Request, env: AnyEnv | None) -> DQNAgent:
     if env is not None:
         warn_of_ignored_parts(env)
     if not request.continues:
-        require_clear_layouts(spaces.observations, config)
+        check_layouts(spaces.observations, config)
     origin = {"algo": recipe.algo, "model": recipe.model}
     spec = AgentSpec(spaces, network=custom.network, origin=origin)
     return build_agent(DQNAgent, spec, config, custom, device=recipe.device, seed=recipe.seed)

@@ -125,8 +125,27 @@ def images(shape):
     return Sampled(gym.spaces.Box(0, 1, shape))
 
 
-@pytest.mark.parametrize("shape", [(6, 7, 17), (3, 10, 4), (3, 4, 5), (10, 20, 12), (5, 9, 5)])
-def test_an_ambiguous_layout_is_asked_for(shape):
+@pytest.mark.parametrize("shape", [(6, 7, 17), (3, 10, 4), (3, 4, 5), (10, 20, 12)])
+def test_an_ambiguous_layout_takes_the_shorter_end_with_a_notice(shape, caplog):
+    assert DQNAgent.for_env(images(shape)).encoder.plan[0].layout == "channels_first"
+    assert caplog.text.count("`image_layout`") == 1
+    assert rl.check(images(shape), 5).needs_image_layout
+
+
+def test_frames_that_are_stacked_last():
+    env = Sampled(gym.spaces.Box(0, 255, (20, 18, 3, 3), "uint8"))
+    with pytest.raises(rl.InputError, match="`image_layout` to frames_last"):
+        DQNAgent.for_env(env)
+    obs, agent = (
+        env.observation_space.sample(),
+        DQNAgent.for_env(env, config=rl.agents.DQNConfig(image_layout="frames_last")),
+    )
+    expected = obs.reshape(20, 18, 9).transpose(2, 0, 1) / 255
+    assert agent.encoder(rl.tensor(obs[None])).numpy()[0] == pytest.approx(expected, abs=1e-6)
+
+
+@pytest.mark.parametrize("shape", [(5, 9, 5), (4, 4, 4)])
+def test_a_layout_with_equal_ends_is_asked_for(shape):
     for start in DQNAgent.for_env, rl.run:
         with pytest.raises(rl.InputError, match="image_layout"):
             start(images(shape))
