@@ -96,3 +96,14 @@ def test_so_does_a_sweeps_worker(monkeypatch):
         monkeypatch.setenv(name, "2")
     recipe = small_recipe("test_resources:OneThreaded", steps=60)
     assert not rl.sweep(recipe, seeds=1, out="sweep", episodes=1).failures
+
+
+def test_a_compiled_call_that_cannot_fit_in_memory_is_refused():
+    outer_squared = rl.jit(lambda x: ((y := x[:, None] * x) @ y).sum())
+    with pytest.raises(rl.InputError, match=r"One compiled call needs .* lower `batch_size`"):
+        outer_squared(rl.ones(2_000_000))
+
+
+def test_a_quantile_loss_that_cannot_fit_in_memory_is_refused():
+    with pytest.raises(rl.InputError, match="Lower `batch_size`"):
+        rl.run("CartPole-v1", algo="qrdqn", batch_size=10**6, n_quantiles=1024)

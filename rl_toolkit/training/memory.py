@@ -42,6 +42,8 @@ def _batch_bytes(agent: BaseAgent, size: int, state: int) -> float:
     """Return the size of a batch, plus what its forward pass saves for the backward pass."""
     space = cast(Space, agent.spec.observations)
     rows = 2 * size * sum(np.asarray(leaf).nbytes for leaf in space.zeros())
+    if agent.config.head in ("quantile", "implicit"):  # The loss pairs all quantiles and targets.
+        rows += 4 * size * agent.config.n_quantiles**2
     if size * state < _SMALL:
         return rows
 

@@ -18,8 +18,11 @@ from rl_toolkit.devices.llvm.systems import system_of
 from rl_toolkit.devices.native.kernels import VectorUnit
 from rl_toolkit.devices.native.lowering import lower
 from rl_toolkit.devices.native.memory import plan_arena
+from rl_toolkit.resources import require_memory
 
 Failures = Sequence[tuple[type[Exception], str]]
+_SMALL_ARENA = 1e8  # For fewer bytes, it is not worth asking the system for its limits.
+_LOWER_SIZES = "Use smaller tensors: lower `batch_size`, `n_quantiles`, `n_atoms` or `net_arch`."
 _compiling = threading.Lock()
 # llvmlite 0.44, which numba holds some users to, must be started, and asked for opaque pointers.
 _IS_OLD = llvm.llvm_version_info < (16,)
@@ -103,10 +106,19 @@ def load_module(text: str, target: Host | None = None) -> tuple[object, int]:
         return engine, engine.get_function_address("run")
 
 
+def _require_room(size: int) -> None:
+    if size > _SMALL_ARENA:
+        require_memory(size, "One compiled call", _LOWER_SIZES)
+
+
 def text_of(task: Task, threads: int, target: Host) -> tuple[str, int, Failures]:
     """Return a task's LLVM module, the size of its arena, and the error of each failure status."""
+    # A product is always stored, and lowering a huge one would itself take minutes.
+    products = [x.type for x in task.program.instructions if x.op.name == "matmul"]
+    _require_room(max((x.size * x.dtype.itemsize for x in products), default=0))
     schedule, failures = lower(task, target.machine)
     arena_size = plan_arena(schedule)
+    _require_room(arena_size)
     return str(ModuleText(schedule, threads, system_of(target.triple))), arena_size, failures
 
 
