@@ -124,26 +124,22 @@ class _DeviceLoop:
         self._whole: WholeLoop | None = None
 
     def begin(self, head: "memoryview[int]") -> None:
-        self._head, self._failed = head, False
+        self._head = head
 
     def declines(self) -> bool:
-        """Try to run the loop on the device. Return True if Python must run it instead.
-
-        After a failed assertion, Python repeats the same iterations call by call, so that one
-        raises.
-        """
-        if self._failed:
-            return True
+        """Try to run the loop on the device. Return True if Python must run it instead."""
         calls = [x.bound() for x in self._prepared]
         if calls != self._calls:
             self._calls, self._whole = calls, self._joined(calls)
-        fuel = self._whole(self._head[FUEL_LEFT]) if self._whole else None
-        self._failed = fuel is None
-        if fuel is not None:
+        if self._whole is None:
+            return True
+        try:
+            fuel = self._whole(self._head[FUEL_LEFT])
             self._head[FUEL_LEFT] = min(fuel, self._head[FUEL_LEFT])
+        finally:
             for call in filter(None, calls):
                 call.count_writes()
-        return self._failed
+        return False
 
     def _joined(self, calls: Sequence[Call | None]) -> WholeLoop | None:
         runners = (call.runner for call in calls if call)

@@ -64,8 +64,8 @@ class Runner(ABC):
 
 
 Executable = Callable[[Sequence[Cell]], Runner]
-# Maps a loop's fuel to the fuel left. If an assertion fails, it returns None and changes nothing.
-WholeLoop = Callable[[int], int | None]
+# Maps a loop's fuel to the fuel left. A failed assertion raises, and keeps what came before it.
+WholeLoop = Callable[[int], int]
 
 
 class Device(str, ABC):

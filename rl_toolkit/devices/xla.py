@@ -21,10 +21,8 @@ from rl_toolkit.program.cache import Cache
 from rl_toolkit.program.elementwise import uniform_bits
 from rl_toolkit.program.ir import Array, Params, Primitive, Program, Shape, assertion, constant
 from rl_toolkit.program.loops import Loop, checks_in, part, repeat
-from rl_toolkit.program.shaping import as_slices
+from rl_toolkit.program.shaping import as_slices, put
 
-# Maps a task and its inputs to its outputs, and whether each assertion passed.
-Lowered = Callable[..., tuple[list[DeviceArray], DeviceArray]]
 _LAUNCH = 100  # The nanoseconds that an instruction may cost a device, however small it is.
 
 
@@ -36,58 +34,76 @@ class PlacedTask(NamedTuple):
 
 
 class _LoopState(NamedTuple):
+    """The values of a loop's cells by position, its fuel, and its first failure.
+
+    `failed` is an index into the loop's distinct assertions, or -1.
+    """
+
     values: dict[int, DeviceArray]
     fuel: DeviceArray
-    passed: DeviceArray
+    failed: DeviceArray
 
 
-def run_loop(
-    lowered: Lowered, loop: Statement, values: Sequence[DeviceArray], fuel: int
-) -> tuple[dict[int, DeviceArray], DeviceArray, DeviceArray]:
-    """Return the written cells' new values, the fuel left, and whether all assertions passed."""
-    start = _LoopState(dict(enumerate(values)), jnp.int64(fuel), jnp.bool(True))
-    return _only_written(loop, _steps(lowered, [loop], start, may_leave=True))
+def _checks_of(loop: Statement) -> list[Params]:
+    return list(dict.fromkeys(x for step in tasks_in([loop]) for x in checks_in(step.task.program)))
+
+
+def _written_by(step: Statement) -> set[int]:
+    return {i for x in tasks_in([step]) for i in x.cells[: x.task.n_writes]}
+
+
+def _run_loop(
+    loop: Statement, written: dict[int, DeviceArray], read: dict[int, DeviceArray], fuel: int
+) -> _LoopState:
+    """Return the written cells' new values, the fuel left, and the first failed assertion."""
+    start = _LoopState(written | read, jnp.int64(fuel), jnp.int64(-1))
+    return _only_written(loop, _steps(_checks_of(loop), [loop], start, may_leave=True))
 
 
 def _only_written(step: Statement, now: _LoopState) -> _LoopState:
     """Drop the cells that `step` does not write, since XLA may copy whatever a loop carries."""
-    written = {i for x in tasks_in([step]) for i in x.cells[: x.task.n_writes]}
-    return now._replace(values={i: now.values[i] for i in written})
+    return now._replace(values={i: now.values[i] for i in _written_by(step)})
 
 
 def _task(
-    lowered: Lowered, placed: PlacedTask, now: _LoopState
+    checks: list[Params], placed: PlacedTask, now: _LoopState
 ) -> tuple[_LoopState, list[DeviceArray]]:
-    task, cells = placed
-    outputs, passed = lowered(task, *(now.values[i] for i in cells))
+    """Lower one task. It changes nothing if it, or any task before it, fails an assertion."""
+    (task, cells), failed = placed, now.failed
+    inputs = [now.values[i] for i in cells]
+    outputs, passed = _with_rollback(task, *inputs, enabled=failed < 0)
+    for ok, params in zip(passed, checks_in(task.program), strict=True):
+        failed = jnp.where(ok | (failed >= 0), failed, checks.index(params))
     values = now.values | dict(zip(cells[: task.n_writes], outputs, strict=False))
     cost = cost_of(task.program) + _LAUNCH * len(task.program.instructions)
-    return _LoopState(values, now.fuel - cost, now.passed & passed.all()), outputs[task.n_writes :]
+    return _LoopState(values, now.fuel - cost, failed), outputs[task.n_writes :]
 
 
 def _steps(
-    lowered: Lowered, steps: Sequence[Statement], now: _LoopState, may_leave: bool
+    checks: list[Params], steps: Sequence[Statement], now: _LoopState, may_leave: bool
 ) -> _LoopState:
     """Lower a list of steps. Only a loop that comes last may stop early for lack of fuel."""
     for i, step in enumerate(steps, 1):
         if isinstance(step, If | While):
-            now = _nested(lowered, step, now, may_leave and i == len(steps))
+            now = _nested(checks, step, now, may_leave and i == len(steps))
         else:
-            now, _ = _task(lowered, step, now)
+            now, _ = _task(checks, step, now)
     return now
 
 
-def _nested(lowered: Lowered, step: If | While, before: _LoopState, may_leave: bool) -> _LoopState:
+def _nested(
+    checks: list[Params], step: If | While, before: _LoopState, may_leave: bool
+) -> _LoopState:
     def whole(carried: _LoopState) -> _LoopState:
         return carried._replace(values=before.values | carried.values)
 
     def body(carried: _LoopState) -> _LoopState:
-        return _only_written(step, _steps(lowered, step.body, whole(carried), may_leave))
+        return _only_written(step, _steps(checks, step.body, whole(carried), may_leave))
 
     def tested(carried: _LoopState) -> tuple[_LoopState, DeviceArray]:
-        now, (holds,) = _task(lowered, step.test, whole(carried))
-        leaves = may_leave and isinstance(step, While)
-        return _only_written(step, now), holds & now.passed & (now.fuel >= 0 if leaves else True)
+        now, (holds,) = _task(checks, step.test, whole(carried))
+        has_fuel = now.fuel >= 0 if may_leave and isinstance(step, While) else True
+        return _only_written(step, now), holds & (now.failed < 0) & has_fuel
 
     now, holds = tested(before)
     if isinstance(step, If):
@@ -122,8 +138,17 @@ def _conv_weight(x: DeviceArray, g: DeviceArray, stride: Shape, shape: Shape) ->
 def _put(
     base: DeviceArray, rows: DeviceArray, values: DeviceArray, accumulate: bool
 ) -> DeviceArray:
-    place = base.at[jnp.clip(rows, 0, len(base) - 1)]
-    return place.add(values) if accumulate else place.set(values)
+    """Scatter rows. A deterministic GPU does that one row at a time unless they are unique."""
+    rows = jnp.clip(rows, 0, len(base) - 1)
+    if accumulate or rows.size <= 1:
+        place = base.at[rows]
+        return (place.add if accumulate else place.set)(values, unique_indices=rows.size <= 1)
+    # Every write that a later one replaces goes to a place of its own past the end, and is dropped.
+    order = jnp.argsort(rows.ravel(), stable=True)
+    rows, values = rows.ravel()[order], values.reshape(rows.size, *base.shape[1:])[order]
+    replaced = jnp.append(rows[:-1] == rows[1:], False)
+    rows = jnp.where(replaced, len(base) + jnp.arange(len(rows)), rows)
+    return base.at[rows].set(values, mode="drop", unique_indices=True)
 
 
 _SAME_NAME = (
@@ -237,51 +262,73 @@ class XLADevice(Device):
             return PlacedTask(runner._task, cells)
 
         placed, cells = map_tasks(place, loop), list(numbers)
+        written, checks = _written_by(placed), _checks_of(placed)
         function = self._functions.get(
             placed,
             lambda: jax.jit(
-                functools.partial(run_loop, _lowered, placed), compiler_options=_OPTIONS
+                functools.partial(_run_loop, placed), donate_argnums=0, compiler_options=_OPTIONS
             ),
         )
 
-        def run(fuel: int) -> int | None:
+        def run(fuel: int) -> int:
             with jax.enable_x64(True), jax.default_device(self.handle):
-                written, left, passed = function([cell._data for cell in cells], fuel)
-            if not passed:
-                return None
-            for i, value in written.items():
+                donated = {i: _donated(cells[i]) for i in written}
+                read = {i: cell._data for i, cell in enumerate(cells) if i not in written}
+                values, left, failed = function(donated, read, fuel)
+            for i, value in values.items():
                 cells[i]._data = value
+            if int(failed) >= 0:
+                assertion.kernel(False, *checks[int(failed)])
             return int(left)
 
         return run
 
 
-def _lowered(task: Task, *inputs: DeviceArray) -> tuple[list[DeviceArray], DeviceArray]:
-    """Return a task's outputs, and whether each assertion passed."""
-    outputs, passed = _evaluated(task.program, inputs)
-    return outputs, jnp.array(passed, bool)
+def _with_rollback(
+    task: Task, *inputs: DeviceArray, enabled: DeviceArray = True
+) -> tuple[list[DeviceArray], DeviceArray]:
+    """Return a task's outputs, and whether each assertion passed.
 
-
-def _with_rollback(task: Task, *inputs: DeviceArray) -> tuple[list[DeviceArray], DeviceArray]:
-    """Run a task whose state buffers are donated.
-
-    After a failed assertion, return the old state.
+    The state's buffers are donated, so the old state is returned unless all assertions pass and the
+    task is `enabled`.
     """
-    outputs, passed = _lowered(task, *inputs)
-    for i in range(task.n_writes if len(passed) else 0):
-        outputs[i] = jnp.where(passed.all(), outputs[i], inputs[task.n_arguments + i])
+    outputs, results = _evaluated(task.program, inputs)
+    passed = jnp.array(results, bool)
+    if enabled is True and not results:
+        return outputs, passed
+    commits, tables = enabled & passed.all(), _cells_with_rows_put(task)
+    if tables:  # Choosing between two whole tables would cost far more than tracing again.
+        outputs, _ = _evaluated(task.program, inputs, commits)
+    for i in set(range(task.n_writes)) - tables:
+        outputs[i] = jnp.where(commits, outputs[i], inputs[task.n_arguments + i])
     return outputs, passed
 
 
+def _cells_with_rows_put(task: Task) -> set[int]:
+    """Return the cells whose new value is the old one with some rows replaced."""
+    program, first = task.program, len(task.program.inputs)
+    last = {i: program.instructions[x - first] for i, x in enumerate(program.outputs) if x >= first}
+    return {
+        i
+        for i, x in last.items()
+        if i < task.n_writes and x.op is put and x.operands[0] == task.n_arguments + i
+        if x.params == (False,)
+    }
+
+
 def _evaluated(
-    program: Program, inputs: Sequence[DeviceArray]
+    program: Program, inputs: Sequence[DeviceArray], puts_apply: DeviceArray = None
 ) -> tuple[list[DeviceArray], list[DeviceArray]]:
+    """Return a program's outputs and assertions. If `puts_apply` is false, no row is replaced."""
     passed = []
 
     def apply(op: Primitive, operands: list[DeviceArray], params: Params) -> DeviceArray:
         if op is assertion:
             passed.append(operands[0])
             return operands[0]
+        if op is put and puts_apply is not None and params == (False,):
+            base, rows, values = operands
+            operands = [base, rows, jnp.where(puts_apply, values, _RULES["take"](base, rows))]
         if op is repeat:
             results, each_pass = _scanned(params[0], operands)
             passed.extend(x.all() for x in each_pass)

@@ -8,6 +8,7 @@ from helpers import assert_same_state, random_batch, small_recipe
 
 import rl_toolkit as rl
 from rl_toolkit.agents import DQNAgent
+from rl_toolkit.autodiff.indexing import put_rows
 from rl_toolkit.devices import find_device
 from rl_toolkit.runs.folder import RunFolder
 
@@ -87,3 +88,30 @@ def test_a_checkpoint_records_jax_and_the_card_and_resumes_exactly(device):
     whole.extend(40)
     whole.run()
     assert_same_state(resumed.agent, whole.agent)
+
+
+def test_a_whole_loop_donates_its_state_and_scatters_only_to_unique_rows(device, monkeypatch):
+    texts, jit = [], jax.jit
+
+    def recording(function, **options):
+        compiled = jit(function, **options)
+
+        def run(*arguments):
+            if options.get("donate_argnums") == 0:
+                texts.append(compiled.lower(*arguments).as_text())
+            return compiled(*arguments)
+
+        return run
+
+    monkeypatch.setattr(jax, "jit", recording)
+    settings = {"steps": 60, "n_envs": 3, "prioritized": True, "n_steps": 2, "device": device}
+    rl.run(small_recipe("rl_toolkit/CartPole-v1", **settings), episodes=1)
+    assert any("unique_indices = true" in text for text in texts)
+    assert not any("unique_indices = false" in text for text in texts)
+    assert all("tf.aliasing_output" in text for text in texts)
+
+
+def test_the_last_write_to_a_repeated_row_is_kept(device):
+    table, rows = rl.zeros((4, 2), device=device), rl.tensor([[3, 1], [3, 9]], device=device)
+    values = rl.arange(8.0, device=device).reshape(2, 2, 2)
+    assert put_rows(table, rows, values).tolist() == [[0, 0], [2, 3], [0, 0], [6, 7]]
