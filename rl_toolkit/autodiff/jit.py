@@ -141,7 +141,8 @@ class Jit:
         data = tuple(kind if type(kind) is DataArgument else None for kind in described)
         signature = treedef, data, context.grad_enabled, context.mode
         # A key records what was exempt, so it finds only a trace that was shown to allow that.
-        for exempt in [*filter(None, (old and old.dependencies.exempt, self._exempt)), {}]:
+        earlier = old.dependencies.exempt if old else {}
+        for exempt in [*filter(None, (earlier, self._exempt)), {}]:
             found = Dependencies(roots, exempt)
             if old and old.fits(found):
                 old.dependencies = found
@@ -175,10 +176,7 @@ class Jit:
         traced = traced.rebased(found, settled)
         if traced.serves_clones() and not _unreached(old):
             self._traces.get((signature, *settled.key), lambda: traced)
-        if traced.unreached:
-            extended = Dependencies([*roots, *traced.unreached], changed)
-            traced, settled = traced.rebased(settled, extended), extended
-        return self._lasting_call(old, traced, settled)
+        return self._lasting_call(old, traced, settled, roots)
 
     def _single_use_call(self, old: Call | None, traced: Traced, found: Dependencies) -> Call:
         """Bind a trace that changed a value that it reads, so that it is valid only once."""
@@ -188,8 +186,13 @@ class Jit:
             raise TraceError(_KEEPS_CHANGING)
         return call
 
-    def _lasting_call(self, old: Call | None, traced: Traced, found: Dependencies) -> Call:
+    def _lasting_call(
+        self, old: Call | None, traced: Traced, found: Dependencies, roots: list[object]
+    ) -> Call:
         """Bind a stable trace, and warn if the function keeps being traced again."""
+        if traced.unreached:
+            extended = Dependencies([*roots, *traced.unreached], found.exempt)
+            traced, found = traced.rebased(found, extended), extended
         traced = traced._replace(unreached=_unreached(old) + traced.unreached)
         call = Call(traced, found, self._threads)
         call.retraces = old.retraces + 1 if old else 0

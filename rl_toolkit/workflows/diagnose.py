@@ -225,7 +225,8 @@ def _impossible_values(run: Evidence) -> Finding | None:
     slack = max((high - low) / 4, untrained)
     if low - slack <= q <= high + slack:
         return None
-    settings = {"learning_rate": _rounded(min(run.agent.learning_rate / 3, 1e-3) or 1e-3)}
+    rate = min(run.agent.learning_rate / 3, 1e-3) or 1e-3
+    settings: Document = {"learning_rate": _rounded(rate)}
     if run.training.q_lambda is None:
         settings["target_update_interval"] = max(4 * run.training.target_update_interval, 250)
     if run.agent.gamma == 1:

@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 import rl_toolkit as rl
+from rl_toolkit import nn
 from rl_toolkit.agents.normalizers import BoundedReturnNormalizer
 
 
@@ -33,8 +34,18 @@ def largest_q(run):
     return max(row.get("q", 0) for row in run.trainer.history)
 
 
-def test_auto_keeps_q_values_possible_while_it_explores():
-    run = start_of_a_long_run()
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {},
+        {"head": "quantile", "n_quantiles": 4},
+        {"head": "categorical", "n_atoms": 11},
+        {"model": nn.Sequential(nn.Linear(4, 16), nn.ReLU(), nn.Linear(16, 128))},
+        {"algo": "pqn"},
+    ],
+)
+def test_auto_keeps_q_values_possible_while_it_explores(settings):
+    run = start_of_a_long_run(**settings)
     assert largest_q(run) < 110
     assert "impossible_q_values" not in [x.name for x in rl.diagnose(run.trainer)]
 

@@ -10,6 +10,7 @@ from helpers import Counting, call
 import rl_toolkit as rl
 from rl_toolkit.agents import DQNAgent
 from rl_toolkit.cli.main import main
+from rl_toolkit.workflows.diagnose import Evidence, findings_in
 
 SHORT = {"steps": 4000, "learning_starts": 500, "eval_every": 1000, "eval_episodes": 3}
 
@@ -111,3 +112,16 @@ def test_the_commands_print_flags_that_work(capsys):
     assert call(capsys, "diagnose", "run")["findings"][0]["name"] == "returns_outside_range"
     mended = call(capsys, *train, *shlex.split(finding.partition("Try: ")[2]))
     assert "returns_outside_range" not in [x["name"] for x in mended["findings"]]
+
+
+def test_a_final_score_like_random_play_is_reported_despite_good_evaluations():
+    evidence = Evidence(
+        agent=rl.agents.DQNConfig(),
+        training=rl.TrainConfig(),
+        built_in_network=True,
+        history=[{"step": step, "eval_return": 500.0} for step in range(1000, 9000, 1000)],
+        diagnostics={},
+        score=[19.0, 21.0, 20.0, 23.0],
+        random_score=[18.0, 25.0, 22.0, 20.0],
+    )
+    assert [x.name for x in findings_in(evidence)] == ["no_better_than_random"]
