@@ -21,6 +21,7 @@ HELD_OUT = {
     "maintenance": Solved(logistics.Maintenance),
     "queues": Solved(logistics.Queues),
     "roads": Solved(logistics.Roads),
+    "dosing": Solved(logistics.Dosing, steps=300_000),
     "battery": Solved(markets.Battery),
     "knapsack": Solved(markets.Knapsack),
     "offers": Solved(markets.Offers),

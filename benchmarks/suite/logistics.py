@@ -174,6 +174,28 @@ class Queues(Model):
         return vector(*state)
 
 
+class Dosing(Model):
+    """Hold a drifting level near its target with one of 125 doses. Straying too far ends it."""
+
+    horizon, observation_space, action_space = 300, box(40, 8), spaces.Discrete(125)
+
+    def starts(self):
+        return [(level, drift) for level in range(15, 26) for drift in range(9)]
+
+    def outcomes(self, state, action):
+        level, drift = state
+        valves = [action // 5**i % 5 for i in range(3)]
+        dose = valves[0] + 2 * valves[1] - valves[2] - 4
+        for change, p in (-1, 0.2), (0, 0.6), (1, 0.2):
+            following = level + dose + drift - 4 + change
+            reward = 3 - abs(following - 20) / 5 - 0.1 * sum(valves)
+            alive = 10 <= following <= 30
+            yield p, (following, min(max(drift + change, 0), 8)) if alive else None, reward
+
+    def observe(self, state):
+        return vector(*state)
+
+
 class Roads(Model):
     """Drive between any two of 25 crossings. A road takes its own time, and may be jammed."""
 
