@@ -71,8 +71,10 @@ class DQNConfig(Settings):
         "classic", "The formula of normalize_obs; unit_free suits inputs of any size, and images"
     )
     normalize_returns: bool = setting(False, "Standardise the targets adaptively, as PopArt does")
-    return_normalizer: Literal["classic", "bounded"] = setting(
-        "classic", "The formula of normalize_returns; bounded clips targets to possible returns"
+    return_normalizer: Literal["classic", "bounded", "reward"] = setting(
+        "classic",
+        "The formula of normalize_returns; bounded clips targets to possible returns, and reward "
+        "also scales by the rewards' size",
     )
     image_layout: Literal["auto", "channels_first", "channels_last", "frames_last", "flat"] = (
         setting("auto", "Where an image has its channels; flat makes it a vector")
@@ -91,6 +93,9 @@ class DQNConfig(Settings):
         if self.v_min is not None and self.v_max is not None and self.v_min >= self.v_max:
             reason = f"the lowest return, {self.v_min}, must be below the highest, {self.v_max}."
             raise conflict(reason, v_min=self.v_min, v_max=self.v_max)
+        if adaptive and self.head == "categorical" and self.return_normalizer == "reward":
+            reason = "the atoms follow the spread of the returns, which that formula does not use."
+            raise conflict(reason, return_normalizer=self.return_normalizer, head=self.head)
         if self.loss == "mse" and self.head != "scalar":
             reason = "a distributional head has a loss of its own."
             raise conflict(reason, loss=self.loss, head=self.head)

@@ -77,6 +77,7 @@ _WINDOW = 1000  # The statistics of the returns average over about this many upd
 _FOREVER = 1e12  # The horizon that stands for that of an undiscounted task.
 _MAX_TARGET_DEVIATIONS = 5  # No recent target is larger than this once it is normalised.
 _MIN_RELATIVE_SCALE = 0.01  # The least scale relative to the mean, for when all targets are equal.
+_MIN_SHARE_OF_SPREAD = 0.03  # The least scale relative to the targets' spread, for rare rewards.
 
 
 class IdentityNormalizer(Module):
@@ -134,23 +135,25 @@ class ReturnNormalizer(IdentityNormalizer):
         spread = maximum(self.var.sqrt(), self.farthest / _MAX_TARGET_DEVIATIONS)
         return maximum(spread, _MIN_RELATIVE_SCALE * abs(self.mean))
 
+    def _offset(self, like: Tensor) -> Tensor | float:
+        return self.mean.astype(like.dtype)
+
     def _safe_scale(self) -> Tensor:
         size = self._scale()
         return where(size > 0, size, 1)
 
     def normalize(self, returns: Tensor) -> Tensor:
-        centred = returns - self.mean.astype(returns.dtype)
-        return centred / self._safe_scale().astype(returns.dtype)
+        return (returns - self._offset(returns)) / self._safe_scale().astype(returns.dtype)
 
     def denormalize(self, values: Tensor) -> Tensor:
-        return self.mean.astype(values.dtype) + self._safe_scale().astype(values.dtype) * values
+        return self._offset(values) + self._safe_scale().astype(values.dtype) * values
 
     def denormalize_difference(self, difference: Tensor) -> Tensor:
         return self._scale().astype(difference.dtype) * difference
 
     def denormalize_target(self, values: Tensor) -> Tensor:
         """Count values as 0 before any reward, so that the initial weights do not set the scale."""
-        return self.mean.astype(values.dtype) + self.denormalize_difference(values)
+        return self._offset(values) + self.denormalize_difference(values)
 
 
 class BoundedReturnNormalizer(ReturnNormalizer):
@@ -177,7 +180,37 @@ class BoundedReturnNormalizer(ReturnNormalizer):
         return returns.clip(self.low.astype(returns.dtype), self.high.astype(returns.dtype))
 
 
-_RETURN_NORMALIZERS = {"classic": ReturnNormalizer, "bounded": BoundedReturnNormalizer}
+class RewardNormalizer(BoundedReturnNormalizer):
+    """A bounded normaliser that divides by the size of the rewards, and subtracts no mean.
+
+    An optimizer's steps move the outputs by a share of the scale. With dense rewards and a long
+    horizon, that share of the returns' spread drowns the differences between actions. MR.Q also
+    scales by the rewards: Fujimoto et al., "Towards general-purpose model-free RL", 2025.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.batches, self.mean_square = Variable(0, FLOAT64), Variable(0, FLOAT64)
+
+    def observe_rewards(self, reward: Tensor, discount: Tensor) -> None:
+        super().observe_rewards(reward, discount)
+        if self.training:
+            self.batches.assign(self.batches + 1)
+            change = (reward.astype(FLOAT64) ** 2).mean() - self.mean_square
+            self.mean_square.assign(self.mean_square + change / self.batches.clip(max=_WINDOW))
+
+    def _offset(self, like: Tensor) -> Tensor | float:
+        return 0.0
+
+    def _scale(self) -> Tensor:
+        return maximum(self.mean_square.sqrt(), _MIN_SHARE_OF_SPREAD * super()._scale())
+
+
+_RETURN_NORMALIZERS = {
+    "classic": ReturnNormalizer,
+    "bounded": BoundedReturnNormalizer,
+    "reward": RewardNormalizer,
+}
 
 
 def return_normalizer_for(config: DQNConfig) -> IdentityNormalizer:

@@ -109,6 +109,7 @@ def auto_settings(task: TaskInfo | None, preset: Document, chosen: Document) -> 
         (not pqn and game, _FOR_GAMES),
         (not pqn and given.get("recurrent", "none") != "none", _RECURRENT),
         (offline, _OFFLINE | from_data),
+        (not (pqn or game or _needs_standard_returns(given)), {"return_normalizer": "reward"}),
     ]
     for applies, table in tables:
         settings |= table if applies else {}
@@ -120,6 +121,12 @@ def auto_settings(task: TaskInfo | None, preset: Document, chosen: Document) -> 
         settings["n_steps"] = 1  # Longer returns would be those of the behaviour policy.
     settings |= _evaluations(steps, chosen) | ({"eval_episodes": 200} if game else {})
     return settings | {"final_learning_rate": (settings | chosen)["learning_rate"] / 100}
+
+
+def _needs_standard_returns(given: Document) -> bool:
+    """Return whether some setting is measured in standard deviations of the returns."""
+    uses = "dataset", "offline", "conservative", "munchausen", "huber_delta"
+    return any(map(given.get, uses)) or given.get("head", "scalar") != "scalar"
 
 
 def _offline_settings(data: DatasetInfo, given: Document) -> Document:

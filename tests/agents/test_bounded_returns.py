@@ -6,7 +6,7 @@ import pytest
 
 import rl_toolkit as rl
 from rl_toolkit import nn
-from rl_toolkit.agents.normalizers import BoundedReturnNormalizer
+from rl_toolkit.agents.normalizers import BoundedReturnNormalizer, RewardNormalizer
 
 
 class ManyActions(gym.ActionWrapper):
@@ -70,3 +70,13 @@ def test_the_bound_is_the_return_of_repeating_a_transition(reward, discount, bou
     normalizer = BoundedReturnNormalizer()
     normalizer.observe_rewards(rl.tensor(np.float32(reward)), rl.tensor(np.float32(discount)))
     np.testing.assert_allclose(normalizer.bound(rl.tensor([-1e3, 1e3])), bounded, rtol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("reward", "target", "scale"), [([3, -4], [90, 110], 12.5**0.5), ([0, 0], [-100, 100], 3)]
+)
+def test_the_reward_formula_divides_by_the_rewards_unless_they_are_rare(reward, target, scale):
+    normalizer = RewardNormalizer()
+    normalizer.observe_rewards(rl.tensor(np.float32(reward)), rl.tensor([0.9, 0.9]))
+    normalizer.update(rl.tensor(np.float32(target)))
+    assert normalizer.denormalize(rl.tensor([0.0, 2.0])).tolist() == pytest.approx([0, 2 * scale])
