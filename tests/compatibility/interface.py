@@ -47,6 +47,7 @@ OFFLINE = ["train", "--dataset", "log", "--offline", "--steps", "4", "--out", "o
 PROTOCOLS = {"__init__", "__new__", "__post_init__", "__getattr__", "__setattr__", "__delattr__"}
 PROTOCOLS |= {"__execution__"}  # Ours: how a prepared call asks its owner about compiling.
 PROTOCOLS |= {"__getstate__", "__setstate__", "__reduce__", "__getnewargs__", "__repr__"}
+PROTOCOLS |= {"__replace__", "__annotate_func__"}  # Python 3.13 and 3.14 add these.
 
 
 def _parameters(name, function, bound=False):

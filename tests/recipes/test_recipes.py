@@ -60,7 +60,7 @@ BOMB = "a0: &a0 [1, 1]\n" + "".join(f"a{i + 1}: &a{i + 1} [{f'*a{i}, ' * 9}]\n" 
         ("yaml", "env: !!python/object/apply:os.getcwd []", "constructor"),
         ("yaml", BOMB, "20,000 values"),
         ("yaml", "[" * 50_000, "nested"),
-        ("json", "[" * 50_000, "nested"),
+        ("json", "[" * 50_000 + "]" * 50_000, "nested"),
         ("toml", "a" + ".a" * 50_000 + " = 1", "nested"),
         ("toml", "#" * 300_000, "larger than"),
         ("yaml", "", "must hold settings"),
