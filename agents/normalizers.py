@@ -77,7 +77,8 @@ _WINDOW = 1000  # The statistics of the returns average over about this many upd
 _FOREVER = 1e12  # The horizon that stands for that of an undiscounted task.
 _MAX_TARGET_DEVIATIONS = 5  # No recent target is larger than this once it is normalised.
 _MIN_RELATIVE_SCALE = 0.01  # The least scale relative to the mean, for when all targets are equal.
-_MIN_SHARE_OF_SPREAD = 0.03  # The least scale relative to the targets' spread, for rare rewards.
+# The scale of `RewardNormalizer` over the rewards' size, and its least over the targets' spread.
+_SHARE_OF_REWARD, _MIN_SHARE_OF_SPREAD = 0.25, 0.01
 
 
 class IdentityNormalizer(Module):
@@ -190,20 +191,23 @@ class RewardNormalizer(BoundedReturnNormalizer):
 
     def __init__(self) -> None:
         super().__init__()
-        self.batches, self.mean_square = Variable(0, FLOAT64), Variable(0, FLOAT64)
+        self.batches, self.mean_square, self.paid_share = (Variable(0, FLOAT64) for _ in range(3))
 
     def observe_rewards(self, reward: Tensor, discount: Tensor) -> None:
         super().observe_rewards(reward, discount)
         if self.training:
             self.batches.assign(self.batches + 1)
-            change = (reward.astype(FLOAT64) ** 2).mean() - self.mean_square
-            self.mean_square.assign(self.mean_square + change / self.batches.clip(max=_WINDOW))
+            squares, window = reward.astype(FLOAT64) ** 2, self.batches.clip(max=_WINDOW)
+            for average, values in (self.mean_square, squares), (self.paid_share, squares > 0):
+                average.assign(average + (values.astype(FLOAT64).mean() - average) / window)
 
     def _offset(self, like: Tensor) -> Tensor | float:
         return 0.0
 
     def _scale(self) -> Tensor:
-        return maximum(self.mean_square.sqrt(), _MIN_SHARE_OF_SPREAD * super()._scale())
+        # Leaving out the rewards of 0 keeps the values of a rare reward near 1.
+        size = (self.mean_square / self.paid_share.clip(min=1e-300)).sqrt()
+        return maximum(_SHARE_OF_REWARD * size, _MIN_SHARE_OF_SPREAD * super()._scale())
 
 
 _RETURN_NORMALIZERS = {

@@ -73,9 +73,10 @@ def test_the_bound_is_the_return_of_repeating_a_transition(reward, discount, bou
 
 
 @pytest.mark.parametrize(
-    ("reward", "target", "scale"), [([3, -4], [90, 110], 12.5**0.5), ([0, 0], [-100, 100], 3)]
+    ("reward", "target", "scale"),
+    [([3, -4], [90, 110], 12.5**0.5 / 4), ([0, 8], [0, 8], 2), ([0, 0], [-100, 100], 1)],
 )
-def test_the_reward_formula_divides_by_the_rewards_unless_they_are_rare(reward, target, scale):
+def test_the_reward_formula_divides_by_the_size_of_the_rewards(reward, target, scale):
     normalizer = RewardNormalizer()
     normalizer.observe_rewards(rl.tensor(np.float32(reward)), rl.tensor([0.9, 0.9]))
     normalizer.update(rl.tensor(np.float32(target)))
