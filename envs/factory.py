@@ -262,7 +262,7 @@ def _is_built_in(env: str) -> bool:
     name = env.removeprefix("ale_py:")
     if ":" in name:
         return bool(_CLASSIC_GAME.fullmatch(name))
-    if name.startswith(("ALE/", "MinAtar/")):
+    if name.startswith(("ALE/", "MinAtar/", "classic/")):
         return True
     atari.register(name)
     home = registry.entry_module(spec) if (spec := registry.find(name)) else ""
