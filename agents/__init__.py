@@ -1,4 +1,4 @@
-"""The DQN agent. Its variants are settings that compose, never subclasses.
+"""One agent for discrete actions and one for continuous ones. Variants are composable settings.
 
 The names in `__init__.pyi` load on first use, so that listing the settings needs no NumPy.
 """

@@ -5,6 +5,7 @@ is a batch of observations as the list of leaves that `Space.split` returns, and
 row for each observation, or is None for a feedforward model.
 """
 
+import functools
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -16,11 +17,13 @@ from rl_toolkit.agents.unroll import step_model, with_last_action
 from rl_toolkit.autodiff.indexing import ensure
 from rl_toolkit.autodiff.tensor import Tensor, where
 from rl_toolkit.autodiff.trees import Tree
-from rl_toolkit.envs.actions import ArrayOrTensor
+from rl_toolkit.envs.codecs.base import ArrayOrTensor
 from rl_toolkit.errors import DivergenceError, InputError
 from rl_toolkit.nn.module import Mode, inference
 
-_NOT_FINITE = "A Q-value is not finite: the observation has NaN or inf, or the weights diverged."
+NOT_FINITE = (
+    "The network's output is not finite: the observation has NaN or inf, or training diverged."
+)
 # The extras of `select_actions`: the Q-values, and whether each action was exploratory.
 Q_VALUES, EXPLORED = "q_values", "explored"
 
@@ -29,13 +32,13 @@ class PolicyOutput(NamedTuple):
     """What a policy returns for a batch of observations.
 
     Attributes:
-        action_index: The chosen columns of Q, shape (batch,), or (batch, branches) with branching.
+        action: The encoded actions, shape (batch, *codec.shape).
         rnn_state: The recurrent state after these actions, or None.
         extras: Further values by name, each with a batch axis. Replay stores those that its schema
             has a column for.
     """
 
-    action_index: ArrayOrTensor
+    action: ArrayOrTensor
     rnn_state: ArrayOrTensor | None
     extras: dict[str, ArrayOrTensor]
 
@@ -44,28 +47,30 @@ class Exploration(NamedTuple):
     """Actions that take the place of the greedy ones.
 
     Attributes:
-        index: The actions' indices.
-        applies: Booleans that broadcast to `index`, true where it is used.
+        action: The encoded actions.
+        applies: Booleans that broadcast to `action`, true where it is used.
         explored: Booleans of shape (batch,), true where the action counts as exploratory.
+        noise: For an actor-critic, the noise on the continuous components that are not replaced.
     """
 
-    index: ArrayOrTensor
+    action: ArrayOrTensor
     applies: ArrayOrTensor
     explored: ArrayOrTensor
+    noise: ArrayOrTensor | None = None
 
 
 def epsilon_greedy(
-    random_index: ArrayOrTensor, uniform: ArrayOrTensor, epsilon: ArrayOrTensor
+    random_action: ArrayOrTensor, uniform: ArrayOrTensor, epsilon: ArrayOrTensor
 ) -> Exploration:
-    """Explore with `random_index` wherever `uniform` is below `epsilon`.
+    """Explore with `random_action` wherever `uniform` is below `epsilon`.
 
-    `uniform` has one number in [0, 1) for each row, or for each branch of each row. The caller
+    `uniform` has one number in [0, 1) for each row, or for each component of a row. The caller
     draws it, because training, evaluation and `act` each have their own source of random numbers.
     """
     applies = uniform < epsilon
     explored = applies.reshape(len(applies), -1).any(1)
-    applies = applies if applies.ndim == random_index.ndim else applies[:, None]
-    return Exploration(random_index, applies, explored)
+    applies = applies if applies.ndim == random_action.ndim else applies[:, None]
+    return Exploration(random_action, applies, explored)
 
 
 def forward(
@@ -107,6 +112,7 @@ def distribution(agent: BaseAgent, obs: Sequence[Tensor]) -> tuple[Tensor, Tenso
     return agent.units.denormalize(values), probabilities
 
 
+@functools.singledispatch
 def select_actions(
     agent: BaseAgent,
     obs: Sequence[Tensor],
@@ -121,14 +127,14 @@ def select_actions(
     """
     prediction, state = forward(agent, obs, rnn_state, mode)
     q = agent.units.denormalize(prediction.q)
-    ensure(q.isfinite(), DivergenceError, _NOT_FINITE)
+    ensure(q.isfinite(), DivergenceError, NOT_FINITE)
     actions = indexer_of(agent, q.shape[1])
     index, extras = actions.argmax(q, mask), {Q_VALUES: q}
     if isinstance(exploration, Tensor):
         uniform = agent.stream.uniform((len(q), 1 + q.shape[1]))
-        random_index = actions.argmax(uniform[:, 1:], mask)
-        exploration = epsilon_greedy(random_index, uniform[:, 0], exploration)
+        random_action = actions.argmax(uniform[:, 1:], mask)
+        exploration = epsilon_greedy(random_action, uniform[:, 0], exploration)
     if exploration:
-        index = where(exploration.applies, exploration.index, index)
+        index = where(exploration.applies, exploration.action, index)
         extras[EXPLORED] = exploration.explored
     return PolicyOutput(index, next_rnn_state(agent, state, index), extras)

@@ -1,7 +1,8 @@
 """Runs an agent's policy on NumPy arrays, step after step, through prepared calls."""
 
 import functools
-from collections.abc import Sequence
+import weakref
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -9,11 +10,18 @@ from numpy.typing import ArrayLike
 
 from rl_toolkit.agents import inputs
 from rl_toolkit.agents.action_selection import Exploration, PolicyOutput, q_values, select_actions
-from rl_toolkit.agents.base import BaseAgent, indexer_of, to_user_actions
+from rl_toolkit.agents.base import (
+    BaseActorCritic,
+    BaseAgent,
+    codec_of,
+    to_user_action,
+    to_user_actions,
+)
 from rl_toolkit.agents.recurrent import zero_rnn_state
 from rl_toolkit.aliases import RenamedAttributes
 from rl_toolkit.autodiff.prepared import PreparedCall, call
 from rl_toolkit.autodiff.tensor import Tensor
+from rl_toolkit.envs.codecs.discrete import ActionIndexer
 from rl_toolkit.envs.types import Raw
 from rl_toolkit.errors import InputError, short_repr
 from rl_toolkit.program.ir import Array, Shape
@@ -84,15 +92,14 @@ class Actor(RenamedAttributes):
         legal = inputs.mask(agent, obs, mask, len(leaves[0]), single)
         exploration = np.array(epsilon) if epsilon else None
         index, self._rnn_state, _ = self._policy(leaves, legal, self._rnn_state, exploration)
-        actions = to_user_actions(agent, index)
-        if not single:
-            return actions
-        return actions[0] if actions.ndim > 1 else actions.item()
+        return (to_user_action if single else to_user_actions)(agent, index)
 
     def q_values(self, obs: Raw) -> Array:
-        """Return the Q-values for `obs`, shape (actions,) or (n, actions), keeping the state as it
-        is.
-        """
+        """Return the Q-values for `obs`, shape (actions,) or (n, actions). The state is kept."""
+        if isinstance(self._agent, BaseActorCritic):
+            raise InputError(
+                "Continuous actions cannot be listed. Use agent.q_values(obs, action)."
+            )
         leaves, single = self._observations(obs)
         q: Array = call(q_values, self._agent, leaves, self._rnn_state).numpy()
         return q[0] if single else q
@@ -133,7 +140,7 @@ def _without_extras(agent: BaseAgent, *arguments: Any) -> tuple[Tensor, Tensor |
 
 
 class SingleActor:
-    """The fast path of `DQNAgent.act`, for one observation. Each thread has its own.
+    """The fast path of `Agent.act`, for one observation. Each thread has its own.
 
     Attributes:
         layout: The shapes of the checked observation and mask that it was made for.
@@ -146,10 +153,7 @@ class SingleActor:
         self._greedy = PreparedCall(_without_extras, agent, list(obs), mask, None)
         self._exploring = PreparedCall(_without_extras, agent, list(obs), mask, None, np.zeros(()))
         self._staged_epsilon = 0.0
-        self._indexer = actions = indexer_of(agent)
-        self._scalar_actions: Sequence[Raw] | None = None if agent.spec.spaces else range(actions.n)
-        if agent.spec.spaces and not actions.space.shape:
-            self._scalar_actions = agent.spec.labels or actions.table.tolist()
+        self._to_action = _converter(agent)
         space = agent.spec.observations
         floats = space is None or (not space.children and space.storage.kind == "f")
         self.unchecked_shape = obs[0].shape[1:] if floats and mask is None else None
@@ -164,9 +168,19 @@ class SingleActor:
             self._staged_epsilon = 0.0  # In case the call raises.
             results = self._exploring.run([*arrays, epsilon])
             self._staged_epsilon = epsilon
-        if self._scalar_actions is not None:
-            return self._scalar_actions[results[0].item()]
-        return self._indexer[np.asarray(results[0])[0]].copy()
+        return self._to_action(results[0])
+
+
+def _converter(agent: BaseAgent) -> Callable[[Array], Raw]:
+    """Return the quickest function from a batch of one encoded action to the user's action."""
+    space, codec = agent.spec.actions, codec_of(agent)
+    if space and not (space.shape or space.children) and isinstance(codec, ActionIndexer):
+        choices = agent.spec.labels or codec.table.tolist()
+        return lambda encoded: choices[encoded.item()]
+    if space and space.kind == "box":
+        return lambda encoded: codec[np.asarray(encoded)[0]]
+    owner = weakref.proxy(agent)  # The agent holds this function.
+    return lambda encoded: to_user_action(owner, np.asarray(encoded))
 
 
 def layout_of(obs: Sequence[Array], mask: Array | None) -> tuple[Shape, Shape | None]:

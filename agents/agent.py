@@ -1,4 +1,4 @@
-"""`DQNAgent`, the public class of value-based agents."""
+"""`Agent`, the methods that `DQNAgent` and `ActorCriticAgent` have in common."""
 
 from __future__ import annotations
 
@@ -8,26 +8,25 @@ import numpy as np
 
 from rl_toolkit import nn, optim
 from rl_toolkit.agents import inputs
-from rl_toolkit.agents.action_selection import distribution, q_values, select_actions
+from rl_toolkit.agents.action_selection import select_actions
 from rl_toolkit.agents.actor import Actor, SingleActor, layout_of
 from rl_toolkit.agents.base import (
     AgentSpec,
     BaseAgent,
     LossFunction,
-    indexer_of,
     mark_masked,
     to_user_actions,
 )
 from rl_toolkit.agents.builder import (
     CustomParts,
     build_agent,
+    check_settings,
     default_optimizer,
     reconfigure,
-    refuse_network_settings,
 )
 from rl_toolkit.agents.call_cache import CallCache
 from rl_toolkit.agents.config import DQNConfig
-from rl_toolkit.agents.encoders import Encoder, check_layouts
+from rl_toolkit.agents.encoders import check_layouts
 from rl_toolkit.agents.networks import Features
 from rl_toolkit.agents.serialization import save_agent
 from rl_toolkit.agents.update import (
@@ -36,6 +35,7 @@ from rl_toolkit.agents.update import (
     as_update_result,
     loss_without_side_effects,
 )
+from rl_toolkit.aliases import released_names
 from rl_toolkit.autodiff.gradients import Gradients
 from rl_toolkit.autodiff.prepared import as_tensors, call
 from rl_toolkit.autodiff.stateful import reseed
@@ -45,30 +45,16 @@ from rl_toolkit.devices import find_device
 from rl_toolkit.envs.actions import spaces_of
 from rl_toolkit.envs.factory import opened_env
 from rl_toolkit.envs.inspection import warn_of_ignored_parts
-from rl_toolkit.envs.spaces import Spaces
 from rl_toolkit.envs.types import EnvLike, Raw
 from rl_toolkit.errors import InputError, expect_instance
 from rl_toolkit.optim.serialization import init_state
-from rl_toolkit.program.ir import Array
 from rl_toolkit.replay.batch import Batch
 from rl_toolkit.settings import parse_number
 from rl_toolkit.storage.atomic import PathLike
 
 
-class DQNAgent(BaseAgent):
-    """A Q-learning agent, which bundles a model, an optimizer and a device.
-
-    A target network is a clone of the agent. An agent that is built directly takes float arrays and
-    returns action indices; use `for_env` for one that knows an environment's spaces.
-
-    Args:
-        model: The Q-network, from (batch, ...) to (batch, actions), or to the shape of its head.
-        optimizer: The optimizer, by default the one that `config` describes.
-        device: The device to move everything to, by default the model's.
-        config: The settings of the head, the loss and the update, as a `DQNConfig`.
-        seed: The seed of the agent's random numbers.
-        loss_fn: A function `(agent, batch, target)` that replaces `td_loss`.
-    """
+class Agent(BaseAgent):
+    """Bundles a model, an optimizer and a device. A target network is a clone of the agent."""
 
     _unlisted = frozenset({"_local"})
     _local: CallCache
@@ -88,9 +74,9 @@ class DQNAgent(BaseAgent):
         optimizer = default_optimizer(config) if optimizer is None else optimizer
         expect_instance("model", model, nn.Module)
         expect_instance("optimizer", optimizer, optim.Optimizer)
-        refuse_network_settings(model, config)
         place = model.device if device is None else find_device(device)
         super().__init__(model, optimizer, config, loss_fn)
+        check_settings(self, config)
         self.to(place)
         init_state(optimizer, model)
         if seed is not None:
@@ -148,7 +134,8 @@ class DQNAgent(BaseAgent):
                 trained with masks that are not part of the observation.
 
         Returns:
-            The action in the environment's own form, or an array of actions for a batch.
+            The action in the environment's own structure and units, with a batch axis if `obs` has
+            one.
         """
         actor = self._local.actor
         plain = actor and type(obs) is np.ndarray and obs.shape == actor.unchecked_shape
@@ -163,7 +150,7 @@ class DQNAgent(BaseAgent):
                 actor = self._local.actor = SingleActor(self, parts, legal)
             return actor.act(parts if legal is None else [*parts, legal], epsilon)
         exploration = np.array(epsilon) if epsilon else None
-        index = call(select_actions, self, parts, legal, None, exploration).action_index
+        index = call(select_actions, self, parts, legal, None, exploration).action
         return to_user_actions(self, index.numpy())
 
     def actor(self, n: int | None = None) -> Actor:
@@ -173,50 +160,14 @@ class DQNAgent(BaseAgent):
         """
         return Actor(self, n)
 
-    def q_values(self, obs: Raw) -> Array:
-        """Return the Q-value of every action, legal or not: shape (actions,), or (batch, actions).
-
-        `obs` is one observation or a batch. With `branching`, the columns are the choices of each
-        component in turn, and an action's value is the mean over its components.
-        """
-        parts, single = inputs.observations(self.spec, obs)
-        q: Array = call(q_values, self, parts).numpy()
-        return q[0] if single else q
-
-    def action_index(self, action: Raw) -> Raw:
-        """Return the column of Q for each `action` in a batch: shape (batch,), or (batch,
-        branches).
-
-        The result is a tensor if `action` is one, and an array otherwise.
-        """
-        given = inputs.action(self.spec, action)
-        if not given.ndim:
-            raise InputError("`action` must be a batch of actions, along its first axis.")
-        index = indexer_of(self).to_index(given)
-        return index if given is action else index.numpy()
-
-    def distribution(self, obs: Raw) -> tuple[Array, Array]:
-        """Return the possible returns and their probabilities, for a distributional head.
-
-        Both have shape (actions, n) for one `obs`, and (batch, actions, n) for a batch.
-        """
-        if self.config.head == "scalar":
-            raise InputError(
-                "A scalar head learns only the mean. Use a categorical, quantile or implicit "
-                "`head`."
-            )
-        parts, single = inputs.observations(self.spec, obs)
-        returns, probabilities = (x.numpy() for x in call(distribution, self, parts))
-        return (returns[0], probabilities[0]) if single else (returns, probabilities)
-
-    def update(self, batch: Batch, target: DQNAgent) -> UpdateResult:
+    def update(self, batch: Batch, target: Agent) -> UpdateResult:
         """Take one gradient step on `batch`, bootstrapping from `target`.
 
         Return an `UpdateResult`.
         """
         return as_update_result(self._local.update(self, batch, _peer(target)))
 
-    def loss(self, batch: Batch, target: DQNAgent) -> Tensor:
+    def loss(self, batch: Batch, target: Agent) -> Tensor:
         """Return the differentiable scalar loss that `update` minimises for `batch` and `target`.
 
         The agent's running statistics and random state change only once you differentiate this
@@ -229,7 +180,7 @@ class DQNAgent(BaseAgent):
         """Clip the gradients `grads` and take one optimizer step, as `update` does."""
         apply_gradients(self, grads)
 
-    def sync(self, source: DQNAgent, tau: float = 1.0) -> None:
+    def sync(self, source: Agent, tau: float = 1.0) -> None:
         """Move the weights a fraction `tau` of the way to those of `source` (a Polyak update).
 
         The default is a hard copy. The optimizer and the random state are not copied.
@@ -263,23 +214,18 @@ class DQNAgent(BaseAgent):
         return {name: value for name, value in vars(self).items() if name != "_local"}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        if "spec" not in state:  # The first release had neither a spec nor a return normaliser.
-            config, space = DQNConfig(**vars(state["config"])), state["_observation_space"]
-            super().__init__(state["model"], state["optimizer"], config, state["loss_fn"])
-            self.encoder, self.stream = Encoder(space, config), state["stream"]
-            self.encoder.statistics = state["encoder"].statistics
-            spaces = space and Spaces(space, state["_action_space"])
-            self.spec = AgentSpec(spaces, state["_masked"], state["_network"], state["_origin"])
-        else:
-            vars(self).update(state, _local=CallCache())
+        vars(self).update(state, _local=CallCache())
 
     def __repr__(self) -> str:
-        return f"DQNAgent({self.model!r}, {self.optimizer!r}, device='{self.device}')"
+        return f"{type(self).__name__}({self.model!r}, {self.optimizer!r}, device='{self.device}')"
 
 
-def _peer(other: object) -> DQNAgent:
-    if not isinstance(other, DQNAgent):
+def _peer(other: object) -> Agent:
+    if not isinstance(other, Agent):
         raise InputError(
             f"Expected another agent, such as `agent.clone()`, not {type(other).__name__}."
         )
     return other
+
+
+__getattr__ = released_names(__name__)

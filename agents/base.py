@@ -14,11 +14,15 @@ from rl_toolkit.agents.normalizers import return_normalizer_for
 from rl_toolkit.aliases import RenamedAttributes
 from rl_toolkit.autodiff.prepared import Execution
 from rl_toolkit.autodiff.stateful import Stateful
+from rl_toolkit.autodiff.trees import map_leaves
 from rl_toolkit.datasets.schema import TableSchema
 from rl_toolkit.datasets.validation import Label
 from rl_toolkit.devices import Device
-from rl_toolkit.envs.actions import ActionIndexer, JointIndexer, action_indexer
+from rl_toolkit.envs.actions import action_codec, action_indexer
+from rl_toolkit.envs.codecs.base import ActionCodec
+from rl_toolkit.envs.codecs.discrete import ActionIndexer, JointIndexer
 from rl_toolkit.envs.spaces import Space, Spaces
+from rl_toolkit.envs.types import Raw
 from rl_toolkit.program.ir import Array
 from rl_toolkit.storage.archive import Document
 
@@ -76,7 +80,7 @@ LossFunction = Callable[..., object]  # Maps (agent, batch, target) to a `Loss` 
 
 
 class BaseAgent(Stateful):
-    """The state of a `DQNAgent`, on which the functions of this package work.
+    """The state of an agent, on which the functions of this package work.
 
     `units` is the return normaliser. Its name is part of the paths in saved files.
     """
@@ -109,18 +113,42 @@ class BaseAgent(Stateful):
         return list((members | {"spec": self.spec.spaces}).items())
 
 
+class BaseActorCritic(BaseAgent):
+    """The state of an `ActorCriticAgent`. Functions that differ for it dispatch on this class."""
+
+
 def indexer_of(agent: BaseAgent, n_outputs: int = 2**62) -> ActionIndexer:
-    """Return the agent's action indexer. Without spaces, its actions are 0 to `n_outputs` - 1."""
+    """Return a DQN's action indexer. Without spaces, its actions are 0 to `n_outputs` - 1."""
     if agent.spec.actions is None:
         return JointIndexer(Space("discrete", (), "int64", (n_outputs,), (0,)))
     return action_indexer(agent.spec.actions, agent.config.branching)
 
 
-def to_user_actions(agent: BaseAgent, index: Array) -> Array:
-    """Convert a batch of action indices to the environment's actions, or to a table's labels."""
+def codec_of(agent: BaseAgent) -> ActionCodec:
+    """Return the action codec of either kind of agent. Without spaces, actions are indices."""
+    space = agent.spec.actions
+    return indexer_of(agent) if space is None else action_codec(space, agent.config.branching)
+
+
+def to_user_actions(agent: BaseAgent, encoded: Array) -> Raw:
+    """Convert a batch of encoded actions to the environment's actions, or to a table's labels."""
     if labels := agent.spec.labels:
-        return np.array(labels, object)[index]
-    return np.asarray(indexer_of(agent)[index]) if agent.spec.spaces else index
+        return np.array(labels, object)[encoded]
+    return codec_of(agent)[encoded] if agent.spec.spaces else encoded
+
+
+def to_user_action(agent: BaseAgent, encoded: Array) -> Raw:
+    """Convert a batch of one. A single discrete choice becomes a plain Python value."""
+
+    def first(x: Array) -> Raw:
+        return x.item(0) if x.ndim == 1 and x.dtype.kind != "f" else x[0, ...].copy()
+
+    return map_leaves(first, to_user_actions(agent, encoded))
+
+
+def policy_delay_of(agent: BaseAgent) -> int:
+    """Return the number of updates in which an agent trains its policy once."""
+    return agent.config.policy_delay if isinstance(agent, BaseActorCritic) else 1
 
 
 def mark_masked(agent: BaseAgent) -> None:

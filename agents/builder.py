@@ -4,27 +4,36 @@ import copy
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Literal, TypeVar
+from typing import Literal, TypeVar, cast
 
 from rl_toolkit import nn, optim
 from rl_toolkit.agents.action_selection import q_values
-from rl_toolkit.agents.base import AgentSpec, BaseAgent, LossFunction
+from rl_toolkit.agents.base import AgentSpec, BaseActorCritic, BaseAgent, LossFunction
 from rl_toolkit.agents.config import ENCODER_SETTINGS, HEAD_SETTINGS, NETWORK_SETTINGS, DQNConfig
 from rl_toolkit.agents.encoders import Encoder, InputShapes
-from rl_toolkit.agents.networks import MAX_PARAMETERS, Features, QNetwork, RecurrentQNetwork
+from rl_toolkit.agents.networks import (
+    MAX_PARAMETERS,
+    BuiltInNetwork,
+    Features,
+    QNetwork,
+    RecurrentQNetwork,
+)
 from rl_toolkit.agents.normalizers import return_normalizer_for
 from rl_toolkit.agents.recurrent import RecurrentCore, is_recurrent, zero_rnn_state
 from rl_toolkit.autodiff.prepared import as_tensors
 from rl_toolkit.autodiff.random import seeded
 from rl_toolkit.autodiff.stateful import members_in
 from rl_toolkit.autodiff.variable import Variable
-from rl_toolkit.envs.actions import action_indexer, sizes_of
+from rl_toolkit.envs.actions import action_codec, action_indexer, is_continuous
+from rl_toolkit.envs.codecs.base import ActionCodec
+from rl_toolkit.envs.codecs.continuous import ContinuousCodec
+from rl_toolkit.envs.codecs.discrete import ActionIndexer, sizes_of
 from rl_toolkit.envs.factory import import_object
-from rl_toolkit.envs.spaces import Spaces
-from rl_toolkit.errors import InputError, expect_instance, short_repr
+from rl_toolkit.envs.spaces import Space, Spaces
+from rl_toolkit.errors import InputError, UnsupportedEnvError, expect_instance, short_repr
 from rl_toolkit.settings import changed_settings, conflict
 
-Agent = TypeVar("Agent", bound=BaseAgent)
+SomeAgent = TypeVar("SomeAgent", bound=BaseAgent)
 OPTIMIZERS: dict[str, type[optim.Adam | optim.RMSprop]] = {
     "adam": optim.Adam,
     "adamw": optim.AdamW,
@@ -37,7 +46,8 @@ OPTIMIZERS: dict[str, type[optim.Adam | optim.RMSprop]] = {
 class CustomParts:
     """The parts that the user supplies in place of the built-in ones.
 
-    `model_factory` names, as module:name, a function of the input's shape and the action count.
+    `model_factory` names, as module:name, a function of the input's shape, and of the number of
+    actions or of continuous components.
     """
 
     model: nn.Module | None = None
@@ -54,7 +64,7 @@ class CustomParts:
 
 
 def build_agent(
-    kind: Callable[..., Agent],
+    kind: type[SomeAgent],
     spec: AgentSpec,
     config: DQNConfig,
     custom: CustomParts = CustomParts(),
@@ -62,17 +72,31 @@ def build_agent(
     device: str | None = None,
     seed: int | None = None,
     max_parameters: int = MAX_PARAMETERS,
-) -> Agent:
+) -> SomeAgent:
     """Return a new agent of class `kind` that fits `spec`."""
+    if spec.spaces:
+        require_suitable(kind, spec.spaces.actions)
     with seeded(seed):
         model = custom.model
         if model is None:
             model = build_network(spec.spaces, config, custom, max_parameters)
-        agent = kind(model, custom.optimizer, device, config, seed=seed, loss_fn=custom.loss_fn)
+        create: Callable[..., SomeAgent] = kind
+        agent = create(model, custom.optimizer, device, config, seed=seed, loss_fn=custom.loss_fn)
     agent.spec = replace(spec, spaces=None)
     if spec.spaces:
         bind_spaces(agent, spec.spaces)
     return agent
+
+
+def require_suitable(kind: type[BaseAgent], actions: Space) -> None:
+    """Raise unless this kind of agent can act in the space."""
+    if not issubclass(kind, BaseActorCritic):
+        action_indexer(actions, None)
+    elif not is_continuous(actions):
+        raise UnsupportedEnvError(
+            f"The action space {short_repr(str(actions))} is discrete, and an actor-critic needs a "
+            "Box of floats. Leave `algo` out or set it to dqn, for a DQNAgent."
+        )
 
 
 def build_network(
@@ -84,16 +108,29 @@ def build_network(
     if spaces is None:
         raise InputError("The agent has no spaces to give a factory. Use rl.load with `model=`.")
     shapes: InputShapes = Encoder(spaces.observations, config).shapes
-    actions = action_indexer(spaces.actions, config.branching)
-    if custom.model_factory is None and config.recurrent == "none":
-        return QNetwork(shapes, actions.n, config, custom.features, max_parameters)
+    actions = action_codec(spaces.actions, config.branching)
     if custom.model_factory is None:
-        core = functools.partial(RecurrentCore, config.recurrent, actions)
-        return RecurrentQNetwork(shapes, actions.n, config, custom.features, max_parameters, core)
-    model: nn.Module | None = import_object(custom.model_factory)(shapes, actions.n)
+        return built_in_network(actions, shapes, config, custom.features, max_parameters)
+    size = actions.size if isinstance(actions, ContinuousCodec) else actions.n
+    model: nn.Module | None = import_object(custom.model_factory)(shapes, size)
     if model is None:
         raise InputError(f"The model factory {short_repr(custom.model_factory)} returned None.")
     return model
+
+
+@functools.singledispatch
+def built_in_network(
+    actions: ActionCodec,
+    shapes: InputShapes,
+    config: DQNConfig,
+    features: Features | None,
+    max_parameters: int,
+) -> BuiltInNetwork:
+    """Return the network that the settings describe for this kind of actions."""
+    if config.recurrent == "none":
+        return QNetwork(shapes, actions.n, config, features, max_parameters)
+    core = functools.partial(RecurrentCore, config.recurrent, cast(ActionIndexer, actions))
+    return RecurrentQNetwork(shapes, actions.n, config, features, max_parameters, core)
 
 
 def default_optimizer(config: DQNConfig) -> optim.Optimizer:
@@ -106,6 +143,7 @@ def bind_spaces(agent: BaseAgent, spaces: Spaces) -> None:
         if not mine.accepts(spaces):
             raise InputError(f"The agent was made for {mine}, but this environment has {spaces}.")
         return
+    require_suitable(type(agent), spaces.actions)
     trial = copy.copy(agent)
     trial.spec = replace(agent.spec, spaces=spaces)
     trial.encoder = Encoder(spaces.observations, agent.config).to(agent.device)
@@ -114,6 +152,16 @@ def bind_spaces(agent: BaseAgent, spaces: Spaces) -> None:
     agent.spec, agent.encoder = trial.spec, trial.encoder
 
 
+def require_same_actions(agent: BaseAgent, actions: Space) -> None:
+    """Raise if the range of `actions` is wider than the agent's, which only acting can allow."""
+    if (own := agent.spec.actions) and not actions.accepts(own):
+        raise InputError(
+            f"An agent that acts in {own} cannot train in {actions}. Make both alike, for example "
+            "by giving its dataset the environment's `action_space`."
+        )
+
+
+@functools.singledispatch
 def check_model(agent: BaseAgent, spaces: Spaces) -> None:
     """Raise unless the model turns an observation into one Q-value per action."""
     observations, actions = spaces
@@ -135,6 +183,12 @@ def has_noise(model: nn.Module) -> bool:
     return any(isinstance(part, nn.NoisyLinear) for _, part in members_in(model))
 
 
+@functools.singledispatch
+def check_settings(agent: BaseAgent, config: DQNConfig) -> None:
+    """Raise if the settings cannot apply to the agent's kind, or to its model."""
+    refuse_network_settings(agent.model, config)
+
+
 def refuse_network_settings(model: nn.Module, config: DQNConfig) -> None:
     if config.recurrent != "none" and not is_recurrent(model):
         raise InputError(
@@ -144,7 +198,7 @@ def refuse_network_settings(model: nn.Module, config: DQNConfig) -> None:
     given = [name for name in NETWORK_SETTINGS if getattr(config, name) != getattr(DQNConfig, name)]
     if has_noise(model):
         given = [name for name in given if name != "noisy"]
-    if given and not isinstance(model, QNetwork):
+    if given and not isinstance(model, BuiltInNetwork):
         usual = ", ".join(f"{name}={getattr(DQNConfig, name)}" for name in given)
         raise conflict(
             f"your own model is the whole network. Set {usual}, or pass `features=` to put your "
@@ -163,12 +217,12 @@ def reconfigure(agent: BaseAgent, config: object) -> None:
             f"`{'`, `'.join(stuck)}` cannot change once an agent is built, so its settings are "
             "as before. Build a new agent; for another optimizer, set `agent.optimizer`."
         )
-    if not isinstance(agent.model, QNetwork):
-        refuse_network_settings(agent.model, config)
-        if agent.spec.spaces and set(changed) & set(HEAD_SETTINGS):
-            trial = copy.copy(agent)
-            vars(trial)["config"] = config
-            check_model(trial, agent.spec.spaces)
+    check_settings(agent, config)
+    is_custom = not isinstance(agent.model, BuiltInNetwork)
+    if is_custom and agent.spec.spaces and set(changed) & set(HEAD_SETTINGS):
+        trial = copy.copy(agent)
+        vars(trial)["config"] = config
+        check_model(trial, agent.spec.spaces)
     if "learning_rate" in changed:
         agent.optimizer.lr = config.learning_rate
     if "optimizer_eps" in changed:
@@ -184,15 +238,15 @@ def _can_change(agent: BaseAgent, config: DQNConfig, name: str) -> bool:
         return hasattr(agent.optimizer, "eps")
     if name == "noisy_sigma":
         return not config.noisy
-    if name in ("normalize_returns", "recurrent"):
+    if name in ("normalize_returns", "recurrent", "max_entropy"):
         return False
     if name in ("v_min", "v_max", "return_normalizer"):
         return type(return_normalizer_for(config)) is type(agent.units)
     if name == "branching" and spaces:
-        return len(sizes_of(spaces.actions)) == 1
+        return is_continuous(spaces.actions) or len(sizes_of(spaces.actions)) == 1
     if name in ENCODER_SETTINGS and spaces:
         return Encoder(spaces.observations, config).plan == agent.encoder.plan
-    if name in (*NETWORK_SETTINGS, *HEAD_SETTINGS) and isinstance(model, QNetwork):
+    if name in (*NETWORK_SETTINGS, *HEAD_SETTINGS) and isinstance(model, BuiltInNetwork):
         if name == "head" or spaces is None:
             return False
         features = (lambda _: model.features) if agent.spec.network == "features" else None

@@ -10,7 +10,7 @@ import numpy as np
 from rl_toolkit.agents import inputs
 from rl_toolkit.agents.actor import SingleActor
 from rl_toolkit.agents.base import BaseAgent, mark_masked
-from rl_toolkit.agents.update import UpdateTensors, polyak_update, update_for_user
+from rl_toolkit.agents.update import UpdateTensors, policy_is_due, polyak_update, update_for_user
 from rl_toolkit.autodiff import trees
 from rl_toolkit.autodiff.context import context
 from rl_toolkit.autodiff.prepared import PreparedCall, call
@@ -21,6 +21,7 @@ from rl_toolkit.settings import fields_of
 
 # Every field of a batch that an update reads.
 _batch_fields = operator.attrgetter(*(x for x in fields_of(Batch) if x not in ("index", "gamma")))
+_Update = tuple[list[Hashable], PreparedCall]  # A batch's layout, and the call for it.
 
 
 def _flatten_batch(batch: Batch) -> tuple[list[Hashable], list[Array]]:
@@ -51,24 +52,27 @@ class CallCache(threading.local):
 
     def __init__(self) -> None:
         self.actor: SingleActor | None = None
-        self._updates = WeakKeyDictionary[BaseAgent, tuple[list[Hashable], PreparedCall]]()
+        # By whether the update trains a policy, and then by the target.
+        self._updates = {x: WeakKeyDictionary[BaseAgent, _Update]() for x in (True, False)}
         self._syncs = WeakKeyDictionary[BaseAgent, tuple[bool, PreparedCall]]()
 
     def update(self, agent: BaseAgent, given: Batch, target: BaseAgent) -> Iterable[Tensor | Array]:
         """Update the agent. A batch laid out like the last valid one skips the Python checks."""
         plain = type(given) is Batch and not (context.trace or context.uncompiled)
         layout, arrays = _flatten_batch(given) if plain else ([], [])
-        if (known := self._updates.get(target)) and known[0] == layout:
+        updates = self._updates[with_policy := policy_is_due(agent)]
+        if (known := updates.get(target)) and known[0] == layout:
             if given.gamma is not None:
                 inputs.require_discount(agent.config.gamma, given.gamma)
             return known[1].run(arrays)
         batch = inputs.batch(agent, given)
-        result: UpdateTensors = call(update_for_user, agent, batch, target)
+        result: UpdateTensors = call(update_for_user, agent, batch, target, with_policy)
         if batch.next_mask is not None:
             mark_masked(agent)
         _, checked = _flatten_batch(batch)
         if layout and list(map(id, arrays)) == list(map(id, checked)) and agent.config.jit:
-            self._updates[target] = layout, PreparedCall(update_for_user, agent, batch, target)
+            prepared = PreparedCall(update_for_user, agent, batch, target, with_policy)
+            updates[target] = layout, prepared
         return result
 
     def sync(self, agent: BaseAgent, source: BaseAgent, tau: float) -> None:

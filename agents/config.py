@@ -6,7 +6,8 @@ from typing import Literal
 from rl_toolkit.settings import Settings, conflict, setting
 
 _CONV_SETTINGS = ("conv_norm", "conv_filters", "conv_kernel")
-NETWORK_SETTINGS = ("net_arch", "activation", "layer_norm", *_CONV_SETTINGS, "dueling", "noisy")
+_LAYER_SETTINGS = ("net_arch", "policy_arch", "activation", "layer_norm")
+NETWORK_SETTINGS = (*_LAYER_SETTINGS, *_CONV_SETTINGS, "dueling", "noisy", "n_critics")
 HEAD_SETTINGS = ("head", "n_atoms", "n_quantiles", "n_cosines")
 ENCODER_SETTINGS = ("normalize_obs", "standardizer", "image_layout", "join_obs")
 
@@ -17,7 +18,10 @@ class _Unset(float):
 
 @dataclass(frozen=True, kw_only=True)
 class DQNConfig(Settings):
-    """The settings of an agent's network, and of how it learns from one batch."""
+    """The settings of an agent's network, and of how it learns from one batch.
+
+    Both kinds of agent take it, since an actor-critic is Q-learning too.
+    """
 
     net_arch: tuple[int, ...] | None = setting(
         None,
@@ -65,7 +69,21 @@ class DQNConfig(Settings):
     munchausen_alpha: float = setting(0.9, "Scale of the Munchausen bonus", 0, 1)
     munchausen_temperature: float = setting(0.03, "Temperature of the Munchausen policy", above=0)
     munchausen_clip: float = setting(-1.0, "Lower limit of Munchausen's scaled log-policy", high=0)
-    conservative: float = setting(0.0, "Weight of the conservative Q-learning (CQL) penalty", 0)
+    conservative: float = setting(
+        0.0, "Weight of the conservative Q-learning (CQL) penalty, or of behaviour cloning", 0
+    )
+    policy_arch: tuple[int, ...] | None = setting(
+        None, "Hidden layer widths of an actor-critic's policy; by default net_arch", 1, 65_536
+    )
+    n_critics: int = setting(2, "Q-networks of an actor-critic", 1, 64)
+    pessimism: float = setting(1.0, "Bootstrap from the lowest critic (1) or their mean (0)", 0, 1)
+    policy_delay: int = setting(2, "Updates of the critics for each update of the policy", 1, 1000)
+    target_policy_noise: float = setting(
+        0.2, "Standard deviation of the noise on next actions, whose range counts as -1 to 1", 0
+    )
+    target_noise_clip: float = setting(0.5, "Limit on the noise on next actions", 0)
+    max_entropy: bool = setting(False, "SAC: a stochastic policy, with a bonus for its entropy")
+    target_entropy: float = setting(-1.0, "The entropy per component that SAC's bonus is tuned for")
     normalize_obs: bool = setting(False, "Standardise Box observations by running statistics")
     standardizer: Literal["classic", "unit_free"] = setting(
         "classic", "The formula of normalize_obs; unit_free suits inputs of any size, and images"

@@ -2,8 +2,9 @@
 
 import numpy as np
 
-from rl_toolkit.agents.base import AgentSpec, BaseAgent, indexer_of
-from rl_toolkit.autodiff.tensor import Tensor, tensor
+from rl_toolkit.agents.base import AgentSpec, BaseAgent, codec_of
+from rl_toolkit.autodiff.tensor import Tensor, as_tensor
+from rl_toolkit.autodiff.trees import Tree, map_leaves
 from rl_toolkit.datasets.schema import label_indices
 from rl_toolkit.datasets.validation import Column
 from rl_toolkit.envs.spaces import MASK_KEY
@@ -49,7 +50,7 @@ def observations(spec: AgentSpec, obs: Raw) -> tuple[list[Array], bool]:
 
 
 def _mask(agent: BaseAgent, obs: Raw, given: Raw, *batch: int) -> Raw:
-    space, actions = agent.spec.observations, indexer_of(agent)
+    space, actions = agent.spec.observations, codec_of(agent)
     if given is None and obs is not None and space and space.mask_space:
         given = obs[MASK_KEY]
     if given is None or isinstance(given, Tensor):
@@ -77,13 +78,24 @@ def mask(agent: BaseAgent, obs: Raw, given: Raw, size: int, single: bool) -> Arr
     return legal
 
 
-def action(spec: AgentSpec, given: Raw) -> Tensor:
-    """Return actions as a tensor. Labels become their indices, and integers stay as they are."""
-    if isinstance(given, Tensor):
-        return given
-    if spec.labels and np.asarray(given).dtype.kind not in "iu":
+def action(spec: AgentSpec, given: Raw) -> Tree:
+    """Return actions as tensors. Labels become their indices, and integers stay as they are."""
+    if spec.labels and not isinstance(given, Tensor) and np.asarray(given).dtype.kind not in "iu":
         given = label_indices(Column("action", given), spec.labels)
-    return tensor(_array("action", given))
+    return map_leaves(as_tensor, _action_arrays(spec, given))
+
+
+def _action_arrays(spec: AgentSpec, given: Raw) -> Tree:
+    space = spec.actions
+    if space is None:
+        return _field("action", given)
+    if space.kind == "tuple" and isinstance(given, np.ndarray | Tensor):
+        given = tuple(given.T)  # Replay stores a tuple of plain numbers as one array.
+    return space.join(_field("action", x) for x in space.split(given, "an action"))
+
+
+def _field(name: str, value: Raw) -> Raw:
+    return value if value is None or isinstance(value, Tensor) else _array(name, value)
 
 
 def batch(agent: BaseAgent, given: object) -> Batch:
@@ -93,17 +105,15 @@ def batch(agent: BaseAgent, given: object) -> Batch:
         )
     require_discount(agent.config.gamma, given.gamma)
 
-    def field(name: str, value: Raw) -> Raw:
-        return value if value is None or isinstance(value, Tensor) else _array(name, value)
-
     def nested(name: str, value: Raw) -> Raw:
         space = agent.spec.observations
         if value is None or space is None:
-            return field(name, value)
-        return space.join(field(name, part) for part in space.split(value))
+            return _field(name, value)
+        return space.join(_field(name, part) for part in space.split(value))
 
-    plain = "action", "reward", "terminated", "steps", "weight", "caution"
-    fields = {name: field(name, getattr(given, name)) for name in plain}
+    plain = "reward", "terminated", "steps", "weight", "caution"
+    fields = {name: _field(name, getattr(given, name)) for name in plain}
+    fields["action"] = _action_arrays(agent.spec, given.action)
     if not fields["reward"].shape or not len(fields["reward"]):
         raise InputError(
             "A batch needs at least one transition, along the first axis of each field."

@@ -4,12 +4,15 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from rl_toolkit import nn, optim
-from rl_toolkit.agents.agent import DQNAgent
+from rl_toolkit.agents.actor_critic.agent import ActorCriticAgent
+from rl_toolkit.agents.agent import Agent
 from rl_toolkit.agents.base import AgentSpec, LossFunction
 from rl_toolkit.agents.builder import CustomParts, build_agent
 from rl_toolkit.agents.config import DQNConfig
+from rl_toolkit.agents.dqn import DQNAgent
 from rl_toolkit.agents.networks import Features
 from rl_toolkit.agents.serialization import AGENT_FILE
 from rl_toolkit.devices import find_device
@@ -28,13 +31,15 @@ def load(
     features: Features | None = None,
     optimizer: optim.Optimizer | None = None,
     loss_fn: LossFunction | None = None,
-) -> DQNAgent:
-    """Return a saved agent. Files hold no code, so pass again any part that was your own.
+) -> Any:
+    """Return a saved `DQNAgent` or `ActorCriticAgent`.
+
+    Files hold no code, so pass again any part that was your own.
 
     Args:
         path: An agent file, or the folder of a run.
         device: The device to put the agent on.
-        model: Your own Q-network, into which the saved weights are loaded.
+        model: Your own network, into which the saved weights are loaded.
         features: Your own function that builds the feature extractor.
         optimizer: Your own optimizer, into which the saved state is loaded.
         loss_fn: Your own loss function, which is only needed for further training.
@@ -55,14 +60,15 @@ class SavedAgent:
             self.config = DQNConfig(**self._document["config"])
             self.state: dict[str, Array] = self._document["state"]
 
-    def restore(self, custom: CustomParts) -> DQNAgent:
+    def restore(self, custom: CustomParts) -> Agent:
         with self._file_errors():
             optimizer = self._document["optimizer"]
             # The file's own size bounds the network, whatever its settings claim.
             size = sum(array.size for array in self.state.values())
             custom = self._completed(custom)
-            agent = build_agent(
-                DQNAgent, self.spec, self.config, custom, seed=0, max_parameters=size
+            kind = ActorCriticAgent if self._document.get("actor_critic") else DQNAgent
+            agent: Agent = build_agent(
+                kind, self.spec, self.config, custom, seed=0, max_parameters=size
             )
             agent.load_state_dict(self.state)
             for path, parameter in agent.model.named_parameters():

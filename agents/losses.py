@@ -6,7 +6,8 @@ As in the papers, `_t` is the time of the action and `_next` the time of the boo
 from rl_toolkit.autodiff.functions import one_hot
 from rl_toolkit.autodiff.indexing import take_rows
 from rl_toolkit.autodiff.tensor import Tensor, arange, where
-from rl_toolkit.envs.actions import expect_shape, masked_values
+from rl_toolkit.envs.codecs.base import expect_shape
+from rl_toolkit.envs.codecs.discrete import masked_values
 from rl_toolkit.nn.losses import huber
 
 __all__ = [

@@ -1,4 +1,7 @@
-"""The built-in Q-networks. They are ordinary modules, as a user's own network would be."""
+"""The built-in Q-networks, and the layers that all built-in networks are made of.
+
+They are ordinary modules, as a user's own network would be.
+"""
 
 import itertools
 import math
@@ -48,7 +51,7 @@ class ChannelNorm(nn.Module):
         return centred * factor * self.weight + self.bias
 
 
-def _convolutions(shape: Shape, config: DQNConfig) -> tuple[nn.Module, int]:
+def convolutions(shape: Shape, config: DQNConfig) -> tuple[nn.Module, int]:
     """Return the Nature CNN for a large image or MinAtar's for a small one, and its width."""
     channels, *sides = shape
     small = config.conv_filters, min(config.conv_kernel, *sides), 1
@@ -75,14 +78,18 @@ class DictFeatures(nn.Module):
         return concatenate([branch(x[key]) for key, branch in branches], 1)
 
 
-def _features(shapes: InputShapes, config: DQNConfig) -> tuple[nn.Module, int]:
+def built_in_features(
+    shapes: InputShapes, for_image: Callable[[Shape], tuple[nn.Module, int]]
+) -> tuple[nn.Module, int]:
+    """Return a feature extractor and its width. `for_image` makes the two for one image."""
     if isinstance(shapes, dict):
-        modules, widths = zip(*(_features(x, config) for x in shapes.values()), strict=True)
+        parts = (built_in_features(x, for_image) for x in shapes.values())
+        modules, widths = zip(*parts, strict=True)
         return DictFeatures(dict(zip(shapes, modules, strict=True))), sum(widths)
-    return _convolutions(shapes, config) if len(shapes) == 3 else (nn.Identity(), shapes[0])
+    return for_image(shapes) if len(shapes) == 3 else (nn.Identity(), shapes[0])
 
 
-def _output_width(features: nn.Module, shapes: InputShapes) -> int:
+def output_width(features: nn.Module, shapes: InputShapes) -> int:
     def blank(shape: Shape) -> Tensor:
         return tensor(np.zeros((2, *shape), np.float32), device=features.device)
 
@@ -96,13 +103,18 @@ def _output_width(features: nn.Module, shapes: InputShapes) -> int:
     return out.shape[1]
 
 
+def images_among(shapes: InputShapes) -> list[Shape]:
+    each = shapes.values() if isinstance(shapes, dict) else [shapes]
+    return [shape for shape in each if len(shape) == 3]
+
+
 def _default_widths(images: Sequence[Shape]) -> tuple[int, ...]:
     if not images:
         return 64, 64
     return (512,) if any(map(is_large, images)) else (128,)
 
 
-class _LinearLayers:
+class LinearLayers:
     """Creates a network's dense layers, and refuses one that would exceed the limit on weights."""
 
     def __init__(self, config: DQNConfig, max_parameters: int) -> None:
@@ -118,6 +130,11 @@ class _LinearLayers:
         # Four bytes for each weight, and for each of the default optimizer's two moments.
         what = f"A network with a layer of {inputs:,} by {outputs:,}"
         resources.require_memory(12 * self._weights, what, "Lower `net_arch`.")
+
+    def reserve_convolutions(self, images: Sequence[Shape]) -> None:
+        kernel, filters = self._config.conv_kernel, self._config.conv_filters
+        for channels, *sides in itertools.filterfalse(is_large, images):
+            self.reserve(channels * min(kernel, *sides) ** 2, filters)
 
     def make(self, inputs: int, outputs: int, noisy: bool) -> nn.Module:
         self.reserve(inputs, outputs)
@@ -135,7 +152,13 @@ class _LinearLayers:
         return nn.Sequential(*layers)
 
 
-class QNetwork(nn.Module):
+class BuiltInNetwork(nn.Module):
+    """A network that the settings describe, unlike one of the user's own."""
+
+    features: nn.Module
+
+
+class QNetwork(BuiltInNetwork):
     """A feature extractor, hidden layers, and the head's outputs for each action.
 
     `core` creates the recurrent layer, given the width of its input and of its state.
@@ -150,17 +173,15 @@ class QNetwork(nn.Module):
         max_parameters: int = MAX_PARAMETERS,
         core: Callable[[int, int], RecurrentCore] | None = None,
     ) -> None:
-        linear = _LinearLayers(config, max_parameters)
-        each = shapes.values() if isinstance(shapes, dict) else [shapes]
-        images = [shape for shape in each if len(shape) == 3]
+        linear = LinearLayers(config, max_parameters)
+        images = images_among(shapes)
         usual: tuple[int, ...] = ()
         if features:
             self.features = features(shapes)
-            width = _output_width(self.features, shapes)
+            width = output_width(self.features, shapes)
         else:
-            for channels, *sides in itertools.filterfalse(is_large, images):
-                linear.reserve(channels * min(config.conv_kernel, *sides) ** 2, config.conv_filters)
-            self.features, width = _features(shapes, config)
+            linear.reserve_convolutions(images)
+            self.features, width = built_in_features(shapes, lambda x: convolutions(x, config))
             usual = _default_widths(images)
         widths = [width, *(usual if config.net_arch is None else config.net_arch)]
         # On plain vectors, the first layer stands in for features: it has no noise, and it comes

@@ -18,7 +18,7 @@ from rl_toolkit.autodiff.functions import concatenate, flatten, one_hot
 from rl_toolkit.autodiff.scan import scan
 from rl_toolkit.autodiff.tensor import Tensor, full, to_default_device, where
 from rl_toolkit.autodiff.trees import Tree
-from rl_toolkit.envs.actions import ActionIndexer
+from rl_toolkit.envs.codecs.discrete import ActionIndexer
 from rl_toolkit.envs.tensor.simulation import where_rows
 from rl_toolkit.errors import InputError, short_repr
 from rl_toolkit.nn import Module

@@ -3,8 +3,8 @@
 from dataclasses import asdict, replace
 from pathlib import Path
 
-from rl_toolkit.agents.base import BaseAgent
-from rl_toolkit.agents.networks import QNetwork
+from rl_toolkit.agents.base import BaseActorCritic, BaseAgent
+from rl_toolkit.agents.networks import BuiltInNetwork
 from rl_toolkit.autodiff.stateful import members_in
 from rl_toolkit.errors import InputError
 from rl_toolkit.nn import Parameter
@@ -24,9 +24,10 @@ def save_agent(agent: BaseAgent, path: PathLike) -> None:
     if Path(path).is_dir():
         raise InputError(f"'{path}' is a folder. Name a file, such as '{Path(path, AGENT_FILE)}'.")
     spec = agent.spec
-    if not isinstance(agent.model, QNetwork):  # It may have been replaced.
+    if not isinstance(agent.model, BuiltInNetwork):  # It may have been replaced.
         spec = replace(spec, network="model")
     document = spec.to_document() | {
+        "actor_critic": isinstance(agent, BaseActorCritic),
         "config": asdict(agent.config),
         "optimizer": describe_optimizer(agent.optimizer),
         "own_loss": agent.loss_fn is not None,

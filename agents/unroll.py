@@ -114,8 +114,8 @@ class SequenceForward:
     def _read(self, steps: SequenceSteps) -> tuple[Encoded, Tensor]:
         """Return the encoded observations, with time and batch merged, and the action indices."""
         obs, action = map_leaves(lambda x: x.reshape(-1, *x.shape[2:]), (steps.obs, steps.action))
-        index = indexer_of(self._agent).to_index(action)
-        return self._agent.encoder(obs), index.reshape(*steps.action.shape[:2], *index.shape[1:])
+        index = indexer_of(self._agent).encode(action)
+        return self._agent.encoder(obs), index.reshape(*steps.valid.shape, *index.shape[1:])
 
     def _at(self, places: Tensor, model: Module, stream: RandomStream | None) -> Prediction:
         if id(model) not in self._runs:
@@ -129,7 +129,7 @@ class SequenceForward:
 
     def _first_state(self, model: Module) -> Tree:
         """Return the stored state, advanced through the burn-in steps without gradients."""
-        history, size = self._history, self._history.steps.action.shape[1]
+        history, size = self._history, self._history.steps.valid.shape[1]
         stored = history.rnn_state
         state = initial_state(model, size) if stored is None else unpack_state(model, stored)
         if not (history.burn_in and self._before):

@@ -1,4 +1,4 @@
-"""The DQN update, for every head and every kind of target."""
+"""The update of an agent, and the DQN loss for every head and every kind of target."""
 
 import functools
 from collections.abc import Iterable, Iterator
@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from rl_toolkit.agents import losses
-from rl_toolkit.agents.base import BaseAgent, indexer_of, mark_masked
+from rl_toolkit.agents.base import BaseAgent, indexer_of, mark_masked, policy_delay_of
 from rl_toolkit.agents.heads import Prediction, head_of
 from rl_toolkit.agents.recurrent import is_recurrent
 from rl_toolkit.agents.unroll import SequenceForward
@@ -23,10 +23,12 @@ from rl_toolkit.autodiff.stateful import Stateful, variables_in
 from rl_toolkit.autodiff.tensor import Tensor, full, where
 from rl_toolkit.autodiff.trees import map_leaves
 from rl_toolkit.autodiff.variable import Variable, version_of
-from rl_toolkit.envs.actions import expect_shape
-from rl_toolkit.errors import DivergenceError, InputError
+from rl_toolkit.envs.codecs.base import expect_shape
+from rl_toolkit.envs.codecs.discrete import ActionIndexer
+from rl_toolkit.errors import DivergenceError, InputError, TraceError
 from rl_toolkit.nn import Module, Parameter
 from rl_toolkit.nn.module import inference
+from rl_toolkit.optim.serialization import update_count
 from rl_toolkit.program.ir import FLOAT64, Array, Shape
 from rl_toolkit.replay.batch import Batch
 
@@ -94,6 +96,7 @@ class BatchForward:
 Forward = BatchForward | SequenceForward
 
 
+@functools.singledispatch
 def td_loss(agent: BaseAgent, batch: Batch, target: BaseAgent) -> Loss:
     """Return the built-in temporal-difference `Loss`. A custom `loss_fn` may build on it.
 
@@ -105,6 +108,9 @@ def td_loss(agent: BaseAgent, batch: Batch, target: BaseAgent) -> Loss:
     `munchausen`, r gains its bonus, and the bootstrap is Σ π (Q - τ log π). Unlike in NoisyNet
     (Fortunato et al., 2018), targets are computed without weight noise.
 
+    For an `ActorCriticAgent`, the policy chooses a', and the value is the sum of the critics'
+    losses. Its gradient also holds that of the policy's loss.
+
     Args:
         agent: The agent that is being trained.
         batch: The transitions, as a `Batch` of tensors.
@@ -114,10 +120,8 @@ def td_loss(agent: BaseAgent, batch: Batch, target: BaseAgent) -> Loss:
     forward = (SequenceForward if is_recurrent(agent.model) else BatchForward)(agent, batch)
     prediction = forward.current(agent.model, agent.stream)
     q, actions = prediction.q, indexer_of(agent, prediction.q.shape[1])
-    expect_shape(q.shape[:1], reward=batch.reward, terminated=batch.terminated, steps=batch.steps)
-    expect_shape(q.shape[:1], weight=batch.weight, caution=batch.caution)
-    expect_shape(q.shape[:1] + actions.space.shape, action=batch.action)
-    action = actions.to_index(batch.action)
+    action = actions.encode(batch.action)
+    expect_rows(batch, action, len(q))
     taken = actions.weights(action, q)
 
     if batch.next_obs is not None:
@@ -134,17 +138,33 @@ def td_loss(agent: BaseAgent, batch: Batch, target: BaseAgent) -> Loss:
     abs_error = abs(normalizer.normalize(expected) - q_normalized)
     priority = abs_error if agent.config.head == "scalar" else per_row.detach().relu()
     if agent.config.conservative:
-        per_row = per_row + agent.config.conservative * _cql_penalty(agent, batch, q, action)
-    weighted = per_row if batch.weight is None else per_row * batch.weight.astype(per_row.dtype)
-    return Loss(weighted.mean(), expected - q_taken, priority, q_taken)
+        penalty = cql_penalty(actions, q, action, batch.mask)
+        per_row = per_row + agent.config.conservative * with_caution(batch, penalty)
+    return Loss(weighted_mean(batch, per_row), expected - q_taken, priority, q_taken)
 
 
-def _cql_penalty(agent: BaseAgent, batch: Batch, q: Tensor, action: Tensor) -> Tensor:
-    branches = indexer_of(agent)
-    q_t, mask_t = branches.split_branches(q, batch.mask)
+def expect_rows(batch: Batch, action: Tensor, rows: int) -> None:
+    """Raise unless the batch's fields, and its encoded `action`, have one value for each row."""
+    expect_shape((rows,), reward=batch.reward, terminated=batch.terminated, steps=batch.steps)
+    expect_shape((rows,), weight=batch.weight, caution=batch.caution)
+    expect_shape((rows, *action.shape[1:]), action=action)
+
+
+def weighted_mean(batch: Batch, per_row: Tensor) -> Tensor:
+    """Return the mean of a loss over the batch, with any importance weights."""
+    return (
+        per_row if batch.weight is None else per_row * batch.weight.astype(per_row.dtype)
+    ).mean()
+
+
+def cql_penalty(branches: ActionIndexer, q: Tensor, action: Tensor, mask: Tensor | None) -> Tensor:
+    q_t, mask_t = branches.split_branches(q, mask)
     penalty = losses.conservative_penalty(q_t, branches.index_in_branch(action), mask_t)
-    per_row = branches.mean_over_branches(penalty)
-    return per_row if batch.caution is None else per_row * batch.caution.astype(per_row.dtype)
+    return branches.mean_over_branches(penalty)
+
+
+def with_caution(batch: Batch, penalty: Tensor) -> Tensor:
+    return penalty if batch.caution is None else penalty * batch.caution.astype(penalty.dtype)
 
 
 def discount_of(agent: BaseAgent, batch: Batch) -> Tensor:
@@ -206,37 +226,62 @@ def compute_loss(agent: BaseAgent, batch: Batch, target: BaseAgent) -> Loss:
         return td_loss(agent, batch, target)._replace(value=found)
 
 
+def policy_is_due(agent: BaseAgent) -> bool:
+    """Return whether the next update also trains an actor-critic's policy."""
+    if (delay := policy_delay_of(agent)) == 1:
+        return True
+    if context.trace:
+        raise TraceError(
+            "With a `policy_delay`, updates differ from call to call, which a `jit` function "
+            "cannot follow. Call `agent.update` outside, as it is compiled, or set the delay to 1."
+        )
+    return update_count(agent.optimizer) % delay == 0
+
+
 def apply_gradients(agent: BaseAgent, grads: Gradients) -> None:
     with rollback_on_error(agent):
-        _step(agent, grads)
+        _step(agent, grads, policy_is_due(agent))
 
 
-def _step(agent: BaseAgent, grads: Gradients, loss: Tensor | None = None) -> Tensor:
+def _step(
+    agent: BaseAgent, grads: Gradients, with_policy: bool, loss: Tensor | None = None
+) -> tuple[Tensor, Gradients]:
     """Clip the gradients, check them and take one optimizer step.
 
-    Return the norm before clipping.
+    Return the norm before clipping, and the gradients that were used.
     """
     own = grads.select(agent.model)
+    for parameter in () if with_policy else _policy_parameters(agent.model):
+        own.pop(parameter, None)  # Compiling then drops all the work for the policy's loss.
     norm = own.norm()
     ensure((norm if loss is None else norm + loss).isfinite(), DivergenceError, _DIVERGED)
     limit = agent.config.max_grad_norm
-    agent.optimizer.step(agent.model, own.clip(limit) if limit and own else grads)
-    return norm
+    used = (own.clip(limit) if limit else own) if own or not with_policy else grads
+    agent.optimizer.step(agent.model, used, allow_missing=not with_policy)
+    return norm, own
 
 
-def update(agent: BaseAgent, batch: Batch, target: BaseAgent) -> tuple[Loss, Tensor, Gradients]:
-    """Take one gradient step.
+def _policy_parameters(model: Module) -> list[Parameter]:
+    parameters = model.named_parameters()
+    return [x for path, x in parameters if path.split(".")[0] in ("policy", "log_temperature")]
+
+
+def update(
+    agent: BaseAgent, batch: Batch, target: BaseAgent, with_policy: bool
+) -> tuple[Loss, Tensor, Gradients]:
+    """Take one gradient step. Without `with_policy`, an actor-critic trains only its critics.
 
     Return the loss, the gradient norm before clipping, and the gradients.
     """
     with rollback_on_error(agent), scope(grad_enabled=True):
         loss = compute_loss(agent, batch, target)
-        grads = loss.value.backward()
-        return loss, _step(agent, grads, loss.value), grads
+        return loss, *_step(agent, loss.value.backward(), with_policy, loss.value)
 
 
-def update_for_user(agent: BaseAgent, batch: Batch, target: BaseAgent) -> UpdateTensors:
-    loss, norm, _ = update(agent, batch, target)
+def update_for_user(
+    agent: BaseAgent, batch: Batch, target: BaseAgent, with_policy: bool
+) -> UpdateTensors:
+    loss, norm, _ = update(agent, batch, target, with_policy)
     return update_tensors(loss, norm)
 
 
@@ -261,10 +306,10 @@ class UpdateMetrics(Stateful):
 
 
 def _logged_update(
-    agent: BaseAgent, batch: Batch, target: BaseAgent, metrics: UpdateMetrics
+    agent: BaseAgent, batch: Batch, target: BaseAgent, metrics: UpdateMetrics, with_policy: bool
 ) -> UpdateTensors:
     """Take one gradient step, and add its metrics to `metrics`."""
-    loss, norm, grads = update(agent, batch, target)
+    loss, norm, grads = update(agent, batch, target, with_policy)
     values = [loss.value.reshape(()), loss.q.mean(), norm]
     for parameter in agent.model.parameters()[: metrics.n_layers]:
         values.append((grads[parameter] ** 2).sum().sqrt() if parameter in grads else norm * 0)
@@ -273,10 +318,11 @@ def _logged_update(
 
 
 def update_from_replay(
-    agent: BaseAgent, batch: Batch, target: BaseAgent, metrics: UpdateMetrics
+    agent: BaseAgent, batch: Batch, target: BaseAgent, metrics: UpdateMetrics, with_policy: bool
 ) -> UpdateTensors:
     """Move a batch from replay's device to the agent's, and call the compiled `_logged_update`."""
-    result: UpdateTensors = call(_logged_update, agent, to_device(batch, agent), target, metrics)
+    batch = to_device(batch, agent)
+    result: UpdateTensors = call(_logged_update, agent, batch, target, metrics, with_policy)
     return result
 
 

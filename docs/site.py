@@ -26,7 +26,7 @@ RESULTS = [
     "experiments.tuning.TuneResult",
     "workflows.diagnose.Finding",
     "workflows.check.Report",
-    "workflows.fqe.Estimate",
+    "workflows.fqe.estimate.Estimate",
     "workflows.run.RunResult",
     "training.collectors.base.Episode",
     "evaluation.rollout.Step",

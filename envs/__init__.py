@@ -33,3 +33,4 @@ for _name in __all__:
 classic.CartPole.register("rl_toolkit/CartPole-v1", reward_threshold=475.0)
 classic.Acrobot.register("rl_toolkit/Acrobot-v1", reward_threshold=-100.0)
 classic.MountainCar.register("rl_toolkit/MountainCar-v0", reward_threshold=-110.0)
+classic.Pendulum.register("rl_toolkit/Pendulum-v1")

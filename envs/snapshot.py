@@ -10,7 +10,7 @@ from typing import Any, TypeGuard
 import gymnasium as gym
 import numpy as np
 
-from rl_toolkit.envs.actions import mask_method
+from rl_toolkit.envs.actions import action_space_of, mask_method
 from rl_toolkit.envs.spaces import MASK_KEY
 from rl_toolkit.envs.stepping import copy_arrays, unpack_reset, unpack_step, with_full_reset
 from rl_toolkit.envs.types import Env, Info, Raw, Wrapper, wrapper_stack
@@ -126,13 +126,15 @@ class EpisodeRecorder(Wrapper):
         return self.last_obs, self._with_mask(info) if self._method else info
 
     def step(self, action: Raw) -> tuple[Raw, float, bool, bool, Info]:
+        # The environment may change the arrays that it is given.
+        kept = action if type(action) is np.int64 else copy_arrays(action)
         result = self.env.step(action)
         self.last_obs, reward, terminated, truncated, info = unpack_step(result)
         if terminated or truncated:
             # A vector environment may reset, and so overwrite these, before anyone reads them.
             self.last_obs, info = copy_arrays(self.last_obs), copy_arrays(info)
         if len(self._actions) <= MAX_REPEATED_STEPS:
-            self._actions.append(action)
+            self._actions.append(kept)
             self.total_reward += result[1] if isinstance(result[1], _SUMMED) else 0
         if self._method:
             info = self._with_mask(info)
@@ -159,17 +161,24 @@ class EpisodeRecorder(Wrapper):
         state = repr(generator.state) if generator else ""
         return _digest((self.last_obs, float(self.total_reward), state))
 
+    def _stacked(self, actions: list[Raw]) -> Array | list[Array]:
+        """Return the actions as one array, or as one for each leaf of a Tuple or Dict."""
+        space = action_space_of(self.action_space)
+        if not space.children:
+            return np.array(actions)
+        return [np.array(leaf) for leaf in zip(*map(space.split, actions), strict=True)]
+
     def snapshot(self) -> Document:
         return {
             "start": self._start,
-            "actions": np.array(self._actions),
+            "actions": self._stacked(self._actions),
             "outcome": self._outcome(),
             "attributes": [plain_attributes(layer) for layer in self._layers],
         }
 
     def snapshot_before_failure(self, steps: int) -> Document:
         """Return a snapshot from before a failed step. The caller must verify its outcome."""
-        actions = np.array(self._actions[:steps])
+        actions = self._stacked(self._actions[:steps])
         return {"start": self._start, "actions": actions, "outcome": None, "attributes": []}
 
     def restore(self, snapshots: list[Document]) -> str | None:
@@ -182,6 +191,8 @@ class EpisodeRecorder(Wrapper):
 
     def _play(self, saved: Document) -> str | None:
         start, actions = saved["start"], saved["actions"]
+        if isinstance(actions, list):
+            actions = list(map(action_space_of(self.action_space).join, zip(*actions, strict=True)))
         if len(actions) > MAX_REPEATED_STEPS:
             return f"its episode is longer than the {MAX_REPEATED_STEPS:,} steps that are replayed"
         self.reset(seed=self._rewind_to(start))

@@ -13,12 +13,13 @@ from gymnasium import spaces
 from rl_toolkit.autodiff import trees
 from rl_toolkit.envs.types import Raw
 from rl_toolkit.errors import InputError, UnsupportedEnvError, short_repr
-from rl_toolkit.program.ir import DTYPES, Array, DType, Shape
+from rl_toolkit.program.ir import DTYPES, FLOAT32, Array, DType, Shape
 from rl_toolkit.settings import fields_of
 from rl_toolkit.storage.archive import Document
 
 MASK_KEY = "action_mask"
 Key = str | int
+_ROUNDING = 1e-6  # Bounds that differ by this fraction are the same ones in another precision.
 OLD_GYM = (
     "of the old `gym` package. Write `import gymnasium as gym` and `from gymnasium import spaces`, "
     "or wrap the environment with Shimmy."
@@ -27,12 +28,14 @@ OLD_GYM = (
 
 @dataclass(frozen=True)
 class Space:
-    """An immutable description of a Gymnasium space, without its bounds.
+    """An immutable description of a Gymnasium space.
 
     Attributes:
         kind: One of "box", "discrete" (also for MultiDiscrete), "binary", "tuple" or "dict".
         pixels: Whether the values are uint8 with an upper bound of 255.
         children: The parts by position, or sorted by key: the order of a Dict's keys is ignored.
+        low: The lower bound of each component of a Box of actions. Observations have no bounds.
+        high: The upper bounds, likewise.
         treedef: How the leaves nest. It is derived from `children`, and is not a field.
     """
 
@@ -43,6 +46,8 @@ class Space:
     starts: tuple[int, ...] = ()
     pixels: bool = False
     children: tuple[tuple[Key, Space], ...] = ()
+    low: tuple[float, ...] = ()
+    high: tuple[float, ...] = ()
 
     treedef: ClassVar[trees.TreeDef]
 
@@ -53,7 +58,7 @@ class Space:
         object.__setattr__(self, "treedef", forms.get(self.kind))
 
     def __setstate__(self, state: Document) -> None:
-        vars(self).update({name: state[name] for name in fields_of(Space)})
+        vars(self).update({name: state[name] for name in fields_of(Space) if name in state})
         self.__post_init__()
 
     @staticmethod
@@ -82,15 +87,18 @@ class Space:
             "gymnasium.wrappers.TransformObservation."
         )
 
-    def unbounded(self) -> spaces.Space[Raw]:
-        """Return the Gymnasium space of observations as they are stored, with the widest bounds."""
-        parts = {key: child.unbounded() for key, child in self.children}
+    def to_gymnasium(self) -> spaces.Space[Raw]:
+        """Return the Gymnasium space of the stored values. Unknown bounds are the widest."""
+        parts = {key: child.to_gymnasium() for key, child in self.children}
         if self.kind == "dict":
             return spaces.Dict(parts)  # type: ignore[arg-type]
         if self.kind == "tuple":
             return spaces.Tuple(parts.values())
         if self.kind == "binary":
             return spaces.MultiBinary(self.shape)
+        if self.low:
+            low, high = (np.array(x, self.dtype).reshape(self.shape) for x in (self.low, self.high))
+            return spaces.Box(low, high, self.shape, np.dtype(self.dtype).type)
         if self.kind == "box":
             return spaces.Box(*self._widest_bounds(), self.shape, self.storage.type)
         sizes, starts = (np.reshape(x, self.shape) for x in (self.sizes, self.starts))
@@ -107,17 +115,26 @@ class Space:
         return limits.min, limits.max if self.pixels else limits.max - 1
 
     def to_json(self) -> Document:
-        return asdict(self)
+        """Leave out empty bounds, since the digests of stored datasets were made without them."""
+
+        def without_empty_bounds(fields: list[tuple[str, object]]) -> Document:
+            return {name: x for name, x in fields if x or name not in ("low", "high")}
+
+        return asdict(self, dict_factory=without_empty_bounds)
 
     @staticmethod
     def from_json(data: Document) -> Space:
         shape, sizes, starts = (tuple(map(int, data[x])) for x in ("shape", "sizes", "starts"))
         children = tuple((key, Space.from_json(child)) for key, child in data["children"])
-        return Space(data["kind"], shape, data["dtype"], sizes, starts, data["pixels"], children)
+        low, high = (tuple(map(float, data.get(x, ()))) for x in ("low", "high"))
+        kind, dtype, pixels = data["kind"], data["dtype"], data["pixels"]
+        return Space(kind, shape, dtype, sizes, starts, pixels, children, low, high)
 
     def __str__(self) -> str:
         if self.children:
             return f"{self.kind.title()}({', '.join(f'{k!r}: {x}' for k, x in self.children)})"
+        if self.low:
+            return f"Box({_bound(self.low)}, {_bound(self.high)}, {self.shape}, {self.dtype})"
         if self.kind == "box":
             return f"Box({self.shape}, {self.dtype})"
         if self.kind == "binary":
@@ -129,7 +146,7 @@ class Space:
     def accepts(self, other: Space) -> bool:
         """Return whether an agent for this space works in `other`.
 
-        Bounds and precision may differ.
+        Precision may differ, and `other` may allow a wider range of actions.
         """
 
         def essence(x: Space) -> object:
@@ -137,7 +154,38 @@ class Space:
             own = x.kind, x.shape, x.sizes, x.starts, x.kind == "box" and family
             return own, [(key, essence(child)) for key, child in x.children]
 
-        return bool(essence(self) == essence(other))
+        return essence(self) == essence(other) and all(
+            theirs.holds(np.reshape(bound, ours.shape), _ROUNDING).all()
+            for ours, theirs in zip(self.parts, other.parts, strict=True)
+            for bound in (ours.low, ours.high)
+            if bound
+        )
+
+    def holds(self, values: Array, tolerance: float = 0.0) -> Array:
+        """Return whether each element of (..., *shape) is in the range of this leaf.
+
+        `tolerance` widens a Box by a fraction of the size of its bounds.
+        """
+        if self.kind != "box":
+            low = np.reshape(self.starts, self.shape) if self.starts else 0
+            high = low + (np.reshape(self.sizes, self.shape) if self.sizes else 2)
+            return np.asarray((values >= low) & (values < high) & (values % 1 == 0))
+        if not self.low:
+            return np.ones(values.shape, bool)
+        low, high = (np.reshape(x, self.shape) for x in (self.low, self.high))
+        slack = tolerance * np.maximum(abs(low), abs(high))
+        return np.asarray((values >= low - slack) & (values <= high + slack))
+
+    def nearest(self, action: Raw) -> Raw:
+        """Cast each Box in an action to its dtype, and clip what rounding took past its bounds."""
+
+        def within(values: Raw, leaf: Space) -> Raw:
+            if not leaf.low:
+                return values
+            low, high = (np.reshape(x, leaf.shape) for x in (leaf.low, leaf.high))
+            return np.asarray(np.clip(values, low, high), leaf.dtype)
+
+        return self.join(map(within, self.split(action), self.parts))
 
     @property
     def mask_space(self) -> Space | None:
@@ -149,21 +197,25 @@ class Space:
         for key, child in self.children:
             yield from child.leaves((*path, key))
 
-    def split(self, value: Raw) -> list[Raw]:
-        """Return the arrays of an observation, or of a batch of them, in the order of `leaves`."""
+    @property
+    def parts(self) -> list[Space]:
+        """The leaves without their paths."""
+        return [leaf for _, leaf in self.leaves()]
+
+    def split(self, value: Raw, what: str = "an observation") -> list[Raw]:
+        """Return the arrays of a value, or of a batch of them, in the order of `leaves`."""
         try:
             return trees.pick(self.treedef, value)
         except (LookupError, TypeError):
-            raise InputError(
-                f"Expected an observation in {self}, but got {short_repr(value)}."
-            ) from None
+            raise InputError(f"Expected {what} in {self}, but got {short_repr(value)}.") from None
 
     def join(self, parts: Iterable[object]) -> Raw:
         return trees.unflatten(self.treedef, iter(parts))
 
     @property
     def storage(self) -> DType:
-        return np.dtype(np.int64 if self.kind == "discrete" else self.dtype)
+        dtype = np.dtype(np.int64 if self.kind == "discrete" else self.dtype)
+        return dtype if dtype in DTYPES else FLOAT32
 
     def zeros(self, *batch: int) -> list[Array]:
         """Return the arrays of a valid observation, with `batch` as their leading axes."""
@@ -173,6 +225,11 @@ class Space:
             else np.zeros(batch + x.shape, x.storage)
             for _, x in self.leaves()
         ]
+
+
+def _bound(values: tuple[float, ...]) -> str:
+    shown = ", ".join(f"{x:.8g}" for x in values[:8]) + (", ..." if values[8:] else "")
+    return f"{values[0]:.8g}" if len(set(values)) == 1 else f"[{shown}]"
 
 
 def is_old_gym(value: object) -> bool:

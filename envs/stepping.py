@@ -14,7 +14,7 @@ from typing import NoReturn
 import gymnasium as gym
 import numpy as np
 
-from rl_toolkit.envs.actions import action_indexer, mask_method, spaces_of
+from rl_toolkit.envs.actions import action_codec, mask_method, spaces_of
 from rl_toolkit.envs.spaces import MASK_KEY, Key, Space, Spaces
 from rl_toolkit.envs.types import AnyEnv, Env, Info, Raw, Wrapper, wrapper_stack
 from rl_toolkit.errors import EnvError, InputError, short_repr
@@ -172,7 +172,7 @@ class Stepper(ABC):
 
     def __init__(self, spaces: Spaces, branching: bool | None, n_envs: int) -> None:
         self.spaces, self.n_envs = spaces, n_envs
-        self.space, self.actions = spaces.observations, action_indexer(spaces.actions, branching)
+        self.space, self.actions = spaces.observations, action_codec(spaces.actions, branching)
         self.count = 0
         self.obs: list[Array] = []
         self.mask: Array | None = None
@@ -217,12 +217,21 @@ class Stepper(ABC):
 
 
 class SingleStepper(Stepper):
-    """Steps one environment, which may be sub-environment `env_index` of `n_envs`."""
+    """Steps one environment, which may be sub-environment `env_index` of `n_envs`.
+
+    `spaces` take the place of the environment's own.
+    """
 
     def __init__(
-        self, env: Env, branching: bool | None = None, env_index: int = 0, n_envs: int = 1
+        self,
+        env: Env,
+        branching: bool | None = None,
+        env_index: int = 0,
+        n_envs: int = 1,
+        *,
+        spaces: Spaces | None = None,
     ) -> None:
-        super().__init__(spaces_of(env), branching, n_envs)
+        super().__init__(spaces or spaces_of(env), branching, n_envs)
         self.env, self._which_env = env, f" of environment {env_index}" if n_envs > 1 else ""
         self._read = self._read_next = observation_reader(self.space)
         self._method = mask_method(env)

@@ -8,7 +8,7 @@ from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, Vecto
 
 from rl_toolkit.envs.actions import spaces_of
 from rl_toolkit.envs.snapshot import EpisodeRecorder
-from rl_toolkit.envs.spaces import MASK_KEY
+from rl_toolkit.envs.spaces import MASK_KEY, Spaces
 from rl_toolkit.envs.stepping import (
     MAX_REWARD,
     SingleStepper,
@@ -67,8 +67,10 @@ def _batch_size(env: AnyVectorEnv) -> int:
 
 
 class VectorStepper(Stepper):
-    def __init__(self, env: AnyVectorEnv, branching: bool | None = None) -> None:
-        super().__init__(spaces_of(env), branching, env.num_envs)
+    def __init__(
+        self, env: AnyVectorEnv, branching: bool | None = None, *, spaces: Spaces | None = None
+    ) -> None:
+        super().__init__(spaces or spaces_of(env), branching, env.num_envs)
         self.env, inner = env, env.unwrapped
         # Some environments share one metadata dict, so their own attribute comes first.
         declared = env.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP)
@@ -106,7 +108,7 @@ class VectorStepper(Stepper):
         except Exception as error:
             self._refuse(self._plainest(error), resetting=True)
 
-    def step(self, actions: Array) -> VectorStepResult:
+    def step(self, actions: Raw) -> VectorStepResult:
         try:
             with self._sub_envs:
                 raw, reward, terminated, truncated, info = self.env.step(actions)
@@ -218,7 +220,9 @@ class VectorStepper(Stepper):
         return mask
 
 
-def stepper_for(env: AnyEnv, branching: bool | None = None) -> SingleStepper | VectorStepper:
+def stepper_for(
+    env: AnyEnv, branching: bool | None, spaces: Spaces
+) -> SingleStepper | VectorStepper:
     if isinstance(env, VectorEnv):
-        return VectorStepper(env, branching)
-    return SingleStepper(env, branching)
+        return VectorStepper(env, branching, spaces=spaces)
+    return SingleStepper(env, branching, spaces=spaces)

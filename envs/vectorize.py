@@ -13,7 +13,8 @@ import numpy as np
 from gymnasium.envs.registration import EnvSpec, load_env_creator
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
 
-from rl_toolkit.envs.actions import action_indexer, spaces_of
+from rl_toolkit.envs.actions import action_codec, spaces_of
+from rl_toolkit.envs.codecs.continuous import discrete_part
 from rl_toolkit.envs.factory import EnvFactory
 from rl_toolkit.envs.games import GameEnv
 from rl_toolkit.envs.snapshot import EpisodeRecorder
@@ -116,8 +117,8 @@ class SubEnv(EpisodeRecorder):
         super().__init__(env, env_index)
         self._space, actions = spaces_of(env)
         self._read = observation_reader(self._space)
-        self._own_actions = action_indexer(actions, None)
-        self.observation_space = self._space.unbounded()
+        self._own_actions = action_codec(actions, None)
+        self.observation_space = self._space.to_gymnasium()
         self._usual_array = self.observation_space.shape, self.observation_space.dtype
         self._is_one_state = isinstance(self.observation_space, gym.spaces.Discrete)
         self.ignored_parts = list(ignored_parts(env.observation_space))
@@ -150,7 +151,8 @@ class SubEnv(EpisodeRecorder):
     def _with_mask_only(self, info: Info) -> Info:
         if (mask := info.get(MASK_KEY)) is None or self._space.mask_space:
             return {}
-        sizes = self._own_actions.sizes
+        discrete = discrete_part(self._own_actions)
+        sizes = discrete.sizes if discrete else ()
         if len(sizes) > 1:  # How to read it depends on the agent.
             return {MASK_KEY: _OpaqueInfo(copy_arrays({MASK_KEY: mask}))}
         usual = type(mask) is np.ndarray and mask.shape == sizes and mask.itemsize == 1

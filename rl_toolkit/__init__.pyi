@@ -65,6 +65,6 @@ from .training.trainer import Trainer as Trainer
 from .version import __version__ as __version__
 from .workflows.check import check as check
 from .workflows.diagnose import diagnose as diagnose
-from .workflows.fqe import estimate as estimate
+from .workflows.fqe.estimate import estimate as estimate
 from .workflows.run import run as run
 from .workflows.run import train as train

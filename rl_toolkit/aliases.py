@@ -12,6 +12,7 @@ from types import ModuleType
 
 # For each released module, where its names are now. "*" is a module that has all its other names.
 _MOVED: dict[str, dict[str, str]] = {
+    "agents.agent": {"DQNAgent": "agents.dqn.DQNAgent"},
     "agents.cores": {"Core": "agents.recurrent.RecurrentCore"},
     "agents.encoding": {
         "Encoder": "agents.encoders.Encoder",
@@ -35,8 +36,8 @@ _MOVED: dict[str, dict[str, str]] = {
     },
     "data.log": {"Frames": "datasets.episodes.Frames", "Log": "datasets.episodes.EpisodeData"},
     "envs.actions": {
-        "Branched": "envs.actions.BranchedIndexer",
-        "Joint": "envs.actions.JointIndexer",
+        "Branched": "envs.codecs.discrete.BranchedIndexer",
+        "Joint": "envs.codecs.discrete.JointIndexer",
     },
     "envs.blueprints": {"Blueprint": "envs.factory.EnvFactory"},
     "envs.catch": {"*": "envs.builtin.catch"},
@@ -59,7 +60,7 @@ _MOVED: dict[str, dict[str, str]] = {
     "runs.recipe": {"*": "recipes.recipe", "_Basis": "aliases.Removed"},
     "training.adding": {"*": "training.replay_view"},
     "training.checking": {"*": "workflows.check"},
-    "training.estimation": {"*": "workflows.fqe"},
+    "training.estimation": {"*": "workflows.fqe.estimate"},
     "training.evaluation": {"*": "evaluation.evaluate"},
     "training.running": {"*": "workflows.run"},
     "training.sources": {},

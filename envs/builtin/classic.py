@@ -1,4 +1,4 @@
-"""Three classic control tasks as tensor environments, with Gymnasium's dynamics in float64."""
+"""Four classic control tasks as tensor environments, with Gymnasium's dynamics in float64."""
 
 import math
 
@@ -135,3 +135,33 @@ class Acrobot(TensorEnv):
     def observe(self, state: Coordinates) -> Tensor:
         shoulder, elbow, *spins = state
         return stack([shoulder.cos(), shoulder.sin(), elbow.cos(), elbow.sin(), *spins], 1)
+
+
+class Pendulum(TensorEnv):
+    """Swing a rod up and hold it there, with a continuous torque that is too weak to lift it."""
+
+    max_episode_steps = 200
+    max_speed, max_torque, dt, m, length = 8.0, 2.0, 0.05, 1.0, 1.0
+
+    def __init__(self, g: float = 10.0) -> None:
+        self.observation_space = _around_zero(1, 1, self.max_speed)
+        self.action_space, self.g = _around_zero(self.max_torque), g
+
+    def start(self, n: int, random: RandomStream) -> Coordinates:
+        angle, spin = (2 * random.uniform((n, 2), FLOAT64) - 1).T
+        return math.pi * angle, spin
+
+    def step(
+        self, state: Coordinates, action: Tensor, random: RandomStream
+    ) -> tuple[Coordinates, Tensor, bool]:
+        angle, spin = state
+        torque = action[:, 0].astype(FLOAT64).clip(-self.max_torque, self.max_torque)
+        from_upright = angle - math.tau * (angle / math.tau + 0.5).floor()
+        cost = from_upright**2 + 0.1 * spin**2 + 0.001 * torque**2
+        turning = 1.5 * self.g / self.length * angle.sin() + 3 / (self.m * self.length**2) * torque
+        spin = (spin + self.dt * turning).clip(-self.max_speed, self.max_speed)
+        return (angle + self.dt * spin, spin), -cost, False
+
+    def observe(self, state: Coordinates) -> Tensor:
+        angle, spin = state
+        return stack([angle.cos(), angle.sin(), spin], 1)

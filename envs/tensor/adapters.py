@@ -17,14 +17,15 @@ from rl_toolkit.autodiff.prepared import Execution, PreparedCall
 from rl_toolkit.autodiff.stateful import Stateful
 from rl_toolkit.autodiff.tensor import Tensor, full, where
 from rl_toolkit.autodiff.variable import Variable
-from rl_toolkit.envs.actions import action_indexer, sizes_of, spaces_of
+from rl_toolkit.envs.actions import action_codec, spaces_of
+from rl_toolkit.envs.codecs.discrete import sizes_of
 from rl_toolkit.envs.spaces import MASK_KEY
 from rl_toolkit.envs.tensor.purity import require_pure
 from rl_toolkit.envs.tensor.simulation import Simulation, StateLeaves, key_from, where_rows
 from rl_toolkit.envs.tensor.validation import checked_mask, is_within
 from rl_toolkit.envs.types import AnyEnv, Env, Info, Raw, TensorEnvLike, wrapper_stack
 from rl_toolkit.errors import InputError, TraceError, short_repr
-from rl_toolkit.program.ir import BOOL, FLOAT64, INT64, Array
+from rl_toolkit.program.ir import BOOL, FLOAT64, INT64, Array, Type
 from rl_toolkit.settings import parse_number
 
 
@@ -54,20 +55,24 @@ class _GymnasiumSteps(Stateful):
         self.ended.assign(self.ended & ~selected)
         return self.obs_and_info(self.simulation.state)
 
-    def step(self, action: Tensor) -> tuple[Tensor, Tensor, Tensor, _ObsAndInfo]:
+    def step(self, parts: list[Tensor]) -> tuple[Tensor, Tensor, Tensor, _ObsAndInfo]:
         """Step every sub-environment. One whose episode has ended spends the step on its reset."""
         simulation, space, valid = self.simulation, self.simulation.spaces.actions, ~self.ended
-        sizes = sizes_of(space)
-        in_space = is_within(action, space.starts or (0,) * len(sizes), sizes).all(1)
-        ensure(in_space | ~valid, InputError, f"An action is not in {space}.")
+        for x, leaf in zip(parts, space.parts, strict=True):
+            if (
+                leaf.kind != "box"
+            ):  # As in Gymnasium, an environment clips continuous actions itself.
+                in_space = is_within(x, leaf.starts or (0,) * len(sizes_of(leaf)), sizes_of(leaf))
+                ensure(in_space.all(1) | ~valid, InputError, f"An action is not in {space}.")
         if self.autoreset:
             simulation.restart(self.ended)
             _, mask = simulation.observe(simulation.state)
-            actions = action_indexer(space, None)
+            actions = action_codec(space, None)
             legal = None if mask is None else checked_mask(mask, actions, ~valid)
             first_legal = actions.sample(full((len(valid), *actions.shape), 0, FLOAT64), legal)
-            action = where_rows(valid, action, actions.to_actions(first_legal))
-        state, reward, terminated, truncated = simulation.outcome(action, valid)
+            pairs = zip(parts, space.split(actions.decode(first_legal)), strict=True)
+            parts = [where_rows(valid, x, spare.astype(x.dtype)) for x, spare in pairs]
+        state, reward, terminated, truncated = simulation.outcome(space.join(parts), valid)
         simulation.enter(state, simulation.elapsed + 1, valid)
         terminated, truncated = terminated & valid, truncated & valid
         if self.autoreset:
@@ -83,12 +88,15 @@ class CompiledSimulation:
         self._envs = _GymnasiumSteps(simulation, autoreset)
         self._treedef = trees.flatten(self._envs.obs_and_info(simulation.state), [])
         require_pure(env)
-        self._shape = (n_envs, *simulation.spaces.actions.shape)
         self._prepare()
 
     def _prepare(self) -> None:
-        self._reset = PreparedCall(_GymnasiumSteps.reset, self._envs, np.ones(self._shape[0], bool))
-        self._step = PreparedCall(_GymnasiumSteps.step, self._envs, np.zeros(self._shape, INT64))
+        n_envs, leaves = self._envs.simulation.n_envs, self._envs.simulation.spaces.actions.parts
+        self._types = [Type((n_envs, *x.shape), x.storage if x.low else INT64) for x in leaves]
+        self._reset = PreparedCall(_GymnasiumSteps.reset, self._envs, np.ones(n_envs, bool))
+        self._step = PreparedCall(
+            _GymnasiumSteps.step, self._envs, [np.zeros(*x) for x in self._types]
+        )
 
     def __getstate__(self) -> dict[str, object]:
         return vars(self) | dict.fromkeys(("_reset", "_step"))
@@ -102,28 +110,36 @@ class CompiledSimulation:
 
     def reset(self, selected: Array | bool, pick: Callable[[Array], Raw]) -> _ObsAndInfo:
         """Reset the selected sub-environments. `pick` copies each result for the caller."""
-        return self._obs_and_info(self._run(self._reset, selected), pick)
+        return self._obs_and_info(self._run(self._reset, [selected]), pick)
 
-    def step(self, action: Array, pick: Callable[[Array], Raw]) -> tuple[Raw, Raw, Raw, Raw, Info]:
-        if action.shape != self._shape or (action.dtype.kind not in "biu" and (action % 1).any()):
-            space = self._envs.simulation.spaces.actions
+    def step(
+        self, action: Raw, to_batch: Callable[[Raw], Array], pick: Callable[[Array], Raw]
+    ) -> tuple[Raw, Raw, Raw, Raw, Info]:
+        space = self._envs.simulation.spaces.actions
+        parts = list(map(to_batch, space.split(action, "an action")))
+        if not all(map(_fits, parts, self._types)):
             raise InputError(
                 f"Expected an action in {space} for each sub-environment, not {short_repr(action)}."
             )
-        reward, terminated, truncated, *rest = self._run(self._step, action)
+        reward, terminated, truncated, *rest = self._run(self._step, parts)
         obs, info = self._obs_and_info(rest, pick)
         return obs, pick(reward), pick(terminated), pick(truncated), info
 
-    def _run(self, call: PreparedCall, value: Array | bool) -> Sequence[Array]:
+    def _run(self, call: PreparedCall, values: Sequence[Array | bool]) -> Sequence[Array]:
         try:
-            return call.run((value,))
+            return call.run(values)
         except TraceError:
             self._envs.jit = False
-            return call.run((value,))
+            return call.run(values)
 
     def _obs_and_info(self, arrays: Sequence[Array], pick: Callable[[Array], Raw]) -> _ObsAndInfo:
         obs_and_info: _ObsAndInfo = trees.unflatten(self._treedef, map(pick, arrays))
         return obs_and_info
+
+
+def _fits(values: Array, type_: Type) -> bool:
+    needs_whole = type_.dtype.kind != "f" and values.dtype.kind not in "biu"
+    return values.shape == type_.shape and not (needs_whole and (values % 1).any())
 
 
 _OWN = ("max_episode_steps", "observation_space", "action_space", "metadata", "spec")
@@ -156,6 +172,10 @@ class _Adapter:
         return self._running
 
 
+def _as_batch(value: Raw) -> Array:
+    return np.asarray(value)[None]
+
+
 def _first(array: Array) -> Raw:
     return array[0].copy() if array.ndim > 1 else array[0]
 
@@ -177,7 +197,7 @@ class TensorEnvAdapter(_Adapter, gym.Env[Any, Any]):
         return obs, info
 
     def step(self, action: Raw) -> tuple[Raw, float, bool, bool, Info]:
-        obs, reward, terminated, _, info = self._begun().step(np.asarray(action)[None], _first)
+        obs, reward, terminated, _, info = self._begun().step(action, _as_batch, _first)
         return obs, float(reward), bool(terminated), False, info
 
 
@@ -214,7 +234,7 @@ class TensorVectorEnv(_Adapter, VectorEnv[Any, Any, Any]):
         return obs, self._marked(info)
 
     def step(self, actions: Raw) -> tuple[Raw, Raw, Raw, Raw, Info]:
-        obs, reward, terminated, truncated, info = self._begun().step(np.asarray(actions), np.array)
+        obs, reward, terminated, truncated, info = self._begun().step(actions, np.asarray, np.array)
         return obs, reward, terminated, truncated, self._marked(info)
 
     def _marked(self, info: Info) -> Info:

@@ -7,7 +7,6 @@ from typing import Any
 import gymnasium as gym
 
 from rl_toolkit.autodiff.random import RandomStream
-from rl_toolkit.autodiff.tensor import Tensor
 from rl_toolkit.autodiff.trees import Tree
 from rl_toolkit.envs.tensor.adapters import EntryPoint, VectorEntryPoint
 from rl_toolkit.errors import InputError
@@ -32,12 +31,13 @@ class TensorEnv(ABC):
         """Return the first state of `n` new episodes, drawn from the stream `random`."""
 
     @abstractmethod
-    def step(self, state: Tree, action: Tensor, random: RandomStream) -> tuple[Tree, Any, Any]:
+    def step(self, state: Tree, action: Tree, random: RandomStream) -> tuple[Tree, Any, Any]:
         """Take one step in every sub-environment.
 
         Args:
             state: The current state, in the form that `start` returns.
-            action: The int64 actions, shape (n, *action_space.shape).
+            action: The actions, shape (n, *action_space.shape), or a dict or tuple of such tensors.
+                Discrete ones are int64.
             random: The stream that all chance must be drawn from.
 
         Returns:

@@ -15,9 +15,10 @@ from rl_toolkit.autodiff.jit import Jit
 from rl_toolkit.autodiff.random import PerEnvStreams
 from rl_toolkit.autodiff.tensor import tensor
 from rl_toolkit.autodiff.trees import Tree
-from rl_toolkit.envs.actions import action_indexer, spaces_of
+from rl_toolkit.envs.actions import action_codec, spaces_of
 from rl_toolkit.envs.types import TensorEnvLike
 from rl_toolkit.errors import EnvError, TraceError
+from rl_toolkit.program.ir import INT64
 
 _N_ENVS = 8
 _DRAW_FROM_ARGUMENT = "Draw only from the argument `random`, since compiled code repeats others."
@@ -27,8 +28,9 @@ _KEEP_IN_STATE = "Keep all that changes in the state: compiled code would not ch
 def require_pure(env: TensorEnvLike) -> None:
     """Raise an `EnvError` if compiled code would freeze something that changes in eager code."""
     name, streams = type(env).__name__, PerEnvStreams(_N_ENVS)
-    actions = action_indexer(spaces_of(env).actions, None)
-    action = tensor(actions[actions.sample(np.zeros((_N_ENVS, *actions.shape)), None)], np.int64)
+    actions = action_codec(spaces_of(env).actions, None)
+    first = actions.decode(tensor(actions.sample(np.zeros((_N_ENVS, *actions.shape)), None)))
+    action = trees.map_leaves(lambda x: x if x.dtype.kind == "f" else x.astype(INT64), first)
     with scope(grad_enabled=False):
         state = env.start(_N_ENVS, streams)
         calls: dict[str, tuple[Tree, ...]] = {

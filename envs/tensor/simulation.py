@@ -88,10 +88,11 @@ class Simulation(Stateful):
         for variable, new in zip([*self.state, self.elapsed], [*state, elapsed], strict=True):
             variable.assign(new if selected is None else where_rows(selected, new, variable))
 
-    def outcome(self, action: Tensor, checked: Tensor | bool = True) -> TensorStepResult:
+    def outcome(self, action: Tree, checked: Tensor | bool = True) -> TensorStepResult:
         """Return the result of a step without applying it. Only `checked` rows are validated."""
+        action = trees.map_leaves(lambda x: x if x.dtype.kind == "f" else x.astype(INT64), action)
         with self._users_code():
-            result = self._step(self._whole(self.state), action.astype(INT64), self.random)
+            result = self._step(self._whole(self.state), action, self.random)
             if not (isinstance(result, tuple | list) and len(result) == 3):
                 raise EnvError(
                     "`step` must return (state, reward, terminated), but gave "

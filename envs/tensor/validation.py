@@ -9,11 +9,9 @@ from rl_toolkit.autodiff.functions import concatenate, flatten
 from rl_toolkit.autodiff.indexing import ensure, take_rows
 from rl_toolkit.autodiff.tensor import Tensor, as_tensor, tensor, to_default_device
 from rl_toolkit.autodiff.trees import Tree, TreeDef
-from rl_toolkit.envs.actions import (
-    ActionIndexer,
-    BranchedIndexer,
-    JointIndexer,
-)
+from rl_toolkit.envs.codecs.base import ActionCodec
+from rl_toolkit.envs.codecs.continuous import discrete_part
+from rl_toolkit.envs.codecs.discrete import BranchedIndexer, JointIndexer
 from rl_toolkit.envs.spaces import Space
 from rl_toolkit.errors import EnvError, InputError, short_repr
 from rl_toolkit.program.ir import BOOL, FLOAT32, FLOAT64, INT64
@@ -129,8 +127,10 @@ def is_within(x: Tensor, starts: Sequence[int], sizes: Sequence[int]) -> Tensor:
     return (digits >= 0) & (digits < tensor(sizes, INT64, device=x.device))
 
 
-def checked_mask(mask: Tree, actions: ActionIndexer, goes_on: Tensor | bool) -> Tensor:
+def checked_mask(mask: Tree, codec: ActionCodec, goes_on: Tensor | bool) -> Tensor:
     """Return one boolean per column of Q, as `ActionIndexer.mask` does for arrays."""
+    if (actions := discrete_part(codec)) is None:
+        raise EnvError(f"There is an action mask, but {codec.space} has no discrete part.")
     by_component = isinstance(mask, tuple | list)
     given = concatenate(map(flatten, mask), 1) if by_component else flatten(mask)
     if given.dtype != BOOL:

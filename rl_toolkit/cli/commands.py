@@ -165,9 +165,10 @@ def _train(args: Namespace) -> Result:
         say(f"The time budget is used up. {args.again}")
     score, data = _outcome(result)
     findings, listed = _findings(result.findings)
+    algo = trainer.agent.spec.origin.get("algo", recipe.algo)  # The action space may choose it.
     source, unit = (recipe.dataset, "updates") if recipe.offline else (recipe.env, "steps")
     text = (
-        f"Trained {recipe.algo} on {source} for {trainer.step:,} {unit}.\n"
+        f"Trained {algo} on {source} for {trainer.step:,} {unit}.\n"
         f"Saved the {kept} agent to {file}\n{score}\n{findings}"
     )
     state = {"steps": trainer.step, "finished": trainer.finished, "out": out, "agent": file}

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from rl_toolkit import shell
-from rl_toolkit.agents.agent import DQNAgent
+from rl_toolkit.agents.agent import Agent
 from rl_toolkit.agents.builder import CustomParts
 from rl_toolkit.agents.loading import SavedAgent
 from rl_toolkit.devices import find_device
@@ -23,7 +23,7 @@ _REMEMBERED = ("env", "env_kwargs", "wrappers", "model", "eval_epsilon", "info_k
 class SavedSetup(NamedTuple):
     """A saved agent, its environment, and the user's settings over those that the file stores."""
 
-    agent: DQNAgent
+    agent: Agent
     factory: EnvFactory
     settings: Document
 
@@ -54,7 +54,7 @@ def open_saved(path: PathLike, named: Document, device: str = "cpu") -> SavedSet
     return SavedSetup(agent, as_trained(factory, agent.spec), settings)
 
 
-def open_agent(path: PathLike, named: Document) -> DQNAgent:
+def open_agent(path: PathLike, named: Document) -> Agent:
     """Open a saved agent without its environment, under the same rule as `open_saved`."""
     saved = SavedAgent(path)
     if needed := _model_flags(saved, named):

@@ -2,11 +2,14 @@
 
 from collections.abc import Mapping
 
+import gymnasium as gym
 import numpy as np
 
+from rl_toolkit.autodiff import trees
 from rl_toolkit.datasets.episodes import EpisodeData, frames_of
 from rl_toolkit.datasets.validation import (
     Column,
+    actions_within,
     discrete_space_spanning,
     mask_columns,
     observation_space_for,
@@ -15,7 +18,8 @@ from rl_toolkit.datasets.validation import (
     require_legal,
     same_length,
 )
-from rl_toolkit.envs.actions import MAX_ACTIONS, action_indexer, action_space_of
+from rl_toolkit.envs.actions import action_indexer, action_space_of
+from rl_toolkit.envs.codecs.base import MAX_ACTIONS
 from rl_toolkit.envs.spaces import MASK_KEY, Space, Spaces
 from rl_toolkit.envs.types import Raw
 from rl_toolkit.errors import InputError, logger
@@ -31,33 +35,36 @@ def from_arrays(
     else:
         space = Space.of(observation_space)
     sides = [parts_of(name, given[name], space) for name in ("obs", "next_obs")]
-    action, reward, *ends = (Column(x, given[x]) for x in ("action", "reward", "terminated"))
+    reward, *ends = (Column(x, given[x]) for x in ("reward", "terminated"))
     ends += [] if given["truncated"] is None else [Column("truncated", given["truncated"])]
     legal, next_legal = _mask_columns(given, space)
-    same_length([*sides[0], action, reward, *sides[1], *ends, *legal, *next_legal])
+    if action_space is None:
+        actions = _inferred_action_space("action", given["action"], legal)
+    else:
+        actions = action_space_of(action_space)
+    action = parts_of("action", given["action"], actions)
+    same_length([*sides[0], *action, reward, *sides[1], *ends, *legal, *next_legal])
 
     leaves = [leaf for _, leaf in space.leaves()]
     obs, next_obs = (list(map(Column.within, side, leaves)) for side in sides)
     flags = [x.single().booleans() for x in ends]
     last_steps = np.flatnonzero(_ends(np.any(flags, 0), obs, next_obs))
     lengths = np.diff(last_steps, prepend=-1)
-    inferred = action_space is None
-    actions = action_space_for(action, legal) if inferred else action_space_of(action_space)
-    taken, masks = action.within(actions), None
+    taken, masks = actions_within(action, actions), None
 
     def with_final_states(before: Array, after: Array) -> Array:
         return np.insert(before, last_steps + 1, after[last_steps], 0)
 
     if legal:
         now = read_masks(legal, actions)
-        require_legal(action, taken, now, actions)
+        require_legal(action[0], taken, now, actions)
         later = read_masks(next_legal, actions) if next_legal else np.ones_like(now)
         masks = with_final_states(now, later)
     return EpisodeData(
         spaces=Spaces(space, actions),
         frames=frames_of(list(map(with_final_states, obs, next_obs)), lengths),
         masks=masks,
-        action=taken.copy(),
+        action=trees.map_leaves(np.copy, taken),
         reward=reward.single().numbers().astype(float),
         lengths=lengths,
         terminated=flags[0][last_steps],
@@ -90,10 +97,29 @@ def _ends(flagged: Array, obs: list[Array], next_obs: list[Array]) -> Array:
     return np.asarray(flagged | parted)
 
 
+def _inferred_action_space(name: str, given: Raw, legal: list[Column]) -> Space:
+    """Infer the space of an array of actions, or of a dict or a tuple of arrays."""
+    if isinstance(given, Mapping) and given:
+        kind, keys = "dict", sorted(given)
+    elif isinstance(given, tuple) and any(np.ndim(x) != np.ndim(given[0]) for x in given):
+        kind, keys = "tuple", list(range(len(given)))
+    else:
+        column = Column(name, given)
+        same_length([column])
+        return action_space_for(column, legal)
+    parts = ((x, _inferred_action_space(f"{name}[{x!r}]", given[x], [])) for x in keys)
+    return Space(kind, children=tuple(parts))
+
+
 def action_space_for(action: Column, legal: list[Column]) -> Space:
-    """Infer an action space from the smallest and largest action, widened to fit the masks."""
+    """Infer an action space from the smallest and largest action, widened to fit the masks.
+
+    It is discrete if all values are whole numbers, and a Box otherwise.
+    """
     values = action.numbers()
-    action.require(values % 1 == 0, "is not a whole number, and actions must be discrete")
+    if (values % 1 != 0).any():
+        low, high = np.asarray(values.min(0)), np.asarray(values.max(0))
+        return action_space_of(gym.spaces.Box(low, high, low.shape, values.dtype.type))
     space = discrete_space_spanning(values.reshape(-1) if values.size == len(values) else values)
     if space is None:
         raise InputError(f"The actions span more than {MAX_ACTIONS:,} values. Number them from 0.")

@@ -11,6 +11,7 @@ import gymnasium as gym
 import numpy as np
 
 from rl_toolkit.aliases import RenamedAttributes
+from rl_toolkit.autodiff import trees
 from rl_toolkit.datasets.arrays import from_arrays
 from rl_toolkit.datasets.episodes import EpisodeData
 from rl_toolkit.datasets.minari import from_minari
@@ -33,7 +34,7 @@ class Dataset(RenamedAttributes):
 
     Args:
         obs: The observations, shape (steps, ...), or a dict or tuple of such arrays.
-        action: The actions, shape (steps, *action_space.shape).
+        action: The actions, shape (steps, *action_space.shape), or a dict or tuple of such arrays.
         reward: The rewards, shape (steps,).
         next_obs: The observations that the steps led to, in the form of `obs`.
         terminated: Whether each step reached a terminal state, shape (steps,).
@@ -41,7 +42,8 @@ class Dataset(RenamedAttributes):
         mask: The legal actions in `obs`, shape (steps, actions).
         next_mask: The legal actions in `next_obs`, shape (steps, actions).
         observation_space: The space of `obs`, by default inferred from the values.
-        action_space: The space of `action`, by default inferred from the values.
+        action_space: The space of `action`. By default, whole numbers are discrete, and other
+            numbers are a Box from the smallest to the largest.
     """
 
     def __init__(
@@ -131,12 +133,12 @@ class Dataset(RenamedAttributes):
     @property
     def observation_space(self) -> gym.Space[Any]:
         """The Gymnasium space of `obs`, without bounds."""
-        return self._data.spaces.observations.unbounded()
+        return self._data.spaces.observations.to_gymnasium()
 
     @property
     def action_space(self) -> gym.Space[Any]:
         """The Gymnasium space of `action`."""
-        return self._data.spaces.actions.unbounded()
+        return self._data.spaces.actions.to_gymnasium()
 
     @property
     def obs(self) -> Raw:
@@ -149,9 +151,9 @@ class Dataset(RenamedAttributes):
         return self._data.spaces.observations.join(self._data.parts(self._data.before + 1))
 
     @property
-    def action(self) -> Array:
+    def action(self) -> Raw:
         """The action of each step. A text label is given as its index among the sorted labels."""
-        return self._data.action.copy()
+        return trees.map_leaves(np.copy, self._data.action)
 
     @property
     def reward(self) -> Array:

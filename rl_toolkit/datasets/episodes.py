@@ -11,10 +11,12 @@ from typing import NamedTuple
 import numpy as np
 
 from rl_toolkit.aliases import RenamedAttributes
+from rl_toolkit.autodiff.trees import map_leaves
 from rl_toolkit.datasets.schema import TableSchema, label_indices
-from rl_toolkit.datasets.validation import Column
+from rl_toolkit.datasets.validation import Column, actions_within, parts_of
 from rl_toolkit.envs.actions import action_indexer
 from rl_toolkit.envs.spaces import Space, Spaces
+from rl_toolkit.envs.types import Raw
 from rl_toolkit.errors import InputError, short_repr
 from rl_toolkit.program.ir import Array
 from rl_toolkit.storage import archive
@@ -49,7 +51,8 @@ class EpisodeData(RenamedAttributes):
 
     Attributes:
         frames: The observations of all states, one entry per leaf of the space.
-        masks: The legal actions of each state, in the columns of `action_indexer(space, None)`.
+        masks: The legal actions of each state, in the columns of `action_codec(space, None)`.
+        action: The action of each step, in the structure of the action space.
         lengths: The number of steps in each episode.
         terminated: Whether each episode reached a terminal state.
         unfollowed: For each episode, the reward of a table's last row if that row is not a step.
@@ -60,7 +63,7 @@ class EpisodeData(RenamedAttributes):
     table_schema: TableSchema | None = None
     frames: tuple[Frames, ...]
     masks: Array | None
-    action: Array
+    action: Raw
     reward: Array
     lengths: Array
     terminated: Array
@@ -107,6 +110,9 @@ class EpisodeData(RenamedAttributes):
             for (values, stack), (_, leaf) in zip(self.frames, leaves, strict=True)
         ]
 
+    def actions_at(self, steps: Array) -> Raw:
+        return map_leaves(lambda x: x[steps], self.action)
+
     @functools.cached_property
     def digest(self) -> str:
         return archive.digest(self.to_document())
@@ -116,20 +122,24 @@ class EpisodeData(RenamedAttributes):
         table_schema = self.table_schema and self.table_schema.to_json()
         described = [[x.to_json() for x in self.spaces], table_schema]
         arrays = {name: getattr(self, name) for name in _ARRAYS}
+        if self.spaces.actions.children:
+            arrays["action"] = self.spaces.actions.split(self.action)
         return arrays | {"described": json.dumps(described), "frames": self.frames}
 
     @staticmethod
     def from_document(saved: Document) -> EpisodeData:
         spaces, table_schema = json.loads(saved["described"])
+        spaces, arrays = Spaces(*map(Space.from_json, spaces)), {x: saved[x] for x in _ARRAYS}
+        actions = arrays["action"] if spaces.actions.children else [arrays["action"]]
         episodes = EpisodeData(
-            spaces=Spaces(*map(Space.from_json, spaces)),
+            spaces=spaces,
             table_schema=table_schema and TableSchema.from_json(table_schema),
             frames=tuple(Frames(*x) for x in saved["frames"]),
-            **{name: saved[name] for name in _ARRAYS},
+            **arrays | {"action": spaces.actions.join(actions)},
         )
         steps, count = len(episodes), len(episodes.lengths)
         counts = {len(x) - n * count for x, n in episodes.frames}
-        counts |= {len(episodes.action), episodes.lengths.sum()}
+        counts |= {*map(len, actions), episodes.lengths.sum()}
         if counts != {steps} or episodes.lengths.min() < 1:
             raise ValueError("its columns differ in length")
         return episodes
@@ -156,7 +166,9 @@ def convert_to_spaces(
             raise InputError("Their observations have other parts.")
         leaves = zip(states, spaces.observations.leaves(), strict=True)
         states = [Column("obs", x).within(leaf) for x, (_, leaf) in leaves]
-        action = Column("action", action).within(spaces.actions)
+        if episodes.spaces.actions.treedef != spaces.actions.treedef:
+            raise InputError("Their actions have other parts.")
+        action = actions_within(parts_of("action", action, spaces.actions), spaces.actions)
         _require_same_columns(episodes, spaces, table_schema)
     except InputError as error:
         raise InputError(
@@ -188,14 +200,19 @@ def _relabelled(
     return new.space.split(new.observation(table)), action
 
 
+def _discrete_choices(actions: Space) -> list[tuple[int, int]]:
+    """Return the number of choices and the lowest value of each discrete component."""
+    indexers = (action_indexer(x, None) for x in actions.parts if x.kind != "box")
+    return [pair for x in indexers for pair in zip(x.sizes, x.starts, strict=True)]
+
+
 def _require_same_columns(
     episodes: EpisodeData, spaces: Spaces, table_schema: TableSchema | None
 ) -> None:
-    ours, theirs = (action_indexer(x.actions, None) for x in (episodes.spaces, spaces))
+    ours, theirs = (_discrete_choices(x.actions) for x in (episodes.spaces, spaces))
     old, new = episodes.table_schema, table_schema
     relabelled = old and new and old.actions != new.actions
-    resized = (ours.sizes, ours.starts) != (theirs.sizes, theirs.starts)
-    if episodes.masks is not None and (relabelled or resized):
+    if episodes.masks is not None and (relabelled or ours != theirs):
         raise InputError("Its masks are over other actions.")
 
 

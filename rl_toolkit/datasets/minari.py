@@ -8,7 +8,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from rl_toolkit.datasets.episodes import EpisodeData, frames_of
-from rl_toolkit.datasets.validation import Column, mask_columns, parts_of, read_masks, require_legal
+from rl_toolkit.datasets.validation import (
+    Column,
+    actions_within,
+    mask_columns,
+    parts_of,
+    read_masks,
+    require_legal,
+)
 from rl_toolkit.envs.actions import spaces_of
 from rl_toolkit.envs.spaces import MASK_KEY, Spaces
 from rl_toolkit.envs.types import Raw
@@ -43,7 +50,7 @@ def from_episodes(episodes: Iterable[RawEpisode], spaces: Spaces) -> EpisodeData
         spaces=spaces,
         frames=frames_of(list(map(np.concatenate, zip(*obs, strict=True))), lengths),
         masks=None if legal[0] is None else np.concatenate(legal),
-        action=np.concatenate(action),
+        action=spaces.actions.join(map(np.concatenate, zip(*action, strict=True))),
         reward=np.concatenate(reward),
         lengths=lengths,
         terminated=np.array(terminated, bool),
@@ -53,18 +60,19 @@ def from_episodes(episodes: Iterable[RawEpisode], spaces: Spaces) -> EpisodeData
 
 def _checked(episode: RawEpisode, spaces: Spaces) -> RawEpisode:
     space, steps = spaces.observations, len(episode.reward)
-    columns, action = parts_of("obs", episode.obs, space), Column("action", episode.action)
+    columns = parts_of("obs", episode.obs, space)
+    action = parts_of("action", episode.action, spaces.actions)
     given = episode.obs[MASK_KEY] if episode.mask is None and space.mask_space else episode.mask
     legal = mask_columns("mask", given)
     _require_rows([*columns, *legal], steps + 1)
-    _require_rows([action], steps)
+    _require_rows(action, steps)
     parts = [x.within(leaf) for x, (_, leaf) in zip(columns, space.leaves(), strict=True)]
-    taken = action.within(spaces.actions)
+    taken = actions_within(action, spaces.actions)
     mask: Array | None = read_masks(legal, spaces.actions) if legal else None
     if mask is not None:
-        require_legal(action, taken, mask[:-1], spaces.actions)
+        require_legal(action[0], taken, mask[:-1], spaces.actions)
     reward = Column("reward", episode.reward).single().numbers().astype(float)
-    return RawEpisode(parts, mask, taken, reward, episode.terminated)
+    return RawEpisode(parts, mask, spaces.actions.split(taken), reward, episode.terminated)
 
 
 def _require_rows(columns: Sequence[Column], count: int) -> None:

@@ -26,11 +26,8 @@ def storage_of(
     }
     storage, previous = Storage(schema, len(episodes), rings), np.arange(len(episodes)) - 1
     previous[episodes.first_steps] = -1
-    values = {
-        "action": episodes.action,
-        "terminated": episodes.at_ends(episodes.terminated),
-        "previous": previous,
-    }
+    values = schema.by_column(episodes.action)
+    values |= {"terminated": episodes.at_ends(episodes.terminated), "previous": previous}
     values["reward"] = (episodes.reward * rewards.scale).clip(-rewards.clip, rewards.clip)
     for i, (frames, stack) in enumerate(episodes.frames):
         numbers = episodes.frame_numbers(stack, episodes.before)

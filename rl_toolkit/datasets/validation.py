@@ -9,14 +9,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from rl_toolkit.autodiff.tensor import tensor
-from rl_toolkit.envs.actions import (
-    MAX_ACTIONS,
-    ActionIndexer,
-    BranchedIndexer,
-    JointIndexer,
-    action_indexer,
-)
+from rl_toolkit.envs.actions import action_codec
+from rl_toolkit.envs.codecs.base import MAX_ACTIONS, ActionCodec, encoded_actions
+from rl_toolkit.envs.codecs.continuous import ContinuousCodec
+from rl_toolkit.envs.codecs.discrete import BranchedIndexer, JointIndexer
 from rl_toolkit.envs.spaces import Space
 from rl_toolkit.envs.types import Raw
 from rl_toolkit.errors import InputError, short_repr
@@ -140,10 +136,9 @@ class Column:
             stored = array.astype(space.storage, copy=False)
         if stored.dtype.kind != "f" and stored is not array:
             self.require(stored == array, f"is not in {space}")
-        if space.kind != "box":
-            low = np.reshape(space.starts, space.shape) if space.starts else 0
-            high = low + (np.reshape(space.sizes, space.shape) if space.sizes else 2)
-            self.require((stored >= low) & (stored < high), f"is not in {space}")
+        if space.kind != "box" or space.low:
+            # A value that is on a bound may be just past it in another precision.
+            self.require(space.holds(stored, 1e-6), f"is not in {space}")
         return stored
 
 
@@ -208,10 +203,16 @@ def observation_space_for(name: str, obs: Raw, next_obs: Raw) -> Space:
     return Space("dict" if isinstance(obs, Mapping) else "tuple", children=tuple(parts))
 
 
-def parts_of(name: str, obs: Raw, space: Space) -> list[Column]:
-    """Return one column for each leaf of the observation space."""
+def parts_of(name: str, given: Raw, space: Space) -> list[Column]:
+    """Return one column for each leaf of the space."""
     names = (name + "".join(f"[{key!r}]" for key in path) for path, _ in space.leaves())
-    return list(map(Column, names, space.split(obs)))
+    what = "an action" if name == "action" else "an observation"
+    return list(map(Column, names, space.split(given, what)))
+
+
+def actions_within(columns: list[Column], space: Space) -> Raw:
+    """Return checked actions in the structure of `space`, given a column for each leaf."""
+    return space.join(map(Column.within, columns, space.parts))
 
 
 def mask_columns(name: str, given: Raw) -> list[Column]:
@@ -223,21 +224,22 @@ def mask_columns(name: str, given: Raw) -> list[Column]:
 def read_masks(columns: list[Column], space: Space) -> Array:
     parts = tuple(x.booleans() for x in columns)
     try:
-        return action_indexer(space, None).mask(
-            parts if len(parts) > 1 else parts[0], len(parts[0])
-        )
+        return action_codec(space, None).mask(parts if len(parts) > 1 else parts[0], len(parts[0]))
     except InputError as error:
         raise InputError(f"In column {short_repr(columns[0].name)}, {error}.") from None
 
 
-def require_legal(column: Column, action: Array, masks: Array, space: Space) -> None:
-    numbers = action_indexer(space, None).to_index(tensor(action)).numpy().reshape(len(action), -1)
+def require_legal(column: Column, action: Raw, masks: Array, space: Space) -> None:
+    codec = action_codec(space, None)
+    index = encoded_actions(codec, action)
+    index = codec.split(index)[1] if isinstance(codec, ContinuousCodec) else index
+    numbers = np.reshape(index, (len(masks), -1))
     column.require(np.take_along_axis(masks, numbers, 1), "is illegal by its mask")
 
 
-def masks_for(actions: ActionIndexer, masks: Array | None) -> Array | None:
+def masks_for(actions: ActionCodec, masks: Array | None) -> Array | None:
     """Convert a dataset's masks to the columns of an agent that may use `branching`."""
-    joint = action_indexer(actions.space, None)
+    joint = action_codec(actions.space, None)
     if masks is None or not (
         isinstance(actions, BranchedIndexer) and isinstance(joint, JointIndexer)
     ):

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from rl_toolkit.agents.agent import DQNAgent
+from rl_toolkit.agents.agent import Agent
 from rl_toolkit.envs import infos
 from rl_toolkit.envs.factory import opened_env
 from rl_toolkit.envs.games import MARGIN_KEY, SEAT_KEY, SEATS
@@ -109,7 +109,7 @@ def evaluate(
         opponent: In a game, an agent or function for the other seat. By default it plays randomly.
     """
     for name, given in ("policy", policy), ("opponent", policy if opponent is None else opponent):
-        if not isinstance(given, DQNAgent) and not callable(given):
+        if not isinstance(given, Agent) and not callable(given):
             raise InputError(
                 f"`{name}` must be an agent or a function of (obs, mask), not {short_repr(given)}."
             )

@@ -9,10 +9,11 @@ from pathlib import Path
 
 import numpy as np
 
-from rl_toolkit.agents.agent import DQNAgent
+from rl_toolkit.agents.agent import Agent
 from rl_toolkit.datasets.dataset import Dataset, dataset_of
 from rl_toolkit.datasets.minari import RawEpisode, from_episodes
-from rl_toolkit.envs.actions import action_indexer, spaces_of
+from rl_toolkit.envs.actions import action_codec, spaces_of
+from rl_toolkit.envs.codecs.continuous import discrete_part
 from rl_toolkit.envs.factory import EnvFactory, opened_env
 from rl_toolkit.envs.spaces import Spaces
 from rl_toolkit.envs.types import EnvLike
@@ -63,16 +64,16 @@ def record(
 
 
 def _as_episode(steps: list[Step], spaces: Spaces, branching: bool | None) -> RawEpisode:
-    space, actions = spaces.observations, action_indexer(spaces.actions, branching)
+    space, actions = spaces.observations, action_codec(spaces.actions, branching)
     states = map(space.split, [steps[0].obs, *(x.next_obs for x in steps)])
-    mask = None
-    if steps[0].mask is not None:
+    taken, mask = (spaces.actions.split(x.action, "an action") for x in steps), None
+    if steps[0].mask is not None and (discrete := discrete_part(actions)):
         masks = np.array([steps[0].mask, *(x.next_mask for x in steps)])
-        mask = tuple(np.split(masks, np.cumsum(actions.branches)[:-1], 1))
+        mask = tuple(np.split(masks, np.cumsum(discrete.branches)[:-1], 1))
     return RawEpisode(
         obs=space.join(map(np.array, zip(*states, strict=True))),
         mask=mask,
-        action=np.array([x.action for x in steps]),
+        action=spaces.actions.join(map(np.array, zip(*taken, strict=True))),
         reward=np.array([x.reward for x in steps]),
         terminated=steps[-1].terminated,
     )
@@ -95,13 +96,13 @@ def _offscreen() -> Iterator[None]:
 
 
 def record_video(
-    agent: DQNAgent,
+    agent: Agent,
     make: EnvFactory,
     path: PathLike,
     seed: int,
     max_steps: int | None,
     epsilon: float,
-    opponent: DQNAgent | None,
+    opponent: Agent | None,
 ) -> None:
     """Write one episode, up to MAX_FRAMES steps of it, as a GIF or an MP4."""
     form = Path(path).suffix.lower()

@@ -10,13 +10,13 @@ from dataclasses import dataclass
 import numpy as np
 from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
 
-from rl_toolkit.agents.agent import DQNAgent
+from rl_toolkit.agents.agent import Agent
 from rl_toolkit.datasets.episodes import refuse_labels
 from rl_toolkit.envs.actions import spaces_of
 from rl_toolkit.envs.atari import StallDetector, is_atari
 from rl_toolkit.envs.inspection import preserving_statistics, time_limit
 from rl_toolkit.envs.spaces import Space
-from rl_toolkit.envs.stepping import SingleStepper
+from rl_toolkit.envs.stepping import SingleStepper, copy_arrays
 from rl_toolkit.envs.tensor.adapters import TensorTask, TensorVectorEnv, tensor_task_of
 from rl_toolkit.envs.types import AnyEnv, Info, Raw, num_envs_of
 from rl_toolkit.envs.vector import VectorStepper, stepper_for
@@ -28,6 +28,7 @@ from rl_toolkit.evaluation.policies import (
     PolicyLike,
     PolicyRunner,
     branching_of,
+    spaces_for,
     with_spaces,
 )
 from rl_toolkit.evaluation.tensor_rollout import BATCH_EPISODES, TensorRollouts
@@ -76,7 +77,7 @@ def step_of(one: Transition, space: Space, info: Info, time: int, env_index: int
 
     return Step(
         obs=joined(one.obs),
-        action=one.action.copy(),
+        action=copy_arrays(one.action),
         reward=float(one.reward),
         next_obs=joined(one.next_obs),
         terminated=bool(one.terminated),
@@ -90,6 +91,11 @@ def step_of(one: Transition, space: Space, info: Info, time: int, env_index: int
 
 
 _PlayEpisodes = Callable[[list[int]], Iterable[EpisodeResult]]  # Plays one episode per seed.
+
+
+def _as_recorded(action: Raw, space: Space) -> Raw:
+    """Copy an action before the environment can change it. A discrete one becomes NumPy's."""
+    return copy_arrays(action) if space.children or space.low else np.array(action)[()]
 
 
 @dataclass(kw_only=True)
@@ -121,9 +127,9 @@ class Rollouts:
 
     def play(self, policy: PolicyLike | None, env: AnyEnv) -> list[EpisodeResult]:
         """Play the episodes with `policy`, or with random actions if it is None."""
-        refuse_labels(policy.spec.table_schema if isinstance(policy, DQNAgent) else None)
+        refuse_labels(policy.spec.table_schema if isinstance(policy, Agent) else None)
         cap, task = self.max_steps or time_limit(env) or MAX_EPISODE_STEPS, tensor_task_of(env)
-        if task and isinstance(policy, DQNAgent) and not self.on_step:
+        if task and isinstance(policy, Agent) and not self.on_step:
             agent = with_spaces(policy, spaces_of(env))
             n_envs, play = BATCH_EPISODES, self._compiled(agent, task, cap)
         else:
@@ -144,12 +150,12 @@ class Rollouts:
             raise InputError(
                 "`opponent` is for a two-player game, but this environment is not one."
             )
-        epsilon = self.epsilon if isinstance(self.opponent, DQNAgent) else 0.0
+        epsilon = self.epsilon if isinstance(self.opponent, Agent) else 0.0
         for seat in game_envs:
             stack.enter_context(seat.facing(Opponent(self.opponent, seat, epsilon)))
         return stack
 
-    def _compiled(self, agent: DQNAgent, task: TensorTask, cap: int) -> _PlayEpisodes:
+    def _compiled(self, agent: Agent, task: TensorTask, cap: int) -> _PlayEpisodes:
         rollouts = TensorRollouts(agent, task, cap, self.epsilon)
 
         def play(seeds: list[int]) -> Iterator[EpisodeResult]:
@@ -162,7 +168,7 @@ class Rollouts:
         return play
 
     def _in_python(self, policy: PolicyLike | None, env: AnyEnv, cap: int) -> _PlayEpisodes:
-        stepper = stepper_for(env, branching_of(policy))
+        stepper = stepper_for(env, branching_of(policy), spaces_for(policy, env, self.epsilon))
         runner = PolicyRunner(policy, stepper, self.epsilon)
         may_stall = is_atari(env) and policy is not None and not self.epsilon
 
@@ -187,11 +193,12 @@ class Rollouts:
             if self.before_step:
                 self.before_step()
             obs, mask, action = env.obs, env.mask, runner.act()[0]
+            taken = _as_recorded(action, env.spaces.actions) if self.on_step else None
             reward, terminated, truncated = env.step(action)
             total, length, ended = total + reward, length + 1, terminated or truncated
             self.steps += 1
             if self.on_step:
-                taken, masks = np.asarray(action)[()], {MASK: mask, NEXT_MASK: env.mask}
+                masks = {MASK: mask, NEXT_MASK: env.mask}
                 step = Transition(obs, taken, reward, env.obs, terminated, truncated, masks)
                 self.on_step(step_of(step, env.space, env.info(), length - 1))
             if stalls and stalls[0].observe(env.obs[0], reward):

@@ -1,11 +1,12 @@
 """Plays an agent's episodes on a tensor environment, a batch at a time, in one compiled loop."""
 
+import math
 from collections.abc import Callable, Sequence
 
 import numpy as np
 
 from rl_toolkit.agents.action_selection import select_actions
-from rl_toolkit.agents.base import BaseAgent, indexer_of
+from rl_toolkit.agents.base import BaseAgent, codec_of
 from rl_toolkit.agents.recurrent import zero_rnn_state
 from rl_toolkit.autodiff import trees
 from rl_toolkit.autodiff.indexing import take_rows
@@ -13,6 +14,7 @@ from rl_toolkit.autodiff.prepared import Execution, PreparedCall
 from rl_toolkit.autodiff.routines import Routine
 from rl_toolkit.autodiff.stateful import Stateful
 from rl_toolkit.autodiff.tensor import Tensor, where
+from rl_toolkit.autodiff.trees import Tree
 from rl_toolkit.autodiff.variable import Variable
 from rl_toolkit.devices.control_flow import While
 from rl_toolkit.envs.tensor.adapters import TensorTask
@@ -36,7 +38,7 @@ class TensorRollouts(Stateful):
     def __init__(self, agent: BaseAgent, task: TensorTask, cap: int, epsilon: float) -> None:
         self._agent, self._cap, self._epsilon = agent, cap, epsilon
         self._simulation = simulation = Simulation(task.env, BATCH_EPISODES, task.limit)
-        self._actions = actions = indexer_of(agent)
+        self._actions = actions = codec_of(agent)
 
         require_masks(agent, simulation.observe(simulation.state)[1] is not None)
         self._time, self._stop = Variable(0, INT64), Variable(0, INT64)
@@ -45,7 +47,7 @@ class TensorRollouts(Stateful):
         self._lengths = Variable(np.zeros(BATCH_EPISODES), INT64)
         infos = simulation.info(simulation.state).items()
         self._infos = tuple((key, trees.map_leaves(Variable, value)) for key, value in infos)
-        self._draws = Variable(np.zeros((_AHEAD, BATCH_EPISODES, 1 + len(actions.branches))))
+        self._draws = Variable(np.zeros((_AHEAD, BATCH_EPISODES, 1 + math.prod(actions.shape))))
         rnn_state = zero_rnn_state(agent.model, BATCH_EPISODES)
         self._rnn_state = None if rnn_state is None else Variable(rnn_state)
         self.to(agent.device)
@@ -85,7 +87,7 @@ class TensorRollouts(Stateful):
     def _continues(self) -> Tensor:
         return self._playing.any() & (self._time < self._stop)
 
-    def _act(self) -> Tensor:
+    def _act(self) -> Tree:
         actions, (obs, given) = self._actions, self._simulation.observe(self._simulation.state)
         mask = None if given is None else checked_mask(given, actions, True)
         uniform = take_rows(self._draws, self._time % _AHEAD)
@@ -93,7 +95,7 @@ class TensorRollouts(Stateful):
         index, rnn_state, _ = select_actions(self._agent, obs, mask, self._rnn_state, exploration)
         if self._rnn_state is not None and rnn_state is not None:
             self._rnn_state.assign(rnn_state)
-        return actions.to_actions(index)
+        return actions.decode(index)
 
     def _step(self) -> None:
         """Take a step.

@@ -16,7 +16,7 @@ from rl_toolkit.datasets.dataset import episodes_of
 from rl_toolkit.envs.registry import qualified
 from rl_toolkit.errors import InputError, import_optional, short_repr
 from rl_toolkit.experiments.worker import Job, LocalWorkers, work
-from rl_toolkit.recipes.recipe import Recipe, as_before, sources_of
+from rl_toolkit.recipes.recipe import Recipe, as_before, sources_of, with_default_algo
 from rl_toolkit.runs.folder import new_folder, read_score, score_in
 from rl_toolkit.settings import as_seed, parse_number
 from rl_toolkit.storage.archive import Document
@@ -157,6 +157,7 @@ def sweep(
     require_names(recipe)
     if recipe.env and (name := qualified(recipe.env)) != recipe.env:
         recipe = recipe.replace(env=name)  # Workers have not imported its module.
+    recipe = with_default_algo(recipe)
     counted = isinstance(seeds, str) or not isinstance(seeds, Iterable)
     listed: Any = range(parse_number("seeds", seeds, int, 1, MAX_SEEDS)) if counted else seeds
     listed = [as_seed(seed) for seed, _ in zip(listed, range(MAX_SEEDS + 1), strict=False)]

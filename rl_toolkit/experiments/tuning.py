@@ -10,8 +10,9 @@ from types import ModuleType
 from typing import Any
 
 from rl_toolkit.errors import DivergenceError, InputError, ToolkitError, import_optional, short_repr
+from rl_toolkit.recipes.config import ACTOR_CRITICS
 from rl_toolkit.recipes.parsing import read_document
-from rl_toolkit.recipes.recipe import Recipe, as_before, parse_settings
+from rl_toolkit.recipes.recipe import Recipe, as_before, parse_settings, with_default_algo
 from rl_toolkit.runs.folder import RunFolder, new_folder
 from rl_toolkit.settings import normalize_name, parse_bool, parse_number
 from rl_toolkit.storage.archive import Document
@@ -31,6 +32,9 @@ _WITH_REPLAY = {
     "exploration_fraction": {"low": 0.05, "high": 0.5},
 }
 _WITH_ROLLOUTS = {"q_lambda": {"low": 0.3, "high": 0.95}, "n_epochs": [1, 2, 4]}
+_ACTOR_CRITIC = {"n_steps": [1, 3, 5], "tau": {"low": 0.002, "high": 0.05, "log": True}}
+_DETERMINISTIC = {"action_noise": {"low": 0.05, "high": 0.5, "log": True}}
+_STOCHASTIC = {"target_entropy": {"low": -2.0, "high": 0.0}}
 _OFFLINE = {"conservative": {"low": 0.003, "high": 3, "log": True}, "batch_size": [32, 64, 128]}
 _NO_EVALUATION = {"eval_every": 0, "target_return": None, "select_by": None, "tensorboard": False}
 
@@ -60,6 +64,14 @@ class TuneResult:
             f"Best settings: {found}\n{what} {self.mean_return:.2f} on fresh seeds "
             f"({self.search_return:.2f} in the search)\nSaved the recipe to {self.path}"
         )
+
+
+def _default_space(recipe: Recipe) -> Document:
+    if recipe.offline:  # Estimates with different discounts could not be compared.
+        return {"learning_rate": _EVERY_ALGO["learning_rate"]} | _OFFLINE
+    if recipe.algo in ACTOR_CRITICS:
+        return _EVERY_ALGO | _ACTOR_CRITIC | (_STOCHASTIC if recipe.max_entropy else _DETERMINISTIC)
+    return _EVERY_ALGO | (_WITH_REPLAY if recipe.q_lambda is None else _WITH_ROLLOUTS)
 
 
 def _checked(space: Mapping[str, object]) -> Document:
@@ -129,11 +141,9 @@ def tune(
     seeds = parse_number("seeds", seeds, int, 1, 1000)
     episodes = parse_number("episodes", episodes, int, 1, 10**7)
     require_names(recipe)
+    recipe = with_default_algo(recipe)
     dry_run(recipe)
-    if space is None:
-        space = _EVERY_ALGO | (_WITH_REPLAY if recipe.q_lambda is None else _WITH_ROLLOUTS)
-        if recipe.offline:  # Estimates with different discounts could not be compared.
-            space = {"learning_rate": _EVERY_ALGO["learning_rate"]} | _OFFLINE
+    space = _default_space(recipe) if space is None else space
     searched = _checked(space if isinstance(space, Mapping) else read_document(Path(space)))
 
     def score(changes: Document, seed: int) -> float:

@@ -15,10 +15,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from rl_toolkit.agents.agent import DQNAgent
 from rl_toolkit.agents.base import AgentSpec
 from rl_toolkit.agents.builder import bind_spaces, build_agent
 from rl_toolkit.agents.config import DQNConfig
+from rl_toolkit.agents.dqn import DQNAgent
 from rl_toolkit.envs.actions import action_indexer, spaces_of
 from rl_toolkit.envs.factory import opened_env
 from rl_toolkit.envs.spaces import Space, Spaces

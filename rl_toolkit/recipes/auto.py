@@ -9,7 +9,8 @@ from typing import NamedTuple
 
 from rl_toolkit.agents.config import DQNConfig
 from rl_toolkit.agents.encoders import image_shapes, is_large
-from rl_toolkit.envs.actions import needs_branching, sizes_of
+from rl_toolkit.envs.actions import is_continuous
+from rl_toolkit.envs.codecs.discrete import needs_branching, sizes_of
 from rl_toolkit.envs.spaces import Space, Spaces
 from rl_toolkit.errors import logger
 from rl_toolkit.recipes.config import RunConfig, TrainConfig
@@ -98,13 +99,16 @@ def auto_settings(task: TaskInfo | None, preset: Document, chosen: Document) -> 
     from_data = _offline_settings(task.dataset, given) if task and task.dataset else {}
     steps = (from_data | given).get("steps", RunConfig.steps)
     network = _game_network(task.spaces.observations) if task and game else {}
-    kind = _kind(task.spaces.observations, network | given) if task else "vectors"
+    kind = observation_kind(task.spaces.observations, network | given) if task else "vectors"
 
     settings = _ALWAYS | {"conv_norm": kind != "vectors"} | network
     tables: list[tuple[object, Document]] = [  # A later row wins.
         (task and needs_branching(task.spaces.actions), {"branching": True}),
         (pqn, _WITH_ROLLOUTS),
-        (not pqn, _WITH_REPLAY[kind] | {"buffer_size": _capacity(task and task.spaces, steps)}),
+        (
+            not pqn,
+            _WITH_REPLAY[kind] | {"buffer_size": replay_capacity(task and task.spaces, steps)},
+        ),
         (not pqn, {"target_update_interval": 1000 if kind == "large images" else 100}),
         (not pqn and game, _FOR_GAMES),
         (not pqn and given.get("recurrent", "none") != "none", _RECURRENT),
@@ -119,7 +123,7 @@ def auto_settings(task: TaskInfo | None, preset: Document, chosen: Document) -> 
     settings |= _OVER_PRESETS.get(chosen["algo"], {})
     if offline:
         settings["n_steps"] = 1  # Longer returns would be those of the behaviour policy.
-    settings |= _evaluations(steps, chosen) | ({"eval_episodes": 200} if game else {})
+    settings |= evaluation_settings(steps, chosen) | ({"eval_episodes": 200} if game else {})
     return settings | {"final_learning_rate": (settings | chosen)["learning_rate"] / 100}
 
 
@@ -129,18 +133,22 @@ def _needs_standard_returns(given: Document) -> bool:
     return any(map(given.get, uses)) or given.get("head", "scalar") != "scalar"
 
 
+def offline_steps(data: DatasetInfo) -> int:
+    return min(max(round(data.size, -4), 20_000), 500_000)  # More would fit the noise.
+
+
 def _offline_settings(data: DatasetInfo, given: Document) -> Document:
     # The CQL penalty also holds the agent to the behaviour policy. So it is raised only where
     # values must be guessed, and as far as a wrong guess is carried on from step to step.
     horizon = 1 / max(1 - given.get("gamma", DQNConfig.gamma) * (1 - data.termination_rate), 1e-9)
     need = min(data.narrowness / _NARROW, 1) * min(horizon / 50, 1)
     return {
-        "steps": min(max(round(data.size, -4), 20_000), 500_000),  # More would fit the noise.
+        "steps": offline_steps(data),
         "conservative": round(max(_OFFLINE["conservative"], need * _MOST_CONSERVATIVE), 2),
     }
 
 
-def _evaluations(steps: int, chosen: Document) -> Document:
+def evaluation_settings(steps: int, chosen: Document) -> Document:
     """Choose few, long evaluations. Among many short ones, the luckiest agent would be kept."""
     often = TrainConfig.eval_every
     usual = often if chosen.get("target_return") is not None else steps // 5
@@ -153,7 +161,7 @@ def _evaluations(steps: int, chosen: Document) -> Document:
     }
 
 
-def _kind(observations: Space, given: Document) -> str:
+def observation_kind(observations: Space, given: Document) -> str:
     images = image_shapes(observations, given.get("image_layout", DQNConfig.image_layout))
     if not images:
         return "vectors"
@@ -169,7 +177,7 @@ def _game_network(observations: Space) -> Document:
     return _ON_A_BOARD if fits else _OFF_A_BOARD
 
 
-def _capacity(spaces: Spaces | None, steps: int) -> int:
+def replay_capacity(spaces: Spaces | None, steps: int) -> int:
     """Size replay for half of a long run, to forget early play, within a laptop's memory."""
     capacity = min(max(steps // 2, 100_000), 1_000_000)
     if spaces is None:
@@ -181,7 +189,7 @@ def _capacity(spaces: Spaces | None, steps: int) -> int:
 
 def suggest_branching(actions: Space, given: Document) -> None:
     """Suggest `branching` for many actions. The user decides, since masks may rule it out."""
-    sizes = sizes_of(actions)
+    sizes = (0,) if is_continuous(actions) else sizes_of(actions)
     if "branching" in given or len(sizes) == 1 or needs_branching(actions):
         return
     if math.prod(sizes) >= _MANY_ACTIONS:

@@ -8,6 +8,7 @@ from rl_toolkit.errors import InputError
 from rl_toolkit.settings import Settings, conflict, fields_of, setting
 
 MAX_EPISODE_STEPS = 10_000
+ACTOR_CRITICS = ("td3", "sac")
 NO_DATASET_IN_PQN = "PQN learns from its own latest steps, so it cannot use a dataset."
 
 
@@ -39,6 +40,10 @@ class TrainConfig(Settings):
         1000,
     )
     exploration_waits: bool = setting(False, "Delay epsilon's decay while all returns are equal")
+    action_noise: float = setting(
+        0.1, "Standard deviation of the noise on continuous actions, whose range is -1 to 1", 0
+    )
+    final_action_noise: float | None = setting(None, "Decay the action noise linearly to this", 0)
     n_steps: int = setting(3, "Rewards in an n-step return before it bootstraps", 1, 64)
     cut_traces: bool = setting(False, "End an n-step return before an exploratory action")
     sequence_length: int = setting(16, "Steps in a recurrent agent's training sequence", 1, 4096)
@@ -145,8 +150,9 @@ def check_together(agent: DQNConfig, training: TrainConfig) -> None:
 @dataclass(frozen=True, kw_only=True)
 class RunConfig(Settings):
     env: str | None = setting(None, "A Gymnasium id, module:id, or module:Class")
-    algo: Literal["dqn", "c51", "qrdqn", "iqn", "mdqn", "rainbow", "pqn"] = setting(
-        "dqn", "The algorithm, which is a preset of the other settings"
+    algo: Literal["dqn", "c51", "qrdqn", "iqn", "mdqn", "rainbow", "pqn", "td3", "sac"] = setting(
+        "dqn",
+        "The algorithm, a preset of the other settings; by default td3 for continuous actions",
     )
     steps: int = setting(100_000, "Total environment steps", 1)
     seed: int = setting(0, "Seed of the weights, environment, exploration and replay", 0, 2**63 - 1)

@@ -5,10 +5,10 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from rl_toolkit.agents import losses
-from rl_toolkit.agents.agent import DQNAgent
 from rl_toolkit.agents.base import AgentSpec, indexer_of
 from rl_toolkit.agents.builder import CustomParts, build_agent
 from rl_toolkit.agents.config import DQNConfig
+from rl_toolkit.agents.dqn import DQNAgent
 from rl_toolkit.agents.update import Loss
 from rl_toolkit.autodiff.tensor import tensor
 from rl_toolkit.datasets.episodes import EpisodeData
@@ -61,7 +61,7 @@ def coverage_of(episodes: EpisodeData, like: DQNConfig) -> Coverage:
 
     for rows in generator.integers(len(episodes), size=(updates, _BATCH)):
         states, unused = episodes.before[rows], np.zeros(_BATCH)
-        obs, action = space.join(episodes.parts(states)), episodes.action[rows]
+        obs, action = space.join(episodes.parts(states)), episodes.actions_at(rows)
         model.update(Batch(obs, action, unused, None, unused, mask=legal_in(states)), model)
 
     chunks = generator.choice(episodes.before, (_PROBE_BATCHES, _BATCH))

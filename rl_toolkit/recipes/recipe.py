@@ -14,7 +14,7 @@ import tomli_w
 from rl_toolkit.agents.config import DQNConfig
 from rl_toolkit.datasets.dataset import Dataset, episodes_of
 from rl_toolkit.datasets.episodes import EpisodeData, convert_to_spaces
-from rl_toolkit.envs.actions import spaces_of
+from rl_toolkit.envs.actions import action_space_of, is_continuous, spaces_of
 from rl_toolkit.envs.factory import factory_of, opened_env
 from rl_toolkit.envs.spaces import Space, Spaces
 from rl_toolkit.envs.types import AnyEnv, EnvLike
@@ -38,6 +38,17 @@ from rl_toolkit.storage.archive import Document
 from rl_toolkit.storage.atomic import PathLike, write_text
 
 _SUPPLIED = {"steps", *fields_of(DQNConfig), *fields_of(TrainConfig)} - MAY_CHANGE
+
+
+class _Unset(str):
+    """A default value that can be told apart from the same text given by a user."""
+
+
+_NO_ALGO = _Unset("dqn")
+
+
+def _if_given(algo: str) -> Document:
+    return {} if algo is _NO_ALGO else {"algo": algo}
 
 
 def parse_settings(given: Mapping[Any, object]) -> Document:
@@ -113,31 +124,32 @@ class Recipe:
         vars(self).update(vars(make_recipe(Sources(given=given))))
 
     @classmethod
-    def find(cls, env: str, algo: str = "dqn", **changes: Any) -> Recipe:
+    def find(cls, env: str, algo: str = _NO_ALGO, **changes: Any) -> Recipe:
         """Return the built-in recipe that was tuned for an environment.
 
         If there is none, this logs a notice and uses the preset's defaults.
 
         Args:
             env: The environment's Gymnasium id.
-            algo: The name of the preset.
+            algo: The name of the preset. If you give none, the action space decides.
             changes: Settings that override the recipe's. `env_kwargs` add to the recipe's.
         """
-        return find_recipe(parse_settings({"env": env, "algo": algo, **changes}), {})
+        return find_recipe(parse_settings({"env": env, **_if_given(algo), **changes}), {})
 
     @classmethod
-    def auto(cls, env: EnvLike | Dataset, algo: str = "dqn", **settings: Any) -> Recipe:
+    def auto(cls, env: EnvLike | Dataset, algo: str = _NO_ALGO, **settings: Any) -> Recipe:
         """Return a recipe that needs no tuning, chosen from the task's spaces.
 
         Args:
             env: An id, a factory, an environment or a game, or a dataset for offline RL.
-            algo: The name of the preset, whose own settings are kept.
+            algo: The name of the preset, whose own settings are kept. If you give none, the
+                action space decides.
             settings: Settings that you fix. The others are chosen to suit them.
         """
         if not isinstance(env, Dataset):
-            return _fit_by_name(unfitted_auto(env, {"algo": algo, **settings}))
+            return fit_by_name(unfitted_auto(env, _if_given(algo) | settings))
         episodes = episodes_of(env)
-        settings = {"algo": algo, "offline": True, "dataset": episodes.file} | settings
+        settings = _if_given(algo) | {"offline": True, "dataset": episodes.file} | settings
         return fitted(unfitted_auto(None, settings), None, episodes)
 
     @classmethod
@@ -160,7 +172,7 @@ class Recipe:
         """Return the recipe that you would have got by giving these `changes` from the start."""
         recipe = with_changes(self, changes)
         lost_task = sources_of(self).task and not sources_of(recipe).task
-        return _fit_by_name(recipe) if lost_task else recipe
+        return fit_by_name(recipe) if lost_task else recipe
 
     def to_dict(self) -> Document:
         """Return every setting by name, as plain data."""
@@ -233,7 +245,8 @@ def with_changes(recipe: Recipe, changes: Document) -> Recipe:
         logger.warning("%s", notice)
     env = None if "env" in changed else vars(recipe)["_env"]
     can_refit = env is not None or new.chosen["env"] or new.chosen.get("dataset")
-    if can_refit and changed & {"env", "dataset", "offline", *NESTED}:
+    wraps = ["algo"] if old.builtin else []  # A built-in recipe may discretise for DQN alone.
+    if can_refit and changed & {"env", "dataset", "offline", *NESTED, *wraps}:
         new = replace(new, task=None)
     return make_recipe(new, env)
 
@@ -263,15 +276,19 @@ def unfitted_auto(
 
 
 def fitted(recipe: Recipe, env: AnyEnv | None, episodes: EpisodeData | None) -> Recipe:
-    """Complete an auto recipe for this task. Any other recipe is returned as it is."""
+    """Complete a recipe for this task, which decides the auto recipe and any default `algo`."""
     sources = sources_of(recipe)
-    if sources.task or not sources.uses_auto:
+    if sources.task:
         return recipe
     task = TaskInfo(training_spaces(env, episodes), env is not None and bool(game_envs_in(env)))
+    continuous = is_continuous(task.spaces.actions)
+    if not sources.uses_auto and not continuous:
+        return recipe
     suggest_branching(task.spaces.actions, sources.chosen)
     if episodes and recipe.offline:
         episodes, narrowness = convert_to_spaces(episodes, task.spaces, None), 0.0
-        if "conservative" not in sources.chosen:  # Measuring it trains a small network.
+        # Measuring it trains a small network.
+        if not (continuous or "conservative" in sources.chosen):
             config = _with_sources(recipe, task=task).agent_config
             narrowness = coverage_of(episodes, config).narrowness
         termination_rate = float(episodes.terminated.sum() / len(episodes))
@@ -279,10 +296,20 @@ def fitted(recipe: Recipe, env: AnyEnv | None, episodes: EpisodeData | None) -> 
     return _with_sources(recipe, task=task)
 
 
-def _fit_by_name(recipe: Recipe) -> Recipe:
+def fit_by_name(recipe: Recipe) -> Recipe:
+    """Return the `fitted` recipe. This makes its environment, to see the spaces."""
     episodes = episodes_of(recipe.dataset) if recipe.dataset else None
     with opened_env(environment_of(recipe)) if has_environment(recipe) else nullcontext() as env:
         return fitted(recipe, env, episodes)
+
+
+def with_default_algo(recipe: Recipe) -> Recipe:
+    """Let the action space choose a missing `algo`, before the settings are listed for others."""
+    sources = sources_of(recipe)
+    if sources.task or sources.names_algo or not has_environment(recipe):
+        return recipe
+    found = fit_by_name(recipe)
+    return recipe if found.algo == recipe.algo else found
 
 
 def has_environment(recipe: Recipe) -> bool:
@@ -293,7 +320,8 @@ def training_spaces(env: AnyEnv | None, episodes: EpisodeData | None) -> Spaces:
     """Return the environment's spaces, or else the dataset's as Gymnasium would describe them."""
     if env is not None:
         return spaces_of(env)
-    return Spaces(*(Space.of(x.unbounded()) for x in cast(EpisodeData, episodes).spaces))
+    observations, actions = (x.to_gymnasium() for x in cast(EpisodeData, episodes).spaces)
+    return Spaces(Space.of(observations), action_space_of(actions))
 
 
 def environment_of(recipe: Recipe) -> EnvLike:

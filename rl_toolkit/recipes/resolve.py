@@ -10,14 +10,24 @@ from dataclasses import dataclass, field, replace
 from typing import TypeVar
 
 from rl_toolkit.agents.config import NETWORK_SETTINGS, DQNConfig
+from rl_toolkit.envs.actions import action_codec, is_continuous
 from rl_toolkit.recipes.auto import WITH_DEMONSTRATIONS, TaskInfo, auto_settings
+from rl_toolkit.recipes.auto_continuous import actor_critic_settings
 from rl_toolkit.recipes.builtin import builtin_recipe, builtin_settings, preset_settings
-from rl_toolkit.recipes.config import FIELDS, NESTED, RunConfig, TrainConfig, check_together
+from rl_toolkit.recipes.config import (
+    ACTOR_CRITICS,
+    FIELDS,
+    NESTED,
+    RunConfig,
+    TrainConfig,
+    check_together,
+)
 from rl_toolkit.settings import Settings, SettingsConflictError, conflict, fields_of
 from rl_toolkit.storage.archive import Document
 
 _DEFAULTS: Document = {name: field.default for name, field in FIELDS.items()}
 _DEFAULTS |= {"env_kwargs": {}, "wrappers": []}
+_EPSILON = ("exploration_initial_eps", "exploration_final_eps")
 S = TypeVar("S", bound=Settings)
 
 
@@ -31,7 +41,7 @@ class Sources:
         implied: What follows from objects passed in Python, a resumed run or a saved agent.
         builtin: The contents of the environment's built-in recipe file, if that is to be used.
         auto: Whether to use the auto recipe.
-        task: What the auto recipe knows of the task. None until an environment has been made.
+        task: What is known of the task. None until an environment has been made.
     """
 
     given: Document
@@ -44,7 +54,12 @@ class Sources:
     @property
     def chosen(self) -> Document:
         """The settings that no recipe may override."""
-        return {"env": None, "algo": "dqn"} | self.implied | self.file | self.given
+        algo = "td3" if self.task and is_continuous(self.task.spaces.actions) else "dqn"
+        return {"env": None, "algo": algo} | self.implied | self.file | self.given
+
+    @property
+    def names_algo(self) -> bool:
+        return any("algo" in layer for layer in (self.implied, self.file, self.given))
 
     @property
     def has_recipe(self) -> bool:
@@ -64,17 +79,27 @@ def layers_of(sources: Sources) -> dict[str, Document]:
     chosen = sources.chosen
     preset, recipe = preset_settings(chosen["algo"]), _without(sources.tuned()[0], {"auto"})
     if sources.has_recipe and chosen.get("dataset") and not chosen.get("offline"):
-        recipe |= WITH_DEMONSTRATIONS
+        recipe |= {} if chosen["algo"] in ACTOR_CRITICS else WITH_DEMONSTRATIONS
     if sources.uses_auto:
-        recipe = auto_settings(sources.task, preset, recipe | chosen) | recipe
+        if chosen["algo"] in ACTOR_CRITICS:
+            recipe = (
+                actor_critic_settings(sources.task, recipe | chosen, sources.names_algo) | recipe
+            )
+        else:
+            recipe = auto_settings(sources.task, preset, recipe | chosen) | recipe
 
     # A preset or a recipe gives way where the user's choices leave a setting without meaning.
     given = _DEFAULTS | preset | chosen
     unusable = {"loss"} if given["head"] != "scalar" or "huber_delta" in chosen else set()
+    if chosen["algo"] in ACTOR_CRITICS:
+        unusable.update(NETWORK_SETTINGS if given["model"] else ())
+        is_mixed = sources.task and action_codec(sources.task.spaces.actions, None).n
+        preset = _without(preset, _EPSILON if is_mixed else ())  # Discrete parts need epsilon.
     preset = _without(preset, unusable)
     unusable.update(NETWORK_SETTINGS if given["model"] else ())
     unusable.update(("n_steps", "munchausen") if given["q_lambda"] is not None else ())
-    lower = {"defaults": _DEFAULTS, "preset": preset, "recipe": _without(recipe, unusable)}
+    defaults = _DEFAULTS | {"algo": chosen["algo"]}
+    lower = {"defaults": defaults, "preset": preset, "recipe": _without(recipe, unusable)}
     return lower | {"implied": sources.implied, "file": sources.file, "given": sources.given}
 
 
@@ -132,6 +157,8 @@ def deliberate(settings: Document) -> set[str]:
     builtin = builtin_recipe(settings.get("env") or "")
     recipes = plain, replace(plain, auto=True), replace(plain, builtin=builtin)
     supplied = [merge(layers_of(x)) for x in recipes]
+    if settings.get("algo") in ACTOR_CRITICS:
+        supplied.append(supplied[0] | actor_critic_settings(None, plain.chosen, keeps_preset=False))
     # A categorical head's range is None where it follows the returns.
     return {k for k, v in settings.items() if v is not None and all(v != x[k] for x in supplied)}
 

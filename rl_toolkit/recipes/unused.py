@@ -2,10 +2,11 @@
 
 from collections.abc import Iterable
 
-from rl_toolkit.agents.agent import DQNAgent
-from rl_toolkit.agents.base import indexer_of
+from rl_toolkit.agents.agent import Agent
+from rl_toolkit.agents.base import BaseActorCritic, codec_of
 from rl_toolkit.agents.encoders import image_shapes, is_large
 from rl_toolkit.agents.recurrent import is_recurrent
+from rl_toolkit.envs.codecs.discrete import ActionIndexer
 from rl_toolkit.envs.types import AnyEnv
 from rl_toolkit.envs.vectorize import game_envs_in
 from rl_toolkit.errors import logger
@@ -14,13 +15,17 @@ from rl_toolkit.recipes.config import TrainConfig
 _EPSILON = "exploration_initial_eps exploration_final_eps exploration_hold exploration_waits"
 _REPLAY = "buffer_size learning_starts gradient_steps"
 _MUNCHAUSEN = "munchausen_alpha munchausen_temperature munchausen_clip"
+_ACTOR_CRITIC = "policy_arch n_critics pessimism policy_delay max_entropy target_entropy"
+_ONE_COMPONENT = (
+    "an action has only one component. DiscretizeAction keeps them apart with `multidiscrete: true`"
+)
 
 Rule = tuple[object, str, str]  # A condition, the settings that it makes unused, and the reason.
 
 
 def warn_of_unused_settings(
     chosen: Iterable[str],
-    agent: DQNAgent,
+    agent: Agent,
     config: TrainConfig,
     env: AnyEnv | None,
     *,
@@ -64,12 +69,19 @@ def _training_rules(config: TrainConfig) -> list[Rule]:
     ]
 
 
-def _agent_rules(agent: DQNAgent) -> list[Rule]:
+def _agent_rules(agent: Agent) -> list[Rule]:
     config, head, space = agent.config, agent.config.head, agent.spec.observations
     built_in = agent.spec.network == "built-in"
     images = image_shapes(space, config.image_layout) if space and built_in else []
-    one_component = len(indexer_of(agent).sizes) == 1
+    actions, is_dqn = codec_of(agent), not isinstance(agent, BaseActorCritic)
+    one_component = isinstance(actions, ActionIndexer) and len(actions.sizes) == 1
+    noise = "action_noise final_action_noise target_policy_noise target_noise_clip"
     return [
+        (is_dqn, f"{_ACTOR_CRITIC} {noise}", "the actions are discrete"),
+        (not is_dqn, "dueling branching", "an actor-critic has no output for each action"),
+        (config.max_entropy, noise, "a stochastic policy makes its own noise"),
+        (not config.max_entropy, "target_entropy", "the policy is deterministic"),
+        (config.n_critics == 1, "pessimism", "there is only one critic"),
         (not is_recurrent(agent.model), "sequence_length burn_in", "the agent is not recurrent"),
         (head != "categorical", "n_atoms v_min v_max", "the head is not categorical"),
         (head not in ("quantile", "implicit"), "n_quantiles", "the head has no quantiles"),
@@ -82,5 +94,5 @@ def _agent_rules(agent: DQNAgent) -> list[Rule]:
         (not config.normalize_returns, "return_normalizer", "returns are not normalised"),
         (not images and config.conv_norm, "conv_norm", "the built-in network has no convolution"),
         (all(map(is_large, images)), "conv_filters conv_kernel", "no small image is convolved"),
-        (config.branching and one_component, "branching", "an action has only one component"),
+        (config.branching and one_component, "branching", _ONE_COMPONENT),
     ]

@@ -106,7 +106,7 @@ class ReplayBuffer:
     def add(
         self,
         obs: trees.Tree,
-        action: ArrayLike,
+        action: trees.Tree,
         reward: float,
         next_obs: trees.Tree,
         terminated: bool,
@@ -122,7 +122,8 @@ class ReplayBuffer:
 
         Args:
             obs: The observation: an array, or a dict or tuple of arrays.
-            action: The action that was taken in it.
+            action: The action that was taken in it, in the environment's own form. A tuple of plain
+                numbers is stored as one array.
             reward: The reward for that action.
             next_obs: The observation that followed, before any reset.
             terminated: Whether the episode ended, so that nothing is bootstrapped from `next_obs`.
@@ -147,7 +148,8 @@ class ReplayBuffer:
                 pass
         step = self._validated(Transition(obs, action, reward, next_obs, *rest[2:], masks or {}))
         assert self._writer
-        fields = *step.obs, *step.next_obs, step.action, step.reward, *rest[2:]
+        actions = self._writer.storage.schema.by_column(step.action).values()
+        fields = *step.obs, *step.next_obs, *actions, step.reward, *rest[2:]
         return self._writer.add(fields, masks)
 
     def _flattened(self, obs: trees.Tree, next_obs: trees.Tree) -> tuple[object, ...]:
@@ -161,17 +163,31 @@ class ReplayBuffer:
         """Convert a transition to the stored types, or raise. The first one creates the storage."""
         treedef, step.obs = _leaves_of(step.obs)
         next_treedef, step.next_obs = _leaves_of(step.next_obs)
-        step.action = np.asarray(step.action)
+        step.action = self._as_arrays(step.action)
         reward = np.asarray(step.reward)
-        require_finite(obs=step.obs, next_obs=step.next_obs, reward=[reward], action=[step.action])
+        require_finite(obs=step.obs, next_obs=step.next_obs, reward=[reward])
+        require_finite(action=trees.leaves_of(step.action))
         extras = mask_extras(step.extras[MASK].shape if step.extras else None)
         own = RowSchema.like(treedef, step.obs, step.action, extras)
         schema = self._sampler.storage.schema if self._sampler else own
         require_same("structure", (treedef, next_treedef), (schema.treedef, schema.treedef))
+        require_same("action's structure", own.action_treedef, schema.action_treedef)
         conform(step, schema)
         if self._sampler is None:
             self._open(schema, self._stack or max(map(_detect_stack, step.obs, step.next_obs)))
         return step
+
+    def _as_arrays(self, action: trees.Tree) -> trees.Tree:
+        """Convert each part of an action to an array."""
+        if self._sampler:
+            is_nested = self._sampler.storage.schema.action_treedef is not None
+        else:
+            has_arrays = isinstance(action, tuple) and not all(map(np.isscalar, action))
+            is_nested = has_arrays or isinstance(action, dict)
+        if not is_nested:
+            return np.asarray(action)
+        treedef, leaves = _leaves_of(action)
+        return trees.unflatten(treedef, iter(leaves))
 
     def _open(self, schema: RowSchema, stack: int) -> None:
         storage = new_storage(schema, self.capacity, stack, self._priorities is not None)
@@ -181,7 +197,8 @@ class ReplayBuffer:
     def _attach(self, sampler: Sampler, writer: SingleWriter) -> None:
         self._sampler, self._writer, schema = sampler, writer, sampler.storage.schema
         self._is_flat, self._takes_masks = schema.treedef is None, schema.extra(MASK) is not None
-        if Type((), BOOL) in schema.observations:  # The writer would take any value for a boolean.
+        # The writer would take any value for a boolean, and takes an action as its leaves.
+        if Type((), BOOL) in schema.observations or schema.action_treedef:
             self._takes_masks = None
 
     def sample(self, batch_size: int, *, beta: float = 1.0) -> Batch:
@@ -269,7 +286,7 @@ class ReplayBuffer:
             extras = tuple((x, Type(columns[x].shape[1:], columns[x].dtype)) for x in names)
             self._stream, self._stop_at = old.stream, "explored" if form.cuts else None
             stack = max((x.stack for x in stores), default=0)
-            self._open(RowSchema(form.outline, form.leaves, form.action, extras), stack)
+            self._open(RowSchema(form.outline, form.leaves, (form.action,), extras), stack)
             assert self._sampler and self._writer
             storage = self._sampler.storage
             for name, column in columns.items():
@@ -325,13 +342,15 @@ def conform(step: Transition, schema: RowSchema) -> None:
     """Check a transition's shapes against the schema, then convert it to the schema's dtypes."""
     shapes, mask = [x.shape for x in schema.observations], schema.extra(MASK)
     require_same("shapes", [x.shape for x in (*step.obs, *step.next_obs)], shapes + shapes)
-    require_same("action", step.action.shape, schema.action.shape)
+    actions = list(schema.by_column(step.action).values())
+    for action, type_ in zip(actions, schema.actions, strict=True):
+        require_same("action", action.shape, type_.shape)
     require_same("reward", np.shape(step.reward), ())
     for name in NEXT_MASK, MASK:
         require_same("mask", np.shape(step.extras.get(name, 0)), mask.shape if mask else ())
     step.obs = list(map(_as_stored, step.obs, schema.observations))
     step.next_obs = list(map(_as_stored, step.next_obs, schema.observations))
-    step.action = _as_stored(step.action.astype(schema.action.dtype), schema.action)
+    step.action = trees.unflatten(schema.action_treedef, map(_as_stored, actions, schema.actions))
     step.reward = float(step.reward)
 
 

@@ -24,26 +24,40 @@ class RowSchema:
     Attributes:
         treedef: How the leaves of an observation nest.
         observations: The type of each leaf.
-        action: The type of an action, in the environment's own form.
+        actions: The type of each leaf of an action, in the environment's own units.
         extras: The name and type of each further column.
+        action_treedef: How the leaves of an action nest.
     """
 
     treedef: trees.TreeDef
     observations: tuple[Type, ...]
-    action: Type
+    actions: tuple[Type, ...]
     extras: tuple[tuple[str, Type], ...] = ()
+    action_treedef: trees.TreeDef = None
 
     @staticmethod
     def like(
-        treedef: trees.TreeDef, obs: Sequence[Array], action: Array, extras: Mapping[str, Type]
+        treedef: trees.TreeDef, obs: Sequence[Array], action: trees.Tree, extras: Mapping[str, Type]
     ) -> "RowSchema":
         """Return the schema for transitions with such an observation and action."""
+        parts: list[Array] = []
+        action_treedef = trees.flatten(action, parts, trees.records)
         return RowSchema(
             treedef,
             tuple(Type(x.shape, x.dtype if x.dtype in DTYPES else FLOAT32) for x in obs),
-            Type(action.shape, FLOAT32 if action.dtype.kind == "f" else INT64),
+            tuple(Type(x.shape, FLOAT32 if x.dtype.kind == "f" else INT64) for x in parts),
             tuple(extras.items()),
+            action_treedef,
         )
+
+    @property
+    def action_columns(self) -> dict[str, Type]:
+        """The type of each leaf of an action, by the name of its column."""
+        return {f"action{i or ''}": type_ for i, type_ in enumerate(self.actions)}
+
+    def by_column(self, action: trees.Tree) -> dict[str, PerEnv]:
+        """Return the leaves of an action, or of a batch of them, by the name of their column."""
+        return dict(zip(self.action_columns, trees.pick(self.action_treedef, action), strict=True))
 
     def extra(self, name: str) -> Type | None:
         return dict(self.extras).get(name)

@@ -53,7 +53,7 @@ class Storage(Stateful):
         self.cursors = Variable([0, 0], INT64)
 
     def _row_types(self) -> dict[str, Type]:
-        types = {"action": self.schema.action, "reward": Type((), FLOAT32)}
+        types = self.schema.action_columns | {"reward": Type((), FLOAT32)}
         types["terminated"] = Type((), BOOL)
         types |= dict.fromkeys(("previous", "next"), Type((), INT64)) | dict(self.schema.extras)
         for i, leaf in enumerate(self.schema.observations):
@@ -110,12 +110,16 @@ class Storage(Stateful):
             leaves.append(values)
         return trees.unflatten(self.schema.treedef, iter(leaves))
 
+    def read_actions(self, rows: Tensor) -> trees.Tree:
+        leaves = (self.read(name, rows) for name in self.schema.action_columns)
+        return trees.unflatten(self.schema.action_treedef, leaves)
+
     def read_batch(self, rows: Tensor, weight: Tensor | None = None) -> Batch:
         """Return the one-step transitions in these rows. Compiling drops the unused reads."""
         extras = {name: self.read(name, rows) for name, _ in self.schema.extras}
         return Batch(
             obs=self.read_observations("obs", rows),
-            action=self.read("action", rows),
+            action=self.read_actions(rows),
             reward=self.read("reward", rows),
             next_obs=self.read_observations("next", rows),
             terminated=self.read("terminated", rows),

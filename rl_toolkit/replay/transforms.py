@@ -76,7 +76,7 @@ class NStepReturns:
             reward = reward + where(continues, self.discounts[k] * storage.read("reward", last), 0)
         end = storage.read_batch(last)
         if history := batch.history:
-            following = history.position + history.steps.action.shape[1] * steps
+            following = history.position + history.steps.valid.shape[1] * steps
             batch = replace(batch, history=history._replace(next_position=following))
         batch = replace(batch, reward=reward, steps=steps, terminated=end.terminated)
         return replace(batch, next_obs=end.next_obs, next_mask=end.next_mask)
@@ -119,11 +119,11 @@ class Sequences:
             steps_back = offset + self.burn_in - arange(self.burn_in, device)[:, None]
             first = (before := _at(earlier, steps_back))[0]
             obs = storage.read_observations("obs", before)
-            burn_in = SequenceSteps(obs, storage.read("action", before), _at(exists, steps_back))
+            burn_in = SequenceSteps(obs, storage.read_actions(before), _at(exists, steps_back))
         # Reading next observations also gives the one that follows an episode's last step.
         start = storage.read_observations("obs", rows[:1])
         obs = _concatenated(start, storage.read_observations("next", rows[:-1]), axis=0)
-        steps = SequenceSteps(obs, storage.read("action", rows), valid)
+        steps = SequenceSteps(obs, storage.read_actions(rows), valid)
         rnn_state = storage.read(RNN_STATE, first) if storage.schema.extra(RNN_STATE) else None
         position = (time * size + arange(size, device)).flatten()
         history = History(steps, burn_in, rnn_state, position, position + size)

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from rl_toolkit.autodiff import trees
 from rl_toolkit.autodiff.functions import concatenate, maximum, stack
 from rl_toolkit.autodiff.indexing import ensure
 from rl_toolkit.autodiff.prepared import Execution, PreparedCall
@@ -62,7 +63,8 @@ class Writer(Stateful):
         # Whatever must not be stored goes into the spare row, whose index is `capacity`.
         rows = where(valid & (numbers >= oldest), numbers % capacity, capacity)
         earlier = where(valid & (previous >= oldest), previous % capacity, capacity)
-        values = {"action": steps.action, "terminated": steps.terminated, "previous": previous}
+        values = storage.schema.by_column(steps.action)
+        values |= {"terminated": steps.terminated, "previous": previous}
         values |= {"reward": (steps.reward * scale).clip(-clip, clip), **steps.extras}
         for i, (obs, next_obs) in enumerate(zip(steps.obs, steps.next_obs, strict=True)):
             values |= {f"obs{i}": obs, f"next{i}": next_obs}
@@ -110,14 +112,15 @@ class SingleWriter(Writer):
     def __init__(self, storage: Storage, rewards: RewardScaling) -> None:
         super().__init__(storage, rewards, 1)
         schema, flag = storage.schema, Type((), BOOL)
-        types = [*schema.observations * 2, schema.action, Type((), FLOAT64), flag, flag]
+        types = [*schema.observations * 2, *schema.actions, Type((), FLOAT64), flag, flag]
         types += [type_ for _, type_ in schema.extras]
         self._staged = tuple(Variable(np.zeros((1, *x.shape), x.dtype)) for x in types)
         self._prepare()
 
     def _transition(self, fields: Sequence[PerEnv]) -> Transition:
         schema, n = self.storage.schema, len(self.storage.schema.observations)
-        action, reward, terminated, truncated, *extras = fields[2 * n :]
+        action = trees.unflatten(schema.action_treedef, iter(fields[2 * n :]))
+        reward, terminated, truncated, *extras = fields[2 * n + len(schema.actions) :]
         named = {name: x for (name, _), x in zip(schema.extras, extras, strict=True)}
         obs, next_obs = fields[:n], fields[n : 2 * n]
         return Transition(obs, action, reward, next_obs, terminated, truncated, named)
@@ -144,9 +147,9 @@ class SingleWriter(Writer):
     def add(self, fields: Sequence[PerEnv], extras: Mapping[str, PerEnv] | None = None) -> None:
         """Store a transition. Extras that the schema lacks are ignored.
 
-        `fields` holds the leaves of both observations, then the action, reward, `terminated` and
-        `truncated`. A field that is not finite, or not of the schema's type, raises TypeError,
-        ValueError or OverflowError before anything is stored.
+        `fields` holds the leaves of both observations and of the action, then the reward,
+        `terminated` and `truncated`. A field that is not finite, or not of the schema's type,
+        raises TypeError, ValueError or OverflowError before anything is stored.
         """
         for i, view, key in self._slots:
             view[key] = fields[i]
@@ -161,7 +164,7 @@ class SingleWriter(Writer):
 
     def _add_with_frames(self) -> None:
         storage, step, latest = self.storage, self._arrays, host_array(self.latest)
-        fields = *step.obs, *step.next_obs, step.reward, step.action
+        fields = *step.obs, *step.next_obs, step.reward, *trees.leaves_of(step.action)
         if not all(np.isfinite(x).all() for x in fields if x.dtype.kind == "f"):
             raise ValueError
         for i, ring in storage.frames.items():

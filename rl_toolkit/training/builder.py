@@ -7,9 +7,9 @@ from typing import cast
 
 from gymnasium.vector import VectorEnv
 
-from rl_toolkit.agents.agent import DQNAgent
-from rl_toolkit.agents.base import indexer_of
-from rl_toolkit.agents.builder import bind_spaces, has_noise
+from rl_toolkit.agents.agent import Agent
+from rl_toolkit.agents.base import BaseActorCritic, codec_of
+from rl_toolkit.agents.builder import bind_spaces, has_noise, require_same_actions
 from rl_toolkit.agents.encoders import check_layouts
 from rl_toolkit.autodiff.random import RandomStream
 from rl_toolkit.autodiff.variable import Variable
@@ -81,7 +81,7 @@ class DatasetCheckpoint:
 class Components:
     """Everything that a trainer is made of. `collection` is None in an offline run."""
 
-    agent: DQNAgent
+    agent: Agent
     plan: Plan
     origin: Document  # The names of the preset, the model and the environment, where known.
     envs: Environments
@@ -128,7 +128,7 @@ class Components:
 class Builder(ABC):
     """Builds what all regimes share. A subclass adds its data source and its learner."""
 
-    def __init__(self, agent: DQNAgent, plan: Plan, episodes: EpisodeData | None) -> None:
+    def __init__(self, agent: Agent, plan: Plan, episodes: EpisodeData | None) -> None:
         self.agent, self.plan, self.episodes = agent, plan, episodes
         self.config = config = plan.config
         self.length, self.policy = ScheduleLength(plan.steps), policy_spec(agent, plan.config)
@@ -211,8 +211,8 @@ class Builder(ABC):
         self, collector: Collector, learner: Learner, rule: ExplorationRule | None
     ) -> DataCollection:
         current, storage, config = collector.current, learner.sampler.storage, self.config
-        shape, schedule = current.action_index.shape, EpsilonSchedule(config, self.length)
-        noise = ExplorationNoise(shape, config.exploration_hold, self.noise_seed)
+        schedule = EpsilonSchedule(config, self.length, self.agent.config.max_entropy)
+        noise = ExplorationNoise(current.action.shape, config.exploration_hold, self.noise_seed)
         explorer = Explorer(self.agent, current, schedule, noise, warm_up=self._warm_up, rule=rule)
         writers = Writer(storage, self.rewards, current.n_envs), SingleWriter(storage, self.rewards)
         has_replay = learner.target is not None
@@ -233,6 +233,8 @@ class Builder(ABC):
                 warn_of_ignored_parts(env)
             check_layouts(spaces.observations, agent.config)
         bind_spaces(agent, spaces)
+        if not self.config.offline:
+            require_same_actions(agent, spaces.actions)
         if episodes:
             if playable:
                 refuse_labels(episodes.table_schema)
@@ -255,7 +257,7 @@ class Builder(ABC):
         if (in_data := self._data_has_masks()) != (schema.extra(MASK) is not None):
             has, lacks = ("data", "environment") if in_data else ("environment", "data")
             raise InputError(f"The {has} has action masks, but the {lacks} has none.")
-        legal = masks_for(indexer_of(self.agent), episodes.masks)
+        legal = masks_for(codec_of(self.agent), episodes.masks)
         storage = storage_of(episodes, schema, self.rewards, mask_columns_of(episodes, legal))
         sampler = sampler_for(storage, RandomStream(self.dataset_seed), self.priorities)
         self.dataset = DatasetCheckpoint(sampler, episodes.digest, episodes.file)
@@ -278,7 +280,7 @@ class Builder(ABC):
 
 
 class ReplayBuilder(Builder):
-    """DQN with experience replay, and with demonstrations if there is a dataset."""
+    """Learning from experience replay, and with demonstrations if there is a dataset."""
 
     def _make_sampler(self, env: AnyEnv | None, masked: bool, n_envs: int) -> Sampler:
         if self.episodes and self.config.batch_size < 2:
@@ -322,11 +324,14 @@ class OfflineBuilder(Builder):
         return ReplayLearner(self.agent, sampler, every_step, step, self.length)
 
 
-def builder_for(agent: DQNAgent, plan: Plan, episodes: EpisodeData | None) -> Builder:
+def builder_for(agent: Agent, plan: Plan, episodes: EpisodeData | None) -> Builder:
     if plan.config.offline and not episodes:
         raise InputError("`offline` needs data to learn from. Pass it as `dataset`.")
     if plan.config.q_lambda is None:
         return (OfflineBuilder if plan.config.offline else ReplayBuilder)(agent, plan, episodes)
+    if isinstance(agent, BaseActorCritic):
+        reason = "PQN takes a maximum over listed actions, and these are continuous."
+        raise conflict(reason, q_lambda=plan.config.q_lambda)
     if episodes:
         raise conflict(NO_DATASET_IN_PQN, q_lambda=plan.config.q_lambda)
     return RolloutBuilder(agent, plan, episodes)

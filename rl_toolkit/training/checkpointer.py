@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol
 
-from rl_toolkit.agents.agent import DQNAgent
+from rl_toolkit.agents.agent import Agent
 from rl_toolkit.agents.serialization import AGENT_FILE, frozen_paths
 from rl_toolkit.autodiff.stateful import members_in
 from rl_toolkit.errors import FileError, logger
@@ -48,7 +48,7 @@ class _Part(NamedTuple):
 class _Trainable:
     """Saves which parameters are frozen, and which modules are in eval mode."""
 
-    def __init__(self, agent: DQNAgent) -> None:
+    def __init__(self, agent: Agent) -> None:
         self._agent = agent
 
     def state_dict(self) -> Document:

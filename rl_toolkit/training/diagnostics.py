@@ -4,7 +4,7 @@ from collections import deque
 
 import numpy as np
 
-from rl_toolkit.agents.agent import DQNAgent
+from rl_toolkit.agents.agent import Agent
 from rl_toolkit.agents.losses import lambda_returns
 from rl_toolkit.autodiff.tensor import tensor
 from rl_toolkit.program.ir import Array
@@ -22,7 +22,7 @@ class Diagnostics:
     Rewards are those that the agent learns from, after any scaling and clipping.
     """
 
-    def __init__(self, agent: DQNAgent, storage: Storage, n_envs: int) -> None:
+    def __init__(self, agent: Agent, storage: Storage, n_envs: int) -> None:
         self._agent, self._storage, self._envs = agent, storage, n_envs
         self._first: list[float] = []  # The returns of episodes before any learning.
         self._latest: deque[float] = deque(maxlen=_EPISODES)

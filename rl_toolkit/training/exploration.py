@@ -1,7 +1,11 @@
-"""The policy during training: random at first, then epsilon-greedy or a rule of the user's."""
+"""The policy during training: random at first, then epsilon-greedy or a rule of the user's.
+
+An actor-critic also adds noise to the continuous components that epsilon-greedy leaves alone.
+"""
 
 import math
 from collections.abc import Callable
+from typing import cast
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -14,7 +18,7 @@ from rl_toolkit.agents.action_selection import (
     epsilon_greedy,
     select_actions,
 )
-from rl_toolkit.agents.base import BaseAgent
+from rl_toolkit.agents.base import BaseActorCritic, BaseAgent
 from rl_toolkit.agents.recurrent import zero_rnn_state
 from rl_toolkit.autodiff.indexing import take_rows
 from rl_toolkit.autodiff.prepared import Execution, PreparedCall, call, execution_on
@@ -24,6 +28,8 @@ from rl_toolkit.autodiff.tensor import Tensor, where
 from rl_toolkit.autodiff.trees import Tree, map_leaves
 from rl_toolkit.autodiff.variable import Variable
 from rl_toolkit.devices.control_flow import If
+from rl_toolkit.envs.codecs.continuous import ContinuousCodec
+from rl_toolkit.envs.codecs.discrete import ActionIndexer
 from rl_toolkit.errors import InputError, short_repr
 from rl_toolkit.nn.module import Mode
 from rl_toolkit.program.ir import BOOL, FLOAT32, Array, Shape, Type
@@ -58,7 +64,7 @@ class ExplorationNoise(Stateful):
     They depend on the seed and the step alone, so a checkpoint need not store them.
 
     Args:
-        shape: The shape of all sub-environments' action indices. Each branch explores by itself.
+        shape: The shape of all sub-environments' encoded actions. Each component explores alone.
         max_hold: The most steps for which a random action is repeated.
         seed: The seed of all draws.
     """
@@ -125,11 +131,19 @@ class Explorer(Stateful):
         warm_up: int,
         rule: ExplorationRule | None,
     ) -> None:
+        if rule and isinstance(agent, BaseActorCritic):
+            raise InputError(
+                "`exploration` chooses among listed Q-values, which continuous actions lack. Set "
+                "`action_noise` and `exploration_hold` instead."
+            )
         self.schedule, self.noise, self.rule = schedule, noise, rule
         self._agent, self._current, self._warm_up = agent, current, warm_up
-        applies = Variable(np.zeros(current.action_index.shape), BOOL)
+        applies = Variable(np.zeros(current.action.shape), BOOL)
         explored = Variable(np.zeros(current.n_envs), BOOL)
-        self._exploration = Exploration(current.action_index, applies, explored)
+        added = None
+        if isinstance(current.actions, ContinuousCodec):
+            added = Variable(np.zeros((current.n_envs, current.actions.size)), FLOAT32)
+        self._exploration = Exploration(current.action, applies, explored, added)
 
     def __execution__(self) -> Execution:
         return execution_on(self._agent, self._current.device)
@@ -137,7 +151,8 @@ class Explorer(Stateful):
     def build_act_steps(self) -> LoopSteps:
         """Return the loop steps that write the next actions into the step state."""
         current, schedule = self._current, None if self.rule else self.schedule
-        draw = PreparedCall(_draw, current, self.noise, self._warm_up, schedule, self._exploration)
+        arguments = self.noise, self._warm_up, schedule, self._exploration
+        draw = PreparedCall(_draw, current, *arguments)
         act, recurrent = PreparedCall(Explorer._act, self), current.rnn_state is not None
         if self.rule:
             return [If(draw, [self._follow_rule]), *([act] if recurrent else [])]
@@ -161,16 +176,17 @@ class Explorer(Stateful):
     def _follow_rule(self) -> None:
         assert self.rule
         current, (obs, mask, rnn_state, _) = self._current, self._policy_inputs()
+        branches = cast(ActionIndexer, current.actions).branches
         best, _, extras = call(select_actions, self._agent, obs, mask, rnn_state, None, Mode.NOISY)
         q = extras[Q_VALUES].numpy()
         legal = np.ones(q.shape, bool) if mask is None else mask.numpy()
         generator = np.random.default_rng([self.noise.seed, current.step, 1])
         chosen = np.asarray(self.rule(q, legal.copy(), current.step, generator))
-        ends = np.cumsum(current.actions.branches)
+        ends = np.cumsum(branches)
         if not (
             chosen.shape == best.shape
             and chosen.dtype.kind in "iu"
-            and ((chosen >= ends - current.actions.branches) & (chosen < ends)).all()
+            and ((chosen >= ends - branches) & (chosen < ends)).all()
             and np.take_along_axis(legal, chosen.reshape(len(q), -1), 1).all()
         ):
             each = "per component " if current.actions.shape else ""
@@ -185,8 +201,9 @@ class Explorer(Stateful):
 def _stage(current: StepState, staged: Exploration, exploration: Exploration) -> None:
     """Keep the exploratory actions for `_act`. Until that runs, they are the policy's output."""
     for variable, value in zip(staged, exploration, strict=True):
-        variable.assign(value)
-    current.set_policy_output(PolicyOutput(staged.index, None, {EXPLORED: staged.explored}))
+        if variable is not None:
+            variable.assign(value)
+    current.set_policy_output(PolicyOutput(staged.action, None, {EXPLORED: staged.explored}))
 
 
 def _draw(
@@ -199,8 +216,15 @@ def _draw(
     """Draw random actions and decide where they apply. Return whether the network must run."""
     (for_epsilon, for_action), warming_up = noise.at(current.count), current.count < warm_up
     epsilon = where(warming_up, 1, schedule.at(current.count) if schedule else 0.0)
-    random_index = current.actions.sample(for_action, current.legal_actions())
-    _stage(current, staged, epsilon_greedy(random_index, for_epsilon, epsilon))
+    random_action = current.actions.sample(for_action, current.legal_actions())
+    exploration = epsilon_greedy(random_action, for_epsilon, epsilon)
+    if staged.noise is not None and schedule:
+        # Where epsilon-greedy does not apply, the draw is uniform from epsilon to 1.
+        unused = ((for_epsilon - epsilon) / (1 - epsilon).clip(min=1e-9)).clip(min=0)
+        normal = (-2 * (1 - unused).log()).sqrt() * (math.tau * for_action).cos()  # Box-Muller.
+        scaled = schedule.noise_at(current.count) * normal[:, : staged.noise.shape[1]]
+        exploration = exploration._replace(noise=scaled)
+    _stage(current, staged, exploration)
     return ~staged.applies[0] if staged.applies.shape == (1,) else ~warming_up
 
 

@@ -5,17 +5,21 @@ from typing import cast
 import numpy as np
 
 from rl_toolkit import resources
-from rl_toolkit.agents.base import BaseAgent
+from rl_toolkit.agents.actor_critic.policy import features_of, predictions
+from rl_toolkit.agents.base import BaseAgent, codec_of
 from rl_toolkit.agents.encoders import Encoded
 from rl_toolkit.agents.heads import head_of
 from rl_toolkit.agents.recurrent import initial_state, is_recurrent
 from rl_toolkit.agents.unroll import step_model
+from rl_toolkit.autodiff.functions import stack
 from rl_toolkit.autodiff.prepared import as_tensors
 from rl_toolkit.autodiff.stateful import variables_in
 from rl_toolkit.autodiff.tape import bytes_saved
-from rl_toolkit.autodiff.tensor import Tensor
+from rl_toolkit.autodiff.tensor import Tensor, full
+from rl_toolkit.envs.codecs.continuous import ContinuousCodec
 from rl_toolkit.envs.spaces import Space
 from rl_toolkit.nn.module import differentiable_inference
+from rl_toolkit.program.ir import FLOAT32
 from rl_toolkit.recipes.config import TrainConfig
 
 _SMALL = 2e8  # A batch is not measured if one copy of the weights for each row takes fewer bytes.
@@ -48,12 +52,21 @@ def _batch_bytes(agent: BaseAgent, size: int, state: int) -> float:
         return rows
 
     def saved(n: int) -> int:
-        def first_step(x: Encoded, *fractions: Tensor) -> Tensor:
-            return step_model(agent.model, x, initial_state(agent.model, n), *fractions)[0]
-
-        network = first_step if is_recurrent(agent.model) else agent.model
         with differentiable_inference():
             x = agent.encoder(space.join(as_tensors(space.zeros(n), agent.device)))
-            return bytes_saved(head_of(agent.config).predict(network, x).q)
+            return bytes_saved(_values(agent, x, n))
 
     return rows + size * (saved(3) - saved(2))
+
+
+def _values(agent: BaseAgent, x: Encoded, n: int) -> Tensor:
+    """Run the Q-networks on `n` rows, as an update does."""
+
+    def first_step(x: Encoded, *fractions: Tensor) -> Tensor:
+        return step_model(agent.model, x, initial_state(agent.model, n), *fractions)[0]
+
+    if isinstance(actions := codec_of(agent), ContinuousCodec):
+        action = full((n, actions.size + actions.n), 0, FLOAT32, agent.device)
+        return stack([each.q for each in predictions(agent, features_of(agent.model, x), action)])
+    network = first_step if is_recurrent(agent.model) else agent.model
+    return head_of(agent.config).predict(network, x).q

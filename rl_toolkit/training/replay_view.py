@@ -1,11 +1,10 @@
 """`trainer.replay`: a trainer's replay storage, for the user to sample from and add to."""
 
 import numpy as np
-from numpy.typing import ArrayLike
 
 from rl_toolkit.agents.base import BaseAgent
 from rl_toolkit.devices.cpu import CPU
-from rl_toolkit.envs.actions import action_indexer
+from rl_toolkit.envs.actions import action_codec
 from rl_toolkit.envs.spaces import MASK_KEY, Spaces
 from rl_toolkit.envs.stepping import as_reward, observation_reader
 from rl_toolkit.envs.types import Raw
@@ -36,7 +35,7 @@ class TrainerReplay(ReplayBuffer):
         self._attach(sampler, writer)
         self._sequences, self._stop_at = sequences_for(agent, config), trace_cutter(config)
         self._agent: BaseAgent | None = agent
-        self._actions = action_indexer(spaces.actions, agent.config.branching)
+        self._actions = action_codec(spaces.actions, agent.config.branching)
         self._spaces, self._masked = spaces, sampler.storage.schema.extra(MASK) is not None
 
     @property
@@ -56,7 +55,7 @@ class TrainerReplay(ReplayBuffer):
     def add(
         self,
         obs: Raw,
-        action: ArrayLike,
+        action: Raw,
         reward: float,
         next_obs: Raw,
         terminated: bool,

@@ -85,9 +85,16 @@ class PlateauDetector(Stateful):
 
 
 class EpsilonSchedule(Stateful):
-    """Decays epsilon linearly. If it `waits`, the decay is delayed while returns do not vary."""
+    """Decays epsilon linearly. If it `waits`, the decay is delayed while returns do not vary.
 
-    def __init__(self, config: TrainConfig, length: ScheduleLength) -> None:
+    A `stochastic` policy scales its noise itself, so it gets standard normal noise.
+    """
+
+    def __init__(self, config: TrainConfig, length: ScheduleLength, stochastic: bool) -> None:
+        final = (
+            config.action_noise if config.final_action_noise is None else config.final_action_noise
+        )
+        self._noise = (1.0, 1.0) if stochastic else (config.action_noise, final)
         self._start, self._end = config.exploration_initial_eps, config.exploration_final_eps
         self._fraction, self._length = config.exploration_fraction, length
         self.waits, self.plateau = config.exploration_waits, PlateauDetector()
@@ -99,6 +106,11 @@ class EpsilonSchedule(Stateful):
             passed = passed - maximum(plateau.all_same_until, plateau.mostly_same_until - decay / 2)
         progress = where(decay > 0, passed / decay, 1).clip(0, 1)
         return self._start * (1 - progress) + self._end * progress
+
+    def noise_at(self, step: Tensor) -> Tensor:
+        """Return the standard deviation of the noise on continuous actions."""
+        (first, final), progress = self._noise, (step / self._length.steps).clip(max=1)
+        return first + (final - first) * progress
 
 
 def start_lr_decay(optimizer: Optimizer, final_rate: float | None, updates: int) -> None:

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 from dataclasses import replace
 
-from rl_toolkit.agents.agent import DQNAgent
+from rl_toolkit.agents.agent import Agent
 from rl_toolkit.agents.builder import bind_spaces
 from rl_toolkit.envs import infos
 from rl_toolkit.envs.actions import spaces_of
@@ -38,7 +38,7 @@ class Selector:
 
     def __init__(
         self,
-        agent: DQNAgent,
+        agent: Agent,
         training: AnyEnv | None,
         env: AnyEnv | None,
         config: TrainConfig,
@@ -49,7 +49,7 @@ class Selector:
         self.takes_turns = False
         if env is not None and training is not None and not tensor_task_of(training):
             self.takes_turns = env.unwrapped is training.unwrapped
-        self.best: DQNAgent | None = None
+        self.best: Agent | None = None
         self._best_score = -math.inf, -math.inf  # Compared by `select_by`, then by return.
         self._highest_return = -math.inf
         self.due = math.inf if env is None else config.eval_every
@@ -141,10 +141,10 @@ class GameSelector(Selector):
     The anchor is the agent as it was at the first evaluation.
     """
 
-    _anchor: DQNAgent | None = None
+    _anchor: Agent | None = None
 
     def _is_the_best(self, result: Evaluation, rollouts: Rollouts) -> bool:
-        def against(opponent: DQNAgent) -> Evaluation:
+        def against(opponent: Agent) -> Evaluation:
             fresh = replace(rollouts, episodes=0, steps=0)
             return self._play(replace(fresh, opponent=opponent, epsilon=_EPSILON))
 

@@ -10,10 +10,10 @@ from rl_toolkit.agents.action_selection import PolicyOutput
 from rl_toolkit.autodiff.prepared import Execution
 from rl_toolkit.autodiff.stateful import Stateful
 from rl_toolkit.autodiff.tensor import Tensor, host_array, where
-from rl_toolkit.autodiff.trees import map_leaves
+from rl_toolkit.autodiff.trees import Tree, map_leaves
 from rl_toolkit.autodiff.variable import Variable
 from rl_toolkit.devices.base import Device
-from rl_toolkit.envs.actions import action_indexer
+from rl_toolkit.envs.actions import action_codec
 from rl_toolkit.envs.spaces import Spaces
 from rl_toolkit.errors import InputError
 from rl_toolkit.program.ir import BOOL, FLOAT64, INT64, DType, Shape, Type
@@ -58,17 +58,20 @@ class StepCounter(Stateful):
 
 @dataclass(frozen=True)
 class PolicySpec:
-    """What a collector must know of the policy: its indexing of actions, and its extra columns."""
+    """What a collector must know of the policy: its encoding of actions, and its extra columns."""
 
     branching: bool | None = None
     extras: Mapping[str, Type] = field(default_factory=dict)
 
     def schema(self, spaces: Spaces, masked: bool) -> RowSchema:
         """Return the schema of the rows that this policy produces in an environment."""
-        space, actions = spaces.observations, action_indexer(spaces.actions, self.branching)
+        space, actions = spaces.observations, action_codec(spaces.actions, self.branching)
         extras = mask_extras((actions.n,) if masked else None) | dict(self.extras)
-        action = np.zeros(spaces.actions.shape, int)
-        return RowSchema.like(space.treedef, space.zeros(), action, extras)
+        observed = tuple(Type(x.shape, x.storage) for x in space.parts)
+        taken = tuple(Type(x.shape, x.storage if x.low else INT64) for x in spaces.actions.parts)
+        return RowSchema(
+            space.treedef, observed, taken, tuple(extras.items()), spaces.actions.treedef
+        )
 
 
 class StepState(StepCounter):
@@ -79,7 +82,7 @@ class StepState(StepCounter):
     Attributes:
         returns: The total reward of each running episode.
         lengths: The number of steps in each running episode.
-        action_index: The actions to take, as columns of Q.
+        action: The encoded actions to take.
         valid: False for a sub-environment that spent the step on a reset.
         extras: Pairs of a name and a Variable, for the extra columns of `schema`.
         rnn_state: The recurrent state before the agent sees `obs`, or None.
@@ -90,14 +93,14 @@ class StepState(StepCounter):
         super().__init__()
         self.space, self.n_envs = spaces.observations, n_envs
         self.schema = policy.schema(spaces, masked)
-        self.actions = action_indexer(spaces.actions, policy.branching)
+        self.actions = action_codec(spaces.actions, policy.branching)
 
         def zeros(dtype: DType, shape: Shape = ()) -> Variable:
             return Variable(np.zeros((n_envs, *shape)), dtype)
 
         self.returns, self.lengths = zeros(FLOAT64), zeros(INT64)
         self.obs, self.next_obs = (tuple(map(Variable, self.space.zeros(n_envs))) for _ in range(2))
-        self.action_index, self.reward = zeros(INT64, self.actions.shape), zeros(FLOAT64)
+        self.action, self.reward = zeros(self.actions.dtype, self.actions.shape), zeros(FLOAT64)
         self.terminated, self.truncated = zeros(BOOL), zeros(BOOL)
         self.valid = Variable(np.ones(n_envs), BOOL)
         extras = {name: zeros(x.dtype, x.shape) for name, x in self.schema.extras}
@@ -114,24 +117,24 @@ class StepState(StepCounter):
 
     def set_policy_output(self, output: PolicyOutput) -> None:
         """Keep the policy's actions, its new state, and the extras that the schema declares."""
-        self.action_index.assign(output.action_index.to(self.device))
+        self.action.assign(output.action.to(self.device))
         if self.next_rnn_state is not None and output.rnn_state is not None:
             self.next_rnn_state.assign(output.rnn_state.to(self.device))
         for name, column in self.extras:
             if name in output.extras:
                 column.assign(output.extras[name].to(self.device))
 
-    def _transition(self, action: Tensor) -> Transition:
+    def _transition(self, action: Tree) -> Transition:
         outcome = self.reward, self.next_obs, self.terminated, self.truncated
         return Transition(self.obs, action, *outcome, dict(self.extras))
 
     def host_arrays(self) -> Transition:
-        """Return the transition as arrays, with action indices. On the CPU they are live views."""
-        return map_leaves(host_array, self._transition(self.action_index))
+        """Return the transition as arrays, with encoded actions. On the CPU they are live views."""
+        return map_leaves(host_array, self._transition(self.action))
 
     def store(self, writer: Writer) -> Tensor:
         """Write the transition to replay, then `advance`."""
-        writer.write(self._transition(self.actions.to_actions(self.action_index)), self.valid)
+        writer.write(self._transition(self.actions.decode(self.action)), self.valid)
         return self.advance()
 
     def advance(self) -> Tensor:

@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 
 from threadpoolctl import ThreadpoolController
 
-from rl_toolkit.agents.agent import DQNAgent
+from rl_toolkit.agents.agent import Agent
 from rl_toolkit.datasets.dataset import Dataset, episodes_of
 from rl_toolkit.envs.types import EnvLike
 from rl_toolkit.errors import InputError, expect_instance
@@ -56,7 +56,7 @@ class Trainer:
 
     def __init__(
         self,
-        agent: DQNAgent,
+        agent: Agent,
         env: EnvLike | Dataset,
         steps: int = 100_000,
         seed: int = 0,
@@ -75,7 +75,7 @@ class Trainer:
         self._callbacks = [callbacks] if isinstance(callbacks, Callback) else list(callbacks)
         for callback in self._callbacks:
             expect_instance("callbacks", callback, Callback)
-        expect_instance("agent", agent, DQNAgent)
+        expect_instance("agent", agent, Agent)
         _check_config(config, agent, has_folder=out is not None)
         source = None if isinstance(env, Dataset) else env
         if isinstance(env, Dataset):
@@ -114,12 +114,12 @@ class Trainer:
             components.collector.release_env()
 
     @property
-    def agent(self) -> DQNAgent:
+    def agent(self) -> Agent:
         """The agent that is being trained."""
         return self._components.agent
 
     @agent.setter
-    def agent(self, agent: DQNAgent) -> None:
+    def agent(self, agent: Agent) -> None:
         if agent is not self.agent:
             _refuse("agent", "To load other weights, use `trainer.agent.load_state_dict`.")
 
@@ -176,7 +176,7 @@ class Trainer:
         return self._components.epsilon
 
     @property
-    def target(self) -> DQNAgent | None:
+    def target(self) -> Agent | None:
         """The target network, which is a clone of the agent, or None with PQN."""
         return self._components.learner.target
 
@@ -186,7 +186,7 @@ class Trainer:
         return self._replay
 
     @property
-    def best(self) -> DQNAgent:
+    def best(self) -> Agent:
         """A clone of the agent from its best evaluation, or the agent itself before any."""
         return self._components.selector.best or self.agent
 
@@ -259,7 +259,7 @@ def _refuse(name: str, advice: str) -> NoReturn:
 
 
 @contextmanager
-def _restored_on_failure(agent: DQNAgent) -> Iterator[None]:
+def _restored_on_failure(agent: Agent) -> Iterator[None]:
     """Restore the agent's spec, encoder and learning rate if the trainer cannot be built."""
     spec, encoder, optimizer = agent.spec, agent.encoder, agent.optimizer
     rate, schedule = constant_rate(optimizer), schedule_of(optimizer)
@@ -272,7 +272,7 @@ def _restored_on_failure(agent: DQNAgent) -> Iterator[None]:
         raise
 
 
-def _check_config(config: TrainConfig, agent: DQNAgent, has_folder: bool) -> None:
+def _check_config(config: TrainConfig, agent: Agent, has_folder: bool) -> None:
     expect_instance("config", config, TrainConfig)
     check_together(agent.config, config)
     if config.tensorboard:

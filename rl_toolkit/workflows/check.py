@@ -12,6 +12,7 @@ from gymnasium.vector import AutoresetMode, SyncVectorEnv, VectorEnv
 from rl_toolkit.agents.encoders import guessed_layouts
 from rl_toolkit.autodiff.prepared import PreparedCall
 from rl_toolkit.envs import infos
+from rl_toolkit.envs.codecs.discrete import ActionIndexer
 from rl_toolkit.envs.factory import opened_env
 from rl_toolkit.envs.inspection import preserving_statistics, time_limit, warn_of_ignored_parts
 from rl_toolkit.envs.spaces import MASK_KEY, Space
@@ -40,7 +41,7 @@ class Report:
     Attributes:
         observation_space: A description of the observation space.
         action_space: A description of the action space.
-        n_actions: The number of distinct actions.
+        n_actions: The number of distinct actions, or None if they are continuous.
         masks: Whether the environment gives action masks.
         time_limit: The limit of its `TimeLimit` wrapper, or None.
         step_microseconds: The mean time of one step.
@@ -58,7 +59,7 @@ class Report:
 
     observation_space: str
     action_space: str
-    n_actions: int
+    n_actions: int | None
     masks: bool
     time_limit: int | None
     step_microseconds: float
@@ -80,7 +81,7 @@ class Report:
         lines = {
             "observations": self.observation_space,
             "their values": _span(self.observation_range) if self.observation_range else "discrete",
-            "actions": f"{self.action_space}, {_count(self.n_actions)} in all",
+            "actions": f"{self.action_space}, {_count(self.n_actions)}",
             "action masks": "yes" if self.masks else "no",
             "rewards": _span(self.reward_range),
             "info": ", ".join(self.info_keys) or "no numbers",
@@ -99,8 +100,10 @@ class Report:
         return "\n".join(f"{name:14} {value}" for name, value in lines.items())
 
 
-def _count(n: int) -> str:
-    return str(n) if n < 10**12 else f"about 10^{math.log10(n):.0f}"
+def _count(n: int | None) -> str:
+    if n is None:
+        return "continuous"
+    return f"{n} in all" if n < 10**12 else f"about 10^{math.log10(n):.0f} in all"
 
 
 def _span(bounds: Range) -> str:
@@ -133,12 +136,13 @@ def check(
         with preserving_statistics(made):
             collector = VectorCollector(_as_vector_env(made), seed, PolicySpec())
             resumes_exactly = _is_restored(vectorized.play(collector, seed))
+    actions = current.actions
     returns = [episode.total_reward for episode in first.episodes]
     keys = (key for episode in first.episodes for key in infos.numeric_keys(episode.info))
     return Report(
         observation_space=str(current.space),
-        action_space=str(current.actions.space),
-        n_actions=math.prod(current.actions.sizes),
+        action_space=str(actions.space),
+        n_actions=math.prod(actions.sizes) if isinstance(actions, ActionIndexer) else None,
         masks=current.mask is not None,
         time_limit=time_limit(made),
         step_microseconds=first.seconds / first.taken * 1e6,
@@ -176,8 +180,8 @@ class _RandomRollout:
         while self.taken < self.steps and not (self.episodes and time.perf_counter() > deadline):
             choices = current.legal_actions()
             mask = None if choices is None else choices.numpy()
-            uniform = generator.random(current.action_index.shape)
-            current.action_index.assign(current.actions.sample(uniform, mask))
+            uniform = generator.random(current.action.shape)
+            current.action.assign(current.actions.sample(uniform, mask))
             start = time.perf_counter()
             collector.take_step()
             self.seconds += time.perf_counter() - start

@@ -218,6 +218,8 @@ def _impossible_values(run: Evidence) -> Finding | None:
     rows = [row for row in run.history if "q" in row]
     if not (run.diagnostics and rows) or run.steps < FEWEST_STEPS:
         return None
+    if run.agent.max_entropy:  # The learned entropy bonus can add any amount.
+        return None
     low, high = _possible_returns(run)
     worst = max(rows, key=lambda row: max(row["q"] - high, low - row["q"]))
     q = worst["q"]
@@ -227,7 +229,9 @@ def _impossible_values(run: Evidence) -> Finding | None:
         return None
     rate = min(run.agent.learning_rate / 3, 1e-3) or 1e-3
     settings: Document = {"learning_rate": _rounded(rate)}
-    if run.training.q_lambda is None:
+    if run.training.tau < 1:
+        settings["tau"] = _rounded(run.training.tau / 4)
+    elif run.training.q_lambda is None:
         settings["target_update_interval"] = max(4 * run.training.target_update_interval, 250)
     if run.agent.gamma == 1:
         settings["gamma"] = 0.99

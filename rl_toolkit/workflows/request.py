@@ -15,6 +15,7 @@ from rl_toolkit.envs.factory import EnvFactory, arcade_family
 from rl_toolkit.envs.types import EnvLike
 from rl_toolkit.errors import InputError
 from rl_toolkit.recipes.builtin import builtin_recipe, preset_settings
+from rl_toolkit.recipes.config import ACTOR_CRITICS
 from rl_toolkit.recipes.recipe import (
     Recipe,
     environment_of,
@@ -96,7 +97,8 @@ def make_request(
     if recipe.eval_in_turns or not isinstance(env, EnvFactory):
         recipe = with_implied(recipe, {"n_envs": 1})  # Even if the preset sets `n_envs`.
     if custom.model is not None:
-        names = set(NETWORK_SETTINGS) - preset_settings(recipe.algo).keys()
+        kept = {} if recipe.algo in ACTOR_CRITICS else preset_settings(recipe.algo)
+        names = set(NETWORK_SETTINGS) - kept.keys()
         recipe = with_implied(recipe, {name: getattr(DQNConfig, name) for name in names})
     if custom.model is not None and is_recurrent(custom.model) and sources_of(recipe).has_recipe:
         recipe = with_implied(recipe, {"recurrent": "gru"})  # For the recipe's recurrent settings.

@@ -7,10 +7,12 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from rl_toolkit.agents.agent import DQNAgent
+from rl_toolkit.agents.actor_critic.agent import ActorCriticAgent
+from rl_toolkit.agents.agent import Agent
 from rl_toolkit.agents.base import AgentSpec, LossFunction
-from rl_toolkit.agents.builder import CustomParts, bind_spaces, build_agent
+from rl_toolkit.agents.builder import CustomParts, bind_spaces, build_agent, require_same_actions
 from rl_toolkit.agents.config import ENCODER_SETTINGS, HEAD_SETTINGS, NETWORK_SETTINGS
+from rl_toolkit.agents.dqn import DQNAgent
 from rl_toolkit.agents.encoders import check_layouts
 from rl_toolkit.agents.loading import SavedAgent
 from rl_toolkit.agents.networks import Features
@@ -23,7 +25,7 @@ from rl_toolkit.errors import InputError, logger, pluralize
 from rl_toolkit.evaluation.evaluate import REPORT_SEEDS, Evaluation, derive_seeds, play
 from rl_toolkit.evaluation.rollout import Rollouts
 from rl_toolkit.progress import show_progress
-from rl_toolkit.recipes.config import TrainConfig, logged_info_keys
+from rl_toolkit.recipes.config import ACTOR_CRITICS, TrainConfig, logged_info_keys
 from rl_toolkit.recipes.recipe import Recipe, fitted, sources_of, training_spaces, with_implied
 from rl_toolkit.recipes.resolve import deliberate, naming_what_was_given
 from rl_toolkit.recipes.unused import warn_of_unused_settings
@@ -45,7 +47,7 @@ from rl_toolkit.workflows.diagnose import (
     unscored_evidence,
     with_score,
 )
-from rl_toolkit.workflows.fqe import UPDATES, Estimate, estimate
+from rl_toolkit.workflows.fqe.estimate import UPDATES, Estimate, estimate
 from rl_toolkit.workflows.request import Request, make_request
 
 PAUSED_SCORING_SECONDS = 5.0
@@ -57,6 +59,7 @@ _ARCHITECTURE = (
     *ENCODER_SETTINGS,
     *_VALUE_SETTINGS,
     "recurrent",
+    "max_entropy",
 )
 
 
@@ -74,7 +77,7 @@ class RunResult:
     """
 
     trainer: Trainer
-    agent: DQNAgent
+    agent: Agent
     evaluation: Evaluation | None
     random: Evaluation | None = None
     findings: list[Finding] = field(default_factory=list)
@@ -165,8 +168,8 @@ def perform(request: Request, options: Options) -> RunResult:
         naming_what_was_given(sources_of(request.recipe)),
         closing(Environments(request.env, options.eval_env, config, resumed)) as envs,
     ):
-        recipe = fitted(request.recipe, envs.training, request.episodes)
-        agent = _make_agent(replace(request, recipe=recipe), envs.training)
+        request = replace(request, recipe=fitted(request.recipe, envs.training, request.episodes))
+        recipe, agent = request.recipe, _make_agent(request, envs.training)
         if saved:
             _start_from(saved, agent)
         trainer = Trainer(
@@ -229,7 +232,8 @@ def dry_run(recipe: Recipe, warn: bool = True) -> float:
     request = make_request(recipe, {})
     opened = nullcontext() if request.env is None else opened_env(request.env)
     with naming_what_was_given(sources_of(recipe)), opened as env:
-        agent = _make_agent(request, env)
+        recipe = fitted(recipe, env, request.episodes)
+        agent = _make_agent(replace(request, recipe=recipe), env)
         plan = Plan(recipe.steps, recipe.seed, recipe.train_config)
         needed = builder_for(agent, plan, request.episodes).dry_run(env)
         if warn:
@@ -238,7 +242,7 @@ def dry_run(recipe: Recipe, warn: bool = True) -> float:
 
 
 def _warn_of_unused(
-    request: Request, agent: DQNAgent, env: AnyEnv | None, rule: ExplorationRule | None
+    request: Request, agent: Agent, env: AnyEnv | None, rule: ExplorationRule | None
 ) -> None:
     sources, config = sources_of(request.recipe), request.recipe.train_config
     chosen = deliberate(sources.file) | deliberate(sources.given)
@@ -246,7 +250,7 @@ def _warn_of_unused(
     warn_of_unused_settings(chosen, agent, config, env, **uses)
 
 
-def _make_agent(request: Request, env: AnyEnv | None) -> DQNAgent:
+def _make_agent(request: Request, env: AnyEnv | None) -> Agent:
     recipe, spaces = request.recipe, training_spaces(env, request.episodes)
     config, custom = recipe.agent_config, request.custom
     if env is not None:
@@ -255,10 +259,11 @@ def _make_agent(request: Request, env: AnyEnv | None) -> DQNAgent:
         check_layouts(spaces.observations, config)
     origin = {"algo": recipe.algo, "model": recipe.model}
     spec = AgentSpec(spaces, network=custom.network, origin=origin)
-    return build_agent(DQNAgent, spec, config, custom, device=recipe.device, seed=recipe.seed)
+    kind: type[Agent] = ActorCriticAgent if recipe.algo in ACTOR_CRITICS else DQNAgent
+    return build_agent(kind, spec, config, custom, device=recipe.device, seed=recipe.seed)
 
 
-def _start_from(saved: SavedAgent, agent: DQNAgent) -> None:
+def _start_from(saved: SavedAgent, agent: Agent) -> None:
     """Load a saved agent's weights and statistics, but not its optimizer or random state."""
     learned = ("model.", "encoder.", "units.")
     state = {k: v for k, v in agent.state_dict().items() if not k.startswith(learned)}
@@ -266,6 +271,7 @@ def _start_from(saved: SavedAgent, agent: DQNAgent) -> None:
     try:
         if saved.spec.spaces:
             bind_spaces(agent, saved.spec.spaces)
+            require_same_actions(agent, saved.spec.spaces.actions)
         agent.load_state_dict(state)
     except InputError as error:
         raise InputError(
@@ -285,7 +291,7 @@ def _score(trainer: Trainer, envs: Environments, seeds: list[int], options: Opti
     kept = trainer.best if config.keep == "best" else trainer.agent
     paused = config.time_budget and not trainer.finished
 
-    def score(policy: DQNAgent | None, seeds: list[int], verb: str) -> Evaluation:
+    def score(policy: Agent | None, seeds: list[int], verb: str) -> Evaluation:
         rollouts = Rollouts(
             seeds=seeds, max_steps=config.eval_max_steps, epsilon=config.eval_epsilon
         )
@@ -306,7 +312,7 @@ def _score(trainer: Trainer, envs: Environments, seeds: list[int], options: Opti
 
 
 def train(
-    agent: DQNAgent,
+    agent: Agent,
     env: EnvLike | Dataset,
     steps: int = 100_000,
     seed: int = 0,

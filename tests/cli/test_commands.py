@@ -74,7 +74,7 @@ def test_flags_come_last(capsys):
     ("arguments", "message"),
     [
         ("train CartPol-v1", "CartPole"),
-        ("train MountainCarContinuous-v0 --out run", "DiscretizeAction"),
+        ("train MountainCarContinuous-v0 --algo dqn --out run", "DiscretizeAction"),
         ("train nowhere:Env-v0", "nowhere"),
         ("train '\x1b[2J[red]'", r"\x1b[2J[red]"),
         ("train --recipe none.toml", "none.toml"),

@@ -58,7 +58,10 @@ def test_it_shares_no_memory():
         ({"reward": [1, 2, 3, 4, np.inf]}, "'reward', row 4, is too large"),
         ({"reward": [1, 2, 3, 4]}, "'reward' has no row 4"),
         ({"obs": [[0], [1], [2, 2], [0], [1]]}, "'obs', row 2, has shape"),
-        ({"action": [3, 5, 3.5, 3, 5]}, "'action', row 2, is not a whole number"),
+        (
+            {"action": [3, 5, 3.5, 3, 5], "action_space": gym.spaces.Discrete(6)},
+            "'action', row 2, is not in",
+        ),
         ({"action_space": spaces.Discrete(5)}, "'action', row 1, is not in Discrete"),
         ({"terminated": [0, 0, 2, 0, 0]}, "'terminated', row 2, is neither"),
         ({"mask": np.arange(30).reshape(5, 6) != 21}, "'action', row 3, is illegal"),

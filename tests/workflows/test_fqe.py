@@ -7,7 +7,7 @@ from helpers import Fixed, Recalling, Walk, assert_same_state
 import rl_toolkit as rl
 from rl_toolkit.agents import DQNAgent, DQNConfig
 from rl_toolkit.datasets.dataset import episodes_of
-from rl_toolkit.workflows.fqe import q_values_along
+from rl_toolkit.workflows.fqe.discrete import q_values_along
 
 
 class Paid(Walk):

@@ -227,5 +227,5 @@ def test_advice_works_when_pasted(form, tmp_path, monkeypatch):
 
 def test_the_advice_for_continuous_actions_works():
     assert "Score" in follow_advice(
-        "train", "MountainCarContinuous-v0", "--steps=9", "--episodes=1"
+        "train", "MountainCarContinuous-v0", "--algo=dqn", "--steps=9", "--episodes=1"
     )

@@ -10,7 +10,7 @@ from importlib import resources
 
 from rl_toolkit.envs.factory import arcade_family
 from rl_toolkit.errors import short_repr
-from rl_toolkit.recipes.config import FIELDS, NESTED, RunConfig
+from rl_toolkit.recipes.config import ACTOR_CRITICS, FIELDS, NESTED, RunConfig
 from rl_toolkit.storage.archive import Document
 
 
@@ -26,12 +26,17 @@ def preset_settings(algo: str) -> Document:
 
 def builtin_recipe(env: str) -> Document:
     """Return the contents of the environment's recipe file, which are empty if it has none."""
-    return tomllib.loads(_text(env.replace("rl_toolkit/", "")) or _text(arcade_family(env) or ""))
+    own = tomllib.loads(_text(env.removeprefix("rl_toolkit/")))
+    if env.startswith("rl_toolkit/") and "wrappers" in own:
+        return {}  # A tensor environment keeps its own spaces, so that recipe does not suit it.
+    return own or tomllib.loads(_text(arcade_family(env) or ""))
 
 
 def builtin_settings(recipe: Document, chosen: Document) -> tuple[Document, str | None]:
     """Return what a recipe file sets for the chosen preset, and a notice if it falls back."""
     algo, fallback = chosen["algo"], None
+    if algo in ACTOR_CRITICS and recipe:  # The files are for discrete or discretised actions.
+        return {"auto": True, "env_kwargs": recipe.get("env_kwargs", {})}, None
     if algo in recipe:
         table = recipe[algo]
     elif algo == "pqn" and recipe.get("dqn", {}).get("auto"):

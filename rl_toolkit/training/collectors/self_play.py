@@ -4,12 +4,11 @@ from collections.abc import Collection
 
 import numpy as np
 
-from rl_toolkit.agents.agent import DQNAgent
+from rl_toolkit.agents.agent import Agent
 from rl_toolkit.autodiff.routines import LoopSteps
 from rl_toolkit.envs.types import AnyEnv
 from rl_toolkit.envs.vectorize import game_envs_in
 from rl_toolkit.evaluation.policies import Opponent
-from rl_toolkit.program.ir import INT64
 from rl_toolkit.replay.writer import SingleWriter, Writer
 from rl_toolkit.storage.archive import Document
 from rl_toolkit.training.collectors.sync import SyncCollector
@@ -28,7 +27,7 @@ class OpponentPool:
     opponent changes during a game, and a resumed run can replay the game in progress.
     """
 
-    def __init__(self, agent: DQNAgent, size: int, length: ScheduleLength, seed: int) -> None:
+    def __init__(self, agent: Agent, size: int, length: ScheduleLength, seed: int) -> None:
         self._agent, self._length = agent, length
         self.clones = [agent.clone(seed + i) for i in range(size + 1)]
         self._generator = np.random.default_rng(seed)
@@ -87,13 +86,15 @@ class SelfPlayCollector(SyncCollector):
         return list(np.flatnonzero(self._arrays.terminated | self._arrays.truncated))
 
     def build_opponent_steps(self, writer: Writer) -> LoopSteps:
-        single = SingleWriter(writer.storage, writer.rewards)
+        single, schema = SingleWriter(writer.storage, writer.rewards), writer.storage.schema
 
         def store_opponent_moves() -> None:
             for env_index in self._ended_envs():
                 for x in self._opponent_in(env_index).steps:
-                    outcome = np.asarray(x.action, INT64), x.reward, x.terminated, x.truncated
-                    single.add((*x.obs, *x.next_obs, *outcome), x.extras)
+                    leaves = zip(schema.by_column(x.action).values(), schema.actions, strict=True)
+                    action = (np.asarray(leaf, type_.dtype) for leaf, type_ in leaves)
+                    outcome = x.reward, x.terminated, x.truncated
+                    single.add((*x.obs, *x.next_obs, *action, *outcome), x.extras)
 
         return [store_opponent_moves]
 

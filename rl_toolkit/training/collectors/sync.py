@@ -44,20 +44,20 @@ class SyncCollector(GymnasiumCollector):
 
         # A memoryview reads or sets one number in half the time that NumPy takes.
         arrays, actions = self._arrays, self.current.actions
-        action_index = arrays.action if actions.shape else arrays.action.data
+        encoded = arrays.action if actions.shape else arrays.action.data
         outcome = arrays.reward.data, arrays.terminated.data, arrays.truncated.data
-        self._views = actions.lookup, action_index, *outcome
+        self._views = actions.lookup, encoded, *outcome
         self._envs = list(enumerate(steppers))
         for env_index, stepper in self._envs:
             stepper.step_into([part[env_index, ...] for part in arrays.next_obs])
             self._copy_observations(stepper, env_index)
 
     def take_step(self) -> None:
-        actions, action_index, reward, terminated, truncated = self._views
+        actions, encoded, reward, terminated, truncated = self._views
         self.needs_reset, ended = True, False
         try:
             for env_index, stepper in self._envs:
-                reward[env_index], over, cut = stepper.step(actions[action_index[env_index]])
+                reward[env_index], over, cut = stepper.step(actions[encoded[env_index]])
                 terminated[env_index], truncated[env_index] = over, cut
                 ended = ended or over or cut
                 if stepper.mask is not None:

@@ -76,7 +76,7 @@ class _TensorSteps(Stateful):
 
     def step(self) -> None:
         current, simulation = self.current, self.simulation
-        action = current.actions.to_actions(current.action_index)
+        action = current.actions.decode(current.action)
         state, reward, terminated, truncated = simulation.outcome(action)
         parts, mask = simulation.observe(state)
         if current.next_mask is not None:

@@ -5,8 +5,8 @@ from collections.abc import Callable, Mapping
 from typing import Any, Self, TypeVar
 
 from rl_toolkit.agents.action_selection import EXPLORED
-from rl_toolkit.agents.agent import DQNAgent
-from rl_toolkit.agents.base import BaseAgent
+from rl_toolkit.agents.agent import Agent
+from rl_toolkit.agents.base import BaseActorCritic, BaseAgent
 from rl_toolkit.agents.recurrent import is_recurrent
 from rl_toolkit.agents.update import UpdateMetrics, UpdateResult, UpdateTensors, as_update_result
 from rl_toolkit.autodiff.prepared import Execution, PreparedCall, execution_on
@@ -14,7 +14,8 @@ from rl_toolkit.autodiff.routines import LoopSteps
 from rl_toolkit.autodiff.stateful import Stateful
 from rl_toolkit.autodiff.tensor import Tensor
 from rl_toolkit.autodiff.variable import Variable
-from rl_toolkit.program.ir import INT64
+from rl_toolkit.devices.control_flow import If
+from rl_toolkit.program.ir import BOOL, INT64
 from rl_toolkit.recipes.config import TrainConfig
 from rl_toolkit.replay.samplers import Sampler
 from rl_toolkit.replay.transforms import Sequences
@@ -45,11 +46,13 @@ class UpdateCounters(Stateful):
         next_round: The step at which the next round of updates is due.
         next_sync: The step at which the next sync of the target network is due.
         owed: The updates left in the current round. An interrupted round finishes on resuming.
+        with_policy: Whether the update in progress also trains an actor-critic's policy.
     """
 
     def __init__(self, step: Variable, first_round: int, first_sync: int) -> None:
         self.step, self.updates, self.owed = step, Variable(0, INT64), Variable(0, INT64)
         self.next_round, self.next_sync = Variable(first_round, INT64), Variable(first_sync, INT64)
+        self.with_policy = Variable(True, BOOL)
 
     def __execution__(self) -> Execution:
         return Execution(device=self.step.device)
@@ -62,6 +65,9 @@ class UpdateCounters(Stateful):
 
     def owes_update(self) -> Tensor:
         return self.owed > 0
+
+    def skips_policy(self) -> Tensor:
+        return ~self.with_policy
 
     def next_multiple(self, interval: int) -> Tensor:
         return (self.step // interval + 1) * interval
@@ -79,10 +85,10 @@ class Learner(Stateful, ABC):
         first_round: The step of the first update. Episodes before it count as random play.
     """
 
-    target: DQNAgent | None = None
+    target: Agent | None = None
 
     def __init__(
-        self, agent: DQNAgent, sampler: Sampler, config: TrainConfig, counters: UpdateCounters
+        self, agent: Agent, sampler: Sampler, config: TrainConfig, counters: UpdateCounters
     ) -> None:
         self.agent, self.sampler, self.config, self.counters = agent, sampler, config, counters
         self.step, self.first_round = counters.step, int(counters.next_round)
@@ -99,11 +105,33 @@ class Learner(Stateful, ABC):
     def updates_in(self, steps: int) -> int:
         """Return the number of updates that a run of `steps` steps makes."""
 
-    def _build_update(self, update: Callable[[Self], UpdateTensors], hook: OnUpdate) -> LoopSteps:
+    def _build_update(
+        self, update: Callable[[Self, bool], UpdateTensors], hook: OnUpdate
+    ) -> LoopSteps:
+        """Return the loop steps of one update. `update` is told whether to train a policy."""
+        whole = self._build_call(update, True, hook)
+        if not isinstance(self.agent, BaseActorCritic):
+            return whole
+        return [
+            If(PreparedCall(Learner._begins_with_policy, self), whole),
+            If(
+                PreparedCall(UpdateCounters.skips_policy, self.counters),
+                self._build_call(update, False, hook),
+            ),
+        ]
+
+    def _begins_with_policy(self) -> Tensor:
+        counters = self.counters
+        counters.with_policy.assign(counters.updates % self.agent.config.policy_delay == 0)
+        return counters.with_policy.detach()
+
+    def _build_call(
+        self, update: Callable[[Self, bool], UpdateTensors], with_policy: bool, hook: OnUpdate
+    ) -> LoopSteps:
         # On one device, a hook must not change the program, or the last bits could differ.
         if self.agent.device is not self.step.device and not (hook or self.config.prioritized):
-            return [PreparedCall(_without_waiting, self, update)]
-        prepared = PreparedCall(update, self)
+            return [PreparedCall(_without_waiting, self, update, with_policy)]
+        prepared = PreparedCall(update, self, with_policy)
         return [prepared, lambda: hook(as_update_result(prepared.results))] if hook else [prepared]
 
     def follow_agent(self) -> None:
@@ -127,7 +155,9 @@ class Learner(Stateful, ABC):
             self.target.load_state_dict(state["target"])
 
 
-def _without_waiting(learner: SomeLearner, update: Callable[[SomeLearner], UpdateTensors]) -> None:
+def _without_waiting(
+    learner: SomeLearner, update: Callable[[SomeLearner, bool], UpdateTensors], with_policy: bool
+) -> None:
     """Make an update whose results nobody reads, so the host need not wait for the accelerator."""
     with learner.agent.device.deferring_checks():
-        update(learner)
+        update(learner, with_policy)

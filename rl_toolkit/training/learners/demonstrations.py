@@ -7,8 +7,9 @@ the place of its margin loss, and fades so that the agent can come to beat the d
 from dataclasses import replace
 from typing import Any
 
-from rl_toolkit.agents.update import UpdateTensors, polyak_update
-from rl_toolkit.autodiff.prepared import PreparedCall, call
+from rl_toolkit.agents.base import BaseActorCritic
+from rl_toolkit.agents.update import UpdateTensors
+from rl_toolkit.autodiff.prepared import PreparedCall
 from rl_toolkit.autodiff.routines import LoopSteps
 from rl_toolkit.autodiff.tensor import Tensor
 from rl_toolkit.devices.control_flow import If, While
@@ -43,13 +44,14 @@ class DemonstrationLearner(ReplayLearner):
         ]
 
     def _copy_to_target(self) -> None:
-        call(polyak_update, self.target, self.agent, None)
+        # Stored DQN runs pretrain with hard copies, whatever their `tau`.
+        self._move_target(self.config.tau if isinstance(self.agent, BaseActorCritic) else 1)
 
-    def _pretrain(self) -> UpdateTensors:
+    def _pretrain(self, with_policy: bool) -> UpdateTensors:
         self.counters.owed.assign(self.counters.owed + 1)
-        return super().sample_and_update(self._demonstrations)
+        return super().sample_and_update(with_policy, self._demonstrations)
 
-    def sample_and_update(self, sampler: Sampler | None = None) -> UpdateTensors:
+    def sample_and_update(self, with_policy: bool, sampler: Sampler | None = None) -> UpdateTensors:
         config, length = self.config, self._sequences.length if self._sequences else 1
         size = min(max(round(config.dataset_share * config.batch_size), 1), config.batch_size - 1)
         shown = self._sample(self._demonstrations, size)
@@ -57,7 +59,7 @@ class DemonstrationLearner(ReplayLearner):
         decay_steps = config.exploration_fraction * self._length.steps
         weight = (1 - self.step / decay_steps.clip(min=1)).clip(min=0).astype(FLOAT32)
         halves = _penalized(shown, weight), _penalized(collected, weight * 0)
-        result = self._update(concatenate_batches(*halves, length))
+        result = self._update(concatenate_batches(*halves, length), with_policy)
         first, second = split_rows(result.priority, size, length)
         self._update_priorities(self._demonstrations, shown, first)
         self._update_priorities(self.sampler, collected, second)

@@ -1,8 +1,8 @@
-"""The DQN learner: samples from replay, and learns towards a target network."""
+"""The off-policy learner: samples from replay, and learns towards a target network."""
 
 from typing import cast
 
-from rl_toolkit.agents.agent import DQNAgent
+from rl_toolkit.agents.agent import Agent
 from rl_toolkit.agents.update import UpdateTensors, polyak_update, update_from_replay
 from rl_toolkit.autodiff.prepared import PreparedCall, call
 from rl_toolkit.autodiff.routines import LoopSteps
@@ -25,11 +25,11 @@ from rl_toolkit.training.schedules import ScheduleLength
 
 
 class ReplayLearner(Learner):
-    target: DQNAgent
+    target: Agent
 
     def __init__(
         self,
-        agent: DQNAgent,
+        agent: Agent,
         sampler: Sampler,
         config: TrainConfig,
         step: Variable,
@@ -56,15 +56,19 @@ class ReplayLearner(Learner):
         return [While(owes, [*self.sampler.build_refresh_steps(), *update])]
 
     def _sync(self) -> None:
-        config = self.config
-        tau = None if config.tau == 1 else tensor(config.tau, FLOAT32, device=self.agent.device)
-        call(polyak_update, self.target, self.agent, tau)
-        self.counters.next_sync.assign(self.counters.next_multiple(config.target_update_interval))
+        self._move_target(self.config.tau)
+        self.counters.next_sync.assign(
+            self.counters.next_multiple(self.config.target_update_interval)
+        )
 
-    def sample_and_update(self, sampler: Sampler | None = None) -> UpdateTensors:
+    def _move_target(self, tau: float) -> None:
+        share = None if tau == 1 else tensor(tau, FLOAT32, device=self.agent.device)
+        call(polyak_update, self.target, self.agent, share)
+
+    def sample_and_update(self, with_policy: bool, sampler: Sampler | None = None) -> UpdateTensors:
         sampler = sampler or self.sampler
         batch = self._sample(sampler, self.config.batch_size)
-        result = self._update(batch)
+        result = self._update(batch, with_policy)
         self._update_priorities(sampler, batch, result.priority)
         return result
 
@@ -80,8 +84,8 @@ class ReplayLearner(Learner):
             beta = 1 - (1 - self.config.priority_beta) * remaining
         return cast(Batch, call(sample_batch, sampler, size, self._transforms(), beta))
 
-    def _update(self, batch: Batch) -> UpdateTensors:
-        result = update_from_replay(self.agent, batch, self.target, self.metrics)
+    def _update(self, batch: Batch, with_policy: bool) -> UpdateTensors:
+        result = update_from_replay(self.agent, batch, self.target, self.metrics, with_policy)
         self.counters.count_update()
         return result
 

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from rl_toolkit.agents.action_selection import forward, next_rnn_state
-from rl_toolkit.agents.agent import DQNAgent
+from rl_toolkit.agents.agent import Agent
 from rl_toolkit.agents.base import indexer_of
 from rl_toolkit.agents.losses import greedy_policy, lambda_returns
 from rl_toolkit.agents.update import UpdateTensors, discount_of, to_device, update_from_replay
@@ -49,7 +49,7 @@ class RolloutLearner(Learner):
     """
 
     def __init__(
-        self, agent: DQNAgent, sampler: Sampler, config: TrainConfig, collector: Collector
+        self, agent: Agent, sampler: Sampler, config: TrainConfig, collector: Collector
     ) -> None:
         size, step, n_envs = config.train_freq, collector.current.count, collector.current.n_envs
         super().__init__(agent, sampler, config, UpdateCounters(step, size, size))
@@ -115,7 +115,7 @@ class RolloutLearner(Learner):
         counters.next_round.assign(counters.next_multiple(config.train_freq))
         counters.owed.assign(where(count > 0, len(self._order), 0))
 
-    def _fit(self) -> UpdateTensors:
+    def _fit(self, with_policy: bool) -> UpdateTensors:
         positions = take_rows(self._order, len(self._order) - self.counters.owed)
         transforms = [self._sequences] if self._sequences else []
         if self._sequences:
@@ -124,7 +124,7 @@ class RolloutLearner(Learner):
         positions = (steps.index - self._storage.cursors[OLDEST]) % self._storage.capacity
         # With no `next_obs`, the returns are the whole target.
         batch = replace(steps, reward=take_rows(self._returns, positions), next_obs=None)
-        result = update_from_replay(self.agent, batch, self.agent, self.metrics)
+        result = update_from_replay(self.agent, batch, self.agent, self.metrics, with_policy)
         self.counters.count_update()
         self._storage.clear_if(self.counters.owed == 0)
         return result
@@ -140,7 +140,7 @@ class RolloutLearner(Learner):
             self._order.assign(rollout[1])
 
 
-def _max_next_q(agent: DQNAgent, steps: Batch) -> Tensor:
+def _max_next_q(agent: Agent, steps: Batch) -> Tensor:
     """Return the largest legal Q(s', a) for each transition, shape (batch,).
 
     The stored recurrent states are still exact, since no update has happened during the rollout.
@@ -150,7 +150,7 @@ def _max_next_q(agent: DQNAgent, steps: Batch) -> Tensor:
     rnn_state = (steps.extras or {}).get(RNN_STATE)
     if rnn_state is not None:
         _, state = forward(agent, space.split(steps.obs), rnn_state)
-        rnn_state = next_rnn_state(agent, state, actions.to_index(steps.action))
+        rnn_state = next_rnn_state(agent, state, actions.encode(steps.action))
     q = forward(agent, space.split(steps.next_obs), rnn_state)[0].q
     weights = actions.merge_branches(greedy_policy(*actions.split_branches(q, steps.next_mask)))
     agent.units.observe_rewards(steps.reward, discount_of(agent, steps))
