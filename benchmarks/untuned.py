@@ -46,7 +46,7 @@ def sb3(task, seed):
 
 
 CONTENDERS = {"auto": (auto, 3), "defaults": (defaults, 3), "sb3": (sb3, 1)}
-TASKS = suite.HELD_OUT | suite.TUNED | suite.BRANCHED
+TASKS = suite.HELD_OUT | suite.TUNED | suite.BRANCHED | suite.MIXED
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser()

@@ -1,6 +1,6 @@
 """Tasks that have no built-in recipe, scored so that random play gets 0 and the best known 1."""
 
-from suite import logistics, markets, mazes, packaged
+from suite import logistics, markets, mazes, packaged, workshop
 from suite.scoring import Solved
 
 TUNED = {
@@ -31,3 +31,4 @@ HELD_OUT = {
     "MiniGrid DoorKey": packaged.DOOR_KEY,
 }
 BRANCHED = {"six products": logistics.products(6, 8, steps=200_000)}
+MIXED = {"workshop": workshop.WORKSHOP}
