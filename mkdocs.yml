@@ -40,6 +40,7 @@ nav:
       - tensor-environments.md
       - inside.md
       - agents.md
+      - continuous.md
       - recurrent.md
       - offline.md
       - games.md
