@@ -159,7 +159,9 @@ def policy_loss(agent: BaseAgent, batch: Batch, features: Tree) -> Tensor:
         ) ** 2
     if config.conservative:
         # TD3+BC: Fujimoto and Gu, "A minimalist approach to offline reinforcement learning", 2021.
-        penalty = abs(q).mean() * ((policy.mode(choice) - taken) ** 2).mean(1)
+        # Standardised values may all be near 0, which must not switch the term off.
+        size = abs(q).mean().clip(min=1 if config.normalize_returns else 0)
+        penalty = size * ((policy.mode(choice) - taken) ** 2).mean(1)
         if actions.discrete and choice is not None:
             penalty += cql_penalty(actions.discrete, policy.scores, choice, batch.mask)
         per_row += config.conservative * with_caution(batch, penalty)
