@@ -1,6 +1,7 @@
 """The interface that every collector implements."""
 
 from abc import ABC, abstractmethod
+from dataclasses import replace
 from typing import NamedTuple, Self
 
 from rl_toolkit.autodiff.routines import LoopSteps
@@ -110,6 +111,6 @@ class Collector(ABC):
         """Return the step in progress of each sub-environment, as `on_step` receives it."""
         current, infos = self.current, self.infos()
         steps, times = current.host_arrays(), current.lengths.tolist()
-        steps.action = current.actions[steps.action]
         valid = current.valid.numpy().nonzero()[0].tolist()
-        return [step_of(steps.of_env(i), current.space, infos[i], times[i], i) for i in valid]
+        each = {i: replace(steps.of_env(i), action=current.actions[steps.action[i]]) for i in valid}
+        return [step_of(step, current.space, infos[i], times[i], i) for i, step in each.items()]
