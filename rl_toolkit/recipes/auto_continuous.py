@@ -1,26 +1,34 @@
-"""The auto recipe for continuous and mixed actions."""
+"""The auto recipe for continuous and mixed actions. docs/continuous.md gives the reasons."""
 
+import math
+from typing import cast
+
+from rl_toolkit.agents.config import DQNConfig
 from rl_toolkit.envs.actions import action_codec
+from rl_toolkit.envs.codecs.continuous import ContinuousCodec
 from rl_toolkit.recipes.auto import TaskInfo, evaluation_settings, offline_steps, replay_capacity
-from rl_toolkit.recipes.config import RunConfig
+from rl_toolkit.recipes.config import RunConfig, TrainConfig
 from rl_toolkit.storage.archive import Document
 
 _ALWAYS: Document = {
     "normalize_obs": True,
     "standardizer": "unit_free",
     "normalize_returns": True,
-    "return_normalizer": "reward",
+    "return_normalizer": "bounded",
     "layer_norm": True,
     "net_arch": [128, 128],
     "batch_size": 128,
-    "learning_rate": 1e-3,
+    "learning_rate": 2e-3,
     "n_steps": 3,
+    "pessimism": 0.5,
     "tau": 0.01,
-    "learning_starts": 2000,
 }
+_CATEGORICAL: Document = {"head": "categorical", "loss": DQNConfig.loss}
 _MIXED: Document = {"exploration_initial_eps": 1.0, "exploration_final_eps": 0.05}
-_OFFLINE: Document = {"n_steps": 1, "conservative": 0.4}
+_OFFLINE: Document = {"n_steps": 1, "conservative": 0.4, "pessimism": 1.0}
 _WITH_DEMONSTRATIONS: Document = {"conservative": 0.4}
+_MOST_NOISE, _NOISE_LENGTH = 0.3, 0.5  # For one component, and for all of them together.
+_FEW_COMPONENTS = 2
 
 
 def actor_critic_settings(task: TaskInfo | None, chosen: Document, keeps_preset: bool) -> Document:
@@ -38,7 +46,28 @@ def actor_critic_settings(task: TaskInfo | None, chosen: Document, keeps_preset:
         settings |= _OFFLINE if offline else _WITH_DEMONSTRATIONS
     if keeps_preset:
         return settings
-    settings = _ALWAYS | settings
-    if task and action_codec(task.spaces.actions, None).n:
-        settings |= _MIXED
+    settings = _ALWAYS | (_CATEGORICAL if _suits_categorical(chosen) else {}) | settings
+    if task and not offline:
+        actions = cast(ContinuousCodec, action_codec(task.spaces.actions, None))
+        settings |= _exploration(actions, steps, chosen)
     return settings | {"final_learning_rate": (settings | chosen)["learning_rate"] / 20}
+
+
+def _suits_categorical(chosen: Document) -> bool:
+    """Return whether the critics are ours, and their atoms may follow the returns."""
+    scalar = chosen.get("model") or chosen.keys() & {"head", "loss", "huber_delta"}
+    return not scalar and bool(chosen.get("normalize_returns", True))
+
+
+def _exploration(actions: ContinuousCodec, steps: int, chosen: Document) -> Document:
+    noise = chosen.get(
+        "action_noise", round(min(_MOST_NOISE, _NOISE_LENGTH / math.sqrt(actions.size)), 3)
+    )
+    settings = {
+        "learning_starts": min(max(steps // 10, TrainConfig.learning_starts), 5000),
+        "action_noise": noise,
+        "final_action_noise": round(noise / 3, 3),
+        # Holding many random components at once throws a robot over, and it learns to crawl.
+        "exploration_hold": 64 if actions.size <= _FEW_COMPONENTS else 1,
+    }
+    return settings | (_MIXED if actions.discrete else {})

@@ -158,7 +158,8 @@ def deliberate(settings: Document) -> set[str]:
     recipes = plain, replace(plain, auto=True), replace(plain, builtin=builtin)
     supplied = [merge(layers_of(x)) for x in recipes]
     if settings.get("algo") in ACTOR_CRITICS:
-        supplied.append(supplied[0] | actor_critic_settings(None, plain.chosen, keeps_preset=False))
+        auto = actor_critic_settings(None, plain.chosen, keeps_preset=False)
+        supplied.append(supplied[0] | auto)
     # A categorical head's range is None where it follows the returns.
     return {k for k, v in settings.items() if v is not None and all(v != x[k] for x in supplied)}
 

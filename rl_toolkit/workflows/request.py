@@ -100,6 +100,8 @@ def make_request(
         kept = {} if recipe.algo in ACTOR_CRITICS else preset_settings(recipe.algo)
         names = set(NETWORK_SETTINGS) - kept.keys()
         recipe = with_implied(recipe, {name: getattr(DQNConfig, name) for name in names})
+    if custom.model is not None and not sources_of(recipe).names_algo:
+        recipe = with_implied(recipe, {"head": DQNConfig.head})  # A recipe may choose another.
     if custom.model is not None and is_recurrent(custom.model) and sources_of(recipe).has_recipe:
         recipe = with_implied(recipe, {"recurrent": "gru"})  # For the recipe's recurrent settings.
     if custom.optimizer is not None and sources_of(recipe).uses_auto:
