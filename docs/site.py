@@ -17,7 +17,7 @@ MODULES = {
     "init": "rl_toolkit.nn.init",
     "optim": "rl_toolkit.optim",
 }
-WITH_MIXINS = "Tensor", "DQNAgent", "Module", "Optimizer"
+WITH_MIXINS = "Tensor", "DQNAgent", "ActorCriticAgent", "Module", "Optimizer"
 # Calls give these, and nobody imports them.
 RESULTS = [
     "agents.actor.Actor",
@@ -69,7 +69,7 @@ def on_page_markdown(markdown, **_):
         (r"\]\(docs/", "]("),
         (r"\]\((\.\./)?examples/(\w+)\.py", r"](examples/\2.md"),
         (r"\]\(\.\./README\.md", "](index.md"),
-        (r"\]\(CONTRIBUTING\.md", "](contributing.md"),
+        (r"\]\((\.\./)?CONTRIBUTING\.md", "](contributing.md"),
         (r"\[([^]]+)\]\((\.\./(rl_toolkit|benchmarks)[^)]*|LICENSE)\)", r"\1"),
     ):
         markdown = re.sub(old, new, markdown)
