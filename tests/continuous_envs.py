@@ -3,7 +3,7 @@
 import gymnasium as gym
 import numpy as np
 from gymnasium import spaces
-from helpers import Sampled
+from helpers import Mixed, Sampled
 
 import rl_toolkit as rl
 from rl_toolkit import nn
@@ -66,6 +66,15 @@ class Tools(gym.Env):
         assert not (self.info and tool)
         reward = (tool == (self.job[0] > 0)) - ((speed - (20, 80)[tool]) / 30) ** 2
         return self.job, reward, True, False, self.info
+
+
+class MixedActions(Mixed):
+    """An image, a vector and a mask, with a continuous part beside the masked choice."""
+
+    action_space = spaces.Tuple([Mixed.action_space, spaces.Box(0, 1, (1,))])
+
+    def step(self, action):
+        return super().step(action[0] + action[1][0])
 
 
 class TensorTools(rl.envs.TensorEnv):

@@ -10,7 +10,7 @@ import pytest
 from helpers import assert_same_state
 
 import rl_toolkit as rl
-from rl_toolkit.recipes.config import FIELDS
+from rl_toolkit.recipes.config import ACTOR_CRITICS, FIELDS
 
 BASE = {
     "env": "helpers:Mixed-v0",
@@ -49,12 +49,12 @@ def choices():
             found[name] = [False, True]
         elif typing.get_origin(field.type) is typing.Literal:
             found[name] = list(typing.get_args(field.type))
-    return found
+    return found | {"algo": [x for x in found["algo"] if x not in ACTOR_CRITICS]}
 
 
 def allowed(settings):
     try:
-        return bool(rl.Recipe(**BASE | settings))
+        return bool(rl.Recipe(**BASE | {"loss": "huber"} | settings))
     except rl.InputError:
         return False
 
@@ -90,6 +90,12 @@ def covering(values, generator):
 
 
 CASES, REFUSED = covering(choices(), random.Random(0))
+FOR_ACTOR_CRITICS = {name: SWITCHING[name] for name in ("n_envs", "n_steps", "gradient_steps")}
+FOR_ACTOR_CRITICS |= {"algo": ACTOR_CRITICS, "head": ["scalar", "categorical", "quantile"]}
+FOR_ACTOR_CRITICS |= {x: [False, True] for x in ("prioritized", "normalize_returns", "cut_traces")}
+WITH_MIXED_ACTIONS = {"env": "continuous_envs:MixedActions", "loss": "huber"}
+WITH_MIXED_ACTIONS |= {"exploration_initial_eps": 1, "exploration_final_eps": 0.1}
+CASES += [x | WITH_MIXED_ACTIONS for x in covering(FOR_ACTOR_CRITICS, random.Random(0))[0]]
 
 
 def test_only_pairs_with_no_meaning_are_left_out():
