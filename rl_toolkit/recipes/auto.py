@@ -16,12 +16,15 @@ from rl_toolkit.errors import logger
 from rl_toolkit.recipes.config import RunConfig, TrainConfig
 from rl_toolkit.storage.archive import Document
 
-_ALWAYS: Document = {
+NORMALIZATION: Document = {
     "normalize_obs": True,
     "standardizer": "unit_free",
     "normalize_returns": True,
     "return_normalizer": "bounded",
     "layer_norm": True,
+}
+_ALWAYS: Document = {
+    **NORMALIZATION,
     "dueling": True,
     "loss": "mse",  # The Huber loss would treat a rare, large cost as an outlier.
     "cut_traces": True,

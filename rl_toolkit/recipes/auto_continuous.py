@@ -6,16 +6,18 @@ from typing import cast
 from rl_toolkit.agents.config import DQNConfig
 from rl_toolkit.envs.actions import action_codec
 from rl_toolkit.envs.codecs.continuous import ContinuousCodec
-from rl_toolkit.recipes.auto import TaskInfo, evaluation_settings, offline_steps, replay_capacity
+from rl_toolkit.recipes.auto import (
+    NORMALIZATION,
+    TaskInfo,
+    evaluation_settings,
+    offline_steps,
+    replay_capacity,
+)
 from rl_toolkit.recipes.config import RunConfig, TrainConfig
 from rl_toolkit.storage.archive import Document
 
 _ALWAYS: Document = {
-    "normalize_obs": True,
-    "standardizer": "unit_free",
-    "normalize_returns": True,
-    "return_normalizer": "bounded",
-    "layer_norm": True,
+    **NORMALIZATION,
     "net_arch": [128, 128],
     "batch_size": 128,
     "learning_rate": 2e-3,
