@@ -19,7 +19,8 @@ from rl_toolkit.storage.archive import Document
 
 MASK_KEY = "action_mask"
 Key = str | int
-_ROUNDING = 1e-6  # Bounds that differ by this fraction are the same ones in another precision.
+# A value that is past a bound by this fraction is the bound itself in another precision.
+BOUND_TOLERANCE = 1e-6
 OLD_GYM = (
     "of the old `gym` package. Write `import gymnasium as gym` and `from gymnasium import spaces`, "
     "or wrap the environment with Shimmy."
@@ -155,7 +156,7 @@ class Space:
             return own, [(key, essence(child)) for key, child in x.children]
 
         return essence(self) == essence(other) and all(
-            theirs.holds(np.reshape(bound, ours.shape), _ROUNDING).all()
+            theirs.holds(np.reshape(bound, ours.shape), BOUND_TOLERANCE).all()
             for ours, theirs in zip(self.parts, other.parts, strict=True)
             for bound in (ours.low, ours.high)
             if bound

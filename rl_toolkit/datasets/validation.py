@@ -13,7 +13,7 @@ from rl_toolkit.envs.actions import action_codec
 from rl_toolkit.envs.codecs.base import MAX_ACTIONS, ActionCodec, encoded_actions
 from rl_toolkit.envs.codecs.continuous import ContinuousCodec
 from rl_toolkit.envs.codecs.discrete import BranchedIndexer, JointIndexer
-from rl_toolkit.envs.spaces import Space
+from rl_toolkit.envs.spaces import BOUND_TOLERANCE, Space
 from rl_toolkit.envs.types import Raw
 from rl_toolkit.errors import InputError, short_repr
 from rl_toolkit.program.ir import DTYPES, Array
@@ -137,8 +137,7 @@ class Column:
         if stored.dtype.kind != "f" and stored is not array:
             self.require(stored == array, f"is not in {space}")
         if space.kind != "box" or space.low:
-            # A value that is on a bound may be just past it in another precision.
-            self.require(space.holds(stored, 1e-6), f"is not in {space}")
+            self.require(space.holds(stored, BOUND_TOLERANCE), f"is not in {space}")
         return stored
 
 
