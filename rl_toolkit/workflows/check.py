@@ -94,7 +94,7 @@ class Report:
         if not self.seeding_works:
             lines["seeding"] = "DOES NOT WORK: use self.np_random, after super().reset(seed=seed)"
         if self.needs_image_layout:
-            lines["image layout"] = "ambiguous: training needs `image_layout`"
+            lines["image layout"] = "ambiguous: set `image_layout`"
         if self.stopped_early:
             lines["stopped early"] = f"after {pluralize(self.steps, 'step')}, as it is slow"
         return "\n".join(f"{name:14} {value}" for name, value in lines.items())
