@@ -66,7 +66,7 @@ class ContinuousCodec(ActionCodec):
         return [each.scale(x) for each, x in zip(self._ranges, parts, strict=True)]
 
     def __getitem__(self, encoded: int | Array) -> Raw:
-        if len(self.space.shape) == 1:  # The usual case, which is three times quicker this way.
+        if len(self.space.shape) == 1:  # A flat Box needs no splitting into parts.
             return self._ranges[0].scale(encoded).astype(self.space.dtype, copy=False)
         continuous, index = self.split(encoded)
         boxes = map(as_given_to_env, map(np.asarray, self._scaled(continuous)), self._boxes)

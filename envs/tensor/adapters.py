@@ -59,9 +59,8 @@ class _GymnasiumSteps(Stateful):
         """Step every sub-environment. One whose episode has ended spends the step on its reset."""
         simulation, space, valid = self.simulation, self.simulation.spaces.actions, ~self.ended
         for x, leaf in zip(parts, space.parts, strict=True):
-            if (
-                leaf.kind != "box"
-            ):  # As in Gymnasium, an environment clips continuous actions itself.
+            # As in Gymnasium, an environment clips continuous actions itself.
+            if leaf.kind != "box":
                 in_space = is_within(x, leaf.starts or (0,) * len(sizes_of(leaf)), sizes_of(leaf))
                 ensure(in_space.all(1) | ~valid, InputError, f"An action is not in {space}.")
         if self.autoreset:
