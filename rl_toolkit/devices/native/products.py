@@ -17,6 +17,7 @@ from rl_toolkit.program.ir import Shape, Type
 _CHANNELS_LAST = (0, 2, 3, 1)
 _BLOCK_BYTES, _BLOCK_DEPTH = 256 << 10, 256  # Half of a small L2 cache.
 _TRANSPOSE_CYCLES = 0.5  # Cycles to transpose one element.
+_RAGGED_SLOWDOWN = 1.1
 
 
 def _transposed(view: View) -> View:
@@ -35,13 +36,19 @@ def _is_wide(a: View, b: View) -> bool:
     return large and a.shape == (rows, depth) and min(rows, depth, columns) >= 64
 
 
+def _is_ragged(size: int, lanes: int) -> bool:
+    """Return whether rows of this size end within a vector, so that most loads are unaligned."""
+    return size > lanes and size % lanes != 0
+
+
 def _cycles(a: View, b: View, lanes: int) -> float:
     """Return the rough cost of a @ b with vectors along the columns of `b`."""
     (rows, depth), columns = a.shape[-2:], b.shape[-1]
     moved = depth * columns * (b.strides[-1] != 1)
     if _is_wide(a, b):
         moved += depth * columns + 2 * rows * depth * (a.strides[-1] != 1)
-    return rows * depth * math.ceil(columns / lanes) / 2 + moved * _TRANSPOSE_CYCLES
+    per_vector = 0.5 * (_RAGGED_SLOWDOWN if _is_ragged(columns, lanes) else 1)
+    return rows * depth * math.ceil(columns / lanes) * per_vector + moved * _TRANSPOSE_CYCLES
 
 
 def matmul(schedule: Schedule, out: Type, a: View, b: View, flip_a: bool, flip_b: bool) -> View:
@@ -53,12 +60,14 @@ def matmul(schedule: Schedule, out: Type, a: View, b: View, flip_a: bool, flip_b
     # Vectors may lie along either side of the result. Along the batch, a layer's weight is read
     # as it is stored. Either choice may cost a transposition later: a weight's gradient (flip_a)
     # meets the weight, and other results meet activations that lie along the batch, unless they
-    # are as wide as a convolution's.
+    # are as wide as a convolution's, or the batch is ragged.
     lanes, size = schedule.machine.lanes(out.dtype), math.prod(out.shape[-2:])
     if flip_a:
         later = size
     elif size > 1 << 14:
         later = 0
+    elif _is_ragged(out.shape[-2], lanes):
+        later = size
     else:
         later = -size // 4 if flip_b else -size
     if _cycles(_transposed(b), _transposed(a), lanes) + later * _TRANSPOSE_CYCLES < _cycles(
