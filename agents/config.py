@@ -6,7 +6,7 @@ from typing import Literal
 from rl_toolkit.settings import Settings, conflict, setting
 
 _CONV_SETTINGS = ("conv_norm", "conv_filters", "conv_kernel")
-_LAYER_SETTINGS = ("net_arch", "policy_arch", "activation", "layer_norm")
+_LAYER_SETTINGS = ("net_arch", "policy_arch", "embedding_size", "activation", "layer_norm")
 NETWORK_SETTINGS = (*_LAYER_SETTINGS, *_CONV_SETTINGS, "dueling", "noisy", "n_critics")
 HEAD_SETTINGS = ("head", "n_atoms", "n_quantiles", "n_cosines")
 ENCODER_SETTINGS = ("normalize_obs", "standardizer", "image_layout", "join_obs")
@@ -75,6 +75,9 @@ class DQNConfig(Settings):
     policy_arch: tuple[int, ...] | None = setting(
         None, "Hidden layer widths of an actor-critic's policy; by default net_arch", 1, 65_536
     )
+    embedding_size: int = setting(
+        0, "Width of an actor-critic's state and state-action embeddings (SALE), or 0", 0, 32_768
+    )
     n_critics: int = setting(2, "Q-networks of an actor-critic", 1, 64)
     pessimism: float = setting(1.0, "Bootstrap from the lowest critic (1) or their mean (0)", 0, 1)
     policy_delay: int = setting(2, "Updates of the critics for each update of the policy", 1, 1000)
@@ -82,6 +85,9 @@ class DQNConfig(Settings):
         0.2, "Standard deviation of the noise on next actions, whose range counts as -1 to 1", 0
     )
     target_noise_clip: float = setting(0.5, "Limit on the noise on next actions", 0)
+    saturation_penalty: float = setting(
+        0.0, "Penalty on a policy's squared outputs before tanh, relative to the critic's slope", 0
+    )
     max_entropy: bool = setting(False, "SAC: a stochastic policy, with a bonus for its entropy")
     target_entropy: float = setting(-1.0, "The entropy per component that SAC's bonus is tuned for")
     normalize_obs: bool = setting(False, "Standardise Box observations by running statistics")

@@ -11,6 +11,7 @@ from rl_toolkit.agents.actor_critic.policy import (
     Policy,
     continuous_codec,
     critic_input,
+    embeddings_of,
     features_of,
     predictions,
 )
@@ -36,7 +37,7 @@ from rl_toolkit.autodiff.trees import Tree, leaves_of, map_leaves
 from rl_toolkit.envs.codecs.continuous import ContinuousCodec
 from rl_toolkit.nn.module import differentiable_inference, inference
 from rl_toolkit.program.ir import FLOAT32
-from rl_toolkit.replay.batch import Batch
+from rl_toolkit.replay.batch import ONE_STEP_OBS, Batch
 
 
 class NextAction(NamedTuple):
@@ -54,10 +55,11 @@ def _td_loss(agent: BaseActorCritic, batch: Batch, target: BaseAgent) -> Loss:
         return loss
     # The policy must not change the features to suit itself.
     of_policy = policy_loss(agent, batch, map_leaves(Tensor.detach, features))
-    return loss._replace(value=loss.value + _only_gradient(of_policy))
+    others = of_policy + embedding_loss(agent, batch, target, features)
+    return loss._replace(value=loss.value + _only_gradient(others))
 
 
-# The policy's loss is no error that should fall, so the reported value leaves it out.
+# The reported value is the critics' alone, as a DQN's would be.
 _only_gradient = custom_vjp(zeros_like, lambda cotangent, *_: cotangent)
 
 
@@ -137,6 +139,21 @@ def _critic_weights(agent: BaseAgent, q: Tensor) -> Tensor:
     return pessimism * greedy_policy(-q.detach()) + (1 - pessimism) / count
 
 
+def embedding_loss(
+    agent: BaseAgent, batch: Batch, target: BaseAgent, features: Tree
+) -> Tensor | float:
+    """Return the squared error of z(s, a) from the target's z(s'), or 0 without embeddings."""
+    own, theirs = embeddings_of(agent.model), embeddings_of(target.model)
+    if not (own and theirs) or batch.next_obs is None:
+        return 0.0
+    next_obs = (batch.extras or {}).get(ONE_STEP_OBS, batch.next_obs)
+    with inference():
+        following = theirs.of_state(features_of(target.model, agent.encoder(next_obs)))
+    actions, encoded = _taken(agent, batch)
+    predicted = own.of_action(features, critic_input(actions, *actions.split(encoded)))
+    return ((predicted - following) ** 2).mean()
+
+
 def policy_loss(agent: BaseAgent, batch: Batch, features: Tree) -> Tensor:
     """Return a loss whose gradient moves the policy's actions towards higher Q-values."""
     config, policy = agent.config, Policy(agent, features)
@@ -149,6 +166,10 @@ def policy_loss(agent: BaseAgent, batch: Batch, features: Tree) -> Tensor:
         continuous = policy.mode(choice)
     q, slope = _value_and_slope(agent, features, actions, continuous.detach(), choice)
     per_row = -(slope * continuous).sum(1)
+    if config.saturation_penalty:
+        # A saturated tanh passes no gradient. The slope's size keeps the penalty free of units.
+        unsquashed = policy.outputs_for(choice)[:, : actions.size]
+        per_row += config.saturation_penalty * abs(slope).mean() * (unsquashed**2).sum(1)
     if config.max_entropy:
         log_temperature = _log_temperature(agent)
         shortfall = log_density.detach() + config.target_entropy * actions.size

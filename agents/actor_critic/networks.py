@@ -46,9 +46,40 @@ class Critic(nn.Module):
         return y.reshape(len(y), *self.outputs)
 
 
+class Embeddings(nn.Module):
+    """Embeds a state, and a state with an action, which is trained to predict the next state's.
+
+    These are the state-action learned embeddings (SALE) of TD7: Fujimoto et al., "For SALE", 2023.
+    A reward is one number, but a next state is many, so they learn much sooner than a critic what
+    an action does. They also leave out the parts of an observation that cannot be predicted.
+    """
+
+    def __init__(self, n_features: int, action_width: int, size: int, linear: LinearLayers) -> None:
+        def network(inputs: int) -> nn.Module:
+            hidden = linear.make(inputs, 2 * size, noisy=False)
+            return nn.Sequential(hidden, nn.ELU(), linear.make(2 * size, size, noisy=False))
+
+        self.state, self.state_action = network(n_features), network(size + action_width)
+
+    def of_state(self, features: Tensor) -> Tensor:
+        """Return the embedding, at a fixed mean magnitude so that it cannot shrink to nothing."""
+        z: Tensor = self.state(features.detach())
+        return z / abs(z).mean(1, keepdims=True).clip(min=1e-8)
+
+    def of_action(self, features: Tensor, action: Tensor) -> Tensor:
+        z: Tensor = self.state_action(concatenate([self.of_state(features), action], 1))
+        return z
+
+
 @built_in_network.register(ContinuousCodec)
 class ActorCriticNetwork(BuiltInNetwork):
-    """A policy and several critics, over one feature extractor that only the critics train."""
+    """A policy and several critics, over one feature extractor that only the critics train.
+
+    With `embeddings`, the policy's input ends with the state's embedding, and the critics' features
+    end with that of the state and the action.
+    """
+
+    embeddings: Embeddings | None = None
 
     def __init__(
         self,
@@ -74,13 +105,17 @@ class ActorCriticNetwork(BuiltInNetwork):
         else:
             linear.reserve_convolutions(images_among(shapes))
             self.features, width = built_in_features(shapes, for_image)
+        action_width = actions.size + actions.n
+        if config.embedding_size:
+            self.embeddings = Embeddings(width, action_width, config.embedding_size, linear)
+            width += config.embedding_size
         hidden = _DEFAULT_WIDTHS if config.net_arch is None else config.net_arch
         widths = [width, *(hidden if config.policy_arch is None else config.policy_arch)]
         self.policy = nn.Sequential(
             linear.stack(widths, noisy=False),
             linear.make(widths[-1], policy_width(actions, config), noisy=False),
         )
-        widths, outputs = [width + actions.size + actions.n, *hidden], head_of(config).shape
+        widths, outputs = [width + action_width, *hidden], head_of(config).shape
         self.critics = tuple(Critic(widths, outputs, linear) for _ in range(config.n_critics))
         if config.max_entropy:
             self.log_temperature = nn.Parameter(np.zeros((), np.float32))

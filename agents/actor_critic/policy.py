@@ -16,7 +16,7 @@ from rl_toolkit.agents.action_selection import (
     epsilon_greedy,
     select_actions,
 )
-from rl_toolkit.agents.actor_critic.networks import policy_width
+from rl_toolkit.agents.actor_critic.networks import ActorCriticNetwork, Embeddings, policy_width
 from rl_toolkit.agents.base import BaseActorCritic, BaseAgent
 from rl_toolkit.agents.encoders import Encoded
 from rl_toolkit.agents.heads import Prediction, head_of, weighted_sum
@@ -47,6 +47,10 @@ def features_of(model: Module, x: Encoded) -> Tree:
         return x if (features := getattr(model, "features", None)) is None else features(x)
 
 
+def embeddings_of(model: Module) -> Embeddings | None:
+    return model.embeddings if isinstance(model, ActorCriticNetwork) else None
+
+
 class Policy:
     """The outputs of a policy network for a batch.
 
@@ -55,6 +59,8 @@ class Policy:
     """
 
     def __init__(self, agent: BaseAgent, features: Tree) -> None:
+        if embeddings := embeddings_of(agent.model):
+            features = concatenate([features, embeddings.of_state(features).detach()], 1)
         with scope(default_device=agent.device):
             outputs = cast(Any, agent.model).policy(features)
         self._stochastic, shape = agent.config.max_entropy, getattr(outputs, "shape", ())
@@ -119,6 +125,10 @@ def predictions(
 ) -> list[Prediction]:
     """Run the first `count` critics, or all. Each prediction has an axis for its one action."""
     head, rows = head_of(agent.config), len(action)
+    if embeddings := embeddings_of(agent.model):
+        # Only their own loss trains the embeddings, but a slope by the action passes through them.
+        z = embeddings.of_action(features, action)
+        features = concatenate([features, z if action.requires_grad else z.detach()], 1)
 
     def predict(critic: Callable[..., Tensor]) -> Prediction:
         with scope(default_device=action.device):

@@ -18,19 +18,24 @@ from rl_toolkit.storage.archive import Document
 
 _ALWAYS: Document = {
     **NORMALIZATION,
-    "net_arch": [128, 128],
+    "net_arch": [128, 64],
+    "activation": "elu",
+    "embedding_size": 64,
+    "saturation_penalty": 0.01,
     "batch_size": 128,
-    "learning_rate": 2e-3,
-    "n_steps": 3,
+    "learning_rate": 1e-3,
+    "n_steps": 4,
     "pessimism": 0.5,
     "tau": 0.01,
 }
 _CATEGORICAL: Document = {"head": "categorical", "loss": DQNConfig.loss}
+# A policy has more ways to exploit a critic's errors, and more noise enters a multi-step return.
+_MANY_COMPONENTS: Document = {"n_steps": 3, "pessimism": 1.0}
 _MIXED: Document = {"exploration_initial_eps": 1.0, "exploration_final_eps": 0.05}
 _OFFLINE: Document = {"n_steps": 1, "conservative": 0.4, "pessimism": 1.0}
 _WITH_DEMONSTRATIONS: Document = {"conservative": 0.4}
-_MOST_NOISE, _NOISE_LENGTH = 0.3, 0.5  # For one component, and for all of them together.
-_FEW_COMPONENTS = 2
+_MOST_NOISE, _NOISE_LENGTH = 0.25, 0.4  # For one component, and for all of them together.
+_MOST_HELD, _FEW_COMPONENTS = 2, 4
 
 
 def actor_critic_settings(task: TaskInfo | None, chosen: Document, keeps_preset: bool) -> Document:
@@ -51,6 +56,7 @@ def actor_critic_settings(task: TaskInfo | None, chosen: Document, keeps_preset:
     settings = _ALWAYS | (_CATEGORICAL if _suits_categorical(chosen) else {}) | settings
     if task and not offline:
         actions = cast(ContinuousCodec, action_codec(task.spaces.actions, None))
+        settings |= _MANY_COMPONENTS if actions.size > _FEW_COMPONENTS else {}
         settings |= _exploration(actions, steps, chosen)
     return settings | {"final_learning_rate": (settings | chosen)["learning_rate"] / 20}
 
@@ -70,6 +76,6 @@ def _exploration(actions: ContinuousCodec, steps: int, chosen: Document) -> Docu
         "action_noise": noise,
         "final_action_noise": round(noise / 3, 3),
         # Holding many random components at once throws a robot over, and it learns to crawl.
-        "exploration_hold": 64 if actions.size <= _FEW_COMPONENTS else 1,
+        "exploration_hold": 64 if actions.size <= _MOST_HELD else 1,
     }
     return settings | (_MIXED if actions.discrete else {})

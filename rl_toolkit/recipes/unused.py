@@ -15,7 +15,10 @@ from rl_toolkit.recipes.config import TrainConfig
 _EPSILON = "exploration_initial_eps exploration_final_eps exploration_hold exploration_waits"
 _REPLAY = "buffer_size learning_starts gradient_steps"
 _MUNCHAUSEN = "munchausen_alpha munchausen_temperature munchausen_clip"
-_ACTOR_CRITIC = "policy_arch n_critics pessimism policy_delay max_entropy target_entropy"
+_ACTOR_CRITIC = (
+    "policy_arch embedding_size n_critics pessimism policy_delay saturation_penalty max_entropy "
+    "target_entropy"
+)
 _ONE_COMPONENT = (
     "an action has only one component. DiscretizeAction keeps them apart with `multidiscrete: true`"
 )

@@ -6,6 +6,8 @@ from typing import Any, NamedTuple
 from rl_toolkit.aliases import released_field, released_names
 
 BatchField = Any  # An array or a tensor. Observations may also be a dict or tuple of those.
+# The entry of `Batch.extras` for the observation one step after `obs`, where `next_obs` is further.
+ONE_STEP_OBS = "one_step_obs"
 
 
 class SequenceSteps(NamedTuple):

@@ -14,7 +14,7 @@ from rl_toolkit.autodiff.scan import scan
 from rl_toolkit.autodiff.tensor import Tensor, arange, full, where
 from rl_toolkit.autodiff.trees import Tree, leaves_of, map_leaves
 from rl_toolkit.program.ir import BOOL, FLOAT32, INT64
-from rl_toolkit.replay.batch import Batch, History, SequenceSteps
+from rl_toolkit.replay.batch import ONE_STEP_OBS, Batch, History, SequenceSteps
 from rl_toolkit.replay.samplers import Sampler
 from rl_toolkit.replay.schema import RNN_STATE
 from rl_toolkit.replay.storage import Storage
@@ -39,6 +39,11 @@ def sample_batch(
     """Sample and transform a batch. `beta` is the exponent of any importance weights."""
     rows, weight = sampler.sample_rows(size, beta)
     return transformed_batch(sampler, rows, transforms, weight)
+
+
+def keep_one_step_obs(batch: Batch, storage: Storage, stream: RandomStream) -> Batch:
+    """Copy `next_obs` to the extras, before `NStepReturns` replaces it."""
+    return replace(batch, extras=(batch.extras or {}) | {ONE_STEP_OBS: batch.next_obs})
 
 
 def next_in_return(storage: Storage, rows: Tensor, stop_at: str | None) -> Tensor:
@@ -108,7 +113,9 @@ class Sequences:
         behind, ahead = self.length - 1 + self.burn_in, self.length - 1 + self.n_steps
         earlier, exists = _follow_links(storage.previous_rows, batch.index, behind)
         offset = (stream.uniform((size,)) * self.length).astype(INT64)
-        rows, valid = _follow_links(lambda x: storage.read("next", x), _at(earlier, offset), ahead)
+        rows, valid = _follow_links(
+            lambda x: storage.read("next", x), _at(earlier, offset), ahead
+        )
         lengths = valid[: self.length].sum(0)
         time = times % lengths
         weight = (times < lengths).astype(FLOAT32) * (self.length / lengths.mean())

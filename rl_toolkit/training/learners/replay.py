@@ -13,7 +13,7 @@ from rl_toolkit.program.ir import FLOAT32
 from rl_toolkit.recipes.config import TrainConfig
 from rl_toolkit.replay.batch import Batch
 from rl_toolkit.replay.samplers import Sampler
-from rl_toolkit.replay.transforms import NStepReturns, Transform, sample_batch
+from rl_toolkit.replay.transforms import NStepReturns, Transform, keep_one_step_obs, sample_batch
 from rl_toolkit.training.learners.base import (
     Learner,
     OnUpdate,
@@ -75,7 +75,9 @@ class ReplayLearner(Learner):
     def _transforms(self) -> list[Transform]:
         discounts = [self.agent.config.gamma**k for k in range(self.config.n_steps)]
         n_step = NStepReturns(discounts, trace_cutter(self.config))
-        return [self._sequences, n_step] if self._sequences else [n_step]
+        if self._sequences:
+            return [self._sequences, n_step]
+        return [keep_one_step_obs, n_step] if self.agent.config.embedding_size else [n_step]
 
     def _sample(self, sampler: Sampler, size: int) -> Batch:
         beta = None

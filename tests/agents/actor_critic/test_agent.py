@@ -40,6 +40,7 @@ def assert_close_state(first, second):
         {"max_entropy": True, "normalize_returns": True, "conservative": 1},
         {"head": "quantile", "n_quantiles": 3, "n_critics": 3, "pessimism": 0.5},
         {"head": "categorical", "n_atoms": 5, "n_critics": 1, "normalize_obs": True},
+        {"embedding_size": 4, "saturation_penalty": 0.1},
     ],
     ids=str,
 )
@@ -140,3 +141,47 @@ def test_what_cannot_work_is_refused(settings, model, cause):
 def test_an_observation_that_is_not_finite_gives_no_action():
     with pytest.raises(rl.DivergenceError):
         agent_for().act(np.full(3, np.nan, "f"))
+
+
+def gradients_of(agent, batch, target):
+    grads = agent.loss(batch, target).backward()
+    return {path: grads[x].numpy() for path, x in agent.model.named_parameters()}
+
+
+def test_the_embeddings_learn_only_to_predict_the_state_one_step_ahead():
+    agent = agent_for(embedding_size=4)
+    target, batch = ActorCriticAgent.for_env(sampled(BOX), agent.config, seed=1), batch_for(agent)
+    one_step_obs = -batch.obs
+    found = gradients_of(agent, replace(batch, extras={"one_step_obs": one_step_obs}), target)
+
+    def unit(z):
+        return z / abs(z).mean(1, keepdims=True)
+
+    own, action = agent.model.embeddings, rl.tensor(batch.action / 2 - 1)
+    predicted = own.state_action(rl.concatenate([unit(own.state(rl.tensor(batch.obs))), action], 1))
+    following = unit(target.model.embeddings.state(rl.tensor(one_step_obs))).detach()
+    expected = ((predicted - following) ** 2).mean().backward()
+    for path, x in own.named_parameters():
+        np.testing.assert_allclose(found[f"embeddings.{path}"], expected[x].numpy(), atol=1e-6)
+
+
+def test_the_policy_follows_the_slope_of_q_through_the_embeddings():
+    agent = agent_for(embedding_size=4, n_critics=1, activation="tanh")
+    batch = batch_for(agent)
+    action = agent.act(batch.obs)
+    steps = 0.02 * np.eye(2, dtype="f")
+    rises = [
+        agent.q_values(batch.obs, action + x) - agent.q_values(batch.obs, action - x) for x in steps
+    ]
+    # An action is 2 + 2 tanh(output), so this is the derivative of -Q by the output's bias.
+    expected = -(np.stack(rises, 1) / 0.04 * 2 * (1 - (action / 2 - 1) ** 2)).mean(0)
+    found = gradients_of(agent, batch, agent.clone())["policy.1.bias"]
+    np.testing.assert_allclose(found, expected, rtol=0.01)
+
+
+@pytest.mark.parametrize("penalty", [0, 0.01])
+def test_only_the_saturation_penalty_moves_a_saturated_policy(penalty):
+    agent = agent_for(saturation_penalty=penalty)
+    dict(agent.model.named_parameters())["policy.1.bias"].assign([50, -50])
+    found = gradients_of(agent, batch_for(agent), agent.clone())["policy.1.bias"]
+    assert np.sign(found).tolist() == ([1, -1] if penalty else [0, 0])
