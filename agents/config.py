@@ -7,7 +7,14 @@ from rl_toolkit.settings import Settings, conflict, setting
 
 _CONV_SETTINGS = ("conv_norm", "conv_filters", "conv_kernel")
 _LAYER_SETTINGS = ("net_arch", "policy_arch", "embedding_size", "activation", "layer_norm")
-NETWORK_SETTINGS = (*_LAYER_SETTINGS, *_CONV_SETTINGS, "dueling", "noisy", "n_critics")
+NETWORK_SETTINGS = (
+    *_LAYER_SETTINGS,
+    *_CONV_SETTINGS,
+    "dueling",
+    "noisy",
+    "n_critics",
+    "goal_difference",
+)
 HEAD_SETTINGS = ("head", "n_atoms", "n_quantiles", "n_cosines")
 ENCODER_SETTINGS = ("normalize_obs", "standardizer", "image_layout", "join_obs")
 
@@ -104,6 +111,9 @@ class DQNConfig(Settings):
         setting("auto", "Where an image has its channels; flat makes it a vector")
     )
     join_obs: bool = setting(True, "Join a Dict's vectors; if not, your own model gets them by key")
+    goal_difference: bool = setting(
+        False, "Also give the network desired_goal minus achieved_goal, and its magnitude"
+    )
     jit: bool = setting(True, "Compile the agent; turn off to debug your own model or loss")
     threads: int = setting(1, "Threads for the update of a large network", 1, 256)
 

@@ -8,11 +8,12 @@ from rl_toolkit.agents.normalizers import Standardizer, UnitFreeStandardizer
 from rl_toolkit.autodiff.functions import concatenate, flatten, one_hot
 from rl_toolkit.autodiff.indexing import ensure
 from rl_toolkit.autodiff.tensor import Tensor
-from rl_toolkit.envs.spaces import MASK_KEY, Key, Space
+from rl_toolkit.envs.spaces import ACHIEVED_GOAL, DESIRED_GOAL, MASK_KEY, Key, Space
 from rl_toolkit.envs.types import Raw
 from rl_toolkit.errors import InputError, logger
 from rl_toolkit.nn import Module
-from rl_toolkit.program.ir import FLOAT32, Shape
+from rl_toolkit.program.ir import FLOAT32, FLOAT64, Shape
+from rl_toolkit.settings import conflict
 
 MAX_INPUTS = 10_000_000
 VECTOR = "vector"
@@ -142,12 +143,40 @@ class LeafEncoding(NamedTuple):
         return UnitFreeStandardizer(shape)
 
 
+class GoalDifference(Module):
+    """Computes the desired goal minus the achieved one, followed by the magnitudes of that.
+
+    A policy mostly depends on where the goal is relative to the agent, which a network is slow to
+    work out by itself.
+    """
+
+    def __init__(self, observations: Space, config: DQNConfig) -> None:
+        goal = observations.goal_space
+        if goal is None or _image_layout(goal, config.image_layout):
+            raise conflict(
+                f"the observations must be a Dict whose `{ACHIEVED_GOAL}` and `{DESIRED_GOAL}` are "
+                "vectors of one shape.",
+                goal_difference=True,
+            )
+        self.width = 2 * math.prod(goal.shape)
+        self.statistics = UnitFreeStandardizer((self.width,)) if config.normalize_obs else None
+
+    def forward(self, obs: dict[str, Tensor]) -> Tensor:
+        desired, achieved = flatten(obs[DESIRED_GOAL]), flatten(obs[ACHIEVED_GOAL])
+        dtype = FLOAT64 if desired.dtype == FLOAT64 else FLOAT32
+        difference = (desired.astype(dtype) - achieved.astype(dtype)).astype(FLOAT32)
+        x = concatenate([difference, abs(difference)], 1)
+        return self.statistics(x) if self.statistics else x
+
+
 class Encoder(Module):
     """Converts observations to float32 images (batch, channels, height, width) and one vector.
 
     Discrete values become one-hot. With several inputs, the result is a dict of the images by key,
     and "vector". Without `join_obs`, each vector has its own key too.
     """
+
+    goal: GoalDifference | None = None
 
     def __init__(self, space: Space | None, config: DQNConfig) -> None:
         self.space = space
@@ -157,6 +186,8 @@ class Encoder(Module):
         self.plan = tuple(LeafEncoding.of(*leaf, config, alone=len(leaves) == 1) for leaf in leaves)
         self.by_key = not config.join_obs and bool(space and space.children)
         self.statistics = tuple(x.statistics() for x in self.plan)
+        if space and config.goal_difference:
+            self.goal = GoalDifference(space, config)
 
     @property
     def shapes(self) -> InputShapes:
@@ -168,6 +199,8 @@ class Encoder(Module):
             elif name is not None:
                 (width,) = shapes.get(name, (0,))
                 shapes[name] = (width + _width(leaf),)
+        if self.goal:
+            shapes[VECTOR] = (shapes.get(VECTOR, (0,))[0] + self.goal.width,)
         return shapes if self.by_key or len(shapes) != 1 else next(iter(shapes.values()))
 
     def forward(self, obs: Raw) -> Encoded:
@@ -188,6 +221,8 @@ class Encoder(Module):
                     x = x.astype(FLOAT32) * (1 / 255)
                 encoded = [_image(x, leaf, layout)] if layout else _vectors(x, leaf)
                 inputs.setdefault(name, []).extend(encoded)
+        if self.goal:
+            inputs.setdefault(VECTOR, []).append(self.goal(obs))
         joined = {key: xs[0] if len(xs) == 1 else concatenate(xs, 1) for key, xs in inputs.items()}
         return joined if self.by_key or len(joined) != 1 else next(iter(joined.values()))
 

@@ -18,6 +18,7 @@ from rl_toolkit.settings import fields_of
 from rl_toolkit.storage.archive import Document
 
 MASK_KEY = "action_mask"
+ACHIEVED_GOAL, DESIRED_GOAL = "achieved_goal", "desired_goal"
 Key = str | int
 # A value that is past a bound by this fraction is the bound itself in another precision.
 BOUND_TOLERANCE = 1e-6
@@ -191,6 +192,14 @@ class Space:
     @property
     def mask_space(self) -> Space | None:
         return dict(self.children).get(MASK_KEY)
+
+    @property
+    def goal_space(self) -> Space | None:
+        """The space of a Dict's desired goal, if it also has an achieved goal of that shape."""
+        achieved, desired = map(dict(self.children).get, (ACHIEVED_GOAL, DESIRED_GOAL))
+        if not (achieved and desired) or achieved.children or desired.children:
+            return None
+        return desired if achieved.shape == desired.shape else None
 
     def leaves(self, path: tuple[Key, ...] = ()) -> Iterator[tuple[tuple[Key, ...], Space]]:
         if not self.children:

@@ -28,7 +28,7 @@ def storage_of(
     previous[episodes.first_steps] = -1
     values = schema.by_column(episodes.action)
     values |= {"terminated": episodes.at_ends(episodes.terminated), "previous": previous}
-    values["reward"] = (episodes.reward * rewards.scale).clip(-rewards.clip, rewards.clip)
+    values["reward"] = rewards.apply(episodes.reward)
     for i, (frames, stack) in enumerate(episodes.frames):
         numbers = episodes.frame_numbers(stack, episodes.before)
         values |= {f"obs{i}": numbers, f"next{i}": numbers + 1, f"frames{i}": frames}

@@ -52,6 +52,13 @@ WITH_DEMONSTRATIONS: Document = {
     "exploration_initial_eps": 0.1,
     "exploration_waits": False,
 }
+_WITH_HER: Document = {
+    "gamma": 0.95,
+    "net_arch": [128, 128],
+    "n_steps": 1,  # Later actions were chosen for another goal.
+    "exploration_hold": 1,
+    "exploration_waits": False,  # Relabelled goals teach even while no real one is reached.
+}
 _FOR_GAMES: Document = {
     "munchausen": True,  # It widens the gap between the one safe move and the losing ones.
     "learning_rate": 1.5e-3,
@@ -90,9 +97,12 @@ class DatasetInfo(NamedTuple):
 
 
 class TaskInfo(NamedTuple):
+    """What the auto recipe knows of a task. It `can_relabel` if it suits `her`."""
+
     spaces: Spaces
     is_game: bool
     dataset: DatasetInfo | None = None
+    can_relabel: bool = False
 
 
 def auto_settings(task: TaskInfo | None, preset: Document, chosen: Document) -> Document:
@@ -116,6 +126,7 @@ def auto_settings(task: TaskInfo | None, preset: Document, chosen: Document) -> 
         (not pqn and game, _FOR_GAMES),
         (not pqn and given.get("recurrent", "none") != "none", _RECURRENT),
         (offline, _OFFLINE | from_data),
+        (uses_her(task, given), hindsight_settings(task, given) | _WITH_HER),
         (not (pqn or game or _needs_standard_returns(given)), {"return_normalizer": "reward"}),
     ]
     for applies, table in tables:
@@ -128,6 +139,21 @@ def auto_settings(task: TaskInfo | None, preset: Document, chosen: Document) -> 
         settings["n_steps"] = 1  # Longer returns would be those of the behaviour policy.
     settings |= evaluation_settings(steps, chosen) | ({"eval_episodes": 200} if game else {})
     return settings | {"final_learning_rate": (settings | chosen)["learning_rate"] / 100}
+
+
+def uses_her(task: TaskInfo | None, given: Document) -> bool:
+    """Return what the user set `her` to, or else whether the task and the settings allow it."""
+    ruled_out = given.get("offline") or given.get("q_lambda") is not None
+    ruled_out = ruled_out or given.get("recurrent", "none") != "none"
+    return bool(given.get("her", task and task.can_relabel and not ruled_out))
+
+
+def hindsight_settings(task: TaskInfo | None, given: Document) -> Document:
+    goal = task and task.spaces.observations.goal_space
+    return {
+        "her": True,
+        "goal_difference": bool(goal and observation_kind(goal, given) == "vectors"),
+    }
 
 
 def _needs_standard_returns(given: Document) -> bool:

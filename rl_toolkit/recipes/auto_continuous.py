@@ -10,8 +10,10 @@ from rl_toolkit.recipes.auto import (
     NORMALIZATION,
     TaskInfo,
     evaluation_settings,
+    hindsight_settings,
     offline_steps,
     replay_capacity,
+    uses_her,
 )
 from rl_toolkit.recipes.config import RunConfig, TrainConfig
 from rl_toolkit.storage.archive import Document
@@ -51,6 +53,8 @@ def actor_critic_settings(task: TaskInfo | None, chosen: Document, keeps_preset:
         settings["buffer_size"] = replay_capacity(task and task.spaces, 2 * steps)
     if offline or chosen.get("dataset"):
         settings |= _OFFLINE if offline else _WITH_DEMONSTRATIONS
+    if uses_her(task, chosen):
+        settings |= {"her": True} if keeps_preset else hindsight_settings(task, chosen)
     if keeps_preset:
         return settings
     settings = _ALWAYS | (_CATEGORICAL if _suits_categorical(chosen) else {}) | settings

@@ -16,10 +16,11 @@ from rl_toolkit.datasets.dataset import Dataset, episodes_of
 from rl_toolkit.datasets.episodes import EpisodeData, convert_to_spaces
 from rl_toolkit.envs.actions import action_space_of, is_continuous, spaces_of
 from rl_toolkit.envs.factory import factory_of, opened_env
+from rl_toolkit.envs.goals import goals_of
 from rl_toolkit.envs.spaces import Space, Spaces
 from rl_toolkit.envs.types import AnyEnv, EnvLike
 from rl_toolkit.envs.vectorize import game_envs_in
-from rl_toolkit.errors import InputError, logger, short_repr
+from rl_toolkit.errors import InputError, UnsupportedEnvError, logger, short_repr
 from rl_toolkit.recipes import zoo
 from rl_toolkit.recipes.auto import DatasetInfo, TaskInfo, suggest_branching
 from rl_toolkit.recipes.builtin import builtin_recipe
@@ -285,6 +286,8 @@ def fitted(recipe: Recipe, env: AnyEnv | None, episodes: EpisodeData | None) -> 
     if not sources.uses_auto and not continuous:
         return recipe
     suggest_branching(task.spaces.actions, sources.chosen)
+    if sources.uses_auto and "her" not in sources.chosen and env is not None:
+        task = task._replace(can_relabel=_can_relabel(env, task.spaces, bool(episodes)))
     if episodes and recipe.offline:
         episodes, narrowness = convert_to_spaces(episodes, task.spaces, None), 0.0
         # Measuring it trains a small network.
@@ -294,6 +297,18 @@ def fitted(recipe: Recipe, env: AnyEnv | None, episodes: EpisodeData | None) -> 
         termination_rate = float(episodes.terminated.sum() / len(episodes))
         task = task._replace(dataset=DatasetInfo(len(episodes), termination_rate, narrowness))
     return _with_sources(recipe, task=task)
+
+
+def _can_relabel(env: AnyEnv, spaces: Spaces, has_dataset: bool) -> bool:
+    """Return whether `her` suits the environment. If it has goals but does not suit, say why."""
+    if spaces.observations.goal_space is None:
+        return False
+    try:
+        needs_info = bool(goals_of(env).info_types)
+    except UnsupportedEnvError as error:
+        logger.warning("%s The auto recipe leaves it off.", error)
+        return False
+    return not (needs_info and has_dataset)
 
 
 def fit_by_name(recipe: Recipe) -> Recipe:

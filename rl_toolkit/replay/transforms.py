@@ -111,10 +111,10 @@ class Sequences:
         size, device = len(batch.index), storage.device
         times = arange(self.length, device)[:, None]
         behind, ahead = self.length - 1 + self.burn_in, self.length - 1 + self.n_steps
-        earlier, exists = _follow_links(storage.previous_rows, batch.index, behind)
+        earlier, exists = follow_links(storage.previous_rows, batch.index, behind)
         offset = (stream.uniform((size,)) * self.length).astype(INT64)
-        rows, valid = _follow_links(
-            lambda x: storage.read("next", x), _at(earlier, offset), ahead
+        rows, valid = follow_links(
+            lambda x: storage.read("next", x), at_times(earlier, offset), ahead
         )
         lengths = valid[: self.length].sum(0)
         time = times % lengths
@@ -124,9 +124,9 @@ class Sequences:
         burn_in, first = None, rows[0]
         if self.burn_in:
             steps_back = offset + self.burn_in - arange(self.burn_in, device)[:, None]
-            first = (before := _at(earlier, steps_back))[0]
+            first = (before := at_times(earlier, steps_back))[0]
             obs = storage.read_observations("obs", before)
-            burn_in = SequenceSteps(obs, storage.read_actions(before), _at(exists, steps_back))
+            burn_in = SequenceSteps(obs, storage.read_actions(before), at_times(exists, steps_back))
         # Reading next observations also gives the one that follows an episode's last step.
         start = storage.read_observations("obs", rows[:1])
         obs = _concatenated(start, storage.read_observations("next", rows[:-1]), axis=0)
@@ -134,7 +134,7 @@ class Sequences:
         rnn_state = storage.read(RNN_STATE, first) if storage.schema.extra(RNN_STATE) else None
         position = (time * size + arange(size, device)).flatten()
         history = History(steps, burn_in, rnn_state, position, position + size)
-        batch = storage.read_batch(_at(rows, time).flatten(), weight.flatten())
+        batch = storage.read_batch(at_times(rows, time).flatten(), weight.flatten())
         return replace(batch, history=history)
 
     def priorities(self, each: Tensor) -> Tensor:
@@ -144,7 +144,7 @@ class Sequences:
         return mixed.broadcast_to(each.shape).flatten()
 
 
-def _follow_links(
+def follow_links(
     link: Callable[[Tensor], Tensor], rows: Tensor, count: int
 ) -> tuple[Tensor, Tensor]:
     """Follow `count` links from each row. Return the rows visited, and which of them exist.
@@ -160,7 +160,7 @@ def _follow_links(
     return cast(tuple[Tensor, Tensor], scan(follow, start, None, length=count + 1)[1])
 
 
-def _at(x: Tensor, times: Tensor) -> Tensor:
+def at_times(x: Tensor, times: Tensor) -> Tensor:
     """Index each column of `x`, which has shape (time, batch), by its own times."""
     return take_rows(x.flatten(), times * x.shape[1] + arange(x.shape[1], x.device))
 

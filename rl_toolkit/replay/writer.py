@@ -31,6 +31,9 @@ class RewardScaling(NamedTuple):
     scale: float = 1.0
     clip: float = math.inf
 
+    def apply(self, reward: PerEnv) -> PerEnv:
+        return (reward * self.scale).clip(-self.clip, self.clip)
+
 
 class Writer(Stateful):
     """Writes one transition for each of `n_envs` sub-environments, in tensor operations.
@@ -55,7 +58,7 @@ class Writer(Stateful):
 
     def write(self, steps: Transition, valid: Tensor) -> None:
         """Store the transition of each sub-environment for which `valid` is true."""
-        storage, capacity, (scale, clip) = self.storage, self.storage.capacity, self.rewards
+        storage, capacity = self.storage, self.storage.capacity
         previous = self.latest.detach()
         numbers = storage.cursors[TOTAL] + valid.cumsum(0) - 1
         total = numbers[-1] + 1
@@ -65,7 +68,7 @@ class Writer(Stateful):
         earlier = where(valid & (previous >= oldest), previous % capacity, capacity)
         values = storage.schema.by_column(steps.action)
         values |= {"terminated": steps.terminated, "previous": previous}
-        values |= {"reward": (steps.reward * scale).clip(-clip, clip), **steps.extras}
+        values |= {"reward": self.rewards.apply(steps.reward), **steps.extras}
         for i, (obs, next_obs) in enumerate(zip(steps.obs, steps.next_obs, strict=True)):
             values |= {f"obs{i}": obs, f"next{i}": next_obs}
         for name, value in (values | dict(self._frame_numbers)).items():

@@ -11,23 +11,27 @@ from rl_toolkit.agents.agent import Agent
 from rl_toolkit.agents.base import BaseActorCritic, codec_of
 from rl_toolkit.agents.builder import bind_spaces, has_noise, require_same_actions
 from rl_toolkit.agents.encoders import check_layouts
+from rl_toolkit.agents.recurrent import is_recurrent
 from rl_toolkit.autodiff.random import RandomStream
 from rl_toolkit.autodiff.variable import Variable
 from rl_toolkit.datasets.episodes import EpisodeData, convert_to_spaces, refuse_labels
 from rl_toolkit.datasets.storage import mask_columns_of, storage_of
 from rl_toolkit.datasets.validation import masks_for
 from rl_toolkit.envs.actions import spaces_of
-from rl_toolkit.envs.inspection import stack_size, warn_of_ignored_parts
-from rl_toolkit.envs.spaces import Spaces
+from rl_toolkit.envs.goals import goals_of
+from rl_toolkit.envs.inspection import stack_size, time_limit, warn_of_ignored_parts
+from rl_toolkit.envs.spaces import ACHIEVED_GOAL, DESIRED_GOAL, Spaces
 from rl_toolkit.envs.tensor.adapters import tensor_task_of
 from rl_toolkit.envs.types import AnyEnv, num_envs_of
 from rl_toolkit.envs.vectorize import SequentialVectorEnv, game_envs_in
 from rl_toolkit.errors import InputError
 from rl_toolkit.evaluation.evaluate import TRAINING_SEEDS, derive_seeds
 from rl_toolkit.optim.serialization import update_count
+from rl_toolkit.program.ir import FLOAT64, Type
 from rl_toolkit.recipes.config import NO_DATASET_IN_PQN, logged_info_keys
+from rl_toolkit.replay.hindsight import MAX_STEPS_AHEAD, HindsightRelabeling
 from rl_toolkit.replay.samplers import Sampler, new_storage, sampler_for
-from rl_toolkit.replay.schema import MASK, RowSchema
+from rl_toolkit.replay.schema import INFO_PREFIX, MASK, RowSchema
 from rl_toolkit.replay.storage import Storage
 from rl_toolkit.replay.sum_tree import Priorities
 from rl_toolkit.replay.writer import RewardScaling, SingleWriter, Writer
@@ -137,12 +141,14 @@ class Builder(ABC):
         self.rewards = RewardScaling(config.reward_scale, config.reward_clip or math.inf)
         self.priorities = Priorities(config.priority_alpha) if config.prioritized else None
         self.dataset = DatasetCheckpoint()
+        self.hindsight: HindsightRelabeling | None = None
 
     def build(
         self, envs: Environments, rule: ExplorationRule | None, has_folder: bool
     ) -> Components:
         agent, config, env, steps = self.agent, self.config, envs.training, self.plan.steps
         self._bind(env, envs.playable)
+        self._prepare_hindsight(env)
         eval_env = envs.for_evaluation() if config.eval_every and envs.playable else None
         kind = GameSelector if env is not None and game_envs_in(env) else Selector
         selector = kind(agent, env, eval_env, config, self.plan.seed)
@@ -177,6 +183,7 @@ class Builder(ABC):
     def dry_run(self, env: AnyEnv | None) -> float:
         """Raise what would keep the run from starting, and return the least bytes that it needs."""
         self._bind(env, env is not None)
+        self._prepare_hindsight(env)
         sampler = self._make_sampler(env, self._data_has_masks(), self.config.n_envs)
         return self._require_memory(sampler.storage)
 
@@ -242,6 +249,24 @@ class Builder(ABC):
             self.episodes = convert_to_spaces(episodes, agent.spec.spaces or spaces, table)
             agent.spec = replace(agent.spec, table_schema=table or self.episodes.table_schema)
 
+    def _prepare_hindsight(self, env: AnyEnv | None) -> None:
+        """With `her`, make its transform, and declare the entries of `info` that it needs."""
+        if not self.config.her:
+            return
+        if is_recurrent(self.agent.model):
+            reason = "a recurrent agent's stored states belong to the real goal."
+            raise conflict(reason, her=True)
+        if env is None:
+            raise conflict("relabelling needs an environment's `compute_reward`.", her=True)
+        goals = goals_of(env)
+        if goals.info_types and self.episodes:
+            reason = "the environment's rewards need `info`, which a dataset does not hold."
+            raise conflict(reason, her=True)
+        columns = {INFO_PREFIX + k: Type(x.shape, FLOAT64) for k, x in goals.info_types.items()}
+        self.policy = replace(self.policy, extras={**self.policy.extras, **columns})
+        keys, steps_ahead = (ACHIEVED_GOAL, DESIRED_GOAL), time_limit(env) or MAX_STEPS_AHEAD
+        self.hindsight = HindsightRelabeling(goals, keys, self.rewards, steps_ahead)
+
     def _schema(self, masked: bool) -> RowSchema:
         return self.policy.schema(cast(Spaces, self.agent.spec.spaces), masked)
 
@@ -288,7 +313,7 @@ class ReplayBuilder(Builder):
         return self._new_sampler(env, masked, self.config.buffer_size)
 
     def _make_learner(self, sampler: Sampler, step: Variable, source: Collector | None) -> Learner:
-        arguments = self.agent, sampler, self.config, step, self.length
+        arguments = self.agent, sampler, self.config, step, self.length, self.hindsight
         if self.episodes:
             return DemonstrationLearner(self._load_dataset(sampler.storage.schema), *arguments)
         return ReplayLearner(*arguments)
@@ -321,7 +346,7 @@ class OfflineBuilder(Builder):
     def _make_learner(self, sampler: Sampler, step: Variable, source: Collector | None) -> Learner:
         every_step = replace(self.config, learning_starts=0, train_freq=1, gradient_steps=1)
         every_step = replace(every_step, cut_traces=False)  # A dataset marks no exploration.
-        return ReplayLearner(self.agent, sampler, every_step, step, self.length)
+        return ReplayLearner(self.agent, sampler, every_step, step, self.length, self.hindsight)
 
 
 def builder_for(agent: Agent, plan: Plan, episodes: EpisodeData | None) -> Builder:

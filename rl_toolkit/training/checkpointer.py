@@ -93,6 +93,8 @@ class Checkpointer:
             "selector": components.selector,
             "vitals": components.diagnostics,
         }
+        if hindsight := components.learner.hindsight:
+            self._parts["hindsight"] = hindsight
         if collection:
             writers, sampler = (
                 (collection.writer, collection.user_writer),

@@ -17,7 +17,15 @@ from rl_toolkit.envs.actions import action_codec
 from rl_toolkit.envs.spaces import Spaces
 from rl_toolkit.errors import InputError
 from rl_toolkit.program.ir import BOOL, FLOAT64, INT64, DType, Shape, Type
-from rl_toolkit.replay.schema import MASK, NEXT_MASK, RNN_STATE, RowSchema, Transition, mask_extras
+from rl_toolkit.replay.schema import (
+    INFO_PREFIX,
+    MASK,
+    NEXT_MASK,
+    RNN_STATE,
+    RowSchema,
+    Transition,
+    mask_extras,
+)
 from rl_toolkit.replay.writer import Writer
 from rl_toolkit.storage.archive import Document
 
@@ -111,6 +119,11 @@ class StepState(StepCounter):
     def legal_actions(self) -> Tensor | None:
         """Return the mask. A sub-environment that waits for its reset may take any action."""
         return None if self.mask is None else self.mask | ~self.mask.any(1, keepdims=True)
+
+    def info_columns(self) -> dict[str, Variable]:
+        """Return the extra columns that store entries of a step's `info`, by their keys."""
+        stored = (x for x in self.extras if x[0].startswith(INFO_PREFIX))
+        return {name.removeprefix(INFO_PREFIX): column for name, column in stored}
 
     def ended(self) -> Tensor:
         return self.terminated | self.truncated

@@ -95,7 +95,7 @@ def _no_reward(run: Evidence) -> Finding | None:
     returns = run.column("episode_return") + run.column("eval_return")
     if not run.steps or any(run.diagnostics.get("rewards", ())) or any(returns) or any(run.score):
         return None
-    if not (run.diagnostics or returns):
+    if not (run.diagnostics or returns) or run.training.her:
         return None
     return Finding(
         "no_reward",
@@ -218,7 +218,7 @@ def _impossible_values(run: Evidence) -> Finding | None:
     rows = [row for row in run.history if "q" in row]
     if not (run.diagnostics and rows) or run.steps < FEWEST_STEPS:
         return None
-    if run.agent.max_entropy:  # The learned entropy bonus can add any amount.
+    if run.agent.max_entropy or run.training.her:  # They learn from rewards that were never seen.
         return None
     low, high = _possible_returns(run)
     worst = max(rows, key=lambda row: max(row["q"] - high, low - row["q"]))

@@ -40,12 +40,14 @@ SWITCHING = {
     "max_grad_norm": [None, 1.0],
     "reward_clip": [None, 0.5],
 }
+# These have test_offline.py and test_hindsight.py.
+NEED_THEIR_OWN_TASK = "offline", "her", "goal_difference"
 
 
 def choices():
     found = dict(SWITCHING)
     for name, field in FIELDS.items():
-        if field.type is bool and name != "offline":  # That has test_offline.py.
+        if field.type is bool and name not in NEED_THEIR_OWN_TASK:
             found[name] = [False, True]
         elif typing.get_origin(field.type) is typing.Literal:
             found[name] = list(typing.get_args(field.type))

@@ -1,12 +1,13 @@
 """What the collectors that step Gymnasium environments in Python have in common."""
 
+import math
 from abc import abstractmethod
 
 from rl_toolkit.autodiff.routines import LoopSteps
 from rl_toolkit.autodiff.tensor import host_array
 from rl_toolkit.envs.stepping import Stepper
 from rl_toolkit.envs.types import AnyEnv, Info, Raw
-from rl_toolkit.errors import EnvError
+from rl_toolkit.errors import EnvError, short_repr
 from rl_toolkit.evaluation.evaluate import derive_seeds
 from rl_toolkit.replay.schema import MASK
 from rl_toolkit.storage.archive import Document
@@ -25,6 +26,7 @@ class GymnasiumCollector(Collector):
         self._seed, self._detector = seed, _UseDetector(env)
         self._arrays, self._episodes = self.current.host_arrays(), list[tuple[int, Episode]]()
         self._returns, self._lengths = host_array(current.returns), host_array(current.lengths)
+        self._info_arrays = {key: host_array(x) for key, x in current.info_columns().items()}
 
     @abstractmethod
     def take_step(self) -> None:
@@ -50,7 +52,20 @@ class GymnasiumCollector(Collector):
         """Bring the environment back to the snapshot. Return the reason if that fails."""
 
     def build_env_steps(self) -> LoopSteps:
-        return [self.take_step]
+        return [self.take_step, self._copy_infos] if self._info_arrays else [self.take_step]
+
+    def _copy_infos(self) -> None:
+        """Keep the entries of `info` that replay has columns for. NaN marks a missing one."""
+        for env_index, info in enumerate(self.infos()):
+            for key, column in self._info_arrays.items():
+                try:
+                    column[env_index] = info.get(key, math.nan)
+                except (TypeError, ValueError):
+                    self.needs_reset = True
+                    raise EnvError(
+                        f"`her` stores `info[{key!r}]` as numbers of shape {column.shape[1:]}, but "
+                        f"it is {short_repr(info[key])}."
+                    ) from None
 
     def build_reset_steps(self) -> LoopSteps:
         return [self.reset_ended]

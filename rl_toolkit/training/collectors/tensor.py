@@ -85,6 +85,8 @@ class _TensorSteps(Stateful):
         places = [current.reward, current.terminated, current.truncated, *current.next_obs]
         for place, value in zip(places, [reward, terminated, truncated, *parts], strict=True):
             place.assign(value)
+        for key, column in current.info_columns().items():
+            column.assign(self.info()[key])
 
     def reset_ended(self) -> None:
         call(_FinishedEpisodes.add, self.episodes, self.current.ended(), self._record())

@@ -1,10 +1,8 @@
 """The off-policy learner: samples from replay, and learns towards a target network."""
 
-from typing import cast
-
 from rl_toolkit.agents.agent import Agent
 from rl_toolkit.agents.update import UpdateTensors, polyak_update, update_from_replay
-from rl_toolkit.autodiff.prepared import PreparedCall, call
+from rl_toolkit.autodiff.prepared import Execution, PreparedCall, call
 from rl_toolkit.autodiff.routines import LoopSteps
 from rl_toolkit.autodiff.tensor import Tensor, tensor, where
 from rl_toolkit.autodiff.variable import Variable
@@ -12,6 +10,7 @@ from rl_toolkit.devices.control_flow import If, While
 from rl_toolkit.program.ir import FLOAT32
 from rl_toolkit.recipes.config import TrainConfig
 from rl_toolkit.replay.batch import Batch
+from rl_toolkit.replay.hindsight import HindsightRelabeling
 from rl_toolkit.replay.samplers import Sampler
 from rl_toolkit.replay.transforms import NStepReturns, Transform, keep_one_step_obs, sample_batch
 from rl_toolkit.training.learners.base import (
@@ -34,13 +33,20 @@ class ReplayLearner(Learner):
         config: TrainConfig,
         step: Variable,
         length: ScheduleLength,
+        hindsight: HindsightRelabeling | None = None,
     ) -> None:
         first_round = (config.learning_starts // config.train_freq + 1) * config.train_freq
         counters = UpdateCounters(step, first_round, first_sync=config.target_update_interval)
         super().__init__(agent, sampler, config, counters)
-        self.target, self._length = agent.clone(), length
+        self.target, self._length, self.hindsight = agent.clone(), length, hindsight
         self._sequences = sequences_for(agent, config)
         self._per_round = config.train_freq if config.gradient_steps < 0 else config.gradient_steps
+
+    def __execution__(self) -> Execution:
+        """Run eagerly around the compiled parts if relabelling calls the environment's Python."""
+        execution = super().__execution__()
+        needs_python = self.hindsight and not self.hindsight.goals.is_compiled
+        return execution._replace(jit=False) if needs_python else execution
 
     def updates_in(self, steps: int) -> int:
         return (steps - self.config.learning_starts) // self.config.train_freq * self._per_round
@@ -72,9 +78,11 @@ class ReplayLearner(Learner):
         self._update_priorities(sampler, batch, result.priority)
         return result
 
+    def _discounts(self) -> list[float]:
+        return [self.agent.config.gamma**k for k in range(self.config.n_steps)]
+
     def _transforms(self) -> list[Transform]:
-        discounts = [self.agent.config.gamma**k for k in range(self.config.n_steps)]
-        n_step = NStepReturns(discounts, trace_cutter(self.config))
+        n_step = NStepReturns(self._discounts(), trace_cutter(self.config))
         if self._sequences:
             return [self._sequences, n_step]
         return [keep_one_step_obs, n_step] if self.agent.config.embedding_size else [n_step]
@@ -84,7 +92,10 @@ class ReplayLearner(Learner):
         if self.config.prioritized:  # Beta rises linearly to 1 over the run.
             remaining = (1 - self.step / self._length.steps).clip(min=0)
             beta = 1 - (1 - self.config.priority_beta) * remaining
-        return cast(Batch, call(sample_batch, sampler, size, self._transforms(), beta))
+        batch: Batch = call(sample_batch, sampler, size, self._transforms(), beta)
+        if self.hindsight:
+            return self.hindsight.relabel(batch, sampler.storage, sampler.stream, self._discounts())
+        return batch
 
     def _update(self, batch: Batch, with_policy: bool) -> UpdateTensors:
         result = update_from_replay(self.agent, batch, self.target, self.metrics, with_policy)
