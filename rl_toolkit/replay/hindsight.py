@@ -8,17 +8,23 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple, Protocol
 
-from rl_toolkit.autodiff.functions import concatenate, maximum
-from rl_toolkit.autodiff.prepared import Execution, call
+from rl_toolkit.autodiff.functions import concatenate, maximum, minimum
+from rl_toolkit.autodiff.prepared import Execution, Owner, call
 from rl_toolkit.autodiff.random import RandomStream
 from rl_toolkit.autodiff.stateful import Stateful
-from rl_toolkit.autodiff.tensor import Tensor, arange, where
+from rl_toolkit.autodiff.tensor import Tensor, where
 from rl_toolkit.autodiff.variable import Variable
 from rl_toolkit.program.ir import FLOAT32, INT64
 from rl_toolkit.replay.batch import ONE_STEP_OBS, Batch
 from rl_toolkit.replay.schema import INFO_PREFIX
 from rl_toolkit.replay.storage import Storage
-from rl_toolkit.replay.transforms import at_times, follow_links
+from rl_toolkit.replay.transforms import (
+    BonusFunction,
+    at_times,
+    bonus_of,
+    discounted_sum,
+    follow_links,
+)
 from rl_toolkit.replay.writer import RewardScaling
 from rl_toolkit.storage.archive import Document
 
@@ -65,18 +71,28 @@ class HindsightRelabeling(Stateful):
         keys: The keys of the achieved and the desired goal in an observation.
         rewards: How the stored rewards were scaled.
         steps_ahead: The most steps by which a new goal may lie ahead.
+        bonus: The user's `reward_bonus`, which must see the new goals.
+        agent: The agent, whose setting `jit` applies to that function too.
     """
 
+    _unlisted = frozenset({"_agent"})
+
     def __init__(
-        self, goals: GoalFunctions, keys: tuple[str, str], rewards: RewardScaling, steps_ahead: int
+        self,
+        goals: GoalFunctions,
+        keys: tuple[str, str],
+        rewards: RewardScaling,
+        steps_ahead: int,
+        bonus: BonusFunction | None,
+        agent: Owner,
     ) -> None:
-        self.goals, self._keys, self._rewards = goals, keys, rewards
-        self._steps_ahead = min(steps_ahead, MAX_STEPS_AHEAD)
+        self.goals, self._keys, self._rewards, self._bonus = goals, keys, rewards, bonus
+        self._steps_ahead, self._agent = min(steps_ahead, MAX_STEPS_AHEAD), agent
         # The highest goal reward of a real step that did not terminate, and of one that did.
         self._best_midway, self._best_final = (Variable(-math.inf, FLOAT32) for _ in range(2))
 
     def __execution__(self) -> Execution:
-        return Execution(device=self._best_final.device)
+        return Execution(self._agent.__execution__().jit, device=self._best_final.device)
 
     def relabel(
         self, batch: Batch, storage: Storage, stream: RandomStream, discounts: Sequence[float]
@@ -126,26 +142,34 @@ class HindsightRelabeling(Stateful):
         reward = where(relabelled, reward, stored_reward)
         ended = where(relabelled, ends_new | (stored_end & ~ends_real), stored_end)
 
+        def with_goal(obs: dict[str, Tensor], repeats: int = 1) -> dict[str, Tensor]:
+            chosen = concatenate([relabelled] * repeats).reshape(-1, *[1] * (goal.ndim - 1))
+            key = self._keys[1]
+            return obs | {key: where(chosen, concatenate([goal] * repeats), obs[key])}
+
+        if self._bonus:
+            each = storage.read_batch(rows.flatten())
+            obs, next_obs = (with_goal(x, len(rows)) for x in (each.obs, each.next_obs))
+            each = replace(
+                each,
+                obs=obs,
+                next_obs=next_obs,
+                reward=reward.flatten(),
+                terminated=ended.flatten(),
+            )
+            reward = reward + bonus_of(self._bonus, each).reshape(rows.shape)
+
         # A return stops where it did before, or sooner if the new goal ends the episode.
-        within = arange(len(rows), rows.device)[:, None] < (
-            1 if batch.steps is None else batch.steps
+        steps = minimum(
+            (ended.cumsum(0) == ended).sum(0), 1 if batch.steps is None else batch.steps
         )
-        counted = within & (ended.cumsum(0) == ended)
-        total = sum(where(counted[k], x * reward[k], 0) for k, x in enumerate(discounts))
-        steps = counted.sum(0)
-        last = storage.read_batch(at_times(rows, steps - 1))
-
-        def with_goal(obs: dict[str, Tensor]) -> dict[str, Tensor]:
-            chosen, key = relabelled.reshape(-1, *[1] * (goal.ndim - 1)), self._keys[1]
-            return obs | {key: where(chosen, goal, obs[key])}
-
-        extras = batch.extras
+        last, extras = storage.read_batch(at_times(rows, steps - 1)), batch.extras
         if extras and ONE_STEP_OBS in extras:
             extras = extras | {ONE_STEP_OBS: with_goal(extras[ONE_STEP_OBS])}
         return replace(
             batch,
             obs=with_goal(batch.obs),
-            reward=total,
+            reward=discounted_sum(reward, discounts, steps),
             next_obs=with_goal(last.next_obs),
             terminated=at_times(ended, steps - 1),
             next_mask=last.next_mask,

@@ -7,12 +7,14 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import cast
 
+from rl_toolkit.autodiff.context import no_grad
 from rl_toolkit.autodiff.functions import concatenate
-from rl_toolkit.autodiff.indexing import take_rows
+from rl_toolkit.autodiff.indexing import ensure, take_rows
 from rl_toolkit.autodiff.random import RandomStream
 from rl_toolkit.autodiff.scan import scan
 from rl_toolkit.autodiff.tensor import Tensor, arange, full, where
 from rl_toolkit.autodiff.trees import Tree, leaves_of, map_leaves
+from rl_toolkit.errors import InputError
 from rl_toolkit.program.ir import BOOL, FLOAT32, INT64
 from rl_toolkit.replay.batch import ONE_STEP_OBS, Batch, History, SequenceSteps
 from rl_toolkit.replay.samplers import Sampler
@@ -20,6 +22,7 @@ from rl_toolkit.replay.schema import RNN_STATE
 from rl_toolkit.replay.storage import Storage
 
 Transform = Callable[[Batch, Storage, RandomStream], Batch]
+BonusFunction = Callable[[Batch], Tensor]
 _MAX_PRIORITY_WEIGHT = 0.9  # R2D2's weight of a sequence's largest priority against its mean.
 
 
@@ -85,6 +88,40 @@ class NStepReturns:
             batch = replace(batch, history=history._replace(next_position=following))
         batch = replace(batch, reward=reward, steps=steps, terminated=end.terminated)
         return replace(batch, next_obs=end.next_obs, next_mask=end.next_mask)
+
+
+def bonus_of(function: BonusFunction, steps: Batch) -> Tensor:
+    """Return the user's `reward_bonus` for one-step transitions, checked, shape (batch,)."""
+    with no_grad():
+        bonus = function(steps)
+    if not isinstance(bonus, Tensor) or bonus.shape != steps.reward.shape:
+        found = bonus.shape if isinstance(bonus, Tensor) else type(bonus).__name__
+        raise InputError(
+            "`reward_bonus` must return a tensor with one number for each transition, of shape "
+            f"{steps.reward.shape}, not {found}."
+        )
+    bonus = bonus.detach().astype(FLOAT32)
+    ensure(bonus.isfinite(), InputError, "`reward_bonus` returned a number that is not finite.")
+    return bonus
+
+
+def add_bonus(
+    function: BonusFunction | None, batch: Batch, storage: Storage, discounts: Sequence[float]
+) -> Batch:
+    """Add any bonus to each reward in the returns that were summed with `discounts`."""
+    if function is None:
+        return batch
+    rows, _ = follow_links(lambda x: storage.read("next", x), batch.index, len(discounts) - 1)
+    bonus = bonus_of(function, storage.read_batch(rows.flatten())).reshape(rows.shape)
+    return replace(batch, reward=batch.reward + discounted_sum(bonus, discounts, batch.steps))
+
+
+def discounted_sum(rewards: Tensor, discounts: Sequence[float], steps: Tensor | None) -> Tensor:
+    """Sum the first `steps` of each column of `rewards`, which has shape (time, batch)."""
+    total = rewards[0]
+    for k, discount in enumerate(discounts[1:], 1):
+        total = total + where(k < cast(Tensor, steps), discount * rewards[k], 0)
+    return total
 
 
 @dataclass(frozen=True)

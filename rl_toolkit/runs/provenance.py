@@ -49,12 +49,12 @@ class PlatformInfo:
 
 
 class CodeFingerprint:
-    def __init__(self, agent: BaseAgent, exploration: object) -> None:
-        self._agent, self._exploration = agent, exploration
+    def __init__(self, agent: BaseAgent, **functions: object) -> None:
+        self._agent, self._functions = agent, functions
 
     def state_dict(self) -> dict[str, str]:
         agent, optimizer = self._agent, describe_optimizer(self._agent.optimizer)
-        parts = {"loss_fn": agent.loss_fn, "exploration": self._exploration}
+        parts = {"loss_fn": agent.loss_fn, **self._functions}
         parts |= {path: x for path, x in members_in(agent) if isinstance(x, Module)}
         if optimizer["schedule"] and not optimizer["schedule"]["kind"]:
             parts["optimizer.lr"] = schedule_of(agent.optimizer)

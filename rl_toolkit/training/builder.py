@@ -34,6 +34,7 @@ from rl_toolkit.replay.samplers import Sampler, new_storage, sampler_for
 from rl_toolkit.replay.schema import INFO_PREFIX, MASK, RowSchema
 from rl_toolkit.replay.storage import Storage
 from rl_toolkit.replay.sum_tree import Priorities
+from rl_toolkit.replay.transforms import BonusFunction
 from rl_toolkit.replay.writer import RewardScaling, SingleWriter, Writer
 from rl_toolkit.settings import conflict
 from rl_toolkit.storage.archive import Document
@@ -132,8 +133,10 @@ class Components:
 class Builder(ABC):
     """Builds what all regimes share. A subclass adds its data source and its learner."""
 
-    def __init__(self, agent: Agent, plan: Plan, episodes: EpisodeData | None) -> None:
-        self.agent, self.plan, self.episodes = agent, plan, episodes
+    def __init__(
+        self, agent: Agent, plan: Plan, episodes: EpisodeData | None, bonus: BonusFunction | None
+    ) -> None:
+        self.agent, self.plan, self.episodes, self.bonus = agent, plan, episodes, bonus
         self.config = config = plan.config
         self.length, self.policy = ScheduleLength(plan.steps), policy_spec(agent, plan.config)
         seeds = derive_seeds(4, plan.seed, TRAINING_SEEDS)
@@ -265,7 +268,9 @@ class Builder(ABC):
         columns = {INFO_PREFIX + k: Type(x.shape, FLOAT64) for k, x in goals.info_types.items()}
         self.policy = replace(self.policy, extras={**self.policy.extras, **columns})
         keys, steps_ahead = (ACHIEVED_GOAL, DESIRED_GOAL), time_limit(env) or MAX_STEPS_AHEAD
-        self.hindsight = HindsightRelabeling(goals, keys, self.rewards, steps_ahead)
+        self.hindsight = HindsightRelabeling(
+            goals, keys, self.rewards, steps_ahead, self.bonus, self.agent
+        )
 
     def _schema(self, masked: bool) -> RowSchema:
         return self.policy.schema(cast(Spaces, self.agent.spec.spaces), masked)
@@ -313,7 +318,7 @@ class ReplayBuilder(Builder):
         return self._new_sampler(env, masked, self.config.buffer_size)
 
     def _make_learner(self, sampler: Sampler, step: Variable, source: Collector | None) -> Learner:
-        arguments = self.agent, sampler, self.config, step, self.length, self.hindsight
+        arguments = self.agent, sampler, self.config, step, self.length, self.hindsight, self.bonus
         if self.episodes:
             return DemonstrationLearner(self._load_dataset(sampler.storage.schema), *arguments)
         return ReplayLearner(*arguments)
@@ -330,7 +335,7 @@ class RolloutBuilder(Builder):
         return self._new_sampler(env, masked, self.config.train_freq + n_envs)
 
     def _make_learner(self, sampler: Sampler, step: Variable, source: Collector | None) -> Learner:
-        return RolloutLearner(self.agent, sampler, self.config, cast(Collector, source))
+        return RolloutLearner(self.agent, sampler, self.config, cast(Collector, source), self.bonus)
 
 
 class OfflineBuilder(Builder):
@@ -346,17 +351,23 @@ class OfflineBuilder(Builder):
     def _make_learner(self, sampler: Sampler, step: Variable, source: Collector | None) -> Learner:
         every_step = replace(self.config, learning_starts=0, train_freq=1, gradient_steps=1)
         every_step = replace(every_step, cut_traces=False)  # A dataset marks no exploration.
-        return ReplayLearner(self.agent, sampler, every_step, step, self.length, self.hindsight)
+        return ReplayLearner(
+            self.agent, sampler, every_step, step, self.length, self.hindsight, self.bonus
+        )
 
 
-def builder_for(agent: Agent, plan: Plan, episodes: EpisodeData | None) -> Builder:
+def builder_for(
+    agent: Agent, plan: Plan, episodes: EpisodeData | None, bonus: BonusFunction | None = None
+) -> Builder:
     if plan.config.offline and not episodes:
         raise InputError("`offline` needs data to learn from. Pass it as `dataset`.")
     if plan.config.q_lambda is None:
-        return (OfflineBuilder if plan.config.offline else ReplayBuilder)(agent, plan, episodes)
+        return (OfflineBuilder if plan.config.offline else ReplayBuilder)(
+            agent, plan, episodes, bonus
+        )
     if isinstance(agent, BaseActorCritic):
         reason = "PQN takes a maximum over listed actions, and these are continuous."
         raise conflict(reason, q_lambda=plan.config.q_lambda)
     if episodes:
         raise conflict(NO_DATASET_IN_PQN, q_lambda=plan.config.q_lambda)
-    return RolloutBuilder(agent, plan, episodes)
+    return RolloutBuilder(agent, plan, episodes, bonus)

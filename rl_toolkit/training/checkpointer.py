@@ -87,7 +87,11 @@ class Checkpointer:
                 lambda x: restore_optimizer(agent.optimizer, x),
             ),
             "trainable": _Trainable(agent),
-            "code": CodeFingerprint(agent, collection and collection.explorer.rule),
+            "code": CodeFingerprint(
+                agent,
+                exploration=collection and collection.explorer.rule,
+                reward_bonus=components.learner.bonus,
+            ),
             "learner": components.learner,
             "monitor": components.metrics_logger,
             "selector": components.selector,

@@ -29,6 +29,7 @@ from rl_toolkit.training.schedules import run_lr_schedule
 _EPSILON = ("exploration_initial_eps", "exploration_final_eps", "exploration_fraction")
 _ENVIRONMENT = ("env", "env_kwargs", "wrappers")
 _REMARK = "# Passed in Python, and so not named here: "
+REWARD_BONUS = "the reward bonus"  # Its name in that remark.
 _USED = "used"  # The key under which a checkpoint's settings note what applied in their place.
 
 
@@ -96,6 +97,8 @@ class RunSettings:
             custom["the learning rate's schedule"] = ("learning_rate", "final_learning_rate")
         if agent.loss_fn:
             custom["the loss"] = ()
+        if self._components.learner.bonus:
+            custom[REWARD_BONUS] = ()
         if self._components.collection and self._components.collection.explorer.rule:
             custom["the rule of exploration"] = _EPSILON
         return custom

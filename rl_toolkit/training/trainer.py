@@ -12,13 +12,14 @@ from threadpoolctl import ThreadpoolController
 from rl_toolkit.agents.agent import Agent
 from rl_toolkit.datasets.dataset import Dataset, episodes_of
 from rl_toolkit.envs.types import EnvLike
-from rl_toolkit.errors import InputError, expect_instance
+from rl_toolkit.errors import InputError, expect_instance, short_repr
 from rl_toolkit.optim.serialization import constant_rate, schedule_of
 from rl_toolkit.progress import check_progress, show_progress
 from rl_toolkit.recipes.config import TrainConfig, check_together
 from rl_toolkit.recipes.resolve import deliberate
 from rl_toolkit.recipes.unused import warn_of_unused_settings
 from rl_toolkit.replay.buffer import ReplayBuffer
+from rl_toolkit.replay.transforms import BonusFunction
 from rl_toolkit.runs import metrics
 from rl_toolkit.runs.folder import RunFolder
 from rl_toolkit.settings import as_seed, changed_settings, parse_number
@@ -52,6 +53,8 @@ class Trainer:
         exploration: A function `(q, legal, step, generator)` that replaces epsilon-greedy.
         progress: Whether to show progress. By default it is shown on a terminal or in a notebook.
         dataset: Demonstrations to learn from as well, as a `Dataset` or its file.
+        reward_bonus: A tensor function of a `Batch`, whose result is added to the rewards that the
+            agent learns from.
     """
 
     def __init__(
@@ -69,6 +72,7 @@ class Trainer:
         exploration: ExplorationRule | None = None,
         progress: bool | None = None,
         dataset: Dataset | PathLike | None = None,
+        reward_bonus: BonusFunction | None = None,
     ) -> None:
         check_progress(progress)
         config = TrainConfig() if config is None else config
@@ -76,6 +80,10 @@ class Trainer:
         for callback in self._callbacks:
             expect_instance("callbacks", callback, Callback)
         expect_instance("agent", agent, Agent)
+        if not (reward_bonus is None or callable(reward_bonus)):
+            raise InputError(
+                f"`reward_bonus` must be a function of a batch, not {short_repr(reward_bonus)}."
+            )
         _check_config(config, agent, has_folder=out is not None)
         source = None if isinstance(env, Dataset) else env
         if isinstance(env, Dataset):
@@ -86,7 +94,8 @@ class Trainer:
         if resume and out is None:
             raise InputError("`resume` needs a run folder: pass `out`.")
         plan = Plan(parse_number("steps", steps, int, 1), as_seed(seed), config)
-        builder = builder_for(agent, plan, episodes_of(self._dataset) if self._dataset else None)
+        episodes = episodes_of(self._dataset) if self._dataset else None
+        builder = builder_for(agent, plan, episodes, reward_bonus)
         folder = None if out is None else RunFolder(out)
         if folder:
             folder.claim(resume)

@@ -18,7 +18,7 @@ from rl_toolkit.runs.folder import METRICS_FILE, RECIPE_FILE, RunFolder, read_sc
 from rl_toolkit.runs.metrics import MetricsRow
 from rl_toolkit.storage.archive import Document
 from rl_toolkit.storage.atomic import PathLike
-from rl_toolkit.training.run_settings import passed_in_python
+from rl_toolkit.training.run_settings import REWARD_BONUS, passed_in_python
 from rl_toolkit.training.trainer import Trainer
 
 FEWEST_STEPS = 1000  # A shorter run is a trial of the setup, and is not expected to learn.
@@ -66,6 +66,7 @@ class Evidence:
     diagnostics: Document
     score: Sequence[float] = ()
     random_score: Sequence[float] = ()
+    has_bonus: bool = False
 
     @property
     def steps(self) -> int:
@@ -218,7 +219,7 @@ def _impossible_values(run: Evidence) -> Finding | None:
     rows = [row for row in run.history if "q" in row]
     if not (run.diagnostics and rows) or run.steps < FEWEST_STEPS:
         return None
-    if run.agent.max_entropy or run.training.her:  # They learn from rewards that were never seen.
+    if run.agent.max_entropy or run.training.her or run.has_bonus:  # They learn from other rewards.
         return None
     low, high = _possible_returns(run)
     worst = max(rows, key=lambda row: max(row["q"] - high, low - row["q"]))
@@ -319,6 +320,7 @@ def diagnose(run: Trainer | PathLike) -> list[Finding]:
         agent=recipe.agent_config,
         training=recipe.train_config,
         built_in_network=not (recipe.model or "the model" in passed_in_python(folder)),
+        has_bonus=REWARD_BONUS in passed_in_python(folder),
         history=metrics.read_csv(folder / METRICS_FILE),
         diagnostics=(RunFolder(folder).peek() or {}).get("vitals", {}),
     )
@@ -326,12 +328,14 @@ def diagnose(run: Trainer | PathLike) -> list[Finding]:
 
 
 def unscored_evidence(trainer: Trainer) -> Evidence:
+    components = trainer._components  # noqa: SLF001
     return Evidence(
         agent=trainer.agent.config,
         training=trainer.config,
         built_in_network=trainer.agent.spec.network != "model",
+        has_bonus=components.learner.bonus is not None,
         history=trainer.history,
-        diagnostics=trainer._components.diagnostics.state_dict(),  # noqa: SLF001
+        diagnostics=components.diagnostics.state_dict(),
     )
 
 

@@ -29,6 +29,7 @@ from rl_toolkit.recipes.config import ACTOR_CRITICS, TrainConfig, logged_info_ke
 from rl_toolkit.recipes.recipe import Recipe, fitted, sources_of, training_spaces, with_implied
 from rl_toolkit.recipes.resolve import deliberate, naming_what_was_given
 from rl_toolkit.recipes.unused import warn_of_unused_settings
+from rl_toolkit.replay.transforms import BonusFunction
 from rl_toolkit.runs.folder import RunFolder, write_score
 from rl_toolkit.settings import parse_number
 from rl_toolkit.storage.archive import Document
@@ -95,6 +96,7 @@ class Options:
     episodes: int = 100
     eval_env: EnvLike | None = None
     exploration: ExplorationRule | None = None
+    reward_bonus: BonusFunction | None = None
     progress: bool | None = False
     interactive: bool = False
 
@@ -112,6 +114,7 @@ def run(
     loss_fn: LossFunction | None = None,
     exploration: ExplorationRule | None = None,
     progress: bool | None = None,
+    reward_bonus: BonusFunction | None = None,
     **settings: Any,
 ) -> RunResult:
     """Train an agent, score it on fresh episodes, and return a `RunResult`.
@@ -128,6 +131,8 @@ def run(
         loss_fn: A function `(agent, batch, target)` that replaces `td_loss`.
         exploration: A function `(q, legal, step, generator)` that replaces epsilon-greedy.
         progress: Whether to show progress. By default it is shown on a terminal or in a notebook.
+        reward_bonus: A tensor function of a `Batch`, whose result is added to the rewards that the
+            agent learns from.
         settings: Any settings by name. `model`, `optimizer` and `dataset` may also be objects.
     """
     if isinstance(recipe, Dataset) and eval_env is not None and "dataset" not in settings:
@@ -147,6 +152,7 @@ def run(
         eval_env=eval_env,
         exploration=exploration,
         progress=progress,
+        reward_bonus=reward_bonus,
         interactive=True,
     )
     result = perform(request, options)
@@ -184,6 +190,7 @@ def perform(request: Request, options: Options) -> RunResult:
             exploration=options.exploration,
             progress=options.progress,
             dataset=request.data,
+            reward_bonus=options.reward_bonus,
         )
         with closing(trainer):
             if options.interactive and not trainer.step:
@@ -325,6 +332,7 @@ def train(
     exploration: ExplorationRule | None = None,
     progress: bool | None = None,
     dataset: Dataset | PathLike | None = None,
+    reward_bonus: BonusFunction | None = None,
 ) -> Trainer:
     """Train an agent to the end, log what `diagnose` finds, and return the `Trainer`.
 
@@ -341,6 +349,8 @@ def train(
         exploration: A function `(q, legal, step, generator)` that replaces epsilon-greedy.
         progress: Whether to show progress. By default it is shown on a terminal or in a notebook.
         dataset: Demonstrations to learn from as well, as a `Dataset` or its file.
+        reward_bonus: A tensor function of a `Batch`, whose result is added to the rewards that the
+            agent learns from.
     """
     trainer = Trainer(
         agent,
@@ -355,6 +365,7 @@ def train(
         exploration=exploration,
         progress=progress,
         dataset=dataset,
+        reward_bonus=reward_bonus,
     )
     trainer.run()
     if trainer.finished:

@@ -19,7 +19,7 @@ from rl_toolkit.program.ir import BOOL, INT64
 from rl_toolkit.recipes.config import TrainConfig
 from rl_toolkit.replay.hindsight import HindsightRelabeling
 from rl_toolkit.replay.samplers import Sampler
-from rl_toolkit.replay.transforms import Sequences
+from rl_toolkit.replay.transforms import BonusFunction, Sequences
 from rl_toolkit.storage.archive import Document
 
 OnUpdate = Callable[[UpdateResult], None] | None
@@ -88,6 +88,7 @@ class Learner(Stateful, ABC):
 
     target: Agent | None = None
     hindsight: HindsightRelabeling | None = None
+    bonus: BonusFunction | None = None
 
     def __init__(
         self, agent: Agent, sampler: Sampler, config: TrainConfig, counters: UpdateCounters

@@ -12,7 +12,14 @@ from rl_toolkit.recipes.config import TrainConfig
 from rl_toolkit.replay.batch import Batch
 from rl_toolkit.replay.hindsight import HindsightRelabeling
 from rl_toolkit.replay.samplers import Sampler
-from rl_toolkit.replay.transforms import NStepReturns, Transform, keep_one_step_obs, sample_batch
+from rl_toolkit.replay.transforms import (
+    BonusFunction,
+    NStepReturns,
+    Transform,
+    add_bonus,
+    keep_one_step_obs,
+    sample_batch,
+)
 from rl_toolkit.training.learners.base import (
     Learner,
     OnUpdate,
@@ -34,11 +41,13 @@ class ReplayLearner(Learner):
         step: Variable,
         length: ScheduleLength,
         hindsight: HindsightRelabeling | None = None,
+        bonus: BonusFunction | None = None,
     ) -> None:
         first_round = (config.learning_starts // config.train_freq + 1) * config.train_freq
         counters = UpdateCounters(step, first_round, first_sync=config.target_update_interval)
         super().__init__(agent, sampler, config, counters)
-        self.target, self._length, self.hindsight = agent.clone(), length, hindsight
+        self.target, self._length = agent.clone(), length
+        self.hindsight, self.bonus = hindsight, bonus
         self._sequences = sequences_for(agent, config)
         self._per_round = config.train_freq if config.gradient_steps < 0 else config.gradient_steps
 
@@ -95,7 +104,7 @@ class ReplayLearner(Learner):
         batch: Batch = call(sample_batch, sampler, size, self._transforms(), beta)
         if self.hindsight:
             return self.hindsight.relabel(batch, sampler.storage, sampler.stream, self._discounts())
-        return batch
+        return add_bonus(self.bonus, batch, sampler.storage, self._discounts())
 
     def _update(self, batch: Batch, with_policy: bool) -> UpdateTensors:
         result = update_from_replay(self.agent, batch, self.target, self.metrics, with_policy)

@@ -28,7 +28,7 @@ from rl_toolkit.replay.batch import Batch
 from rl_toolkit.replay.samplers import Sampler
 from rl_toolkit.replay.schema import RNN_STATE
 from rl_toolkit.replay.storage import OLDEST, TOTAL
-from rl_toolkit.replay.transforms import next_in_return, transformed_batch
+from rl_toolkit.replay.transforms import BonusFunction, add_bonus, next_in_return, transformed_batch
 from rl_toolkit.storage.archive import Document
 from rl_toolkit.training.collectors.base import Collector
 from rl_toolkit.training.learners.base import (
@@ -49,12 +49,18 @@ class RolloutLearner(Learner):
     """
 
     def __init__(
-        self, agent: Agent, sampler: Sampler, config: TrainConfig, collector: Collector
+        self,
+        agent: Agent,
+        sampler: Sampler,
+        config: TrainConfig,
+        collector: Collector,
+        bonus: BonusFunction | None,
     ) -> None:
         size, step, n_envs = config.train_freq, collector.current.count, collector.current.n_envs
         super().__init__(agent, sampler, config, UpdateCounters(step, size, size))
         self._storage, self._shuffle_on_device = sampler.storage, collector.is_compiled
         self._longest, self._sequences = size // n_envs + 2, sequences_for(agent, config, 1)
+        self.bonus = bonus
         self._epoch = size // config.batch_size, config.batch_size
         self._returns = Variable(np.zeros(self._storage.capacity), FLOAT32)
         # One row of positions in the rollout for each update of each epoch.
@@ -101,6 +107,7 @@ class RolloutLearner(Learner):
         positions = arange(storage.capacity, self.step.device)
         rows = self._rows(where(positions < count, positions, 0))  # Unused rows hold anything.
         steps = call(transformed_batch, self.sampler, rows, [])
+        steps = add_bonus(self.bonus, steps, storage, [1.0])
         following = next_in_return(storage, rows, trace_cutter(config))
         value_next = call(_max_next_q, self.agent, to_device(steps, self.agent))
         returns = lambda_returns(
