@@ -1,6 +1,5 @@
 """The auto recipe for continuous and mixed actions. docs/continuous.md gives the reasons."""
 
-import math
 from typing import cast
 
 from rl_toolkit.agents.config import DQNConfig
@@ -32,12 +31,16 @@ _ALWAYS: Document = {
 }
 _CATEGORICAL: Document = {"head": "categorical", "loss": DQNConfig.loss}
 # A policy has more ways to exploit a critic's errors, and more noise enters a multi-step return.
-_MANY_COMPONENTS: Document = {"n_steps": 3, "pessimism": 1.0}
+# Each row applies above that number of components.
+_BY_COMPONENTS: dict[int, Document] = {
+    4: {"n_steps": 3, "pessimism": 1.0},
+    6: {"n_steps": 2, "learning_rate": 7e-4},
+}
 _MIXED: Document = {"exploration_initial_eps": 1.0, "exploration_final_eps": 0.05}
 _OFFLINE: Document = {"n_steps": 1, "conservative": 0.4, "pessimism": 1.0}
 _WITH_DEMONSTRATIONS: Document = {"conservative": 0.4}
-_MOST_NOISE, _NOISE_LENGTH = 0.25, 0.4  # For one component, and for all of them together.
-_MOST_HELD, _FEW_COMPONENTS = 2, 4
+_LEAST_NOISE, _MOST_NOISE = 0.1, 0.25
+_MOST_HELD = 2
 
 
 def actor_critic_settings(task: TaskInfo | None, chosen: Document, keeps_preset: bool) -> Document:
@@ -60,7 +63,8 @@ def actor_critic_settings(task: TaskInfo | None, chosen: Document, keeps_preset:
     settings = _ALWAYS | (_CATEGORICAL if _suits_categorical(chosen) else {}) | settings
     if task and not offline:
         actions = cast(ContinuousCodec, action_codec(task.spaces.actions, None))
-        settings |= _MANY_COMPONENTS if actions.size > _FEW_COMPONENTS else {}
+        for size, table in _BY_COMPONENTS.items():
+            settings |= table if actions.size > size else {}
         settings |= _exploration(actions, steps, chosen)
     return settings | {"final_learning_rate": (settings | chosen)["learning_rate"] / 20}
 
@@ -72,9 +76,8 @@ def _suits_categorical(chosen: Document) -> bool:
 
 
 def _exploration(actions: ContinuousCodec, steps: int, chosen: Document) -> Document:
-    noise = chosen.get(
-        "action_noise", round(min(_MOST_NOISE, _NOISE_LENGTH / math.sqrt(actions.size)), 3)
-    )
+    usual = min(max(1 / actions.size, _LEAST_NOISE), _MOST_NOISE)
+    noise = chosen.get("action_noise", round(usual, 3))
     settings = {
         "learning_starts": min(max(steps // 10, TrainConfig.learning_starts), 5000),
         "action_noise": noise,
