@@ -167,12 +167,13 @@ def _train(args: Namespace) -> Result:
     findings, listed = _findings(result.findings)
     algo = trainer.agent.spec.origin.get("algo", recipe.algo)  # The action space may choose it.
     source, unit = (recipe.dataset, "updates") if recipe.offline else (recipe.env, "steps")
+    gamma = result.agent.config.gamma
     text = (
         f"Trained {algo} on {source} for {trainer.step:,} {unit}.\n"
-        f"Saved the {kept} agent to {file}\n{score}\n{findings}"
+        f"Saved the {kept} agent to {file}\nIts gamma is {gamma:g}.\n{score}\n{findings}"
     )
     state = {"steps": trainer.step, "finished": trainer.finished, "out": out, "agent": file}
-    return text.rstrip(), data | listed | state
+    return text.rstrip(), data | listed | state | {"gamma": gamma}
 
 
 def _outcome(result: RunResult) -> Result:

@@ -53,7 +53,6 @@ WITH_DEMONSTRATIONS: Document = {
     "exploration_waits": False,
 }
 _WITH_HER: Document = {
-    "gamma": 0.95,
     "net_arch": [128, 128],
     "n_steps": 1,  # Later actions were chosen for another goal.
     "exploration_hold": 1,
@@ -94,6 +93,7 @@ class DatasetInfo(NamedTuple):
     size: int
     termination_rate: float
     narrowness: float
+    gamma: float = DQNConfig.gamma
 
 
 class TaskInfo(NamedTuple):
@@ -126,6 +126,7 @@ def auto_settings(task: TaskInfo | None, preset: Document, chosen: Document) -> 
         (not pqn and game, _FOR_GAMES),
         (not pqn and given.get("recurrent", "none") != "none", _RECURRENT),
         (offline, _OFFLINE | from_data),
+        (not (pqn or game), horizon_settings(task, given)),
         (uses_her(task, given), hindsight_settings(task, given) | _WITH_HER),
         (not (pqn or game or _needs_standard_returns(given)), {"return_normalizer": "reward"}),
     ]
@@ -139,6 +140,12 @@ def auto_settings(task: TaskInfo | None, preset: Document, chosen: Document) -> 
         settings["n_steps"] = 1  # Longer returns would be those of the behaviour policy.
     settings |= evaluation_settings(steps, chosen) | ({"eval_episodes": 200} if game else {})
     return settings | {"final_learning_rate": (settings | chosen)["learning_rate"] / 100}
+
+
+def horizon_settings(task: TaskInfo | None, given: Document) -> Document:
+    if given.get("offline"):
+        return {"gamma": task.dataset.gamma} if task and task.dataset else {}
+    return {"auto_gamma": "gamma" not in given}
 
 
 def uses_her(task: TaskInfo | None, given: Document) -> bool:
@@ -169,7 +176,7 @@ def offline_steps(data: DatasetInfo) -> int:
 def _offline_settings(data: DatasetInfo, given: Document) -> Document:
     # The CQL penalty also holds the agent to the behaviour policy. So it is raised only where
     # values must be guessed, and as far as a wrong guess is carried on from step to step.
-    horizon = 1 / max(1 - given.get("gamma", DQNConfig.gamma) * (1 - data.termination_rate), 1e-9)
+    horizon = 1 / max(1 - given.get("gamma", data.gamma) * (1 - data.termination_rate), 1e-9)
     need = min(data.narrowness / _NARROW, 1) * min(horizon / 50, 1)
     return {
         "steps": offline_steps(data),

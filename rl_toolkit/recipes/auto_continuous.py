@@ -10,6 +10,7 @@ from rl_toolkit.recipes.auto import (
     TaskInfo,
     evaluation_settings,
     hindsight_settings,
+    horizon_settings,
     offline_steps,
     replay_capacity,
     uses_her,
@@ -61,6 +62,7 @@ def actor_critic_settings(task: TaskInfo | None, chosen: Document, keeps_preset:
     if keeps_preset:
         return settings
     settings = _ALWAYS | (_CATEGORICAL if _suits_categorical(chosen) else {}) | settings
+    settings |= horizon_settings(task, chosen)
     if task and not offline:
         actions = cast(ContinuousCodec, action_codec(task.spaces.actions, None))
         for size, table in _BY_COMPONENTS.items():

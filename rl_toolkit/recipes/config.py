@@ -46,6 +46,7 @@ class TrainConfig(Settings):
     final_action_noise: float | None = setting(None, "Decay the action noise linearly to this", 0)
     n_steps: int = setting(3, "Rewards in an n-step return before it bootstraps", 1, 64)
     cut_traces: bool = setting(False, "End an n-step return before an exploratory action")
+    auto_gamma: bool = setting(False, "Choose gamma during the run, if it starts at its default")
     her: bool = setting(False, "Hindsight experience replay, for observations with a goal")
     sequence_length: int = setting(16, "Steps in a recurrent agent's training sequence", 1, 4096)
     burn_in: int = setting(
@@ -110,6 +111,9 @@ class TrainConfig(Settings):
         if self.q_lambda is not None and self.her:
             reason = "PQN learns from the returns of real episodes, and has no replay to relabel."
             raise conflict(reason, her=True, q_lambda=self.q_lambda)
+        if self.q_lambda is not None and self.auto_gamma:
+            reason = "`gamma` is chosen from the episodes in replay, and PQN has none."
+            raise conflict(reason, auto_gamma=True, q_lambda=self.q_lambda)
         if self.q_lambda is not None and self.train_freq < self.batch_size:
             size, batch = self.train_freq, self.batch_size
             reason = f"a PQN rollout of {size} steps (train_freq) cannot fill a batch of {batch}."

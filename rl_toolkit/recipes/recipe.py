@@ -26,6 +26,7 @@ from rl_toolkit.recipes.auto import DatasetInfo, TaskInfo, suggest_branching
 from rl_toolkit.recipes.builtin import builtin_recipe
 from rl_toolkit.recipes.config import FIELDS, MAY_CHANGE, NESTED, TrainConfig
 from rl_toolkit.recipes.coverage import coverage_of
+from rl_toolkit.recipes.horizon import EpisodeRewards, offline_gamma
 from rl_toolkit.recipes.parsing import MAX_BYTES, parse_document, read_document
 from rl_toolkit.recipes.resolve import Sources, layers_of, resolve
 from rl_toolkit.settings import (
@@ -295,7 +296,9 @@ def fitted(recipe: Recipe, env: AnyEnv | None, episodes: EpisodeData | None) -> 
             config = _with_sources(recipe, task=task).agent_config
             narrowness = coverage_of(episodes, config).narrowness
         termination_rate = float(episodes.terminated.sum() / len(episodes))
-        task = task._replace(dataset=DatasetInfo(len(episodes), termination_rate, narrowness))
+        rewards = EpisodeRewards.end_to_end(episodes.reward, episodes.lengths, episodes.terminated)
+        info = DatasetInfo(len(episodes), termination_rate, narrowness, offline_gamma(rewards))
+        task = task._replace(dataset=info)
     return _with_sources(recipe, task=task)
 
 

@@ -4,6 +4,7 @@ from collections.abc import Iterable
 
 from rl_toolkit.agents.agent import Agent
 from rl_toolkit.agents.base import BaseActorCritic, codec_of
+from rl_toolkit.agents.config import DQNConfig
 from rl_toolkit.agents.encoders import image_shapes, is_large
 from rl_toolkit.agents.recurrent import is_recurrent
 from rl_toolkit.envs.codecs.discrete import ActionIndexer
@@ -43,6 +44,8 @@ def warn_of_unused_settings(
         *_training_rules(config),
         (not demos, "pretrain_updates dataset_share", "the run has no demonstrations"),
         (has_rule, epsilon, "`exploration` replaces epsilon-greedy"),
+        (self_play, "auto_gamma", "returns in self-play do not measure progress"),
+        (agent.config.gamma != DQNConfig.gamma, "auto_gamma", "`gamma` is set"),
         (not self_play, "opponents", "the run is not self-play"),
         *_agent_rules(agent),
     ]
@@ -55,7 +58,7 @@ def warn_of_unused_settings(
 
 def _training_rules(config: TrainConfig) -> list[Rule]:
     pqn, offline = config.q_lambda is not None, config.offline
-    collecting = f"{_EPSILON} exploration_fraction cut_traces stacked_frames"
+    collecting = f"{_EPSILON} exploration_fraction cut_traces stacked_frames auto_gamma"
     return [
         (
             pqn,

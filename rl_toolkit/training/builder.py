@@ -46,6 +46,7 @@ from rl_toolkit.training.collectors.vector import VectorCollector
 from rl_toolkit.training.diagnostics import Diagnostics
 from rl_toolkit.training.environments import Environments
 from rl_toolkit.training.exploration import ExplorationNoise, ExplorationRule, Explorer, policy_spec
+from rl_toolkit.training.gamma_tuner import GammaTuner
 from rl_toolkit.training.learners.base import Learner
 from rl_toolkit.training.learners.demonstrations import DemonstrationLearner
 from rl_toolkit.training.learners.replay import ReplayLearner
@@ -56,6 +57,7 @@ from rl_toolkit.training.metrics import MetricsLogger
 from rl_toolkit.training.schedules import EpsilonSchedule, Plan, ScheduleLength, start_lr_decay
 from rl_toolkit.training.selection import GameSelector, Selector
 from rl_toolkit.training.step_state import PolicySpec, StepCounter
+from rl_toolkit.training.tuners import Tuner
 
 
 @dataclass(frozen=True)
@@ -95,6 +97,7 @@ class Components:
     collection: DataCollection | None
     dataset: DatasetCheckpoint
     learner: Learner
+    gamma_tuner: GammaTuner | None
     selector: Selector
     metrics_logger: MetricsLogger
     diagnostics: Diagnostics
@@ -102,6 +105,12 @@ class Components:
     @property
     def collector(self) -> Collector | None:
         return self.collection.collector if self.collection else None
+
+    @property
+    def tuners(self) -> dict[str, Tuner]:
+        """The run's tuners, by their keys in a checkpoint."""
+        tuners = {"gamma": self.gamma_tuner}
+        return {name: tuner for name, tuner in tuners.items() if tuner}
 
     @property
     def step(self) -> int:
@@ -168,6 +177,7 @@ class Builder(ABC):
         learner = self._make_learner(sampler, counter.count, collector)
         start_lr_decay(agent.optimizer, config.final_learning_rate, learner.updates_in(steps))
         log_every = config.log_every or max(1000, steps // 1000)
+        collection = self._make_collection(collector, learner, rule) if collector else None
         return Components(
             agent=agent,
             plan=self.plan,
@@ -175,9 +185,10 @@ class Builder(ABC):
             envs=envs,
             length=self.length,
             counter=counter,
-            collection=self._make_collection(collector, learner, rule) if collector else None,
+            collection=collection,
             dataset=self.dataset,
             learner=learner,
+            gamma_tuner=self._make_gamma_tuner(collection, learner),
             selector=selector,
             metrics_logger=MetricsLogger(log_every, logged_info_keys(config)),
             diagnostics=Diagnostics(agent, sampler.storage, n_envs),
@@ -227,6 +238,14 @@ class Builder(ABC):
         writers = Writer(storage, self.rewards, current.n_envs), SingleWriter(storage, self.rewards)
         has_replay = learner.target is not None
         return DataCollection(collector, explorer, *writers, learns_from_opponents=has_replay)
+
+    def _make_gamma_tuner(
+        self, collection: DataCollection | None, learner: Learner
+    ) -> GammaTuner | None:
+        plays_alone = collection and not isinstance(collection.collector, SelfPlayCollector)
+        if not (self.config.auto_gamma and collection and plays_alone):
+            return None
+        return GammaTuner(cast(ReplayLearner, learner), collection.writer, self.length)
 
     @property
     def _warm_up(self) -> int:

@@ -96,14 +96,13 @@ class Checkpointer:
             "monitor": components.metrics_logger,
             "selector": components.selector,
             "vitals": components.diagnostics,
+            **components.tuners,
         }
         if hindsight := components.learner.hindsight:
             self._parts["hindsight"] = hindsight
         if collection:
-            writers, sampler = (
-                (collection.writer, collection.user_writer),
-                components.learner.sampler,
-            )
+            writers = collection.writer, collection.user_writer
+            sampler = components.learner.sampler
             self._parts["lull"] = collection.explorer.schedule.plateau
             self._parts["replay"] = ReplayCheckpoint(folder.replay, sampler, *writers)
 
@@ -143,10 +142,8 @@ class Checkpointer:
 
     def repair(self) -> None:
         """Rewrite the agent files and metrics if a kill came just after the last checkpoint."""
-        path, rows = (
-            self.folder.path,
-            as_bytes(metrics.as_csv(self._components.metrics_logger.history)),
-        )
+        path, history = self.folder.path, self._components.metrics_logger.history
+        rows = as_bytes(metrics.as_csv(history))
         present = all((path / name).is_file() for name in (AGENT_FILE, LAST_FILE, METRICS_FILE))
         if not (present and (path / METRICS_FILE).read_bytes() == rows):
             self._publish()

@@ -51,7 +51,9 @@ class RunSettings:
         agent, plan = self._components.agent, self._components.plan
         run = {"steps": plan.steps, "seed": plan.seed, "device": str(agent.device)}
         named = {name: x for name, x in self._components.origin.items() if name != UNCONFIRMED}
-        return named | run | asdict(agent.config) | asdict(plan.config)
+        given = named | run | asdict(agent.config) | asdict(plan.config)
+        tuner = self._components.gamma_tuner
+        return given | ({"gamma": tuner.initial} if tuner else {})
 
     def _used(self) -> Document:
         used = self._given() | _optimizer_settings(self._components.agent.optimizer)
@@ -106,6 +108,8 @@ class RunSettings:
     def state_dict(self) -> str:
         given = self._given()
         used = {name: value for name, value in self._used().items() if value != given[name]}
+        if self._components.gamma_tuner:  # The agent that was trained may itself be passed again.
+            used["gamma"] = self._components.agent.config.gamma
         return json.dumps(given | {_USED: used})
 
     def load_state_dict(self, state: str) -> None:

@@ -25,6 +25,7 @@ from rl_toolkit.recipes.config import TrainConfig, criterion_of
 from rl_toolkit.runs.metrics import MetricsRow
 from rl_toolkit.storage.archive import Document
 from rl_toolkit.training.collectors.base import Collector
+from rl_toolkit.training.gamma_tuner import set_gamma
 
 
 class Selector:
@@ -118,6 +119,7 @@ class Selector:
             "due": None if self.env is None else self.due,
             "mean": self.best and self._best_score[1],
             "best": self.best and self.best.state_dict(),
+            "gamma": self.best and self.best.config.gamma,
             "criterion": self._best_score[0],
             "highest": self.best and self._highest_return,
         }
@@ -130,6 +132,7 @@ class Selector:
             self._highest_return = state["highest" if "highest" in state else "mean"]
             self.best = self._agent.clone()
             self.best.load_state_dict(state["best"])
+            set_gamma(self.best, state.get("gamma", self.best.config.gamma))
 
 
 _EPSILON = 0.1  # For both agents, which would otherwise play the same two games every time.

@@ -39,11 +39,9 @@ class TrainingSession:
         self._signals: list[int] = []
         self._deadline = time.perf_counter() + (components.plan.config.time_budget or math.inf)
         self._first_step, self._started, self._halted = components.step, time.monotonic(), False
-        components.follow_agent()
         self._on_step, self._on_episode_end = hooks("on_step"), hooks("on_episode_end")
         self._steps: list[Step] = []
-        parts = components.counter, components.collection, components.learner
-        self._loop = training_loop(*parts, self._loop_hooks())
+        self._loop = self._build_loop()
 
     def halt(self) -> None:
         self._halted = True
@@ -80,6 +78,11 @@ class TrainingSession:
         recent = next((f"{x:.4g}" for x in returns), "-")
         left = datetime.timedelta(seconds=round(max(steps - step, 0) / rate)) if rate else "?"
         return Status(done, f"{position}  {rate:,.0f} steps/s  return {recent}  {left} left")
+
+    def _build_loop(self) -> Routine:
+        run = self._run
+        run.follow_agent()
+        return training_loop(run.counter, run.collection, run.learner, self._loop_hooks())
 
     def _loop_hooks(self) -> LoopHooks:
         on_update = self._hooks("on_update")
@@ -154,6 +157,7 @@ class TrainingSession:
         steps: list[float] = [stop, run.metrics_logger.due]
         if run.selector.due > step:  # Otherwise the evaluation is waiting for an episode to end.
             steps.append(run.selector.due)
+        steps += [tuner.due for tuner in run.tuners.values()]
         if self._checkpointer:
             steps.append(self._checkpointer.next_after(step))
         if run.collection:
@@ -196,7 +200,7 @@ class TrainingSession:
         return run.step, int(run.learner.counters.updates), len(run.metrics_logger.history)
 
     def _evaluate_and_log(self) -> None:
-        """Evaluate the agent and write a row of metrics, if either is due."""
+        """Evaluate the agent, write a row of metrics and consult the tuners, each if it is due."""
         run, row = self._run, {}
         step, selector, metrics_logger = run.step, run.selector, run.metrics_logger
         logged = bool(metrics_logger.history) and metrics_logger.history[-1]["step"] >= step
@@ -211,12 +215,17 @@ class TrainingSession:
         if row or ending or step >= metrics_logger.due:
             row |= {"updates": int(run.learner.counters.updates), "epsilon": run.epsilon}
             row["learning_rate"] = run.agent.optimizer.lr
+            for tuner in run.tuners.values():
+                row |= tuner.metrics()
             run.diagnostics.scan_rewards()
             if self._collector:
                 metrics_logger.warn_if_endless(self._collector.longest_episode, ending)
             self._notify(
                 "on_log", metrics_logger.close_row(step, row | run.learner.metrics.take_means())
             )
+        for tuner in run.tuners.values():
+            if step >= tuner.due and tuner.adjust(step):
+                self._loop = self._build_loop()
 
     def _evaluate(self) -> Evaluation | None:
         """Evaluate the agent. Return None if a signal or the time budget interrupted that."""

@@ -18,6 +18,7 @@ from rl_toolkit.runs.folder import METRICS_FILE, RECIPE_FILE, RunFolder, read_sc
 from rl_toolkit.runs.metrics import MetricsRow
 from rl_toolkit.storage.archive import Document
 from rl_toolkit.storage.atomic import PathLike
+from rl_toolkit.training.gamma_tuner import GAMMA
 from rl_toolkit.training.run_settings import REWARD_BONUS, passed_in_python
 from rl_toolkit.training.trainer import Trainer
 
@@ -199,8 +200,9 @@ def _outside_the_atoms(run: Evidence) -> Finding | None:
 
 def _possible_returns(run: Evidence) -> tuple[float, float]:
     agent, diagnostics = run.agent, run.diagnostics
-    horizon = 1 / (1 - agent.gamma) if agent.gamma < 1 else math.inf
-    if agent.gamma == 1 or (diagnostics.get("always_terminates") and run.training.q_lambda is None):
+    gamma = max([agent.gamma, *run.column(GAMMA)]) if run.training.auto_gamma else agent.gamma
+    horizon = 1 / (1 - gamma) if gamma < 1 else math.inf
+    if gamma == 1 or (diagnostics.get("always_terminates") and run.training.q_lambda is None):
         # A better agent may have longer episodes.
         horizon = min(horizon, 3 * (diagnostics["longest"] or run.steps))
     low, high = (diagnostics["rewards"][i] + diagnostics["midway"][i] * horizon for i in (0, 1))
