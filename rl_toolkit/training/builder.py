@@ -45,7 +45,7 @@ from rl_toolkit.training.collectors.tensor import TensorCollector
 from rl_toolkit.training.collectors.vector import VectorCollector
 from rl_toolkit.training.diagnostics import Diagnostics
 from rl_toolkit.training.environments import Environments
-from rl_toolkit.training.exploration import ExplorationNoise, ExplorationRule, Explorer, policy_spec
+from rl_toolkit.training.exploration import ExplorationRule, Explorer, policy_spec
 from rl_toolkit.training.gamma_tuner import GammaTuner
 from rl_toolkit.training.learners.base import Learner
 from rl_toolkit.training.learners.demonstrations import DemonstrationLearner
@@ -54,6 +54,7 @@ from rl_toolkit.training.learners.rollout import RolloutLearner
 from rl_toolkit.training.loop import DataCollection
 from rl_toolkit.training.memory import require_run_memory
 from rl_toolkit.training.metrics import MetricsLogger
+from rl_toolkit.training.noise import ExplorationNoise
 from rl_toolkit.training.schedules import EpsilonSchedule, Plan, ScheduleLength, start_lr_decay
 from rl_toolkit.training.selection import GameSelector, Selector
 from rl_toolkit.training.step_state import PolicySpec, StepCounter

@@ -20,7 +20,6 @@ from rl_toolkit.agents.action_selection import (
 )
 from rl_toolkit.agents.base import BaseActorCritic, BaseAgent
 from rl_toolkit.agents.recurrent import zero_rnn_state
-from rl_toolkit.autodiff.indexing import take_rows
 from rl_toolkit.autodiff.prepared import Execution, PreparedCall, call, execution_on
 from rl_toolkit.autodiff.routines import LoopSteps
 from rl_toolkit.autodiff.stateful import Stateful
@@ -32,16 +31,15 @@ from rl_toolkit.envs.codecs.continuous import ContinuousCodec
 from rl_toolkit.envs.codecs.discrete import ActionIndexer
 from rl_toolkit.errors import InputError, short_repr
 from rl_toolkit.nn.module import Mode
-from rl_toolkit.program.ir import BOOL, FLOAT32, Array, Shape, Type
+from rl_toolkit.program.ir import BOOL, FLOAT32, Array, Type
 from rl_toolkit.recipes.config import TrainConfig
 from rl_toolkit.replay.schema import RNN_STATE
+from rl_toolkit.training.noise import ExplorationNoise
 from rl_toolkit.training.schedules import EpsilonSchedule, PlateauDetector
 from rl_toolkit.training.step_state import PolicySpec, StepState
 
 # From (Q-values, legal actions, step, generator) to action indices, one row per sub-environment.
 ExplorationRule = Callable[[Array, Array, int, np.random.Generator], ArrayLike]
-_BLOCK = 4096
-_MIN_STEPS_AHEAD = 64
 
 
 def policy_spec(agent: BaseAgent, config: TrainConfig) -> PolicySpec:
@@ -50,70 +48,6 @@ def policy_spec(agent: BaseAgent, config: TrainConfig) -> PolicySpec:
     if (rnn_state := zero_rnn_state(agent.model, 1)) is not None:
         extras[RNN_STATE] = Type((rnn_state.size,), FLOAT32)
     return PolicySpec(agent.config.branching, extras)
-
-
-def steps_drawn_ahead(n_envs: int) -> int:
-    """Return how many steps of each sub-environment the loop can take between two pauses."""
-    size = max(1, _BLOCK // n_envs)
-    return math.ceil(_MIN_STEPS_AHEAD / size) * size
-
-
-class ExplorationNoise(Stateful):
-    """The random numbers of epsilon-greedy, which NumPy draws ahead while the loop is paused.
-
-    They depend on the seed and the step alone, so a checkpoint need not store them.
-
-    Args:
-        shape: The shape of all sub-environments' encoded actions. Each component explores alone.
-        max_hold: The most steps for which a random action is repeated.
-        seed: The seed of all draws.
-    """
-
-    _unlisted = frozenset({"seed", "_window"})
-
-    def __init__(self, shape: Shape, max_hold: int, seed: int) -> None:
-        self.seed, self._shape, self._max_hold = seed, shape, max_hold
-        self._n_envs, self._ahead, self._window = shape[0], steps_drawn_ahead(shape[0]), -1
-        self._uniform = Variable(np.zeros((self._ahead, 2, *shape)))
-
-    def at(self, step: Tensor) -> tuple[Tensor, Tensor]:
-        """Return the numbers to compare with epsilon, and those that choose a random action."""
-        for_epsilon, for_action = take_rows(self._uniform, step // self._n_envs % self._ahead)
-        return for_epsilon, for_action
-
-    def draw_from(self, step: int) -> int:
-        """Draw for this step and the next ones. Return the first step that is not covered."""
-        window, size = step // self._n_envs // self._ahead, max(1, _BLOCK // self._n_envs)
-        if window != self._window:
-            count = self._ahead // size
-            blocks = [self._block(window * count + i, size) for i in range(count)]
-            self._uniform.assign(np.concatenate(blocks).reshape(self._uniform.shape))
-            self._window = window
-        return (window + 1) * self._ahead * self._n_envs
-
-    def _block(self, block: int, size: int) -> Array:
-        generator = np.random.default_rng([self.seed, block])
-        uniform = generator.random((2, size, math.prod(self._shape)))
-        if self._max_hold > 1:
-            # Long holds build up momentum, but in a maze they are wasted against walls.
-            max_hold = math.ceil(self._max_hold / 8) if block % 2 else self._max_hold
-            first = _hold_starts(generator, uniform.shape[1:], max_hold)
-            uniform = np.take_along_axis(uniform, first[None], 1)
-        return uniform.swapaxes(0, 1)
-
-
-def _hold_starts(generator: np.random.Generator, shape: Shape, max_hold: int) -> Array:
-    """Cut each column into runs, and return for each row the first row of its run.
-
-    A run has length n with probability proportional to 1/n². This is εz-greedy: Dabney, Ostrovski
-    and Barreto, "Temporally-extended ε-greedy exploration", 2021.
-    """
-    lengths = np.arange(1, max_hold + 1)
-    odds = 1 / lengths**2
-    ends = generator.choice(lengths, shape, p=odds / odds.sum()).cumsum(0)
-    starts = np.zeros((shape[0] + 1, shape[1]), int)
-    np.put_along_axis(starts, ends.clip(max=shape[0]), ends, 0)
-    return np.maximum.accumulate(starts[:-1], 0)
 
 
 class Explorer(Stateful):

@@ -23,7 +23,7 @@ from rl_toolkit.evaluation.evaluate import derive_seeds
 from rl_toolkit.program.ir import INT64
 from rl_toolkit.storage.archive import Document
 from rl_toolkit.training.collectors.base import Collector, Episode
-from rl_toolkit.training.exploration import steps_drawn_ahead
+from rl_toolkit.training.noise import steps_drawn_ahead
 from rl_toolkit.training.step_state import PolicySpec, StepState
 
 
