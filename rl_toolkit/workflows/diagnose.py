@@ -74,6 +74,12 @@ class Evidence:
         return int(self.history[-1]["step"]) if self.history else 0
 
     @property
+    def gamma(self) -> float:
+        """The latest discount. A run's recipe has only the first, which `auto_gamma` changes."""
+        logged = self.column(GAMMA) if self.training.auto_gamma else []
+        return logged[-1] if logged else self.agent.gamma
+
+    @property
     def random(self) -> ReturnSample | None:
         returns = [*self.random_score, *self.diagnostics.get("first", ())]
         return ReturnSample.of(returns) if returns else None
@@ -187,7 +193,7 @@ def _outside_the_atoms(run: Evidence) -> Finding | None:
     if agent.v_min - slack <= low and high <= agent.v_max + slack:
         return None
     # A better agent may survive for the whole horizon.
-    endless = run.diagnostics["mean_reward"] / max(1 - agent.gamma, 1e-3)
+    endless = run.diagnostics["mean_reward"] / max(1 - run.gamma, 1e-3)
     least, most = min(low, endless, 0), max(high, endless, 0)
     return Finding(
         "returns_outside_range",
@@ -200,7 +206,7 @@ def _outside_the_atoms(run: Evidence) -> Finding | None:
 
 def _possible_returns(run: Evidence) -> tuple[float, float]:
     agent, diagnostics = run.agent, run.diagnostics
-    gamma = max([agent.gamma, *run.column(GAMMA)]) if run.training.auto_gamma else agent.gamma
+    gamma = max([run.gamma, *run.column(GAMMA)]) if run.training.auto_gamma else run.gamma
     horizon = 1 / (1 - gamma) if gamma < 1 else math.inf
     if gamma == 1 or (diagnostics.get("always_terminates") and run.training.q_lambda is None):
         # A better agent may have longer episodes.
