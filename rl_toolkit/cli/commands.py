@@ -169,8 +169,8 @@ def _train(args: Namespace) -> Result:
     source, unit = (recipe.dataset, "updates") if recipe.offline else (recipe.env, "steps")
     gamma = result.agent.config.gamma
     text = (
-        f"Trained {algo} on {source} for {trainer.step:,} {unit}.\n"
-        f"Saved the {kept} agent to {file}\nIts gamma is {gamma:g}.\n{score}\n{findings}"
+        f"Trained {algo} on {source} for {trainer.step:,} {unit}. Its gamma is {gamma:g}.\n"
+        f"Saved the {kept} agent to {file}\n{score}\n{findings}"
     )
     state = {"steps": trainer.step, "finished": trainer.finished, "out": out, "agent": file}
     return text.rstrip(), data | listed | state | {"gamma": gamma}
