@@ -273,7 +273,7 @@ class Builder(ABC):
             agent.spec = replace(agent.spec, table_schema=table or self.episodes.table_schema)
 
     def _prepare_hindsight(self, env: AnyEnv | None) -> None:
-        """With `her`, make its transform, and declare the entries of `info` that it needs."""
+        """Make the transform of `her`, and declare the entries of `info` that it needs."""
         if not self.config.her:
             return
         if is_recurrent(self.agent.model):

@@ -25,11 +25,8 @@ from rl_toolkit.training.schedules import ScheduleLength
 from rl_toolkit.training.tuners import FEWEST_EPISODES, end_of_window, stored_episodes
 
 GAMMA = "gamma"  # The name of the metric.
-_PATIENCE, _TRIAL, _JUDGED = (
-    3,
-    4,
-    2,
-)  # In windows. Those with too few episodes are joined.
+# These count windows, of which those with too few episodes are joined.
+_PATIENCE, _TRIAL, _JUDGED = 3, 4, 2
 _LATEST_TRIAL = 0.6  # As a share of the run.
 _SMALL_GAIN = 0.05  # As a share of all that the run has gained.
 _SELDOM = 0.05

@@ -84,7 +84,7 @@ class PauseAt(rl.Callback):
     [
         (PENDULUM, {"prioritized": True, "gradient_steps": 3}),
         ("Pendulum-v1", {"algo": "sac", "n_steps": 2}),
-        (TensorTools, {}),
+        (TensorTools, {"gamma": 0.9}),
         (Aim, {"model": "continuous_envs:OwnModel", "net_arch": None}),
     ],
 )

@@ -103,6 +103,7 @@ CASES += [x | WITH_MIXED_ACTIONS for x in covering(FOR_ACTOR_CRITICS, random.Ran
 def test_only_pairs_with_no_meaning_are_left_out():
     distributional = [("head", x) for x in ("categorical", "quantile", "implicit")]
     with_pqn = [*distributional, ("munchausen", True), ("n_steps", 2), ("prioritized", True)]
+    with_pqn += [("auto_gamma", True)]
     assert {
         *((x, ("loss", "mse")) for x in distributional),
         *((x, ("q_lambda", 0.5)) for x in with_pqn),
