@@ -1,7 +1,9 @@
 """Tasks that have no built-in recipe, scored so that random play gets 0 and the best known 1."""
 
-from suite import logistics, markets, mazes, packaged, workshop
-from suite.scoring import Solved
+import functools
+
+from suite import exploration, goals, horizons, logistics, markets, mazes, packaged, workshop
+from suite.scoring import Played, Solved
 
 TUNED = {
     "inventory": Solved(logistics.Inventory),
@@ -32,3 +34,25 @@ HELD_OUT = {
 }
 BRANCHED = {"six products": logistics.products(6, 8, steps=200_000)}
 MIXED = {"workshop": workshop.WORKSHOP}
+
+# These need another horizon, directed exploration or hindsight.
+HARD_TUNED = {
+    "pension": Solved(horizons.Pension, steps=200_000),
+    "docking": Played(horizons.Docking, horizons.to_the_buoy),
+    "safe": Solved(exploration.Safe, explore=True),
+    "labyrinth": Solved(exploration.Labyrinth, steps=200_000, explore=True),
+    "15 bits": Played(goals.Bits, goals.first_wrong_bit),
+}
+HARD_HELD_OUT = {
+    "orchard": Solved(horizons.Orchard, steps=200_000),
+    "rapids": Solved(exploration.Rapids, steps=200_000, explore=True),
+    "errands": Solved(exploration.Errands, steps=300_000, explore=True),
+    "rover": Played(exploration.Rover, exploration.by_waypoints, explore=True),
+    "crane": Played(goals.Crane, goals.along_an_axis),
+}
+DEEP_SEAS = {
+    f"{'stochastic ' * stochastic}deep sea {size}": Solved(
+        functools.partial(exploration.DeepSea, size, stochastic), 10_000 * size, explore=True
+    )
+    for size, stochastic in ((20, False), (40, False), (20, True))
+}

@@ -13,6 +13,7 @@ class Solved:
 
     make: Callable
     steps: int = 100_000
+    explore: bool = False
 
     @functools.cached_property
     def solution(self):
@@ -39,6 +40,7 @@ class Played:
     best: float | Callable
     steps: int = 100_000
     episodes: int = 100
+    explore: bool = False
 
     def mean_return(self, rule):
         env, total = self.make(), 0.0
