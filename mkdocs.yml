@@ -41,6 +41,7 @@ nav:
       - inside.md
       - agents.md
       - continuous.md
+      - exploration.md
       - goals.md
       - recurrent.md
       - offline.md

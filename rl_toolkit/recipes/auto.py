@@ -58,6 +58,9 @@ _WITH_HER: Document = {
     "exploration_hold": 1,
     "exploration_waits": False,  # Relabelled goals teach even while no real one is reached.
 }
+# Two agents take turns, which cuts long returns, and a held action would undo their way.
+_WITH_EXPLORE: Document = {"n_steps": 3, "exploration_hold": 1}
+_EXPLORING_SMALL_IMAGES: Document = {"conv_filters": 32, "learning_rate": 2e-3}
 _FOR_GAMES: Document = {
     "munchausen": True,  # It widens the gap between the one safe move and the losing ones.
     "learning_rate": 1.5e-3,
@@ -127,6 +130,9 @@ def auto_settings(task: TaskInfo | None, preset: Document, chosen: Document) -> 
         (not pqn and given.get("recurrent", "none") != "none", _RECURRENT),
         (offline, _OFFLINE | from_data),
         (not (pqn or game), horizon_settings(task, given)),
+        (not (pqn or game) and kind != "large images", exploration_settings(task, given)),
+        (given.get("explore") and not offline, _WITH_EXPLORE),
+        (given.get("explore") and kind == "small images", _EXPLORING_SMALL_IMAGES),
         (uses_her(task, given), hindsight_settings(task, given) | _WITH_HER),
         (not (pqn or game or _needs_standard_returns(given)), {"return_normalizer": "reward"}),
     ]
@@ -146,6 +152,13 @@ def horizon_settings(task: TaskInfo | None, given: Document) -> Document:
     if given.get("offline"):
         return {"gamma": task.dataset.gamma} if task and task.dataset else {}
     return {"auto_gamma": "gamma" not in given}
+
+
+def exploration_settings(task: TaskInfo | None, given: Document) -> Document:
+    """Turn `auto_explore` on, unless the user has decided, or rewards come from elsewhere."""
+    ruled_out = "explore" in given or given.get("recurrent", "none") != "none"
+    has_rewards = given.get("dataset") or given.get("offline") or uses_her(task, given)
+    return {"auto_explore": not (ruled_out or has_rewards)}
 
 
 def uses_her(task: TaskInfo | None, given: Document) -> bool:

@@ -9,6 +9,7 @@ from rl_toolkit.recipes.auto import (
     NORMALIZATION,
     TaskInfo,
     evaluation_settings,
+    exploration_settings,
     hindsight_settings,
     horizon_settings,
     offline_steps,
@@ -62,7 +63,7 @@ def actor_critic_settings(task: TaskInfo | None, chosen: Document, keeps_preset:
     if keeps_preset:
         return settings
     settings = _ALWAYS | (_CATEGORICAL if _suits_categorical(chosen) else {}) | settings
-    settings |= horizon_settings(task, chosen)
+    settings |= horizon_settings(task, chosen) | exploration_settings(task, chosen)
     if task and not offline:
         actions = cast(ContinuousCodec, action_codec(task.spaces.actions, None))
         for size, table in _BY_COMPONENTS.items():

@@ -10,6 +10,7 @@ from rl_toolkit.settings import Settings, conflict, fields_of, setting
 MAX_EPISODE_STEPS = 10_000
 ACTOR_CRITICS = ("td3", "sac")
 NO_DATASET_IN_PQN = "PQN learns from its own latest steps, so it cannot use a dataset."
+NO_RECURRENT_EXPLORING = "replay holds the recurrent states of one agent, and exploring takes two."
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,6 +41,8 @@ class TrainConfig(Settings):
         1000,
     )
     exploration_waits: bool = setting(False, "Delay epsilon's decay while all returns are equal")
+    explore: bool = setting(False, "Directed exploration, for rewards that random actions miss")
+    auto_explore: bool = setting(False, "Use directed exploration while all returns are equal")
     action_noise: float = setting(
         0.1, "Standard deviation of the noise on continuous actions, whose range is -1 to 1", 0
     )
@@ -114,6 +117,10 @@ class TrainConfig(Settings):
         if self.q_lambda is not None and self.auto_gamma:
             reason = "`gamma` is chosen from the episodes in replay, and PQN has none."
             raise conflict(reason, auto_gamma=True, q_lambda=self.q_lambda)
+        for name in "explore", "auto_explore":
+            if self.q_lambda is not None and getattr(self, name):
+                reason = "the exploration agent learns from replay, and PQN has none."
+                raise conflict(reason, **{name: True}, q_lambda=self.q_lambda)
         if self.q_lambda is not None and self.train_freq < self.batch_size:
             size, batch = self.train_freq, self.batch_size
             reason = f"a PQN rollout of {size} steps (train_freq) cannot fill a batch of {batch}."
@@ -142,6 +149,8 @@ def logged_info_keys(config: TrainConfig) -> tuple[str, ...]:
 
 def check_together(agent: DQNConfig, training: TrainConfig) -> None:
     """Refuse settings of the agent and of training that have no meaning together."""
+    if training.explore and agent.recurrent != "none":
+        raise conflict(NO_RECURRENT_EXPLORING, explore=True, recurrent=agent.recurrent)
     if (q_lambda := training.q_lambda) is None:
         return
     if agent.head != "scalar":

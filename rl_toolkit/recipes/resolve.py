@@ -106,8 +106,9 @@ def layers_of(sources: Sources) -> dict[str, Document]:
 def merge(layers: Mapping[str, Document]) -> Document:
     """Let each layer override those below it. `env_kwargs` add to the recipe's or the run's."""
     settings = {name: value for layer in layers.values() for name, value in layer.items()}
-    if "gamma" in layers["given"] and "auto_gamma" not in layers["given"]:
-        settings["auto_gamma"] = False  # Even if a saved recipe lists it, the user's value wins.
+    for name, switch in ("gamma", "auto_gamma"), ("explore", "auto_explore"):
+        if name in layers["given"] and switch not in layers["given"]:
+            settings[switch] = False  # Even if a saved recipe lists it, the user's value wins.
     base = (layers["recipe"] | layers["implied"]).get("env_kwargs", {})
     return settings | {"env_kwargs": base | settings["env_kwargs"]}
 

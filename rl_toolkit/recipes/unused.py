@@ -40,11 +40,15 @@ def warn_of_unused_settings(
     demos, left = has_dataset and not config.offline, set(chosen)
     self_play = not config.offline and env is not None and game_envs_in(env)
     epsilon = _EPSILON if demos else f"{_EPSILON} exploration_fraction"
+    by_state = epsilon.replace("exploration_hold", "")
     rules: list[Rule] = [
         *_training_rules(config),
         (not demos, "pretrain_updates dataset_share", "the run has no demonstrations"),
         (has_rule, epsilon, "`exploration` replaces epsilon-greedy"),
-        (self_play, "auto_gamma", "returns in self-play do not measure progress"),
+        (has_rule, "auto_explore", "`exploration` chooses all actions"),
+        (config.explore, by_state, "`explore` chooses epsilon by the state"),
+        (is_recurrent(agent.model), "auto_explore", "the agent is recurrent"),
+        (self_play, "auto_gamma auto_explore", "returns in self-play do not measure progress"),
         (agent.config.gamma != DQNConfig.gamma, "auto_gamma", "`gamma` is set"),
         (not self_play, "opponents", "the run is not self-play"),
         *_agent_rules(agent),
@@ -68,7 +72,8 @@ def _training_rules(config: TrainConfig) -> list[Rule]:
         (pqn and config.n_steps > 1, "n_steps", "PQN's Q(lambda) returns mix all lengths"),
         (not pqn, "n_epochs", "only PQN makes several passes over its data"),
         (offline, f"{_REPLAY} train_freq", "each step of an offline run is one update"),
-        (offline, collecting, "an offline run collects nothing"),
+        (offline, f"{collecting} explore auto_explore", "an offline run collects nothing"),
+        (config.explore, "auto_explore", "`explore` is set"),
         (not config.prioritized, "priority_alpha priority_beta", "replay is not prioritized"),
         (config.n_envs == 1, "vectorization", "the run makes no vector of environments"),
         (not config.eval_every, "eval_episodes eval_min_steps eval_paired", "evaluation is off"),

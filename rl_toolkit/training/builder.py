@@ -44,6 +44,7 @@ from rl_toolkit.training.collectors.sync import SyncCollector
 from rl_toolkit.training.collectors.tensor import TensorCollector
 from rl_toolkit.training.collectors.vector import VectorCollector
 from rl_toolkit.training.diagnostics import Diagnostics
+from rl_toolkit.training.directed_exploration import DirectedExploration, obstacle_to_exploring
 from rl_toolkit.training.environments import Environments
 from rl_toolkit.training.exploration import ExplorationRule, Explorer, policy_spec
 from rl_toolkit.training.gamma_tuner import GammaTuner
@@ -99,6 +100,7 @@ class Components:
     dataset: DatasetCheckpoint
     learner: Learner
     gamma_tuner: GammaTuner | None
+    directed: DirectedExploration | None
     selector: Selector
     metrics_logger: MetricsLogger
     diagnostics: Diagnostics
@@ -110,7 +112,7 @@ class Components:
     @property
     def tuners(self) -> dict[str, Tuner]:
         """The run's tuners, by their keys in a checkpoint."""
-        tuners = {"gamma": self.gamma_tuner}
+        tuners: dict[str, Tuner | None] = {"gamma": self.gamma_tuner, "explore": self.directed}
         return {name: tuner for name, tuner in tuners.items() if tuner}
 
     @property
@@ -119,8 +121,7 @@ class Components:
 
     @property
     def epsilon(self) -> float:
-        collection = self.collection
-        return float(collection.explorer.schedule.at(self.counter.count)) if collection else 0.0
+        return self.collection.explorer.epsilon if self.collection else 0.0
 
     @property
     def finished(self) -> bool:
@@ -138,6 +139,8 @@ class Components:
             collecting = self.collection[:3] if self.collection else ()
             for part in *collecting, self.learner, self.counter:
                 part.to(self.agent.device)
+        if self.directed:
+            self.directed.follow_agent()
 
 
 class Builder(ABC):
@@ -162,6 +165,7 @@ class Builder(ABC):
         agent, config, env, steps = self.agent, self.config, envs.training, self.plan.steps
         self._bind(env, envs.playable)
         self._prepare_hindsight(env)
+        explores = self._may_explore(env, rule)
         eval_env = envs.for_evaluation() if config.eval_every and envs.playable else None
         kind = GameSelector if env is not None and game_envs_in(env) else Selector
         selector = kind(agent, env, eval_env, config, self.plan.seed)
@@ -190,6 +194,7 @@ class Builder(ABC):
             dataset=self.dataset,
             learner=learner,
             gamma_tuner=self._make_gamma_tuner(collection, learner),
+            directed=self._make_directed(collection, learner) if collection and explores else None,
             selector=selector,
             metrics_logger=MetricsLogger(log_every, logged_info_keys(config)),
             diagnostics=Diagnostics(agent, sampler.storage, n_envs),
@@ -199,6 +204,7 @@ class Builder(ABC):
         """Raise what would keep the run from starting, and return the least bytes that it needs."""
         self._bind(env, env is not None)
         self._prepare_hindsight(env)
+        self._may_explore(env, None)
         sampler = self._make_sampler(env, self._data_has_masks(), self.config.n_envs)
         return self._require_memory(sampler.storage)
 
@@ -247,6 +253,19 @@ class Builder(ABC):
         if not (self.config.auto_gamma and collection and plays_alone):
             return None
         return GammaTuner(cast(ReplayLearner, learner), collection.writer, self.length)
+
+    def _may_explore(self, env: AnyEnv | None, rule: ExplorationRule | None) -> bool:
+        """Return whether the run may use directed exploration. Raise if it must but cannot."""
+        config = self.config
+        if config.offline or not (config.explore or config.auto_explore):
+            return False
+        if (obstacle := obstacle_to_exploring(self.agent, env, rule)) and config.explore:
+            raise conflict(obstacle, explore=True)
+        return not obstacle
+
+    def _make_directed(self, collection: DataCollection, learner: Learner) -> DirectedExploration:
+        seed = derive_seeds(5, self.plan.seed, TRAINING_SEEDS)[4]
+        return DirectedExploration(cast(ReplayLearner, learner), collection, self.length, seed)
 
     @property
     def _warm_up(self) -> int:

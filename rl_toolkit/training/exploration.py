@@ -35,6 +35,8 @@ from rl_toolkit.program.ir import BOOL, FLOAT32, Array, Type
 from rl_toolkit.recipes.config import TrainConfig
 from rl_toolkit.replay.schema import RNN_STATE
 from rl_toolkit.training.noise import ExplorationNoise
+from rl_toolkit.training.novelty import CELLS, CELLS_TYPE
+from rl_toolkit.training.novelty_seeker import USUAL_EPSILON, NoveltySeeker
 from rl_toolkit.training.schedules import EpsilonSchedule, PlateauDetector
 from rl_toolkit.training.step_state import PolicySpec, StepState
 
@@ -45,13 +47,20 @@ ExplorationRule = Callable[[Array, Array, int, np.random.Generator], ArrayLike]
 def policy_spec(agent: BaseAgent, config: TrainConfig) -> PolicySpec:
     """Declare the extra columns that replay needs from this agent's policy."""
     extras = {EXPLORED: Type((), BOOL)} if config.cut_traces else {}
+    extras |= {CELLS: CELLS_TYPE} if config.explore or config.auto_explore else {}
     if (rnn_state := zero_rnn_state(agent.model, 1)) is not None:
         extras[RNN_STATE] = Type((rnn_state.size,), FLOAT32)
     return PolicySpec(agent.config.branching, extras)
 
 
 class Explorer(Stateful):
-    """Chooses random actions for `warm_up` steps, then epsilon-greedy ones or those of `rule`."""
+    """Chooses random actions for `warm_up` steps, then epsilon-greedy ones or those of `rule`.
+
+    Attributes:
+        seeker: Takes some of the turns while directed exploration is on.
+    """
+
+    seeker: NoveltySeeker | None = None
 
     _unlisted = frozenset({"rule"})
 
@@ -82,16 +91,31 @@ class Explorer(Stateful):
     def __execution__(self) -> Execution:
         return execution_on(self._agent, self._current.device)
 
+    @property
+    def epsilon(self) -> float:
+        """The probability of a random action when the run's own agent acts."""
+        return USUAL_EPSILON if self.seeker else float(self.schedule.at(self._current.count))
+
     def build_act_steps(self) -> LoopSteps:
         """Return the loop steps that write the next actions into the step state."""
         current, schedule = self._current, None if self.rule else self.schedule
-        arguments = self.noise, self._warm_up, schedule, self._exploration
+        arguments = self.noise, self._warm_up, schedule, self._exploration, self.seeker
         draw = PreparedCall(_draw, current, *arguments)
         act, recurrent = PreparedCall(Explorer._act, self), current.rnn_state is not None
         if self.rule:
             return [If(draw, [self._follow_rule]), *([act] if recurrent else [])]
         # A recurrent network must also see the steps whose action is random.
         return [draw, act] if recurrent else [If(draw, [act])]
+
+    def build_observe_steps(self) -> LoopSteps:
+        """Return the loop steps that look at what the actions led to, before it is stored."""
+        return [PreparedCall(_observe, self._current, self.seeker)] if self.seeker else []
+
+    def draw_from(self, step: int) -> int:
+        """Draw the random numbers of the next steps. Return the first step that has none."""
+        if self.seeker:
+            self.seeker.noise.draw_from(step)
+        return self.noise.draw_from(step)
 
     def build_episode_end_steps(self) -> LoopSteps:
         """Return the loop steps that show the schedule the returns of episodes that just ended."""
@@ -104,8 +128,11 @@ class Explorer(Stateful):
         return map_leaves(lambda x: x if x is None else x.detach().to(device), inputs)
 
     def _act(self) -> None:
-        output = call(select_actions, self._agent, *self._policy_inputs(), Mode.NOISY)
-        self._current.set_policy_output(output)
+        inputs = self._policy_inputs()
+        output = call(select_actions, self._agent, *inputs, Mode.NOISY)
+        self._current.set_policy_output(
+            self.seeker.override(output, inputs) if self.seeker else output
+        )
 
     def _follow_rule(self) -> None:
         assert self.rule
@@ -146,10 +173,12 @@ def _draw(
     warm_up: int,
     schedule: EpsilonSchedule | None,
     staged: Exploration,
+    seeker: NoveltySeeker | None,
 ) -> Tensor:
     """Draw random actions and decide where they apply. Return whether the network must run."""
     (for_epsilon, for_action), warming_up = noise.at(current.count), current.count < warm_up
-    epsilon = where(warming_up, 1, schedule.at(current.count) if schedule else 0.0)
+    scheduled = schedule.at(current.count) if schedule else 0.0
+    epsilon = where(warming_up, 1, seeker.take_turns(current) if seeker else scheduled)
     random_action = current.actions.sample(for_action, current.legal_actions())
     exploration = epsilon_greedy(random_action, for_epsilon, epsilon)
     if staged.noise is not None and schedule:
@@ -160,6 +189,10 @@ def _draw(
         exploration = exploration._replace(noise=scaled)
     _stage(current, staged, exploration)
     return ~staged.applies[0] if staged.applies.shape == (1,) else ~warming_up
+
+
+def _observe(current: StepState, seeker: NoveltySeeker) -> None:
+    seeker.observe(current)
 
 
 def _report_returns(current: StepState, plateau: PlateauDetector) -> None:

@@ -49,6 +49,7 @@ class DataCollection(NamedTuple):
             *explorer.build_act_steps(),
             *collector.build_env_steps(),
             *hooks.before_store,
+            *explorer.build_observe_steps(),
             If(self._build_store_step(), between_episodes),
             *hooks.after_step,
         ]
@@ -71,10 +72,20 @@ class DataCollection(NamedTuple):
 
 
 def training_loop(
-    counter: StepCounter, collection: DataCollection | None, learner: Learner, hooks: LoopHooks
+    counter: StepCounter,
+    collection: DataCollection | None,
+    learner: Learner,
+    hooks: LoopHooks,
+    intrinsic: Learner | None = None,
 ) -> Routine:
-    """Build the loop: collect a step, then make the syncs and updates that are due."""
-    learn = learner.build_steps(hooks.on_update)
+    """Build the loop: collect a step, then make the syncs and updates that are due.
+
+    `intrinsic` is the learner of any exploration agent.
+    """
+    learn = [
+        *learner.build_steps(hooks.on_update),
+        *(intrinsic.build_steps(None) if intrinsic else []),
+    ]
     only_count = [PreparedCall(StepCounter.increment, counter)]
     step = collection.build_steps(hooks) if collection else only_count
     # The first `learn` finishes whatever an error or an interrupt left undone.

@@ -82,7 +82,10 @@ class TrainingSession:
     def _build_loop(self) -> Routine:
         run = self._run
         run.follow_agent()
-        return training_loop(run.counter, run.collection, run.learner, self._loop_hooks())
+        intrinsic = run.directed.learner if run.directed else None
+        return training_loop(
+            run.counter, run.collection, run.learner, self._loop_hooks(), intrinsic
+        )
 
     def _loop_hooks(self) -> LoopHooks:
         on_update = self._hooks("on_update")
@@ -161,7 +164,7 @@ class TrainingSession:
         if self._checkpointer:
             steps.append(self._checkpointer.next_after(step))
         if run.collection:
-            steps.append(run.collection.explorer.noise.draw_from(step))
+            steps.append(run.collection.explorer.draw_from(step))
             # A compiled loop pauses by itself, but a step in Python may take any time.
             if self._checkpointer and not run.is_compiled:
                 steps.append(step + 100 * run.collection.collector.current.n_envs)

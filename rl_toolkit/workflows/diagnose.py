@@ -105,15 +105,15 @@ def _no_reward(run: Evidence) -> Finding | None:
         return None
     if not (run.diagnostics or returns) or run.training.her:
         return None
+    for_longer = {
+        "exploration_initial_eps": 1,
+        "exploration_fraction": max(0.5, run.training.exploration_fraction),
+    }
     return Finding(
         "no_reward",
         f"No reward was ever seen in {run.steps:,} steps, so there was nothing to learn from. "
         "Explore for longer, or pay for progress towards the goal.",
-        {
-            "steps": 5 * run.steps,
-            "exploration_initial_eps": 1,
-            "exploration_fraction": max(0.5, run.training.exploration_fraction),
-        },
+        {"steps": 5 * run.steps} | ({"explore": True} if _could_explore(run) else for_longer),
     )
 
 
@@ -126,6 +126,11 @@ def _late_returns(run: Evidence, random: ReturnSample) -> list[ReturnSample]:
     if latest := run.diagnostics.get("latest"):
         samples.append(ReturnSample.of(latest[len(latest) // 2 :]))
     return samples
+
+
+def _could_explore(run: Evidence) -> bool:
+    training = run.training
+    return training.q_lambda is None and not training.offline and run.agent.recurrent == "none"
 
 
 def _no_better_than_random(run: Evidence) -> Finding | None:
@@ -145,6 +150,8 @@ def _no_better_than_random(run: Evidence) -> Finding | None:
     if not samples or any(x.beats(random) for x in samples):
         return None
     settings = {"steps": 5 * run.steps} | _steadier(run)
+    if random.variance == 0 and _could_explore(run):
+        settings["explore"] = True
     if not run.agent.normalize_obs:
         settings["normalize_obs"] = True
     if not 1e-5 <= run.agent.learning_rate <= 1e-2:

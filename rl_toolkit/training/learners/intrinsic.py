@@ -1,0 +1,51 @@
+"""Trains the exploration agent, whose only reward is the novelty of what it reaches."""
+
+from dataclasses import replace
+
+from rl_toolkit.agents.agent import Agent
+from rl_toolkit.autodiff.indexing import take_along_axis
+from rl_toolkit.autodiff.tensor import Tensor
+from rl_toolkit.autodiff.variable import Variable
+from rl_toolkit.recipes.config import TrainConfig
+from rl_toolkit.replay.batch import Batch
+from rl_toolkit.replay.samplers import Sampler
+from rl_toolkit.replay.transforms import discounted_sum, follow_links, transformed_batch
+from rl_toolkit.training.learners.replay import ReplayLearner
+from rl_toolkit.training.novelty import CELLS, VisitCounts
+from rl_toolkit.training.schedules import ScheduleLength
+
+_CANDIDATES = 16  # Each row of a batch is chosen among so many.
+
+
+class IntrinsicLearner(ReplayLearner):
+    """Replaces the rewards of each batch with novelty, by the `counts` of the time of learning."""
+
+    def __init__(
+        self,
+        agent: Agent,
+        sampler: Sampler,
+        config: TrainConfig,
+        step: Variable,
+        length: ScheduleLength,
+        counts: VisitCounts,
+    ) -> None:
+        super().__init__(agent, sampler, config, step, length)
+        self._counts = counts
+
+    def _sample(self, sampler: Sampler, size: int) -> Batch:
+        storage, discounts = sampler.storage, self._discounts()
+        batch = transformed_batch(sampler, self._novel_rows(sampler, size), self._transforms())
+        rows, _ = follow_links(lambda x: storage.read("next", x), batch.index, len(discounts) - 1)
+        novelty = self._counts.novelty(storage.read(CELLS, rows))
+        # With a mean reward of 0, the end of an episode is neither feared nor sought.
+        rewards = novelty - novelty[0].mean()
+        return replace(batch, reward=discounted_sum(rewards, discounts, batch.steps))
+
+    def _novel_rows(self, sampler: Sampler, size: int) -> Tensor:
+        """Prefer rows with novel results. They are rare, so uniform sampling would miss them."""
+        rows = sampler.sample_rows(size * _CANDIDATES, None)[0].reshape(size, _CANDIDATES)
+        weights = self._counts.novelty(sampler.storage.read(CELLS, rows)) ** 2
+        weights = weights + weights.mean() / 2 + 1e-9
+        # The largest weight over an exponential draw is a choice in proportion to the weights.
+        chosen = (weights / -sampler.stream.uniform(rows.shape).log()).argmax(1)
+        return take_along_axis(rows, chosen[:, None], 1)[:, 0]
