@@ -4,6 +4,7 @@ import numpy as np
 
 from rl_toolkit.agents.action_selection import EXPLORED, PolicyOutput, select_actions
 from rl_toolkit.agents.agent import Agent
+from rl_toolkit.autodiff.functions import maximum
 from rl_toolkit.autodiff.prepared import call
 from rl_toolkit.autodiff.stateful import Stateful
 from rl_toolkit.autodiff.tensor import Tensor, arange, where
@@ -43,14 +44,18 @@ class NoveltySeeker(Stateful):
     def take_turns(self, current: StepState) -> Tensor:
         """Decide which agent acts in each sub-environment, and return its epsilon."""
         for_change, for_turn = self.noise.at(current.count)
-        share = _FIRST_SHARE * (1 - current.count / self._length.steps)
+        remaining = 1 - current.count / self._length.steps
         starts = current.lengths == 0
         changes = for_change < _TURN_RATE / (current.lengths.clip(max=_LATE) + _EARLY)
-        self._has_turn.assign(where(starts | changes, for_turn < share, self._has_turn))
+        self._has_turn.assign(
+            where(starts | changes, for_turn < _FIRST_SHARE * remaining, self._has_turn)
+        )
 
         to_try_actions = where(starts, 0, 2 * _EPSILON_AT_SECOND_VISIT * self._rarity)
         epsilon = where(self._has_turn, to_try_actions, USUAL_EPSILON)
-        epsilon = where(self._in_a_loop & ~starts, epsilon.clip(min=_EPSILON_IN_A_LOOP), epsilon)
+        to_break_out = where(self._in_a_loop & ~starts, _EPSILON_IN_A_LOOP, 0.0)
+        # The run's agent unlearns a loop only by staying in it, so it is helped less and less.
+        epsilon = maximum(epsilon, to_break_out * where(self._has_turn, 1, remaining))
         return _per_component(epsilon, current.action)
 
     def override(self, output: PolicyOutput, inputs: tuple[Tree, ...]) -> PolicyOutput:
