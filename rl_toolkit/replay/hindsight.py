@@ -109,7 +109,7 @@ class HindsightRelabeling(Stateful):
     def _choose(self, first: Tensor, storage: Storage, stream: RandomStream, n: int) -> _Choice:
         (achieved_key, desired_key), size = self._keys, len(first)
         ahead = max(self._steps_ahead, n) - 1
-        rows, exists = follow_links(lambda x: storage.read("next", x), first, ahead)
+        rows, exists = follow_links(storage.next_rows, first, ahead)
         # A draw may round up to the count, where the last row repeats.
         time = (stream.uniform((size,)) * exists.sum(0)).astype(INT64).clip(max=ahead)
         goal = storage.read_observations("next", at_times(rows, time))[achieved_key]

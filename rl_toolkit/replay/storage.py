@@ -94,6 +94,10 @@ class Storage(Stateful):
         column = self._by_name[name]
         column.assign(put_rows(column, rows, values.astype(column.dtype)))
 
+    def next_rows(self, rows: Tensor) -> Tensor:
+        """Return the row after each one in its episode, or -1 if none is stored."""
+        return self.read("next", rows)
+
     def previous_rows(self, rows: Tensor) -> Tensor:
         """Return the row before each one in its episode, or -1 if none is stored."""
         previous = self.read("previous", rows)

@@ -54,7 +54,7 @@ def next_in_return(storage: Storage, rows: Tensor, stop_at: str | None) -> Tenso
 
     A return also ends before a row whose extra column `stop_at` is true.
     """
-    following = storage.read("next", rows)
+    following = storage.next_rows(rows)
     if stop_at:
         return where(storage.read(stop_at, following.clip(min=0)), -1, following)
     return following
@@ -111,7 +111,7 @@ def add_bonus(
     """Add any bonus to each reward in the returns that were summed with `discounts`."""
     if function is None:
         return batch
-    rows, _ = follow_links(lambda x: storage.read("next", x), batch.index, len(discounts) - 1)
+    rows, _ = follow_links(storage.next_rows, batch.index, len(discounts) - 1)
     bonus = bonus_of(function, storage.read_batch(rows.flatten())).reshape(rows.shape)
     return replace(batch, reward=batch.reward + discounted_sum(bonus, discounts, batch.steps))
 
@@ -150,9 +150,7 @@ class Sequences:
         behind, ahead = self.length - 1 + self.burn_in, self.length - 1 + self.n_steps
         earlier, exists = follow_links(storage.previous_rows, batch.index, behind)
         offset = (stream.uniform((size,)) * self.length).astype(INT64)
-        rows, valid = follow_links(
-            lambda x: storage.read("next", x), at_times(earlier, offset), ahead
-        )
+        rows, valid = follow_links(storage.next_rows, at_times(earlier, offset), ahead)
         lengths = valid[: self.length].sum(0)
         time = times % lengths
         weight = (times < lengths).astype(FLOAT32) * (self.length / lengths.mean())

@@ -35,7 +35,7 @@ class IntrinsicLearner(ReplayLearner):
     def _sample(self, sampler: Sampler, size: int) -> Batch:
         storage, discounts = sampler.storage, self._discounts()
         batch = transformed_batch(sampler, self._novel_rows(sampler, size), self._transforms())
-        rows, _ = follow_links(lambda x: storage.read("next", x), batch.index, len(discounts) - 1)
+        rows, _ = follow_links(storage.next_rows, batch.index, len(discounts) - 1)
         novelty = self._counts.novelty(storage.read(CELLS, rows))
         # With a mean reward of 0, the end of an episode is neither feared nor sought.
         rewards = novelty - novelty[0].mean()
