@@ -64,7 +64,8 @@ def test_what_would_not_fit_is_refused_before_any_step(settings, name, monkeypat
 def test_a_sweep_counts_all_its_workers(monkeypatch):
     monkeypatch.setattr(resources, "memory", lambda: 10**9)
     monkeypatch.setattr(resources, "processors", lambda: 6)
-    assert [sweeps._how_many(None, 20, each) for each in (0, 2e8)] == [6, 3]
+    assert [sweeps._how_many(None, 20, each, 1) for each in (0, 2e8)] == [6, 3]
+    assert [sweeps._how_many(None, 20, 0, threads) for threads in (2, 8)] == [3, 1]
     large = {"small": {}, "large": {"steps": 5 * 10**6, "buffer_size": 5 * 10**6}}
     with pytest.raises(rl.InputError, match=r"4 runs of 0\.4 GB.*Lower `workers` to 2"):
         rl.sweep(small_recipe(), large, workers=4, out="sweep")

@@ -91,12 +91,15 @@ def _is_for(score: Document, recipe: Recipe, episodes: int, data: str | None) ->
     return found == (recipe, episodes, data)
 
 
-def _how_many(workers: int | None, runs: int, each: float) -> int:
-    """Return the number of local workers for runs of `each` bytes, by default as many as fit."""
+def _how_many(workers: int | None, runs: int, each: float, threads: int) -> int:
+    """Return the number of local workers, by default as many as fit.
+
+    A run takes `each` bytes, and keeps so many `threads` busy.
+    """
     each += _PROCESS_BYTES
     fitting = max(1, int(resources.memory() // each))
     if workers is None:
-        return min(resources.processors(), fitting)
+        return min(max(1, resources.processors() // threads), fitting)
     count = min(parse_number("workers", workers, int, 1, 4096), runs)
     what = f"A sweep with {count} runs of {each / 1e9:,.1f} GB at a time"
     resources.require_memory(count * each, what, f"Lower `workers` to {fitting}.")
@@ -171,7 +174,8 @@ def sweep(
     for variant in recipes.values() if variants and not scheduler else ():
         with suppress(Exception):  # That variant's runs will say what is wrong with it.
             each = max(each, dry_run(variant.replace(device="cpu")))
-    count = 0 if scheduler else _how_many(workers, len(recipes) * len(listed), each)
+    threads = max(x.threads + x.overlap for x in recipes.values())
+    count = 0 if scheduler else _how_many(workers, len(recipes) * len(listed), each, threads)
 
     with _workers(count, scheduler) as submit:
         folder = (new_folder(recipe) if out is None else Path(out)).absolute()

@@ -71,6 +71,7 @@ class TrainConfig(Settings):
         "auto",
         "How to step sub-environments; async uses processes, auto a faster native form",
     )
+    overlap: bool = setting(False, "Update on a second thread while the environment steps")
     eval_every: int = setting(5000, "Steps between evaluations; 0 means never", 0)
     eval_episodes: int = setting(10, "Episodes per evaluation", 1, 10**6)
     eval_min_steps: int = setting(
@@ -121,6 +122,9 @@ class TrainConfig(Settings):
             if self.q_lambda is not None and getattr(self, name):
                 reason = "the exploration agent learns from replay, and PQN has none."
                 raise conflict(reason, **{name: True}, q_lambda=self.q_lambda)
+        if self.q_lambda is not None and self.overlap:
+            reason = "PQN collects each rollout with the weights that the last one led to."
+            raise conflict(reason, overlap=True, q_lambda=self.q_lambda)
         if self.q_lambda is not None and self.train_freq < self.batch_size:
             size, batch = self.train_freq, self.batch_size
             reason = f"a PQN rollout of {size} steps (train_freq) cannot fill a batch of {batch}."

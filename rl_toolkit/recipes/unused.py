@@ -72,7 +72,7 @@ def _training_rules(config: TrainConfig) -> list[Rule]:
         (pqn and config.n_steps > 1, "n_steps", "PQN's Q(lambda) returns mix all lengths"),
         (not pqn, "n_epochs", "only PQN makes several passes over its data"),
         (offline, f"{_REPLAY} train_freq", "each step of an offline run is one update"),
-        (offline, f"{collecting} explore auto_explore", "an offline run collects nothing"),
+        (offline, f"{collecting} explore auto_explore overlap", "an offline run collects nothing"),
         (config.explore, "auto_explore", "`explore` is set"),
         (not config.prioritized, "priority_alpha priority_beta", "replay is not prioritized"),
         (config.n_envs == 1, "vectorization", "the run makes no vector of environments"),

@@ -55,6 +55,10 @@ class FrameRing:
         """Return the oldest frame that a row may refer to, given `count` when it was written."""
         return max(0, mark - self.reach)
 
+    def first_kept_after(self, transitions: int) -> int:
+        """Return the oldest frame that so many more transitions are sure not to overwrite."""
+        return self.count + 2 * self.stack * transitions - self.room
+
 
 def frame_rings(leaves: Sequence[Type], capacity: int, stack: int | None) -> dict[int, FrameRing]:
     """Return a ring for each leaf of the observation that is an image. Without `stack`, none."""

@@ -56,7 +56,7 @@ class Sampler(Stateful, ABC):
 class UniformSampler(Sampler):
     def sample_rows(self, size: int, beta: Tensor | None) -> tuple[Tensor, Tensor | None]:
         storage, uniform = self.storage, self.stream.uniform((size,), FLOAT64)
-        oldest, total = storage.cursors[OLDEST], storage.cursors[TOTAL]
+        oldest, total = storage.visible()
         rows = oldest % storage.capacity + (uniform * (total - oldest)).astype(INT64)
         return where(rows < storage.capacity, rows, rows - storage.capacity), None
 
@@ -96,15 +96,15 @@ class PrioritizedSampler(Sampler):
 
     def _first_evicted(self) -> Tensor:
         """Return the first row that may have been evicted early. Older ones were overwritten."""
-        return maximum(self.synced[OLDEST], self.storage.cursors[TOTAL] - self.storage.capacity)
+        return maximum(self.synced[OLDEST], self.storage.visible()[TOTAL] - self.storage.capacity)
 
     def _is_behind(self) -> Tensor:
-        oldest, total = self.storage.cursors
+        oldest, total = self.storage.visible()
         return (self._first_evicted() < oldest) | (self.synced[TOTAL] < total)
 
     def _fill(self) -> None:
         """Clear the priorities of a few evicted rows, or else set those of a few new rows."""
-        (oldest, total), synced = self.storage.cursors, self.synced[TOTAL]
+        (oldest, total), synced = self.storage.visible(), self.synced[TOTAL]
         evicting = self._first_evicted() < oldest
         start = where(evicting, self._first_evicted(), maximum(synced, oldest))
         stop = minimum(start + FILL_WIDTH, where(evicting, oldest, total))
@@ -122,7 +122,7 @@ class PrioritizedSampler(Sampler):
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         super().load_state_dict(state)
         self.tree.load_state_dict(state["tree"])
-        self.synced.assign(self.storage.cursors)
+        self.synced.assign(self.storage.visible())
 
 
 def new_storage(schema: RowSchema, capacity: int, stack: int | None, prioritized: bool) -> Storage:

@@ -1,12 +1,14 @@
 """Replay's columns. They are Variables, so that reading them compiles into the update."""
 
+import copy
 import math
-from typing import Literal
+from typing import Literal, cast
 
 import numpy as np
 
 from rl_toolkit import resources
 from rl_toolkit.autodiff import trees
+from rl_toolkit.autodiff.functions import minimum, stack
 from rl_toolkit.autodiff.indexing import put_rows, take_rows
 from rl_toolkit.autodiff.stateful import Stateful
 from rl_toolkit.autodiff.tensor import Tensor, host_array, where
@@ -18,6 +20,7 @@ from rl_toolkit.replay.frames import FrameRing
 from rl_toolkit.replay.schema import MASK, NEXT_MASK, RowSchema
 
 OLDEST, TOTAL = 0, 1  # The entries of `Storage.cursors`.
+_NO_LIMIT = 2**62
 
 
 class Storage(Stateful):
@@ -37,6 +40,7 @@ class Storage(Stateful):
     """
 
     _unlisted = frozenset({"frames", "_by_name"})
+    _visible_until: Variable | None = None
 
     def __init__(
         self, schema: RowSchema, capacity: int, frames: dict[int, FrameRing], other_bytes: int = 0
@@ -84,6 +88,44 @@ class Storage(Stateful):
         following[rows] = -1
         following[previous[linked] % self.capacity] = rows[linked]
 
+    def visible(self) -> Tensor:
+        """Return the `cursors` for readers, which leave out any hidden transitions."""
+        if self._visible_until is None:
+            return self.cursors
+        return stack([self.cursors[OLDEST], minimum(self.cursors[TOTAL], self._visible_until)])
+
+    def allow_hiding(self) -> Variable:
+        """Prepare for `hide_next`. Return the state that it sets, for a checkpoint to save."""
+        self._visible_until = Variable(_NO_LIMIT, INT64)
+        return self._visible_until
+
+    def hide_next(self, count: int) -> bool:
+        """Hide the next `count` transitions, so that one thread may write while another reads.
+
+        The transitions that they could overwrite are evicted at once. If none would be left, this
+        does nothing and returns False.
+        """
+        stored = self.stored
+        oldest = max(stored.start, stored.stop + count - self.capacity)
+        for i, ring in self.frames.items():
+            marks, first_kept = self.array(f"mark{i}"), ring.first_kept_after(count)
+            while oldest in stored and ring.first_needed(marks[oldest % len(marks)]) < first_kept:
+                oldest += 1
+        if oldest not in stored:
+            return False
+        self.cursors.assign([oldest, stored.stop])
+        cast(Variable, self._visible_until).assign(stored.stop)
+        return True
+
+    def show_all(self) -> None:
+        cast(Variable, self._visible_until).assign(_NO_LIMIT)
+
+    def without_hiding(self) -> "Storage":
+        """Return the same storage, for a reader on the thread that writes."""
+        alias = copy.copy(self)
+        alias._visible_until = None  # noqa: SLF001
+        return alias
+
     def clear_if(self, condition: Tensor) -> None:
         self.cursors.assign(where(condition, self.cursors[TOTAL], self.cursors))
 
@@ -95,8 +137,12 @@ class Storage(Stateful):
         column.assign(put_rows(column, rows, values.astype(column.dtype)))
 
     def next_rows(self, rows: Tensor) -> Tensor:
-        """Return the row after each one in its episode, or -1 if none is stored."""
-        return self.read("next", rows)
+        """Return the row after each one in its episode, or -1 if none is visible."""
+        following = self.read("next", rows)
+        if self._visible_until is None:
+            return following
+        oldest, total = self.visible()
+        return where((following - oldest) % self.capacity < total - oldest, following, -1)
 
     def previous_rows(self, rows: Tensor) -> Tensor:
         """Return the row before each one in its episode, or -1 if none is stored."""

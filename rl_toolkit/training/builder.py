@@ -56,6 +56,7 @@ from rl_toolkit.training.loop import DataCollection
 from rl_toolkit.training.memory import require_run_memory
 from rl_toolkit.training.metrics import MetricsLogger
 from rl_toolkit.training.noise import ExplorationNoise
+from rl_toolkit.training.overlap import Overlap
 from rl_toolkit.training.schedules import EpsilonSchedule, Plan, ScheduleLength, start_lr_decay
 from rl_toolkit.training.selection import GameSelector, Selector
 from rl_toolkit.training.step_state import PolicySpec, StepCounter
@@ -99,6 +100,7 @@ class Components:
     collection: DataCollection | None
     dataset: DatasetCheckpoint
     learner: Learner
+    overlap: Overlap | None
     gamma_tuner: GammaTuner | None
     directed: DirectedExploration | None
     selector: Selector
@@ -139,8 +141,8 @@ class Components:
             collecting = self.collection[:3] if self.collection else ()
             for part in *collecting, self.learner, self.counter:
                 part.to(self.agent.device)
-        if self.directed:
-            self.directed.follow_agent()
+        for follower in filter(None, [self.directed, self.overlap]):
+            follower.follow_agent()
 
 
 class Builder(ABC):
@@ -179,10 +181,16 @@ class Builder(ABC):
 
         sampler = self._make_sampler(env, masked, n_envs)
         self._require_memory(sampler.storage)
-        learner = self._make_learner(sampler, counter.count, collector)
+        overlap = None
+        if config.overlap and collector:
+            overlap = Overlap(agent, collector.current, sampler.storage, config.train_freq)
+        learner = self._make_learner(
+            sampler, (overlap.counter if overlap else counter).count, collector
+        )
         start_lr_decay(agent.optimizer, config.final_learning_rate, learner.updates_in(steps))
         log_every = config.log_every or max(1000, steps // 1000)
-        collection = self._make_collection(collector, learner, rule) if collector else None
+        actor = overlap.actor if overlap else agent
+        collection = self._make_collection(actor, collector, learner, rule) if collector else None
         return Components(
             agent=agent,
             plan=self.plan,
@@ -193,6 +201,7 @@ class Builder(ABC):
             collection=collection,
             dataset=self.dataset,
             learner=learner,
+            overlap=overlap,
             gamma_tuner=self._make_gamma_tuner(collection, learner),
             directed=self._make_directed(collection, learner) if collection and explores else None,
             selector=selector,
@@ -236,12 +245,12 @@ class Builder(ABC):
     ) -> Learner: ...
 
     def _make_collection(
-        self, collector: Collector, learner: Learner, rule: ExplorationRule | None
+        self, actor: Agent, collector: Collector, learner: Learner, rule: ExplorationRule | None
     ) -> DataCollection:
         current, storage, config = collector.current, learner.sampler.storage, self.config
         schedule = EpsilonSchedule(config, self.length, self.agent.config.max_entropy)
         noise = ExplorationNoise(current.action.shape, config.exploration_hold, self.noise_seed)
-        explorer = Explorer(self.agent, current, schedule, noise, warm_up=self._warm_up, rule=rule)
+        explorer = Explorer(actor, current, schedule, noise, warm_up=self._warm_up, rule=rule)
         writers = Writer(storage, self.rewards, current.n_envs), SingleWriter(storage, self.rewards)
         has_replay = learner.target is not None
         return DataCollection(collector, explorer, *writers, learns_from_opponents=has_replay)
@@ -354,6 +363,9 @@ class ReplayBuilder(Builder):
     def _make_sampler(self, env: AnyEnv | None, masked: bool, n_envs: int) -> Sampler:
         if self.episodes and self.config.batch_size < 2:
             raise InputError("With demonstrations, `batch_size` must be at least 2.")
+        if self.config.overlap and env is not None and game_envs_in(env):
+            reason = "self-play clones its opponents from the agent, which must not be mid-update."
+            raise conflict(reason, overlap=True)
         return self._new_sampler(env, masked, self.config.buffer_size)
 
     def _make_learner(self, sampler: Sampler, step: Variable, source: Collector | None) -> Learner:

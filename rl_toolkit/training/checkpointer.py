@@ -100,6 +100,8 @@ class Checkpointer:
         }
         if hindsight := components.learner.hindsight:
             self._parts["hindsight"] = hindsight
+        if components.overlap:
+            self._parts["overlap"] = components.overlap
         if collection:
             writers = collection.writer, collection.user_writer
             sampler = components.learner.sampler

@@ -70,8 +70,8 @@ class DirectedExploration:
             log_layer_norms=False,
             n_steps=_N_STEPS,
         )
-        sampler = UniformSampler(main.sampler.storage, RandomStream(replay_seed))
-        self.learner = IntrinsicLearner(agent, sampler, config, main.step, self._length, counts)
+        sampler = UniformSampler(main.sampler.storage.without_hiding(), RandomStream(replay_seed))
+        self.learner = IntrinsicLearner(agent, sampler, config, current.count, self._length, counts)
         seeker = NoveltySeeker(agent, counts, self._length, current.n_envs, turn_seed)
         self._collection.explorer.seeker = seeker
 

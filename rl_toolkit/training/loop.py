@@ -10,6 +10,7 @@ from rl_toolkit.replay.writer import SingleWriter, Writer
 from rl_toolkit.training.collectors.base import Collector
 from rl_toolkit.training.exploration import Explorer
 from rl_toolkit.training.learners.base import Learner, OnUpdate
+from rl_toolkit.training.overlap import UpdateThread
 from rl_toolkit.training.step_state import StepCounter, StepState
 
 
@@ -90,3 +91,13 @@ def training_loop(
     step = collection.build_steps(hooks) if collection else only_count
     # The first `learn` finishes whatever an error or an interrupt left undone.
     return Routine([*learn, While(PreparedCall(StepCounter.is_running, counter), [*step, *learn])])
+
+
+def overlapped_loop(
+    collection: DataCollection, updates: UpdateThread, hooks: LoopHooks, intrinsic: Learner | None
+) -> Routine:
+    """Build the loop for `overlap`, in which the run's own agent learns on the thread `updates`."""
+    learn = intrinsic.build_steps(None) if intrinsic else []
+    step = [*updates.build_steps(), *collection.build_steps(hooks), *learn]
+    is_running = PreparedCall(StepCounter.is_running, collection.collector.current)
+    return Routine([*learn, While(is_running, step)])

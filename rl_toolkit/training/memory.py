@@ -31,7 +31,8 @@ def require_run_memory(agent: BaseAgent, config: TrainConfig, replay_bytes: floa
     uses_replay = config.q_lambda is None
     # The agent, an update's new values, the target network and the best agent so far.
     copies = 2 + uses_replay + bool(config.eval_every)
-    copies += 2 * config.explore  # The exploration agent and its target network.
+    # The exploration agent with its target network, and the clone that acts.
+    copies += 2 * config.explore + config.overlap
     has_sequences = is_recurrent(agent.model) and uses_replay
     length = config.sequence_length + config.n_steps if has_sequences else 1
     needs = {"buffer_size" if uses_replay else "train_freq": replay_bytes}

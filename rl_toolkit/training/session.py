@@ -20,7 +20,8 @@ from rl_toolkit.recipes.config import criterion_of
 from rl_toolkit.training.builder import Components
 from rl_toolkit.training.checkpointer import Checkpointer
 from rl_toolkit.training.collectors.base import Collector, Episode
-from rl_toolkit.training.loop import LoopHooks, training_loop
+from rl_toolkit.training.loop import LoopHooks, overlapped_loop, training_loop
+from rl_toolkit.training.overlap import UpdateThread
 
 # From a hook's name to the callbacks' methods of that name, with the trainer bound.
 Hooks = Callable[[str], list[Callable[..., None]]]
@@ -41,6 +42,7 @@ class TrainingSession:
         self._first_step, self._started, self._halted = components.step, time.monotonic(), False
         self._on_step, self._on_episode_end = hooks("on_step"), hooks("on_episode_end")
         self._steps: list[Step] = []
+        self._updates: UpdateThread | None = None
         self._loop = self._build_loop()
 
     def halt(self) -> None:
@@ -57,6 +59,9 @@ class TrainingSession:
                 self._notify("on_start")
                 self._train_and_save(stop)
             finally:
+                if self._updates:
+                    self._updates.close()
+                self._updates = None
                 metrics_logger.seconds()
                 self._notify("on_end")
                 self._loop = Routine([])  # The old loop's hooks would keep the trainer alive.
@@ -83,9 +88,16 @@ class TrainingSession:
         run = self._run
         run.follow_agent()
         intrinsic = run.directed.learner if run.directed else None
-        return training_loop(
-            run.counter, run.collection, run.learner, self._loop_hooks(), intrinsic
-        )
+        hooks = self._loop_hooks()
+        if not (run.overlap and run.collection):
+            return training_loop(run.counter, run.collection, run.learner, hooks, intrinsic)
+        self._updates = self._updates or UpdateThread(run.overlap, run.learner, hooks.on_update)
+        return overlapped_loop(run.collection, self._updates, hooks, intrinsic)
+
+    def _wait_for_updates(self) -> None:
+        """Let any second thread finish. This must precede every use of the agent or its learner."""
+        if self._updates:
+            self._updates.wait()
 
     def _loop_hooks(self) -> LoopHooks:
         on_update = self._hooks("on_update")
@@ -119,7 +131,10 @@ class TrainingSession:
 
     def _train(self, stop: int) -> None:
         run, checkpointer = self._run, self._checkpointer
-        if not self._train_until(0):  # This finishes what an error or an interrupt left undone.
+        # These finish what an error or an interrupt left undone.
+        if self._updates and not self._updates.catch_up(lambda: self._signals):
+            return
+        if not self._train_until(0):
             return
         self._evaluate_and_log()
         while (start := run.step) < stop and not (self._halted or run.selector.solved):
@@ -132,6 +147,7 @@ class TrainingSession:
             if time.perf_counter() > self._deadline:
                 self.halt()
             if checkpointer and run.step < stop and checkpointer.is_due(start, run.step):
+                self._wait_for_updates()
                 checkpointer.save()
 
     def _train_until(self, pause: int) -> bool:
@@ -176,7 +192,10 @@ class TrainingSession:
         """Train, then save the run as of its last complete step, however the loop ended."""
         run, checkpointer, before = self._run, self._checkpointer, self._progress()
         try:
-            self._train(stop)
+            try:
+                self._train(stop)
+            finally:
+                self._wait_for_updates()
         except (Exception, KeyboardInterrupt) as error:
             # A second Ctrl-C may come in the middle of a step, where no state can be trusted.
             mid_step = self._signals and isinstance(error, KeyboardInterrupt)
@@ -216,6 +235,7 @@ class TrainingSession:
             self._require_criterion(evaluation)
             self._notify("on_evaluation", evaluation)
         if row or ending or step >= metrics_logger.due:
+            self._wait_for_updates()
             row |= {"updates": int(run.learner.counters.updates), "epsilon": run.epsilon}
             row["learning_rate"] = run.agent.optimizer.lr
             for tuner in run.tuners.values():
@@ -227,11 +247,14 @@ class TrainingSession:
                 "on_log", metrics_logger.close_row(step, row | run.learner.metrics.take_means())
             )
         for tuner in run.tuners.values():
-            if step >= tuner.due and tuner.adjust(step):
-                self._loop = self._build_loop()
+            if step >= tuner.due:
+                self._wait_for_updates()
+                if tuner.adjust(step):
+                    self._loop = self._build_loop()
 
     def _evaluate(self) -> Evaluation | None:
         """Evaluate the agent. Return None if a signal or the time budget interrupted that."""
+        self._wait_for_updates()
         run, evaluation = self._run, None
         shared = run.collection if run.selector.takes_turns else None
         if shared:
@@ -265,6 +288,7 @@ class TrainingSession:
     def _call_all(self, functions: list[Callable[..., None]], *arguments: object) -> None:
         collector = self._collector
         for function in functions:
+            self._wait_for_updates()
             if collector:
                 collector.release_env()
             try:

@@ -48,14 +48,18 @@ class StepCounter(Stateful):
     def step(self) -> int:
         return int(host_array(self.count))
 
+    @property
+    def pause(self) -> int:
+        return int(host_array(self._last)) + 1
+
     def pause_at(self, step: int) -> None:
         self._last.assign(step - 1)
 
     def is_running(self) -> Tensor:
         return self.count <= self._last
 
-    def increment(self) -> None:
-        self.count.assign(self.count + 1)
+    def increment(self, steps: int = 1) -> None:
+        self.count.assign(self.count + steps)
 
     def state_dict(self) -> Document:
         return {"count": self.step}

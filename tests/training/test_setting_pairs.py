@@ -95,7 +95,8 @@ CASES, REFUSED = covering(choices(), random.Random(0))
 FOR_ACTOR_CRITICS = {name: SWITCHING[name] for name in ("n_envs", "n_steps", "gradient_steps")}
 FOR_ACTOR_CRITICS |= {"algo": ACTOR_CRITICS, "head": ["scalar", "categorical", "quantile"]}
 FOR_ACTOR_CRITICS |= {
-    x: [False, True] for x in ("prioritized", "normalize_returns", "cut_traces", "explore")
+    x: [False, True]
+    for x in ("prioritized", "normalize_returns", "cut_traces", "explore", "overlap")
 }
 WITH_MIXED_ACTIONS = {"env": "continuous_envs:MixedActions", "loss": "huber"}
 WITH_MIXED_ACTIONS |= {"exploration_initial_eps": 1, "exploration_final_eps": 0.1}
@@ -105,7 +106,7 @@ CASES += [x | WITH_MIXED_ACTIONS for x in covering(FOR_ACTOR_CRITICS, random.Ran
 def test_only_pairs_with_no_meaning_are_left_out():
     distributional = [("head", x) for x in ("categorical", "quantile", "implicit")]
     with_pqn = [*distributional, ("munchausen", True), ("n_steps", 2), ("prioritized", True)]
-    with_pqn += [("auto_gamma", True), ("explore", True), ("auto_explore", True)]
+    with_pqn += [("auto_gamma", True), ("explore", True), ("auto_explore", True), ("overlap", True)]
     assert {
         *((("explore", True), ("recurrent", x)) for x in ("gru", "lstm")),
         *((x, ("loss", "mse")) for x in distributional),
