@@ -60,6 +60,12 @@ _WITH_HER: Document = {
 }
 # Two agents take turns, which cuts long returns, and a held action would undo their way.
 _WITH_EXPLORE: Document = {"n_steps": 3, "exploration_hold": 1}
+_HOW_TO_EXPLORE = (
+    "explore",
+    "exploration_initial_eps",
+    "exploration_final_eps",
+    "exploration_fraction",
+)
 _EXPLORING_SMALL_IMAGES: Document = {"conv_filters": 32, "learning_rate": 2e-3}
 _FOR_GAMES: Document = {
     "munchausen": True,  # It widens the gap between the one safe move and the losing ones.
@@ -130,7 +136,7 @@ def auto_settings(task: TaskInfo | None, preset: Document, chosen: Document) -> 
         (not pqn and given.get("recurrent", "none") != "none", _RECURRENT),
         (offline, _OFFLINE | from_data),
         (not (pqn or game), horizon_settings(task, given)),
-        (not (pqn or game) and kind != "large images", exploration_settings(task, given)),
+        (not (pqn or game) and kind != "large images", exploration_settings(task, chosen)),
         (given.get("explore") and not offline, _WITH_EXPLORE),
         (given.get("explore") and kind == "small images", _EXPLORING_SMALL_IMAGES),
         (uses_her(task, given), hindsight_settings(task, given) | _WITH_HER),
@@ -155,8 +161,8 @@ def horizon_settings(task: TaskInfo | None, given: Document) -> Document:
 
 
 def exploration_settings(task: TaskInfo | None, given: Document) -> Document:
-    """Turn `auto_explore` on, unless the user has decided, or rewards come from elsewhere."""
-    ruled_out = "explore" in given or given.get("recurrent", "none") != "none"
+    """Turn `auto_explore` on, unless the user has chosen how to explore, or rewards are at hand."""
+    ruled_out = given.keys() & _HOW_TO_EXPLORE or given.get("recurrent", "none") != "none"
     has_rewards = given.get("dataset") or given.get("offline") or uses_her(task, given)
     return {"auto_explore": not (ruled_out or has_rewards)}
 

@@ -101,6 +101,7 @@ def test_the_users_choice_wins_over_a_saved_recipe():
     assert rl.Recipe.load("recipe.toml").auto_explore
     assert not rl.Recipe.load("recipe.toml", explore=False).auto_explore
     assert not rl.Recipe.auto(Lock, explore=False).auto_explore
+    assert not rl.Recipe.auto(Lock, exploration_final_eps=0.1).auto_explore
     assert not rl.Recipe.auto(Lock, "pqn").auto_explore
     assert not rl.Recipe.auto(Lock, recurrent="gru").auto_explore
 
