@@ -124,6 +124,8 @@ class Pause(rl.Callback):
 def test_they_train_save_and_resume(case, caplog):
     if not importlib.util.find_spec("tensorboard"):
         case = case | {"tensorboard": False}
+    if case.get("overlap"):  # Its updates come up to two windows later.
+        case = case | {"steps": 96, "eval_every": 48}
     recipe = rl.Recipe(**BASE | case)
     whole = rl.run(recipe, "whole", episodes=1).trainer
     paused = rl.run(recipe, "run", callbacks=[Pause()], episodes=1).trainer
