@@ -1,6 +1,6 @@
 """Scores and speed with continuous actions: python benchmarks/continuous.py [PART or ENV ...]
 
-The auto recipe was tuned on seeds from 100 up, and never on Walker2d.
+The auto recipe was tuned on seed 0 and on seeds from 100 up, and never on Walker2d.
 Needs: pip install stable-baselines3 ".[box2d,mujoco]"
 """
 
@@ -31,7 +31,7 @@ NAMED = [x for x in sys.argv[1:] if x in TASKS]
 def scores():
     for env in NAMED or TASKS:
         steps, target = TASKS[env]
-        runs = (rl.run(rl.Recipe.auto(env, steps=steps, seed=seed)) for seed in range(3))
+        runs = (rl.run(rl.Recipe.auto(env, steps=steps, seed=seed)) for seed in (1, 2, 3))
         found = [x.evaluation.mean for x in runs]
         report(env, statistics.fmean(found), target, ", ".join(f"{x:,.1f}" for x in found))
 
