@@ -60,6 +60,8 @@ def host() -> Host:
     llvm.initialize_native_asmprinter()
     llvm.check_jit_execution()
     triple, features = llvm.get_process_triple(), llvm.get_host_cpu_features()
+    if features.get("sse4a"):
+        features["sse4a"] = False  # Between AVX instructions, its shuffles take hundreds of cycles.
     if features.get("avx512f"):
         machine = VectorUnit(64, 32)
     elif features.get("avx"):
