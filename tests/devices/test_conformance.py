@@ -252,3 +252,27 @@ def test_large_arguments_in_any_layout_are_read_and_left_alone():
     for y in x, x.T.copy().T, x[::-1], np.broadcast_to(x[0], x.shape):
         np.testing.assert_array_equal(scaled(y, 2.0).numpy(), y * 2)
     assert x[-1, -1] == x.size - 1
+
+
+@pytest.mark.parametrize("dtype", ["bool", "uint8", "float32", "float64"])
+def test_slices_with_small_steps(dtype):
+    x = np.random.default_rng(0).integers(0, 256, 200)
+    x = x % 2 == 0 if dtype == "bool" else x.astype(dtype)
+
+    def slices(x):
+        return [x[-n * step + step - 1 :: step] for step in (2, 3, 4) for n in (2, 3, 5, 8, 17, 42)]
+
+    assert_agree(slices, [x], rl.tensor(0).device, 0)
+
+
+@pytest.mark.parametrize("dtype", ["bool", "uint8", "int8"])
+def test_slices_of_scaled_bytes(device, dtype):
+    pixels = np.random.default_rng(0).integers(-128, 128, (2, 3, 9, 21)).astype(dtype)
+
+    def function(pixels, scale):
+        x = 3 / (pixels.astype("float32") * scale + 0.25)
+        y = scale * pixels.astype("float32") / 7
+        pooled = [pool(z) for pool in (nn.AvgPool2d(2), nn.MaxPool2d(3, 2)) for z in (x, y)]
+        return [*pooled, y[1, ::-1, 2:, ::3], y]
+
+    assert_agree(function, [pixels, np.float32(2)], device, 1e-5)

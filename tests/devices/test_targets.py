@@ -15,6 +15,7 @@ from rl_toolkit.agents import DQNAgent, DQNConfig
 from rl_toolkit.devices import cpu
 from rl_toolkit.devices.llvm import engine, thread_pool
 from rl_toolkit.devices.native.kernels import VectorUnit
+from rl_toolkit.devices.native.lowering import lower
 from rl_toolkit.program.cache import Cache
 
 MACHINES = {
@@ -120,3 +121,9 @@ def test_pooling_goes_along_rows_and_gathers_nothing(name, monkeypatch):
     compile_with(monkeypatch, compiler)
     rl.jit(rl.nn.MaxPool2d(2))(*operands([(8, 8, 40, 40)], "float32"))
     assert len(texts) == 1 and "gather" not in texts[0]
+
+
+def test_pixels_are_scaled_and_pooled_in_one_loop():
+    pool = rl.jit(lambda pixels: rl.nn.AvgPool2d(2)(pixels.astype("float32") / 255))
+    task = pool.call_for(np.zeros((2, 4, 84, 84), np.uint8)).traced.task
+    assert len(lower(task, MACHINES["AVX2"])[0].launches) == 1

@@ -157,7 +157,8 @@ class Reg:
     def mix(self, other: Reg, positions: Sequence[int]) -> Reg:
         """Select SIMD lanes from this vector followed by `other`."""
         order = ", ".join(f"i32 {i}" for i in positions)
-        return self.derive(f"shufflevector {self}, {other}, <{self.lanes} x i32> <{order}>")
+        text = f"shufflevector {self}, {other}, <{len(positions)} x i32> <{order}>"
+        return self.f.value(text, self.dtype, len(positions))
 
 
 class Pointer:
@@ -178,7 +179,7 @@ class Pointer:
         if stride == 0 and lanes > 1:
             return self.load().splat(lanes)
         if lanes > 1 and 1 < stride <= MAX_DENSE_STRIDE:
-            return self.load((lanes - 1) * stride + 1).pick(range(0, lanes * stride, stride))
+            return self._load_with_gaps(lanes, stride)
         type_ = type_name(self._stored, lanes)
         if stride == 1 or lanes == 1:
             text = f"load {type_}, ptr {self.name}, align {self.dtype.itemsize}"
@@ -186,6 +187,12 @@ class Pointer:
             name, places = self._spread(lanes, stride)
             text = self.f.intrinsic(type_, f"masked.gather.{name}", *places, f"{type_} poison")
         return self.f.value(text, self._stored, lanes).cast(self.dtype)
+
+    def _load_with_gaps(self, lanes: int, stride: int) -> Reg:
+        """Load two halves that overlap, since a vector of odd length is loaded piece by piece."""
+        span, half = (lanes - 1) * stride + 1, (lanes * stride + 1) // 2
+        positions = [i if i < half else i + 2 * half - span for i in range(0, span, stride)]
+        return self.load(half).mix((self + (span - half)).load(half), positions)
 
     def store(self, value: Reg, stride: int = 1) -> None:
         value = value.cast(self._stored)

@@ -1,12 +1,12 @@
 """Decides which elementwise steps share a loop."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from rl_toolkit.program import elementwise
 from rl_toolkit.program.ir import Builder, Params, Primitive, Program, Shape, Symbol
-from rl_toolkit.program.shaping import concatenate
+from rl_toolkit.program.shaping import concatenate, reshape, window
 
 # The elementwise rule by which each reduction combines two elements.
 COMBINE = {"sum": "add", "max": "maximum", "min": "minimum"}
@@ -56,21 +56,65 @@ def fuse(program: Program) -> Fusion:
     return Fusion({last: groups[last][::-1] for last in sorted(groups)}, readers)
 
 
+def prepare_for_fusion(program: Program) -> Program:
+    """Return an equivalent program in which more steps can share a loop."""
+    return _slice_before_widening(_fuse_stack_reductions(program))
+
+
+def _rewritten(program: Program, builder: Builder, apply: Callable[..., Symbol]) -> Program:
+    inputs = list(map(builder.input, program.inputs))
+    return builder.finish(program.evaluate(inputs, apply), inputs)[0]
+
+
+def _slice_before_widening(program: Program) -> Program:
+    """Move a slice of bytes before their cast and scaling, so that pooling reads the pixels."""
+    builder, widened = Builder(), dict[int, tuple[Primitive, Sequence[Symbol], Params]]()
+
+    def sliced(x: Symbol, spans: Params) -> Symbol:
+        if x.index not in widened:
+            return window(x, *spans) if x.shape else x
+        op, operands, params = widened[x.index]
+        return builder.record(op, [sliced(y, spans) for y in operands], params)
+
+    def apply(op: Primitive, operands: Sequence[Symbol], params: Params) -> Symbol:
+        if op is window and operands[0].index in widened:
+            return sliced(operands[0], params)
+        result, arrays = builder.record(op, operands, params), [x for x in operands if x.shape]
+        widens = op.name == "cast" and arrays and arrays[0].dtype.itemsize == 1
+        scales = op.name in ("mul", "div") and len(arrays) == 1 and arrays[0].index in widened
+        if widens or scales:
+            widened[result.index] = op, operands, params
+        return result
+
+    return _rewritten(program, builder, apply)
+
+
 _MAX_PARTS = 16
 
 
-def fuse_stack_reductions(program: Program) -> Program:
+def _fuse_stack_reductions(program: Program) -> Program:
     """Rewrite a reduction across a stack, as in pooling, so that the stack is never built."""
     builder, stacks = Builder(), dict[tuple[int, Params], Sequence[Symbol]]()
+    unshaped: dict[int, Symbol] = {}  # A reshape would end a loop, so those around a stack go.
+
+    def reshaped(x: Symbol, shape: Shape) -> Symbol:
+        source = unshaped.get(x.index, x)
+        result = source if source.shape == shape else reshape(source, shape)
+        unshaped[result.index] = source
+        return result
 
     def apply(op: Primitive, operands: Sequence[Symbol], params: Params) -> Symbol:
+        if op is reshape:
+            return reshaped(operands[0], params[0])
         if op.name in COMBINE and (parts := stacks.get((operands[0].index, params[0]))):
-            return functools.reduce(getattr(elementwise, COMBINE[op.name]), parts)
+            shape = unshaped.get(parts[0].index, parts[0]).shape
+            combine = getattr(elementwise, COMBINE[op.name])
+            total = functools.reduce(combine, (reshaped(x, shape) for x in parts))
+            return reshaped(total, parts[0].shape)
         result = builder.record(op, operands, params)
         few = op is concatenate and len(operands) <= _MAX_PARTS
         if few and all(x.shape[params[0]] == 1 for x in operands):
             stacks[result.index, params] = operands
         return result
 
-    inputs = list(map(builder.input, program.inputs))
-    return builder.finish(program.evaluate(inputs, apply), inputs)[0]
+    return _rewritten(program, builder, apply)

@@ -10,7 +10,7 @@ import numpy as np
 
 from rl_toolkit.devices.base import Task
 from rl_toolkit.devices.native import products
-from rl_toolkit.devices.native.fusion import COMBINE, fuse, fuse_stack_reductions
+from rl_toolkit.devices.native.fusion import COMBINE, fuse, prepare_for_fusion
 from rl_toolkit.devices.native.kernels import (
     Assertion,
     Axis,
@@ -34,7 +34,7 @@ def lower(task: Task, machine: VectorUnit) -> tuple[Schedule, list[Params]]:
 
     The pointer table holds the arena, the program's inputs, then its results.
     """
-    program, failures = fuse_stack_reductions(task.program), list[Params]()
+    program, failures = prepare_for_fusion(task.program), list[Params]()
     inputs = [View.fresh(x, slot=i) for i, x in enumerate(program.inputs, 1)]
     lowering = _Lowering(program, inputs, machine, failures, row_major=True)
     results = enumerate(lowering.results[task.n_writes :], len(inputs) + 1)
@@ -119,7 +119,7 @@ class _Lowering:
 
         The body's pointer table holds its arena, its inputs, then each stack's row.
         """
-        schedule, program, n = self.schedule, fuse_stack_reductions(loop.body), loop.n_carries
+        schedule, program, n = self.schedule, prepare_for_fusion(loop.body), loop.n_carries
         first, sequences, fixed = loop.split(operands)
         sequences = [x if x.in_memory else schedule.dense(x) for x in sequences]
 
