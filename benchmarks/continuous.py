@@ -1,15 +1,17 @@
 """Scores and speed with continuous actions: python benchmarks/continuous.py [PART or ENV ...]
 
 The auto recipe was tuned on seed 0 and on seeds from 100 up, and never on Walker2d.
-Needs: pip install stable-baselines3 ".[box2d,mujoco]"
+Needs: pip install stable-baselines3 "rltools[mkl]" ".[box2d,mujoco]"
 """
 
 import statistics
 import sys
 
-from timing import alternate, microseconds, report, run_named
+from timing import alternate, microseconds, repeated, report, run_named
 
 # isort: split
+import gymnasium as gym
+
 import rl_toolkit as rl
 from rl_toolkit.agents import ActorCriticAgent
 
@@ -50,16 +52,34 @@ def sb3(env, steps, **settings):
     return lambda: model.learn(steps, reset_num_timesteps=False) and steps
 
 
+def rltools(env, steps):
+    from rltools import SAC
+
+    def make():
+        return gym.wrappers.RescaleAction(gym.make(env), -1, 1)
+
+    trainer = SAC(make, enable_evaluation=False, STEP_LIMIT=100 * steps).State(0)
+    return repeated(trainer.step, steps)
+
+
+def small_sac():
+    """Time RLtools' default SAC. It refuses to load MKL once PyTorch has been imported."""
+    recipe = rl.Recipe.auto("Pendulum-v1", "sac", net_arch=[64, 64], batch_size=100)
+    times = alternate(
+        ours=ours(recipe, 2000),
+        rltools=rltools(recipe.env, 1000),
+        sb3=sb3(recipe.env, 100, batch_size=100, policy_kwargs={"net_arch": [64, 64]}),
+    )
+    report("Pendulum-v1, sac over RLtools'", times.ratio("rltools", "ours"), 1.3)
+    report("Pendulum-v1, sac over SB3's", times.ratio("sb3", "ours"), 25, microseconds(times))
+
+
 def speed():
     for env in MUJOCO:
         recipe = rl.Recipe.auto(env, steps=TASKS[env][0])
         times = alternate(ours=ours(recipe, 300), sb3=sb3(env, 30))
         report(f"{env}, auto over SB3's SAC", times.ratio("sb3", "ours"), 6, microseconds(times))
-    small = rl.Recipe.auto("Pendulum-v1", "sac", net_arch=[64, 64], batch_size=100)
-    peer = sb3(small.env, 100, batch_size=100, policy_kwargs={"net_arch": [64, 64]})
-    times = alternate(ours=ours(small, 2000), sb3=peer)
-    report("Pendulum-v1, sac over SB3's", times.ratio("sb3", "ours"), 25, microseconds(times))
 
 
 if __name__ == "__main__":
-    run_named([speed, scores], ["scores"] if NAMED else sys.argv[1:])
+    run_named([small_sac, speed, scores], ["scores"] if NAMED else sys.argv[1:])
