@@ -189,6 +189,11 @@ class Builder:
             self._entries.append(instruction)
         return Symbol(self, index, type_)
 
+    def rewrite(self, program: Program, apply: Callable[..., Any]) -> Program:
+        """Return a program with the same inputs, in which `apply` records each instruction."""
+        inputs = list(map(self.input, program.inputs))
+        return self.finish(program.evaluate(inputs, apply), inputs)[0]
+
     def finish(
         self, outputs: Sequence[Symbol], required: Sequence[Symbol], optional: Sequence[Symbol] = ()
     ) -> tuple[Program, list[int]]:

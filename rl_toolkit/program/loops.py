@@ -98,5 +98,4 @@ def unroll_loops(program: Program) -> Program:
             return params[0].unroll(operands, apply, row, stack)
         return operands[0][params[0]] if op is part else builder.record(op, operands, params)
 
-    inputs = list(map(builder.input, program.inputs))
-    return builder.finish(program.evaluate(inputs, apply), inputs)[0]
+    return builder.rewrite(program, apply)

@@ -1,7 +1,7 @@
 """Decides which elementwise steps share a loop."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from rl_toolkit.program import elementwise
@@ -61,11 +61,6 @@ def prepare_for_fusion(program: Program) -> Program:
     return _slice_before_widening(_fuse_stack_reductions(program))
 
 
-def _rewritten(program: Program, builder: Builder, apply: Callable[..., Symbol]) -> Program:
-    inputs = list(map(builder.input, program.inputs))
-    return builder.finish(program.evaluate(inputs, apply), inputs)[0]
-
-
 def _slice_before_widening(program: Program) -> Program:
     """Move a slice of bytes before their cast and scaling, so that pooling reads the pixels."""
     builder, widened = Builder(), dict[int, tuple[Primitive, Sequence[Symbol], Params]]()
@@ -86,7 +81,7 @@ def _slice_before_widening(program: Program) -> Program:
             widened[result.index] = op, operands, params
         return result
 
-    return _rewritten(program, builder, apply)
+    return builder.rewrite(program, apply)
 
 
 _MAX_PARTS = 16
@@ -95,19 +90,20 @@ _MAX_PARTS = 16
 def _fuse_stack_reductions(program: Program) -> Program:
     """Rewrite a reduction across a stack, as in pooling, so that the stack is never built."""
     builder, stacks = Builder(), dict[tuple[int, Params], Sequence[Symbol]]()
-    unshaped: dict[int, Symbol] = {}  # A reshape would end a loop, so those around a stack go.
+    # Steps cannot fuse across a reshape, so the parts are combined as they were before it.
+    before_reshape: dict[int, Symbol] = {}
 
     def reshaped(x: Symbol, shape: Shape) -> Symbol:
-        source = unshaped.get(x.index, x)
+        source = before_reshape.get(x.index, x)
         result = source if source.shape == shape else reshape(source, shape)
-        unshaped[result.index] = source
+        before_reshape[result.index] = source
         return result
 
     def apply(op: Primitive, operands: Sequence[Symbol], params: Params) -> Symbol:
         if op is reshape:
             return reshaped(operands[0], params[0])
         if op.name in COMBINE and (parts := stacks.get((operands[0].index, params[0]))):
-            shape = unshaped.get(parts[0].index, parts[0]).shape
+            shape = before_reshape.get(parts[0].index, parts[0]).shape
             combine = getattr(elementwise, COMBINE[op.name])
             total = functools.reduce(combine, (reshaped(x, shape) for x in parts))
             return reshaped(total, parts[0].shape)
@@ -117,4 +113,4 @@ def _fuse_stack_reductions(program: Program) -> Program:
             stacks[result.index, params] = operands
         return result
 
-    return _rewritten(program, builder, apply)
+    return builder.rewrite(program, apply)
