@@ -150,9 +150,7 @@ class Reg:
         """Select SIMD lanes by position. Positions past the end give `fill`."""
         if len(positions) == 1:
             return self.f.value(f"extractelement {self}, i32 {positions[0]}", self.dtype)
-        order = ", ".join(f"i32 {min(i, self.lanes)}" for i in positions)
-        text = f"shufflevector {self}, {self.like(fill)}, <{len(positions)} x i32> <{order}>"
-        return self.f.value(text, self.dtype, len(positions))
+        return self.mix(self.like(fill), [min(i, self.lanes) for i in positions])
 
     def mix(self, other: Reg, positions: Sequence[int]) -> Reg:
         """Select SIMD lanes from this vector followed by `other`."""
