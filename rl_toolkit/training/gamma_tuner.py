@@ -3,6 +3,9 @@
 A short horizon learns fast, and a long one sees late consequences. So a run starts short, and tries
 a longer horizon once its returns stop rising. Raising the discount during training is from
 François-Lavet, Fonteneau and Ernst, "How to discount deep reinforcement learning", 2015.
+
+An actor-critic's policy starts each trial from its first weights. A trained one would keep to what
+suited the short horizon (Nikishin et al., "The primacy bias in deep reinforcement learning", 2022).
 """
 
 import itertools
@@ -12,7 +15,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from rl_toolkit import nn
 from rl_toolkit.agents.agent import Agent
+from rl_toolkit.agents.base import BaseActorCritic
 from rl_toolkit.agents.config import DQNConfig
 from rl_toolkit.errors import logger
 from rl_toolkit.evaluation.evaluate import ReturnSample
@@ -56,6 +61,7 @@ class GammaTuner:
         self._counted = 0  # Episodes that ended before this transition are in a window.
         self._since = 0  # The first window with the present `gamma`.
         self._trial: _Trial | None = None
+        self._first_policy = _policy_of(self._agent).state_dict()
 
     def metrics(self) -> MetricsRow:
         return {GAMMA: self._agent.config.gamma}
@@ -102,6 +108,8 @@ class GammaTuner:
         if gamma and episodes.misranked_share(self._chosen) > _SELDOM:
             self._trial = _Trial(self._agent.clone(), len(self._windows))
             self._set(gamma)
+            for agent in self._agent, self._learner.target:
+                _policy_of(agent).load_state_dict(self._first_policy)
 
     def _judge(self, trial: _Trial) -> None:
         """At the end of a trial, keep its `gamma`, or go back to the agent as it was before."""
@@ -132,6 +140,7 @@ class GammaTuner:
             "windows": [list(x) for x in self._windows],
             "counted": self._counted,
             "since": self._since,
+            "first_policy": self._first_policy,
             "trial": trial and [trial.before.state_dict(), trial.before.config.gamma, trial.start],
         }
 
@@ -141,6 +150,7 @@ class GammaTuner:
         self.due = math.inf if state["due"] is None else state["due"]
         self._windows = list(itertools.starmap(ReturnSample, state["windows"]))
         self._counted, self._since = state["counted"], state["since"]
+        self._first_policy = state["first_policy"]
         if state["trial"]:
             weights, gamma, start = state["trial"]
             self._trial = _Trial(self._agent.clone(), start)
@@ -151,6 +161,12 @@ class GammaTuner:
 def set_gamma(agent: Agent, gamma: float) -> None:
     if gamma != agent.config.gamma:
         agent.config = replace(agent.config, gamma=gamma)
+
+
+def _policy_of(agent: Agent) -> nn.Module:
+    """Return an actor-critic's policy network, or else a module without weights."""
+    policy = getattr(agent.model, "policy", None) if isinstance(agent, BaseActorCritic) else None
+    return policy if isinstance(policy, nn.Module) else nn.Identity()
 
 
 def _pooled(samples: list[ReturnSample]) -> ReturnSample:

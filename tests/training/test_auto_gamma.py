@@ -172,3 +172,26 @@ def test_pqn_is_refused():
     assert not rl.Recipe.auto(short, "pqn").auto_gamma
     with pytest.raises(rl.InputError, match="PQN has none"):
         rl.Recipe("CartPole-v1", algo="pqn", auto_gamma=True)
+
+
+class NoisyThrottle(Noisy):
+    action_space = gym.spaces.Box(-1, 1, (1,))
+
+
+def test_an_actor_critics_policy_starts_a_trial_anew_even_after_a_resume(tmp_path):
+    small = {"net_arch": [8], "embedding_size": 0, "head": "scalar", "batch_size": 8}
+    settings = small | {"steps": 20_000, "episodes": 1, "eval_every": 1000, "seed": 0}
+    first = {}
+
+    class Watch(rl.Callback):
+        def on_step(self, trainer, *_):
+            gamma, model = trainer.agent.config.gamma, trainer.agent.model
+            weights = (next(iter(x.parameters())) for x in (model.policy, model.critics[0]))
+            first.setdefault(gamma, [x.numpy().copy() for x in weights])
+            if trainer.step == 3000 or gamma != 0.99:
+                trainer.stop()
+
+    rl.run(NoisyThrottle, tmp_path, callbacks=[Watch()], **settings)
+    rl.run(NoisyThrottle, tmp_path, resume=True, callbacks=[Watch()], **settings)
+    policy_moved, critic_moved = (abs(a - b).max() for a, b in zip(*first.values(), strict=True))
+    assert policy_moved < 0.005 < 0.05 < critic_moved  # The policy has had one update at most.
