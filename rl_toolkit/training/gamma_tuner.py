@@ -95,6 +95,9 @@ class GammaTuner:
             self._set(gamma)
             longest = f"{episodes.lengths.max():,}"
             logger.warning("`gamma` is %g, to suit episodes of up to %s steps.", gamma, longest)
+        if self._learner.config.her:
+            # The real returns stay flat while relabelled goals teach, which looks like a stall.
+            self.due = math.inf
 
     def _has_stalled(self) -> bool:
         means = [x.mean for x in self._windows]

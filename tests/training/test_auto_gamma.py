@@ -4,6 +4,7 @@ from dataclasses import replace
 import gymnasium as gym
 import numpy as np
 import pytest
+from goal_envs import BitFlip
 
 import rl_toolkit as rl
 from rl_toolkit.recipes.horizon import EpisodeRewards, first_gamma, longer_gamma, offline_gamma
@@ -195,3 +196,20 @@ def test_an_actor_critics_policy_starts_a_trial_anew_even_after_a_resume(tmp_pat
     rl.run(NoisyThrottle, tmp_path, resume=True, callbacks=[Watch()], **settings)
     policy_moved, critic_moved = (abs(a - b).max() for a, b in zip(*first.values(), strict=True))
     assert policy_moved < 0.005 < 0.05 < critic_moved  # The policy has had one update at most.
+
+
+class NoisyGoal(BitFlip):
+    """Its returns are noise, which discounting ranks wrongly."""
+
+    def step(self, action):
+        obs, reward, _, _, info = super().step(action)
+        self.elapsed = (getattr(self, "elapsed", 0) + 1) % 60
+        return obs, reward + 10 * self.np_random.normal(), False, not self.elapsed, info
+
+
+@pytest.mark.parametrize(("her", "count"), [(False, 2), (True, 1)])
+def test_no_longer_horizon_is_tried_with_her(her, count):
+    result = rl.run(
+        lambda: NoisyGoal(3), steps=12_000, episodes=1, net_arch=[8], her=her, eval_every=1000
+    )
+    assert len(set(gammas(result)) - {0.99}) == count
