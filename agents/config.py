@@ -14,6 +14,7 @@ NETWORK_SETTINGS = (
     "noisy",
     "n_critics",
     "goal_difference",
+    "fourier_features",
 )
 HEAD_SETTINGS = ("head", "n_atoms", "n_quantiles", "n_cosines")
 ENCODER_SETTINGS = ("normalize_obs", "standardizer", "image_layout", "join_obs")
@@ -113,6 +114,9 @@ class DQNConfig(Settings):
     join_obs: bool = setting(True, "Join a Dict's vectors; if not, your own model gets them by key")
     goal_difference: bool = setting(
         False, "Also give the network desired_goal minus achieved_goal, and its magnitude"
+    )
+    fourier_features: int = setting(
+        0, "Also give the network sines and cosines of Box vectors, at so many frequencies", 0, 16
     )
     jit: bool = setting(True, "Compile the agent; turn off to debug your own model or loss")
     threads: int = setting(1, "Threads for the update of a large network", 1, 256)

@@ -107,12 +107,14 @@ class LeafEncoding(NamedTuple):
     """How one leaf of an observation is encoded.
 
     `name` is the network input that it goes into, or None for a mask, which the network never sees.
+    `frequencies` are those of its Fourier features.
     """
 
     name: str | None
     space: Space
     layout: str | None
     standardizer: str | None
+    frequencies: tuple[int, ...] = ()
 
     @staticmethod
     def of(path: tuple[Key, ...], space: Space, config: DQNConfig, alone: bool) -> "LeafEncoding":
@@ -128,7 +130,17 @@ class LeafEncoding(NamedTuple):
         elif layout:
             is_photo = space.pixels and is_large(_image_shape(space.shape, layout))
             scaled = scaled and not is_photo and space.storage.kind != "b"
-        return LeafEncoding(name, space, layout, config.standardizer if scaled else None)
+        count = config.fourier_features if space.kind == "box" and not layout else 0
+        frequencies = tuple(2 ** (i + 1) for i in range(count))
+        return LeafEncoding(
+            name, space, layout, config.standardizer if scaled else None, frequencies
+        )
+
+    @property
+    def width(self) -> int:
+        """The number of inputs that the leaf becomes."""
+        numbers = sum(self.space.sizes) or math.prod(self.space.shape)
+        return numbers * (1 + 2 * len(self.frequencies))
 
     def statistics(self) -> Standardizer | None:
         shape = self.space.shape
@@ -181,9 +193,9 @@ class Encoder(Module):
     def __init__(self, space: Space | None, config: DQNConfig) -> None:
         self.space = space
         leaves = list(space.leaves()) if space else []
-        if sum(_width(leaf) for _, leaf in leaves) > MAX_INPUTS:
-            raise InputError(f"Observations may have at most {MAX_INPUTS:,} inputs once encoded.")
         self.plan = tuple(LeafEncoding.of(*leaf, config, alone=len(leaves) == 1) for leaf in leaves)
+        if sum(x.width for x in self.plan) > MAX_INPUTS:
+            raise InputError(f"Observations may have at most {MAX_INPUTS:,} inputs once encoded.")
         self.by_key = not config.join_obs and bool(space and space.children)
         self.statistics = tuple(x.statistics() for x in self.plan)
         if space and config.goal_difference:
@@ -193,12 +205,11 @@ class Encoder(Module):
     def shapes(self) -> InputShapes:
         """The shape of the network's input without the batch axis, or a dict of such shapes."""
         shapes: dict[str, Shape] = {}
-        for name, leaf, layout, _ in self.plan:
-            if name is not None and layout:
-                shapes[name] = _image_shape(leaf.shape, layout)
-            elif name is not None:
-                (width,) = shapes.get(name, (0,))
-                shapes[name] = (width + _width(leaf),)
+        for x in self.plan:
+            if x.name is not None and x.layout:
+                shapes[x.name] = _image_shape(x.space.shape, x.layout)
+            elif x.name is not None:
+                shapes[x.name] = (shapes.get(x.name, (0,))[0] + x.width,)
         if self.goal:
             shapes[VECTOR] = (shapes.get(VECTOR, (0,))[0] + self.goal.width,)
         return shapes if self.by_key or len(shapes) != 1 else next(iter(shapes.values()))
@@ -209,7 +220,7 @@ class Encoder(Module):
             return array if array.dtype == FLOAT32 else array.astype(FLOAT32)
         inputs: dict[str, list[Tensor]] = {}
         leaves = zip(self.space.split(obs), self.plan, self.statistics, strict=True)
-        for x, (name, leaf, layout, _), standardize in leaves:
+        for x, (name, leaf, layout, _, frequencies), standardize in leaves:
             if not x.ndim or x.shape[1:] != leaf.shape:
                 raise InputError(
                     f"Expected a batch of observations in {leaf}, but got shape {x.shape}."
@@ -221,14 +232,22 @@ class Encoder(Module):
                     x = x.astype(FLOAT32) * (1 / 255)
                 encoded = [_image(x, leaf, layout)] if layout else _vectors(x, leaf)
                 inputs.setdefault(name, []).extend(encoded)
+                if frequencies:
+                    inputs[name].append(_fourier_features(encoded[0], frequencies))
         if self.goal:
             inputs.setdefault(VECTOR, []).append(self.goal(obs))
         joined = {key: xs[0] if len(xs) == 1 else concatenate(xs, 1) for key, xs in inputs.items()}
         return joined if self.by_key or len(joined) != 1 else next(iter(joined.values()))
 
 
-def _width(space: Space) -> int:
-    return sum(space.sizes) or math.prod(space.shape)
+def _fourier_features(x: Tensor, frequencies: tuple[int, ...]) -> Tensor:
+    """Return sines and cosines of each input, with which a network tells nearby values apart.
+
+    Tancik et al., "Fourier features let networks learn high frequency functions in low dimensional
+    domains", 2020.
+    """
+    angles = concatenate([x * frequency for frequency in frequencies], 1)
+    return concatenate([angles.sin(), angles.cos()], 1)
 
 
 def _image(x: Tensor, space: Space, layout: str) -> Tensor:

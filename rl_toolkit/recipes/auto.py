@@ -11,7 +11,7 @@ from rl_toolkit.agents.config import DQNConfig
 from rl_toolkit.agents.encoders import image_shapes, is_large
 from rl_toolkit.envs.actions import is_continuous
 from rl_toolkit.envs.codecs.discrete import needs_branching, sizes_of
-from rl_toolkit.envs.spaces import Space, Spaces
+from rl_toolkit.envs.spaces import MASK_KEY, Space, Spaces
 from rl_toolkit.errors import logger
 from rl_toolkit.recipes.config import RunConfig, TrainConfig
 from rl_toolkit.storage.archive import Document
@@ -94,6 +94,7 @@ _OVER_PRESETS: dict[str, Document] = {
 }
 _REPLAY_BYTES = 2e9
 _MANY_ACTIONS = 100
+_FEW_NUMBERS = 12
 
 
 class DatasetInfo(NamedTuple):
@@ -161,10 +162,19 @@ def horizon_settings(task: TaskInfo | None, given: Document) -> Document:
 
 
 def exploration_settings(task: TaskInfo | None, given: Document) -> Document:
-    """Turn `auto_explore` on, unless the user has chosen how to explore, or rewards are at hand."""
+    """Suit `explore`, or else turn `auto_explore` on, unless rewards are at hand."""
     ruled_out = given.keys() & _HOW_TO_EXPLORE or given.get("recurrent", "none") != "none"
     has_rewards = given.get("dataset") or given.get("offline") or uses_her(task, given)
-    return {"auto_explore": not (ruled_out or has_rewards)}
+    settings: Document = {"auto_explore": not (ruled_out or has_rewards)}
+    if task and given.get("explore") and _has_few_numbers(task.spaces.observations):
+        # Without them, a network treats the few states at the frontier like their neighbours.
+        settings["fourier_features"] = 3
+    return settings
+
+
+def _has_few_numbers(observations: Space) -> bool:
+    boxes = (x for path, x in observations.leaves() if x.kind == "box" and MASK_KEY not in path[:1])
+    return 0 < sum(math.prod(x.shape) for x in boxes) <= _FEW_NUMBERS
 
 
 def uses_her(task: TaskInfo | None, given: Document) -> bool:

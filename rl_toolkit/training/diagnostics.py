@@ -75,7 +75,7 @@ class Diagnostics:
     def _input_size(self, rows: Array) -> float | None:
         """Return the largest magnitude that reaches the network. A normalised input counts as 1."""
         storage, sizes = self._storage, []
-        for i, (name, leaf, layout, standardized) in enumerate(self._agent.encoder.plan):
+        for i, (name, leaf, layout, standardized, _) in enumerate(self._agent.encoder.plan):
             if name is None or not len(rows):
                 continue
             if leaf.kind != "box" or standardized or (layout and leaf.pixels):

@@ -45,3 +45,12 @@ def test_small_images_of_bytes_are_standardised_but_not_large_ones_or_booleans()
     ):
         encoder = encoder_for(spaces.Box(0, high, image.shape[1:], image.dtype))
         assert encoder(rl.tensor(image)).numpy().std() == pytest.approx(spread, rel=0.05)
+
+
+def test_fourier_features_follow_each_box_vector_and_no_other_input():
+    space = spaces.Dict(a=spaces.Box(-9, 9, (2,)), b=spaces.Discrete(2))
+    encoder = DQNAgent.for_env(Sampled(space), DQNConfig(fourier_features=2)).encoder
+    found = encoder({"a": rl.tensor(np.float32([[0.1, 3]])), "b": rl.tensor([1])}).numpy()[0]
+    angles = np.array([0.2, 6, 0.4, 12])
+    np.testing.assert_allclose(found, [0.1, 3, *np.sin(angles), *np.cos(angles), 0, 1], atol=1e-6)
+    assert encoder.shapes == found.shape

@@ -5,7 +5,7 @@ import logging
 import gymnasium as gym
 import numpy as np
 import pytest
-from helpers import assert_same_state
+from helpers import Sampled, assert_same_state
 
 import rl_toolkit as rl
 
@@ -68,6 +68,14 @@ def test_it_passes_a_tempting_reward_and_the_values_are_the_environments():
     assert result.evaluation.mean == 10
     expected = [0.8, 0.8, 10 * 0.9**7, 0.8]
     assert result.trainer.agent.q_values(0) == pytest.approx(expected, abs=0.15)
+
+
+@pytest.mark.parametrize(
+    ("size", "explore", "count"), [(12, True, 3), (13, True, 0), (2, False, 0)]
+)
+def test_auto_adds_fourier_features_for_exploring_with_few_inputs(size, explore, count):
+    recipe = rl.Recipe.auto(lambda: Sampled(gym.spaces.Box(0, 1, (size,))), explore=explore)
+    assert recipe.fourier_features == count
 
 
 def test_auto_explores_until_returns_differ_and_resumes_at_any_stage(caplog):
