@@ -15,7 +15,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from rl_toolkit.autodiff.functions import concatenate, flatten, maximum
+from rl_toolkit.autodiff.functions import concatenate, flatten, maximum, stack
 from rl_toolkit.autodiff.indexing import put_rows, take_along_axis, take_rows
 from rl_toolkit.autodiff.stateful import Stateful
 from rl_toolkit.autodiff.tensor import Tensor, arange, tensor, where
@@ -52,7 +52,9 @@ class VisitCounts(Stateful):
         self._reach = Variable(np.zeros(self._origin.shape))
         shape = 2, len(self._origin)
         self._factors = Variable(np.random.default_rng(seed).integers(1, _TABLE, shape), INT64)
-        self._counts = Variable(np.zeros(1 + CELLS_TYPE.size * _TABLE), FLOAT32)
+        self._resizes = Variable(0, FLOAT32)
+        # Each row has a count, and the number of resizes before its latest visit.
+        self._counters = Variable(np.zeros((1 + CELLS_TYPE.size * _TABLE, 2)), FLOAT32)
         self._last_episode = Variable(np.full(len(_GRIDS) * _TABLE, -1), INT64)
 
     def _inputs(self, obs: Sequence[Tensor]) -> Tensor:
@@ -70,10 +72,11 @@ class VisitCounts(Stateful):
         cells = 1 + grids * _TABLE + hashes % _TABLE
         singles = (codes[:, _SINGLE] * self._factors[0] + self._factors[1]) % _TABLE
         singles = 1 + len(_GRIDS) * _TABLE + singles
-        rarest = take_along_axis(singles, take_rows(self._counts, singles).argmin(1)[:, None], 1)
+        rarest = take_along_axis(singles, self._counts(singles).argmin(1)[:, None], 1)
 
         counted = where(valid[:, None], concatenate([cells, singles], 1), _NO_CELL).flatten()
-        self._counts.assign(put_rows(self._counts, counted, take_rows(self._counts, counted) + 1))
+        rows = stack([self._counts(counted) + 1, self._resizes.broadcast_to(counted.shape)], 1)
+        self._counters.assign(put_rows(self._counters, counted, rows))
         slots = grids * _TABLE + (hashes + episode[:, None]) % _TABLE
         is_first = take_rows(self._last_episode, slots) != episode[:, None]
         stamps = where(valid, episode, -1)[:, None].broadcast_to(slots.shape)
@@ -84,17 +87,28 @@ class VisitCounts(Stateful):
     def _codes(self, inputs: Tensor, valid: Tensor) -> Tensor:
         """Return an integer for each input's cell in each grid, shape (batch, grids, inputs)."""
         offsets = where(valid[:, None], inputs - self._origin, 0)
-        self._reach.assign(maximum(self._reach, abs(offsets).max(0)))
+        reach = maximum(self._reach, abs(offsets).max(0))
         # Cells change their size only when an input's range doubles, and are then counted anew.
-        exponent = (where(self._reach > 0, self._reach, 1).log() / math.log(2) + 0.999).floor()
+        exponent = _exponent(reach)
+        resized = (exponent != _exponent(self._reach)) & (self._reach > 0) & ~self._is_label
+        self._resizes.assign(self._resizes + resized.any().astype(FLOAT32))
+        self._reach.assign(reach)
         sizes = 2**exponent / tensor(_GRIDS, FLOAT64, device=inputs.device)[:, None]
         cells = (offsets[:, None] / sizes + 0.5).floor() * (2 * exponent + 4099)
         return where(self._is_label, offsets[:, None], cells).astype(INT64)
 
+    def _counts(self, cells: Tensor) -> Tensor:
+        return take_rows(self._counters, cells.astype(INT64))[..., 0]
+
     def novelty(self, cells: Tensor) -> Tensor:
-        """Return a weighted mean of 1 / sqrt(count) over the last axis of `cells`, from 0 to 1."""
-        counts = take_rows(self._counts, cells.astype(INT64)).clip(min=1)
-        each = where(cells == _NO_CELL, 0, 1 / counts.sqrt())
+        """Return a weighted mean of 1 / sqrt(count) over the last axis of `cells`, from 0 to 1.
+
+        A cell gives 0 if it has had no visit since the latest resize. It may no longer exist, and
+        would then keep its low count and lure the agent for ever.
+        """
+        counters = take_rows(self._counters, cells.astype(INT64))
+        is_live = (cells != _NO_CELL) & (counters[..., 1] == self._resizes)
+        each = where(is_live, 1 / counters[..., 0].clip(min=1).sqrt(), 0)
         return (1 - _WEIGHT_OF_SINGLE) * each[..., :-1].mean(-1) + _WEIGHT_OF_SINGLE * each[..., -1]
 
     def rarity(self, cells: Tensor) -> Tensor:
@@ -102,8 +116,13 @@ class VisitCounts(Stateful):
 
         A first visit gives 0, since all are first visits where states never recur.
         """
-        counts = take_rows(self._counts, cells[:, :-1].astype(INT64))
+        counts = self._counts(cells[:, :-1])
         return where((cells[:, :-1] != _NO_CELL) & (counts > 1), 1 / counts, 0).mean(-1)
+
+
+def _exponent(reach: Tensor) -> Tensor:
+    """Return the exponent of the power of two that covers each input's reach."""
+    return (where(reach > 0, reach, 1).log() / math.log(2) + 0.999).floor()
 
 
 def is_repeat(cells: Tensor) -> Tensor:

@@ -47,3 +47,9 @@ def test_an_input_of_noise_does_not_hide_a_new_value_of_another():
     counts, cells = visits(np.c_[noise, np.arange(400) == 399], range(400))
     *usual, new = novelties(counts, cells[-20:])
     assert new > 2 * np.mean(usual)
+
+
+def test_cells_of_a_grid_that_was_outgrown_are_no_longer_novel():
+    counts, cells = visits([1, 0.5, 40, 39, 1], episodes=range(5))
+    before, _, far, _, after = novelties(counts, cells)
+    assert before == 0 < far < after == 1
