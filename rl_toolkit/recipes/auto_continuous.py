@@ -41,6 +41,7 @@ _BY_COMPONENTS: dict[int, Document] = {
 _MIXED: Document = {"exploration_initial_eps": 1.0, "exploration_final_eps": 0.05}
 _OFFLINE: Document = {"n_steps": 1, "conservative": 0.4, "pessimism": 1.0}
 _WITH_DEMONSTRATIONS: Document = {"conservative": 0.4}
+_WITH_HER: Document = {"net_arch": [256, 128], "embedding_size": 0, "absorbing_failures": True}
 _LEAST_NOISE, _MOST_NOISE = 0.1, 0.25
 _MOST_HELD = 2
 
@@ -59,7 +60,7 @@ def actor_critic_settings(task: TaskInfo | None, chosen: Document, keeps_preset:
     if offline or chosen.get("dataset"):
         settings |= _OFFLINE if offline else _WITH_DEMONSTRATIONS
     if uses_her(task, chosen):
-        settings |= {"her": True} if keeps_preset else hindsight_settings(task, chosen)
+        settings |= {"her": True} if keeps_preset else hindsight_settings(task, chosen) | _WITH_HER
     if keeps_preset:
         return settings
     settings = _ALWAYS | (_CATEGORICAL if _suits_categorical(chosen) else {}) | settings

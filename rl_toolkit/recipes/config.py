@@ -51,6 +51,9 @@ class TrainConfig(Settings):
     cut_traces: bool = setting(False, "End an n-step return before an exploratory action")
     auto_gamma: bool = setting(False, "Choose gamma during the run, if it starts at its default")
     her: bool = setting(False, "Hindsight experience replay, for observations with a goal")
+    absorbing_failures: bool = setting(
+        False, "With her, an episode that terminates away from the goal pays its last cost for ever"
+    )
     sequence_length: int = setting(16, "Steps in a recurrent agent's training sequence", 1, 4096)
     burn_in: int = setting(
         0, "Steps before a sequence that only update the recurrent state", 0, 4096

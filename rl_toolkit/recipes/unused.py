@@ -74,6 +74,7 @@ def _training_rules(config: TrainConfig) -> list[Rule]:
         (offline, f"{_REPLAY} train_freq", "each step of an offline run is one update"),
         (offline, f"{collecting} explore auto_explore overlap", "an offline run collects nothing"),
         (config.explore, "auto_explore", "`explore` is set"),
+        (not config.her, "absorbing_failures", "`her` is off"),
         (not config.prioritized, "priority_alpha priority_beta", "replay is not prioritized"),
         (config.n_envs == 1, "vectorization", "the run makes no vector of environments"),
         (not config.eval_every, "eval_episodes eval_min_steps eval_paired", "evaluation is off"),

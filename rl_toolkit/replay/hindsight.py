@@ -95,14 +95,22 @@ class HindsightRelabeling(Stateful):
         return Execution(self._agent.__execution__().jit, device=self._best_final.device)
 
     def relabel(
-        self, batch: Batch, storage: Storage, stream: RandomStream, discounts: Sequence[float]
+        self,
+        batch: Batch,
+        storage: Storage,
+        stream: RandomStream,
+        discounts: Sequence[float],
+        failure_weight: float,
     ) -> Batch:
-        """Transform a batch whose rewards were summed with `discounts`, the powers of gamma."""
+        """Transform a batch whose rewards were summed with `discounts`, the powers of gamma.
+
+        A step that terminates away from its goal pays the goal's cost `failure_weight` more times.
+        """
         choice = call(
             HindsightRelabeling._choose, self, batch.index, storage, stream, len(discounts)
         )
         outcomes = self.goals.outcomes(*choice.question)
-        arguments = batch, storage, choice[:3], outcomes, tuple(discounts)
+        arguments = batch, storage, choice[:3], outcomes, tuple(discounts), failure_weight
         relabelled: Batch = call(HindsightRelabeling._apply, self, *arguments)
         return relabelled
 
@@ -130,6 +138,7 @@ class HindsightRelabeling(Stateful):
         choice: tuple[Tensor, Tensor, Tensor],
         outcomes: tuple[Tensor, Tensor | None],
         discounts: Sequence[float],
+        failure_weight: float,
     ) -> Batch:
         (relabelled, goal, rows), (goal_rewards, ends) = choice, outcomes
         stored_reward, stored_end = storage.read("reward", rows), storage.read("terminated", rows)
@@ -158,6 +167,9 @@ class HindsightRelabeling(Stateful):
                 terminated=ended.flatten(),
             )
             reward = reward + bonus_of(self._bonus, each).reshape(rows.shape)
+        failed = ended & ~where(relabelled, ends_new, ends_real)
+        cost = where(relabelled, for_new, for_real).clip(max=0)
+        reward = reward + where(failed, cost * failure_weight, 0)
 
         # A return stops where it did before, or sooner if the new goal ends the episode.
         steps = minimum(

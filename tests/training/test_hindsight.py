@@ -111,6 +111,14 @@ def test_what_the_goal_does_not_explain_is_kept():
     np.testing.assert_array_equal(batch.terminated, crashed | reached)
 
 
+def test_an_absorbing_failure_pays_the_goals_cost_for_ever():
+    batch, place, goal = sampled(Crashing, n_steps=1, absorbing_failures=True)
+    crashed, reached = (place + 1) % 100 == Track.length(place), place + 1 == goal
+    assert (crashed & reached).any() and (crashed & ~reached).any()
+    later = (crashed & ~reached) * GAMMA / (1 - GAMMA)
+    np.testing.assert_array_equal(batch.reward, -1 + reached - 5 * crashed - later)
+
+
 def test_without_compute_terminated_real_successes_show_that_goals_end_episodes():
     class Near(Track):
         distance = 3
@@ -214,7 +222,7 @@ def test_compiled_runs_make_the_eager_updates(env, device):
 
 
 def test_the_embeddings_predict_a_state_with_the_new_goal():
-    learner = rl.run(Reach, **SMALL | {"steps": 30}).trainer._components.learner
+    learner = rl.run(Reach, **SMALL | {"steps": 30}, embedding_size=4).trainer._components.learner
     batch = learner._sample(learner.sampler, 50)
     goals = (x["desired_goal"].tolist() for x in (batch.obs, batch.extras["one_step_obs"]))
     assert next(goals) == next(goals)

@@ -41,7 +41,7 @@ SWITCHING = {
     "reward_clip": [None, 0.5],
 }
 # These have test_offline.py and test_hindsight.py.
-NEED_THEIR_OWN_TASK = "offline", "her", "goal_difference"
+NEED_THEIR_OWN_TASK = "offline", "her", "absorbing_failures", "goal_difference"
 
 
 def choices():

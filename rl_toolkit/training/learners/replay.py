@@ -90,6 +90,11 @@ class ReplayLearner(Learner):
     def _discounts(self) -> list[float]:
         return [self.agent.config.gamma**k for k in range(self.config.n_steps)]
 
+    def _failure_weight(self) -> float:
+        """Return the sum of the discounts of the steps in an absorbing state, up to 1,000."""
+        gamma = self.agent.config.gamma
+        return gamma / max(1 - gamma, 1e-3) if self.config.absorbing_failures else 0.0
+
     def _transforms(self) -> list[Transform]:
         n_step = NStepReturns(self._discounts(), trace_cutter(self.config))
         if self._sequences:
@@ -103,7 +108,8 @@ class ReplayLearner(Learner):
             beta = 1 - (1 - self.config.priority_beta) * remaining
         batch: Batch = call(sample_batch, sampler, size, self._transforms(), beta)
         if self.hindsight:
-            return self.hindsight.relabel(batch, sampler.storage, sampler.stream, self._discounts())
+            weights = self._discounts(), self._failure_weight()
+            return self.hindsight.relabel(batch, sampler.storage, sampler.stream, *weights)
         return add_bonus(self.bonus, batch, sampler.storage, self._discounts())
 
     def _update(self, batch: Batch, with_policy: bool) -> UpdateTensors:
