@@ -43,6 +43,7 @@ _OFFLINE: Document = {"n_steps": 1, "conservative": 0.4, "pessimism": 1.0}
 _WITH_DEMONSTRATIONS: Document = {"conservative": 0.4}
 _WITH_HER: Document = {"net_arch": [256, 128], "embedding_size": 0, "absorbing_failures": True}
 _LEAST_NOISE, _MOST_NOISE = 0.1, 0.25
+_NOISE_WITH_HER = 0.4  # With less, an agent comes to rest just short of its goal.
 _MOST_HELD = 2
 
 
@@ -69,7 +70,7 @@ def actor_critic_settings(task: TaskInfo | None, chosen: Document, keeps_preset:
         actions = cast(ContinuousCodec, action_codec(task.spaces.actions, None))
         for size, table in _BY_COMPONENTS.items():
             settings |= table if actions.size > size else {}
-        settings |= _exploration(actions, steps, chosen)
+        settings |= _exploration(actions, steps, chosen, uses_her(task, chosen))
     return settings | {"final_learning_rate": (settings | chosen)["learning_rate"] / 20}
 
 
@@ -79,13 +80,13 @@ def _suits_categorical(chosen: Document) -> bool:
     return not scalar and bool(chosen.get("normalize_returns", True))
 
 
-def _exploration(actions: ContinuousCodec, steps: int, chosen: Document) -> Document:
-    usual = min(max(1 / actions.size, _LEAST_NOISE), _MOST_NOISE)
+def _exploration(actions: ContinuousCodec, steps: int, chosen: Document, her: bool) -> Document:
+    usual = _NOISE_WITH_HER if her else min(max(1 / actions.size, _LEAST_NOISE), _MOST_NOISE)
     noise = chosen.get("action_noise", round(usual, 3))
     settings = {
         "learning_starts": min(max(steps // 10, TrainConfig.learning_starts), 5000),
         "action_noise": noise,
-        "final_action_noise": round(noise / 3, 3),
+        "final_action_noise": round(noise * 0.6 if her else noise / 3, 3),
         # Holding many random components at once throws a robot over, and it learns to crawl.
         "exploration_hold": 64 if actions.size <= _MOST_HELD else 1,
     }

@@ -100,7 +100,7 @@ class HindsightRelabeling(Stateful):
         storage: Storage,
         stream: RandomStream,
         discounts: Sequence[float],
-        failure_weight: float,
+        failure_weight: Tensor | float,
     ) -> Batch:
         """Transform a batch whose rewards were summed with `discounts`, the powers of gamma.
 
@@ -138,7 +138,7 @@ class HindsightRelabeling(Stateful):
         choice: tuple[Tensor, Tensor, Tensor],
         outcomes: tuple[Tensor, Tensor | None],
         discounts: Sequence[float],
-        failure_weight: float,
+        failure_weight: Tensor | float,
     ) -> Batch:
         (relabelled, goal, rows), (goal_rewards, ends) = choice, outcomes
         stored_reward, stored_end = storage.read("reward", rows), storage.read("terminated", rows)

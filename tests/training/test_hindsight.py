@@ -111,12 +111,18 @@ def test_what_the_goal_does_not_explain_is_kept():
     np.testing.assert_array_equal(batch.terminated, crashed | reached)
 
 
-def test_an_absorbing_failure_pays_the_goals_cost_for_ever():
+def test_by_the_end_of_a_run_an_absorbing_failure_pays_the_goals_cost_for_ever():
     batch, place, goal = sampled(Crashing, n_steps=1, absorbing_failures=True)
     crashed, reached = (place + 1) % 100 == Track.length(place), place + 1 == goal
     assert (crashed & reached).any() and (crashed & ~reached).any()
     later = (crashed & ~reached) * GAMMA / (1 - GAMMA)
     np.testing.assert_array_equal(batch.reward, -1 + reached - 5 * crashed - later)
+
+
+def test_the_cost_of_an_absorbing_failure_rises_over_the_run():
+    trainer = trainer_for(Crashing, absorbing_failures=True)
+    trainer.run(25)
+    assert trainer._components.learner._failure_weight().item() == 0.25 * GAMMA / (1 - GAMMA)
 
 
 def test_without_compute_terminated_real_successes_show_that_goals_end_episodes():

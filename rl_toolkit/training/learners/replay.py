@@ -90,10 +90,15 @@ class ReplayLearner(Learner):
     def _discounts(self) -> list[float]:
         return [self.agent.config.gamma**k for k in range(self.config.n_steps)]
 
-    def _failure_weight(self) -> float:
-        """Return the sum of the discounts of the steps in an absorbing state, up to 1,000."""
+    def _failure_weight(self) -> Tensor | float:
+        """Return how many more times a failure pays its cost. That rises from 0 over the run."""
+        if not self.config.absorbing_failures:
+            return 0.0
         gamma = self.agent.config.gamma
-        return gamma / max(1 - gamma, 1e-3) if self.config.absorbing_failures else 0.0
+        return gamma / max(1 - gamma, 1e-3) * (1 - self._remaining()).astype(FLOAT32)
+
+    def _remaining(self) -> Tensor:
+        return (1 - self.step / self._length.steps).clip(min=0)
 
     def _transforms(self) -> list[Transform]:
         n_step = NStepReturns(self._discounts(), trace_cutter(self.config))
@@ -104,8 +109,7 @@ class ReplayLearner(Learner):
     def _sample(self, sampler: Sampler, size: int) -> Batch:
         beta = None
         if self.config.prioritized:  # Beta rises linearly to 1 over the run.
-            remaining = (1 - self.step / self._length.steps).clip(min=0)
-            beta = 1 - (1 - self.config.priority_beta) * remaining
+            beta = 1 - (1 - self.config.priority_beta) * self._remaining()
         batch: Batch = call(sample_batch, sampler, size, self._transforms(), beta)
         if self.hindsight:
             weights = self._discounts(), self._failure_weight()
