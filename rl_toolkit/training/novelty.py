@@ -25,7 +25,6 @@ from rl_toolkit.program.ir import FLOAT32, FLOAT64, INT64, Array, Type
 
 _GRIDS = 4, 16, 64, 1024  # The cells between an input's first value and its farthest one.
 _SINGLE = 1  # The grid whose cells are also counted for each input alone.
-_WEIGHT_OF_SINGLE = 0.8  # The weight of that count in novelty. The grids share the rest.
 _TABLE = 2**18 - 5  # The counters for each grid. A prime number mixes the hashes best.
 _NO_CELL = 0
 
@@ -52,9 +51,10 @@ class VisitCounts(Stateful):
         self._reach = Variable(np.zeros(self._origin.shape))
         shape = 2, len(self._origin)
         self._factors = Variable(np.random.default_rng(seed).integers(1, _TABLE, shape), INT64)
-        self._resizes = Variable(0, FLOAT32)
-        # Each row has a count, and the number of resizes before its latest visit.
-        self._counters = Variable(np.zeros((1 + CELLS_TYPE.size * _TABLE, 2)), FLOAT32)
+        # How often each input's cells have changed their size, followed by how often any have.
+        self._resizes = Variable(np.zeros(len(self._origin) + 1), FLOAT32)
+        # Each row has a count, an index into `_resizes`, and the value there at the latest visit.
+        self._counters = Variable(np.zeros((1 + CELLS_TYPE.size * _TABLE, 3)), FLOAT32)
         self._last_episode = Variable(np.full(len(_GRIDS) * _TABLE, -1), INT64)
 
     def _inputs(self, obs: Sequence[Tensor]) -> Tensor:
@@ -74,15 +74,21 @@ class VisitCounts(Stateful):
         singles = 1 + len(_GRIDS) * _TABLE + singles
         rarest = take_along_axis(singles, self._counts(singles).argmin(1)[:, None], 1)
 
-        counted = where(valid[:, None], concatenate([cells, singles], 1), _NO_CELL).flatten()
-        rows = stack([self._counts(counted) + 1, self._resizes.broadcast_to(counted.shape)], 1)
-        self._counters.assign(put_rows(self._counters, counted, rows))
+        self._count(where(valid[:, None], concatenate([cells, singles], 1), _NO_CELL))
         slots = grids * _TABLE + (hashes + episode[:, None]) % _TABLE
         is_first = take_rows(self._last_episode, slots) != episode[:, None]
         stamps = where(valid, episode, -1)[:, None].broadcast_to(slots.shape)
         self._last_episode.assign(put_rows(self._last_episode, slots.flatten(), stamps.flatten()))
         is_first = concatenate([is_first, is_first[:, -1:]], 1)
         return where(is_first, concatenate([cells, rarest], 1), _NO_CELL)
+
+    def _count(self, cells: Tensor) -> None:
+        """Add a visit to each row's cell in each grid, and to that of each single input."""
+        n = len(self._origin)
+        sources = tensor([n] * len(_GRIDS) + list(range(n)), INT64, device=cells.device)
+        columns = self._counts(cells) + 1, sources, take_rows(self._resizes, sources)
+        rows = stack([x.astype(FLOAT32).broadcast_to(cells.shape).flatten() for x in columns], 1)
+        self._counters.assign(put_rows(self._counters, cells.flatten(), rows))
 
     def _codes(self, inputs: Tensor, valid: Tensor) -> Tensor:
         """Return an integer for each input's cell in each grid, shape (batch, grids, inputs)."""
@@ -91,7 +97,7 @@ class VisitCounts(Stateful):
         # Cells change their size only when an input's range doubles, and are then counted anew.
         exponent = _exponent(reach)
         resized = (exponent != _exponent(self._reach)) & (self._reach > 0) & ~self._is_label
-        self._resizes.assign(self._resizes + resized.any().astype(FLOAT32))
+        self._resizes.assign(self._resizes + concatenate([resized, resized.any()[None]]))
         self._reach.assign(reach)
         sizes = 2**exponent / tensor(_GRIDS, FLOAT64, device=inputs.device)[:, None]
         cells = (offsets[:, None] / sizes + 0.5).floor() * (2 * exponent + 4099)
@@ -101,15 +107,15 @@ class VisitCounts(Stateful):
         return take_rows(self._counters, cells.astype(INT64))[..., 0]
 
     def novelty(self, cells: Tensor) -> Tensor:
-        """Return a weighted mean of 1 / sqrt(count) over the last axis of `cells`, from 0 to 1.
+        """Return 1 / sqrt(count) for each of `cells`.
 
-        A cell gives 0 if it has had no visit since the latest resize. It may no longer exist, and
+        A cell gives 0 if it has had no visit since its size changed. It may no longer exist, and
         would then keep its low count and lure the agent for ever.
         """
         counters = take_rows(self._counters, cells.astype(INT64))
-        is_live = (cells != _NO_CELL) & (counters[..., 1] == self._resizes)
-        each = where(is_live, 1 / counters[..., 0].clip(min=1).sqrt(), 0)
-        return (1 - _WEIGHT_OF_SINGLE) * each[..., :-1].mean(-1) + _WEIGHT_OF_SINGLE * each[..., -1]
+        count, source, resizes = (counters[..., i] for i in range(3))
+        is_live = (cells != _NO_CELL) & (resizes == take_rows(self._resizes, source.astype(INT64)))
+        return where(is_live, 1 / count.clip(min=1).sqrt(), 0)
 
     def rarity(self, cells: Tensor) -> Tensor:
         """Return the mean of 1 / count over the grids, for each row of `cells`.

@@ -21,7 +21,7 @@ def visits(path, episodes, valid=None):
 
 
 def novelties(counts, cells):
-    return [counts.novelty(x).item() for x in cells]
+    return [counts.novelty(x).mean().item() for x in cells]
 
 
 def test_novelty_falls_with_the_root_of_the_count_and_is_0_within_an_episode():
@@ -45,7 +45,7 @@ def test_units_do_not_matter():
 def test_an_input_of_noise_does_not_hide_a_new_value_of_another():
     noise = np.random.default_rng(0).uniform(-1, 1, (400, 3))
     counts, cells = visits(np.c_[noise, np.arange(400) == 399], range(400))
-    *usual, new = novelties(counts, cells[-20:])
+    *usual, new = (counts.novelty(x)[0, -1].item() for x in cells[-20:])  # Of single inputs.
     assert new > 2 * np.mean(usual)
 
 
@@ -53,3 +53,8 @@ def test_cells_of_a_grid_that_was_outgrown_are_no_longer_novel():
     counts, cells = visits([1, 0.5, 40, 39, 1], episodes=range(5))
     before, _, far, _, after = novelties(counts, cells)
     assert before == 0 < far < after == 1
+
+
+def test_a_single_input_stays_novel_when_another_outgrows_its_grid():
+    counts, cells = visits([[0, 1], [0, 1], [3, 1], [0, 50]], episodes=range(4))
+    assert counts.novelty(cells[2]).tolist() == [[0, 0, 0, 0, 1]]

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from rl_toolkit.agents.agent import Agent
 from rl_toolkit.autodiff.indexing import take_along_axis
+from rl_toolkit.autodiff.random import RandomStream
 from rl_toolkit.autodiff.tensor import Tensor
 from rl_toolkit.autodiff.variable import Variable
 from rl_toolkit.recipes.config import TrainConfig
@@ -34,18 +35,25 @@ class IntrinsicLearner(ReplayLearner):
 
     def _sample(self, sampler: Sampler, size: int) -> Batch:
         storage, discounts = sampler.storage, self._discounts()
-        batch = transformed_batch(sampler, self._novel_rows(sampler, size), self._transforms())
+        candidates = sampler.sample_rows(size * _CANDIDATES, None)[0].reshape(size, _CANDIDATES)
+        by_grid = self._counts.novelty(storage.read(CELLS, candidates))
+        # A grid in which most cells are new says little, and would drown the others.
+        weights = 1 / (by_grid.mean((0, 1)) + 1e-6)
+        weights = weights / weights.sum()
+
+        first = _prefer_novel(candidates, (by_grid * weights).sum(-1), sampler.stream)
+        batch = transformed_batch(sampler, first, self._transforms())
         rows, _ = follow_links(storage.next_rows, batch.index, len(discounts) - 1)
-        novelty = self._counts.novelty(storage.read(CELLS, rows))
+        novelty = (self._counts.novelty(storage.read(CELLS, rows)) * weights).sum(-1)
         # With a mean reward of 0, the end of an episode is neither feared nor sought.
         rewards = novelty - novelty[0].mean()
         return replace(batch, reward=discounted_sum(rewards, discounts, batch.steps))
 
-    def _novel_rows(self, sampler: Sampler, size: int) -> Tensor:
-        """Prefer rows with novel results. They are rare, so uniform sampling would miss them."""
-        rows = sampler.sample_rows(size * _CANDIDATES, None)[0].reshape(size, _CANDIDATES)
-        weights = self._counts.novelty(sampler.storage.read(CELLS, rows)) ** 2
-        weights = weights + weights.mean() / 2 + 1e-9
-        # The largest weight over an exponential draw is a choice in proportion to the weights.
-        chosen = (weights / -sampler.stream.uniform(rows.shape).log()).argmax(1)
-        return take_along_axis(rows, chosen[:, None], 1)[:, 0]
+
+def _prefer_novel(candidates: Tensor, novelty: Tensor, stream: RandomStream) -> Tensor:
+    """Choose one of each row's candidates. Uniform sampling would miss the few novel ones."""
+    odds = novelty**2
+    odds = odds + odds.mean() / 2 + 1e-12
+    # The largest odds over an exponential draw are a choice in proportion to the odds.
+    chosen = (odds / -stream.uniform(candidates.shape).log()).argmax(1)
+    return take_along_axis(candidates, chosen[:, None], 1)[:, 0]
