@@ -66,7 +66,13 @@ _HOW_TO_EXPLORE = (
     "exploration_final_eps",
     "exploration_fraction",
 )
-_EXPLORING_SMALL_IMAGES: Document = {"conv_filters": 32, "learning_rate": 2e-3}
+_EXPLORING_SMALL_IMAGES: Document = {
+    "conv_filters": 32,
+    "learning_rate": 2e-3,
+    # With short returns, the values of actions that the agent seldom tries stay far too high.
+    "cut_traces": False,
+    "n_steps": 6,
+}
 _FOR_GAMES: Document = {
     "munchausen": True,  # It widens the gap between the one safe move and the losing ones.
     "learning_rate": 1.5e-3,

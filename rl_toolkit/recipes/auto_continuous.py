@@ -66,6 +66,8 @@ def actor_critic_settings(task: TaskInfo | None, chosen: Document, keeps_preset:
         return settings
     settings = _ALWAYS | (_CATEGORICAL if _suits_categorical(chosen) else {}) | settings
     settings |= horizon_settings(task, chosen) | exploration_settings(task, chosen)
+    if chosen.get("explore"):
+        settings["embedding_size"] = 0  # They double the time, and did not help to explore.
     if task and not offline:
         actions = cast(ContinuousCodec, action_codec(task.spaces.actions, None))
         for size, table in _BY_COMPONENTS.items():

@@ -17,7 +17,7 @@ from rl_toolkit.training.novelty import CELLS, VisitCounts, is_repeat
 from rl_toolkit.training.schedules import ScheduleLength
 from rl_toolkit.training.step_state import StepState
 
-_FIRST_SHARE = 0.5  # The exploration agent's share of the turns, which falls to 0 over the run.
+_FIRST_SHARE = 0.9  # The exploration agent's share of the turns, which falls to 0 over the run.
 # At step t of an episode, a turn ends with probability 0.5 / (t + 10), until t is 1,000.
 _TURN_RATE, _EARLY, _LATE = 0.5, 10, 1000
 _EPSILON_IN_A_LOOP = 0.5
@@ -44,11 +44,11 @@ class NoveltySeeker(Stateful):
     def take_turns(self, current: StepState) -> Tensor:
         """Decide which agent acts in each sub-environment, and return its epsilon."""
         for_change, for_turn = self.noise.at(current.count)
-        remaining = 1 - current.count / self._length.steps
+        remaining = (1 - current.count / self._length.steps).clip(min=0)
         starts = current.lengths == 0
         changes = for_change < _TURN_RATE / (current.lengths.clip(max=_LATE) + _EARLY)
         self._has_turn.assign(
-            where(starts | changes, for_turn < _FIRST_SHARE * remaining, self._has_turn)
+            where(starts | changes, for_turn < _FIRST_SHARE * remaining**2, self._has_turn)
         )
 
         to_try_actions = where(starts, 0, 2 * _EPSILON_AT_SECOND_VISIT * self._rarity)

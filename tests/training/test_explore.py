@@ -173,3 +173,25 @@ def test_diagnose_suggests_it_where_it_can_be_used():
     (finding,) = rl.run(Lock, explore=False, **settings).findings
     assert finding.settings == {"steps": 6000, "explore": True}
     assert "explore" not in rl.run(Lock, algo="pqn", **settings).findings[0].settings
+
+
+class Corridor(gym.Env):
+    """Steps have random lengths, so no state recurs. Wrong turns slide back towards the start."""
+
+    observation_space, action_space = gym.spaces.Box(0, 40, (1,)), gym.spaces.Discrete(3)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.at, self.time = self.np_random.uniform(0, 0.01), 0
+        return np.float32([self.at]), {}
+
+    def step(self, action):
+        move = self.np_random.uniform(0.8, 1) * (1 if action == int(self.at / 4) % 3 else -1.5)
+        self.at, self.time = abs(self.at + move), self.time + 1
+        arrives = self.at > 20
+        return np.float32([self.at]), arrives - 0.001 * action, arrives, self.time == 60, {}
+
+
+@pytest.mark.slow
+def test_it_finds_a_distant_reward_among_continuous_states():
+    assert rl.run(Corridor, steps=30_000, explore=True, episodes=20).evaluation.mean > 0.9
