@@ -41,13 +41,15 @@ HARD_TUNED = {
     "docking": Played(horizons.Docking, horizons.to_the_buoy),
     "safe": Solved(exploration.Safe, explore=True),
     "labyrinth": Solved(exploration.Labyrinth, steps=200_000, explore=True),
+    "rapids": Solved(exploration.Rapids, steps=200_000, explore=True),
+    "rover": Played(exploration.Rover, exploration.by_waypoints, explore=True),
     "15 bits": Played(goals.Bits, goals.first_wrong_bit),
 }
 HARD_HELD_OUT = {
     "orchard": Solved(horizons.Orchard, steps=200_000),
-    "rapids": Solved(exploration.Rapids, steps=200_000, explore=True),
+    "kiln": Solved(exploration.Kiln, steps=200_000, explore=True),
     "errands": Solved(exploration.Errands, steps=300_000, explore=True),
-    "rover": Played(exploration.Rover, exploration.by_waypoints, explore=True),
+    "ferry": Played(exploration.Ferry, exploration.to_the_island, explore=True),
     "crane": Played(goals.Crane, goals.along_an_axis),
 }
 DEEP_SEAS = {

@@ -165,3 +165,53 @@ def by_waypoints(env, _):
     else:
         to = 27, 27
     return np.clip(to - env.at, -1, 1) * 0.8
+
+
+class Kiln(Model):
+    """Stoke a kiln to its firing heat, and vent it before smoke puts it out. Or sell the wood."""
+
+    horizon, observation_space, action_space = 100, box(1200, 2), spaces.Discrete(4)
+
+    def starts(self):
+        return [(0, 0)]
+
+    def outcomes(self, state, action):
+        heat, smoke = state
+        if action == 0 and heat == 24:
+            yield 1, None, 40
+        elif action == 0:
+            yield 0.5, (heat + 1, smoke), -0.1
+            yield 0.5, (heat + 1, smoke + 1) if smoke < 2 else (0, 0), -0.1
+        elif action == 1:
+            yield 0.7, (heat, 0), 0
+            yield 0.3, (max(heat - 1, 0), 0), 0
+        else:
+            yield 1, (max(heat - 3, 0), smoke), 0.05 * (action == 2)
+
+    def observe(self, state):
+        return vector(50 * state[0], state[1])
+
+
+class Ferry(gym.Env):
+    """Reach a far island, against an eddy that pulls the boat home. Thrust costs fuel."""
+
+    observation_space, action_space = spaces.Box(-np.inf, np.inf, (4,)), spaces.Box(-1, 1, (2,))
+    ISLAND = np.array([14, -9])
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.at, self.velocity, self.time = self.np_random.uniform(-1, 1, 2), np.zeros(2), 0
+        return vector(*self.at, *self.velocity), {}
+
+    def step(self, action):
+        pull = 0.5 * self.at / max(np.linalg.norm(self.at), 1)
+        self.velocity = 0.7 * self.velocity + 0.2 * (action - pull)
+        self.at, self.time = self.at + self.velocity, self.time + 1
+        arrives = bool(np.linalg.norm(self.at - self.ISLAND) < 2)
+        reward = 10 * arrives - 0.01 * float(np.square(action).sum())
+        return vector(*self.at, *self.velocity), reward, arrives, self.time == 100, {}
+
+
+def to_the_island(env, _):
+    way = env.ISLAND - env.at
+    return way / np.linalg.norm(way)
