@@ -168,7 +168,7 @@ def horizon_settings(task: TaskInfo | None, given: Document) -> Document:
 
 
 def exploration_settings(task: TaskInfo | None, given: Document) -> Document:
-    """Suit `explore`, or else turn `auto_explore` on, unless rewards are at hand."""
+    """Choose `auto_explore`, and add Fourier features if the user has set `explore`."""
     ruled_out = given.keys() & _HOW_TO_EXPLORE or given.get("recurrent", "none") != "none"
     has_rewards = given.get("dataset") or given.get("offline") or uses_her(task, given)
     settings: Document = {"auto_explore": not (ruled_out or has_rewards)}

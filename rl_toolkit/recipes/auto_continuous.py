@@ -67,7 +67,7 @@ def actor_critic_settings(task: TaskInfo | None, chosen: Document, keeps_preset:
     settings = _ALWAYS | (_CATEGORICAL if _suits_categorical(chosen) else {}) | settings
     settings |= horizon_settings(task, chosen) | exploration_settings(task, chosen)
     if chosen.get("explore"):
-        settings["embedding_size"] = 0  # They double the time, and did not help to explore.
+        settings["embedding_size"] = 0  # With two agents to train, they cost too much time.
     if task and not offline:
         actions = cast(ContinuousCodec, action_codec(task.spaces.actions, None))
         for size, table in _BY_COMPONENTS.items():

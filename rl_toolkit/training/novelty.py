@@ -74,7 +74,7 @@ class VisitCounts(Stateful):
         singles = 1 + len(_GRIDS) * _TABLE + singles
         rarest = take_along_axis(singles, self._counts(singles).argmin(1)[:, None], 1)
 
-        self._count(where(valid[:, None], concatenate([cells, singles], 1), _NO_CELL))
+        self._add_visits(where(valid[:, None], concatenate([cells, singles], 1), _NO_CELL))
         slots = grids * _TABLE + (hashes + episode[:, None]) % _TABLE
         is_first = take_rows(self._last_episode, slots) != episode[:, None]
         stamps = where(valid, episode, -1)[:, None].broadcast_to(slots.shape)
@@ -82,7 +82,7 @@ class VisitCounts(Stateful):
         is_first = concatenate([is_first, is_first[:, -1:]], 1)
         return where(is_first, concatenate([cells, rarest], 1), _NO_CELL)
 
-    def _count(self, cells: Tensor) -> None:
+    def _add_visits(self, cells: Tensor) -> None:
         """Add a visit to each row's cell in each grid, and to that of each single input."""
         n = len(self._origin)
         sources = tensor([n] * len(_GRIDS) + list(range(n)), INT64, device=cells.device)
