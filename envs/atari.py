@@ -56,11 +56,23 @@ def make(env_id: str, kwargs: Document, *, raw_frames: bool) -> Env:
         return gym.make(env_id, **kwargs)
     import_optional("cv2", "atari", "Atari's preprocessing")
     # Episodes are whole games, as Machado et al. (2018) advise. The id sets the sticky actions.
-    kwargs = {"obs_type": "grayscale"} | kwargs
+    kwargs = {"obs_type": "ram"} | kwargs
     skip, limit = kwargs.pop("frameskip", 4), kwargs.pop("max_episode_steps", 27_000)
     game = gym.make(env_id, max_episode_steps=-1, frameskip=1, **kwargs)
-    env = gym.wrappers.AtariPreprocessing(game, frame_skip=skip)
+    env = ScreenPreprocessing(game, frame_skip=skip)
     return gym.wrappers.TimeLimit(gym.wrappers.FrameStackObservation(env, 4), limit)
+
+
+class ScreenPreprocessing(gym.wrappers.AtariPreprocessing):
+    """Gymnasium's preprocessing, for a game with any `obs_type`.
+
+    It reads the screen from the emulator and drops the game's own observations. So the game may as
+    well give its RAM, instead of converting each skipped frame to an image.
+    """
+
+    def __init__(self, env: Env, **options: Any) -> None:
+        super().__init__(env, **options)
+        self.obs_buffer = [np.empty(self.ale.getScreenDims(), np.uint8) for _ in range(2)]
 
 
 class StallDetector:

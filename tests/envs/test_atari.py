@@ -37,6 +37,16 @@ def test_it_is_known_under_any_id(env, monkeypatch):
     assert rl.Recipe.load("dqn.yml", env=env).steps == 77
 
 
+@pytest.mark.parametrize("options", [{}, {"obs_type": "rgb"}])
+def test_frames_are_those_of_gymnasiums_preprocessing(options):
+    ours = EnvFactory("ALE/Breakout-v5", options)()
+    game = gym.wrappers.AtariPreprocessing(gym.make("ALE/Breakout-v5", frameskip=1))
+    theirs = gym.wrappers.FrameStackObservation(game, 4)
+    np.testing.assert_equal(ours.reset(seed=0), theirs.reset(seed=0))
+    for action in np.random.default_rng(0).integers(4, size=100):
+        np.testing.assert_equal(ours.step(action), theirs.step(action))
+
+
 def test_eval_needs_no_trust_and_explores_as_the_run_did(capsys):
     rl.run("PongNoFrameskip-v4", "run", episodes=1, **TINY)
     assert rl.load("run").spec.origin["eval_epsilon"] == 0.01
