@@ -5,7 +5,7 @@ from typing import Literal
 
 from rl_toolkit.settings import Settings, conflict, setting
 
-_CONV_SETTINGS = ("conv_norm", "conv_filters", "conv_kernel")
+_CONV_SETTINGS = ("cnn", "conv_norm", "conv_filters", "conv_kernel")
 _LAYER_SETTINGS = ("net_arch", "policy_arch", "embedding_size", "activation", "layer_norm")
 NETWORK_SETTINGS = (
     *_LAYER_SETTINGS,
@@ -33,7 +33,7 @@ class DQNConfig(Settings):
 
     net_arch: tuple[int, ...] | None = setting(
         None,
-        "Hidden layer widths; by default 64,64 for vectors, 128 for small images, 512 for large",
+        "Hidden layer widths; by default 64,64 for vectors, 128 for images, 512 for the Nature CNN",
         1,
         65_536,
     )
@@ -41,6 +41,9 @@ class DQNConfig(Settings):
         setting("relu", "The hidden layers' activation")
     )
     layer_norm: bool = setting(False, "Apply LayerNorm in each hidden layer")
+    cnn: Literal["nature", "compact"] = setting(
+        "nature", "The convolutions for large images: the Nature CNN, or a small one for a CPU"
+    )
     conv_norm: bool = setting(False, "Apply LayerNorm over channels after each convolution")
     conv_filters: int = setting(16, "Filters in the convolution for small images", 1, 4096)
     conv_kernel: int = setting(3, "Kernel size of the convolution for small images", 1, 64)

@@ -12,6 +12,7 @@ import numpy as np
 
 from rl_toolkit import nn, resources
 from rl_toolkit.agents.config import DQNConfig
+from rl_toolkit.agents.convolutions import convolutions
 from rl_toolkit.agents.encoders import Encoded, InputShapes, is_large
 from rl_toolkit.agents.heads import head_of
 from rl_toolkit.agents.recurrent import CoreState, RecurrentCore
@@ -36,34 +37,6 @@ ACTIVATIONS: dict[str, Callable[[], nn.Module]] = {
 Features = Callable[[Any], nn.Module]
 MAX_PARAMETERS = 500_000_000
 _DEFAULT_RNN_WIDTH = 64  # The recurrent layer's width in a network without hidden layers.
-
-
-class ChannelNorm(nn.Module):
-    """LayerNorm over the channels of each pixel."""
-
-    def __init__(self, channels: int) -> None:
-        self.weight = nn.Parameter(np.ones((channels, 1, 1), np.float32))
-        self.bias = nn.Parameter(np.zeros((channels, 1, 1), np.float32))
-
-    def forward(self, x: Tensor) -> Tensor:
-        centred = x - x.mean(1, keepdims=True)
-        factor = 1 / ((centred * centred).mean(1, keepdims=True) + 1e-5).sqrt()
-        return centred * factor * self.weight + self.bias
-
-
-def convolutions(shape: Shape, config: DQNConfig) -> tuple[nn.Module, int]:
-    """Return the Nature CNN for a large image or MinAtar's for a small one, and its width."""
-    channels, *sides = shape
-    small = config.conv_filters, min(config.conv_kernel, *sides), 1
-    plan = [(32, 8, 4), (64, 4, 2), (64, 3, 1)] if is_large(shape) else [small]
-    layers: list[nn.Module] = []
-    for filters, kernel, stride in plan:
-        layers.append(nn.Conv2d(channels, filters, kernel, stride))
-        if config.conv_norm:
-            layers.append(ChannelNorm(filters))
-        layers.append(nn.ReLU())
-        channels, sides = filters, [(side - kernel) // stride + 1 for side in sides]
-    return nn.Sequential(*layers, nn.Flatten()), channels * math.prod(sides)
 
 
 class DictFeatures(nn.Module):
@@ -108,10 +81,10 @@ def images_among(shapes: InputShapes) -> list[Shape]:
     return [shape for shape in each if len(shape) == 3]
 
 
-def _default_widths(images: Sequence[Shape]) -> tuple[int, ...]:
+def _default_widths(images: Sequence[Shape], config: DQNConfig) -> tuple[int, ...]:
     if not images:
         return 64, 64
-    return (512,) if any(map(is_large, images)) else (128,)
+    return (512,) if config.cnn == "nature" and any(map(is_large, images)) else (128,)
 
 
 class LinearLayers:
@@ -182,7 +155,7 @@ class QNetwork(BuiltInNetwork):
         else:
             linear.reserve_convolutions(images)
             self.features, width = built_in_features(shapes, lambda x: convolutions(x, config))
-            usual = _default_widths(images)
+            usual = _default_widths(images, config)
         widths = [width, *(usual if config.net_arch is None else config.net_arch)]
         # On plain vectors, the first layer stands in for features: it has no noise, and it comes
         # before the implicit head's fractions.

@@ -20,7 +20,10 @@ _MOVED: dict[str, dict[str, str]] = {
         "_Treatment": "agents.encoders.LeafEncoding",
     },
     "agents.learning": {"*": "agents.update"},
-    "agents.networks": {"Branches": "agents.networks.DictFeatures"},
+    "agents.networks": {
+        "Branches": "agents.networks.DictFeatures",
+        "ChannelNorm": "agents.convolutions.ChannelNorm",
+    },
     "agents.spec": {"Spec": "agents.base.AgentSpec"},
     "agents.standardizing": {"*": "agents.normalizers"},
     "agents.units": {

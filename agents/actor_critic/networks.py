@@ -7,6 +7,7 @@ import numpy as np
 from rl_toolkit import nn
 from rl_toolkit.agents.builder import built_in_network
 from rl_toolkit.agents.config import DQNConfig
+from rl_toolkit.agents.convolutions import convolutions
 from rl_toolkit.agents.encoders import InputShapes
 from rl_toolkit.agents.heads import head_of
 from rl_toolkit.agents.networks import (
@@ -14,7 +15,6 @@ from rl_toolkit.agents.networks import (
     Features,
     LinearLayers,
     built_in_features,
-    convolutions,
     images_among,
     output_width,
 )

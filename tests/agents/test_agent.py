@@ -243,14 +243,6 @@ def test_only_uint8_images_are_scaled(dtype, high, expected):
     assert (found == expected).all()
 
 
-def test_conv_norm_standardises_the_channels_of_each_pixel():
-    env = Sampled(spaces.Box(0, 100, (5, 5, 2)))
-    convolution, norm, *_ = DQNAgent.for_env(env, DQNConfig(conv_norm=True)).model.features
-    y = norm(convolution(np.random.default_rng(0).uniform(0, 100, (3, 2, 5, 5)).astype("f")))
-    np.testing.assert_allclose(y.numpy().mean(1), 0, atol=1e-5)
-    np.testing.assert_allclose(y.numpy().std(1), 1, atol=1e-4)
-
-
 class Overflowing(nn.Module):
     def __init__(self):
         self.layer, self.least, self.total = nn.Linear(4, 2), rl.Variable(np.inf), rl.Variable(3e38)

@@ -94,6 +94,11 @@ def test_every_head_on_images_and_vectors(settings):
     assert_acts_alike(agent, env, 3)
 
 
+def test_the_compact_cnn():
+    env = Sampled(spaces.Box(0, 255, (2, 37, 36), np.uint8))
+    assert_acts_alike(DQNAgent.for_env(env, DQNConfig(cnn="compact", net_arch=(8,))), env, 3)
+
+
 @pytest.mark.parametrize("env", [Masked, lambda: Masked("obs"), Mixed])
 def test_masks_with_a_recurrent_agent(env):
     agent = DQNAgent.for_env(env, DQNConfig(recurrent="gru", net_arch=(8,)), seed=0)

@@ -1,0 +1,64 @@
+"""The convolutional networks that extract features from images."""
+
+import math
+
+import numpy as np
+
+from rl_toolkit import nn
+from rl_toolkit.agents.config import DQNConfig
+from rl_toolkit.agents.encoders import is_large
+from rl_toolkit.autodiff.functions import concatenate, conv2d
+from rl_toolkit.autodiff.tensor import Tensor
+from rl_toolkit.program.ir import Shape
+
+
+class ChannelNorm(nn.Module):
+    """LayerNorm over the channels of each pixel."""
+
+    def __init__(self, channels: int) -> None:
+        self.weight = nn.Parameter(np.ones((channels, 1, 1), np.float32))
+        self.bias = nn.Parameter(np.zeros((channels, 1, 1), np.float32))
+
+    def forward(self, x: Tensor) -> Tensor:
+        centred = x - x.mean(1, keepdims=True)
+        factor = 1 / ((centred * centred).mean(1, keepdims=True) + 1e-5).sqrt()
+        return centred * factor * self.weight + self.bias
+
+
+class DifferenceConv2d(nn.Conv2d):
+    """Convolves the differences between neighbouring channels, followed by the last channel.
+
+    In a stack of frames these show what moves, and in a colour image they separate hue from
+    brightness. Nothing is lost, but the network need not learn to cancel the background first.
+    """
+
+    def forward(self, x: Tensor) -> Tensor:
+        # Differences of the weights give the same result, and are far fewer than those of pixels.
+        on_differences, on_last = self.weight[:, :-1], self.weight[:, -1:]
+        added = concatenate([on_last * 0, on_differences], 1)
+        y = conv2d(x, added + concatenate([-on_differences, on_last], 1), self.stride, self.padding)
+        return y if self.bias is None else y + self.bias.reshape(-1, 1, 1)
+
+
+# The kind, filters, kernel size and stride of each layer, for each value of `cnn`.
+_LAYERS = {
+    "nature": [(nn.Conv2d, 32, 8, 4), (nn.Conv2d, 64, 4, 2), (nn.Conv2d, 64, 3, 1)],
+    "compact": [(DifferenceConv2d, 16, 6, 3), (nn.Conv2d, 32, 3, 2)],
+}
+
+
+def convolutions(shape: Shape, config: DQNConfig) -> tuple[nn.Module, int]:
+    """Return the network of `cnn` for a large image or MinAtar's for a small one, and its width."""
+    channels, *sides = shape
+    small = nn.Conv2d, config.conv_filters, min(config.conv_kernel, *sides), 1
+    layers: list[nn.Module] = []
+    if is_large(shape) and config.cnn == "compact":
+        layers.append(nn.AvgPool2d(2))
+        sides = [side // 2 for side in sides]
+    for kind, filters, kernel, stride in _LAYERS[config.cnn] if is_large(shape) else [small]:
+        layers.append(kind(channels, filters, kernel, stride))
+        if config.conv_norm:
+            layers.append(ChannelNorm(filters))
+        layers.append(nn.ReLU())
+        channels, sides = filters, [(side - kernel) // stride + 1 for side in sides]
+    return nn.Sequential(*layers, nn.Flatten()), channels * math.prod(sides)
