@@ -66,13 +66,9 @@ _HOW_TO_EXPLORE = (
     "exploration_final_eps",
     "exploration_fraction",
 )
-_EXPLORING_SMALL_IMAGES: Document = {
-    "conv_filters": 32,
-    "learning_rate": 2e-3,
-    # With short returns, the values of actions that the agent seldom tries stay far too high.
-    "cut_traces": False,
-    "n_steps": 6,
-}
+_EXPLORING_SMALL_IMAGES: Document = {"conv_filters": 32, "learning_rate": 2e-3}
+# With a longer horizon, overestimated actions that change nothing hide the way to a rare reward.
+_SHORT_HORIZON: Document = {"gamma": 0.97, "auto_gamma": False}
 _FOR_GAMES: Document = {
     "munchausen": True,  # It widens the gap between the one safe move and the losing ones.
     "learning_rate": 1.5e-3,
@@ -129,6 +125,7 @@ def auto_settings(task: TaskInfo | None, preset: Document, chosen: Document) -> 
     steps = (from_data | given).get("steps", RunConfig.steps)
     network = _game_network(task.spaces.observations) if task and game else {}
     kind = observation_kind(task.spaces.observations, network | given) if task else "vectors"
+    explores_images = given.get("explore") and not offline and kind == "small images"
 
     settings = _ALWAYS | {"conv_norm": kind != "vectors"} | network
     tables: list[tuple[object, Document]] = [  # A later row wins.
@@ -145,7 +142,8 @@ def auto_settings(task: TaskInfo | None, preset: Document, chosen: Document) -> 
         (not (pqn or game), horizon_settings(task, given)),
         (not (pqn or game) and kind != "large images", exploration_settings(task, chosen)),
         (given.get("explore") and not offline, _WITH_EXPLORE),
-        (given.get("explore") and kind == "small images", _EXPLORING_SMALL_IMAGES),
+        (explores_images, _EXPLORING_SMALL_IMAGES),
+        (explores_images and not given.get("auto_gamma"), _SHORT_HORIZON),
         (uses_her(task, given), hindsight_settings(task, given) | _WITH_HER),
         (not (pqn or game or _needs_standard_returns(given)), {"return_normalizer": "reward"}),
     ]

@@ -195,3 +195,13 @@ class Corridor(gym.Env):
 @pytest.mark.slow
 def test_it_finds_a_distant_reward_among_continuous_states():
     assert rl.run(Corridor, steps=30_000, explore=True, episodes=20).evaluation.mean > 0.9
+
+
+@pytest.mark.parametrize(
+    ("given", "expected"),
+    [({}, (0.97, False)), ({"auto_gamma": True}, (0.99, True)), ({"gamma": 0.9}, (0.9, False))],
+)
+def test_small_images_get_a_short_horizon_unless_the_user_chooses(given, expected):
+    env = Sampled(gym.spaces.Box(0, 9, (5, 5, 2)))
+    recipe = rl.Recipe.auto(env, explore=True, **given)
+    assert (recipe.gamma, recipe.auto_gamma) == expected
