@@ -89,6 +89,12 @@ def released_names(module: str) -> Callable[[str], object]:
     return look_up
 
 
+def present_name(name: str) -> str:
+    """Return the name of the class that a release called `name`."""
+    names = (moved[name].rpartition(".")[2] for moved in _MOVED.values() if name in moved)
+    return next(names, name)
+
+
 def released_field(record: object, name: str) -> object:
     """Return the field of a batch's history that a release called `name`."""
     if name not in _RENAMED_FIELDS:

@@ -9,6 +9,7 @@ import gymnasium
 import numpy as np
 
 from rl_toolkit.agents.base import BaseAgent
+from rl_toolkit.aliases import present_name
 from rl_toolkit.autodiff.stateful import members_in
 from rl_toolkit.nn import Module
 from rl_toolkit.optim.serialization import describe_optimizer, schedule_of
@@ -67,7 +68,7 @@ class CodeFingerprint:
         changes = [
             f"`{path}` was {was}, now {current.get(path)}"
             for path, was in (state or {}).items()
-            if was != current.get(path)
+            if current.get(path) not in (was, present_name(was))
         ]
         if not changes:
             return None

@@ -38,6 +38,7 @@ def test_a_run_goes_on(folder, caplog):
     found = on_a_copy(on_finishing, folder)
     np.testing.assert_allclose(found, expected(folder, on_finishing), rtol=1e-4, atol=1e-6)
     assert "cannot be restored" not in caplog.text
+    assert "holds no code" not in caplog.text
 
 
 def test_an_agent_file_and_a_run_with_several_chunks():
