@@ -134,7 +134,9 @@ def built_in_network(
 
 
 def default_optimizer(config: DQNConfig) -> optim.Optimizer:
-    return OPTIMIZERS[config.optimizer](lr=config.learning_rate, eps=config.optimizer_eps)
+    decay = config.weight_decay if config.optimizer == "adamw" else 0.0
+    kind = OPTIMIZERS[config.optimizer]
+    return kind(lr=config.learning_rate, eps=config.optimizer_eps, weight_decay=decay)
 
 
 def bind_spaces(agent: BaseAgent, spaces: Spaces) -> None:
@@ -227,6 +229,8 @@ def reconfigure(agent: BaseAgent, config: object) -> None:
         agent.optimizer.lr = config.learning_rate
     if "optimizer_eps" in changed:
         agent.optimizer.eps = config.optimizer_eps
+    if "weight_decay" in changed and isinstance(agent.optimizer, optim.AdamW):
+        agent.optimizer.weight_decay = config.weight_decay
 
 
 def _can_change(agent: BaseAgent, config: DQNConfig, name: str) -> bool:

@@ -16,6 +16,7 @@ NETWORK_SETTINGS = (
     "goal_difference",
     "fourier_features",
 )
+OPTIMIZER_SETTINGS = ("optimizer", "optimizer_eps", "weight_decay")
 HEAD_SETTINGS = ("head", "n_atoms", "n_quantiles", "n_cosines")
 ENCODER_SETTINGS = ("normalize_obs", "standardizer", "image_layout", "join_obs")
 
@@ -69,6 +70,7 @@ class DQNConfig(Settings):
         "adam", "The default optimizer"
     )
     optimizer_eps: float = setting(1e-8, "The default optimizer's epsilon", above=0)
+    weight_decay: float = setting(0.01, "The weight decay of the optimizer adamw", 0)
     gamma: float = setting(0.99, "Discount factor", 0, 1)
     max_grad_norm: float | None = setting(
         10.0, "Limit on the gradients' global norm, or none", above=0

@@ -11,6 +11,7 @@ from rl_toolkit.envs.codecs.discrete import ActionIndexer
 from rl_toolkit.envs.types import AnyEnv
 from rl_toolkit.envs.vectorize import game_envs_in
 from rl_toolkit.errors import logger
+from rl_toolkit.optim import AdamW
 from rl_toolkit.recipes.config import TrainConfig
 
 _EPSILON = "exploration_initial_eps exploration_final_eps exploration_hold exploration_waits"
@@ -100,6 +101,7 @@ def _agent_rules(agent: Agent) -> list[Rule]:
         (head != "implicit", "n_cosines", "the head is not implicit"),
         (head != "scalar", "loss", "a distributional head has a loss of its own"),
         (head == "categorical" or config.loss == "mse", "huber_delta", "no Huber loss is used"),
+        (not isinstance(agent.optimizer, AdamW), "weight_decay", "`optimizer` is not adamw"),
         (not config.munchausen, _MUNCHAUSEN, "Munchausen targets are off"),
         (not config.noisy, "noisy_sigma", "the network has no noisy layers"),
         (not config.normalize_obs, "standardizer", "observations are not normalised"),

@@ -10,7 +10,7 @@ from typing import cast
 from gymnasium.vector import VectorEnv
 
 from rl_toolkit.agents.builder import OPTIMIZERS
-from rl_toolkit.agents.config import NETWORK_SETTINGS, DQNConfig
+from rl_toolkit.agents.config import NETWORK_SETTINGS, OPTIMIZER_SETTINGS, DQNConfig
 from rl_toolkit.agents.encoders import Encoder
 from rl_toolkit.agents.networks import BuiltInNetwork
 from rl_toolkit.envs.registry import is_versioned
@@ -94,7 +94,7 @@ class RunSettings:
         elif agent.spec.network == "features":
             custom["the features"] = ()
         if not _optimizer_settings(agent.optimizer):
-            custom["the optimizer"] = ("optimizer", "optimizer_eps")
+            custom["the optimizer"] = OPTIMIZER_SETTINGS
         if not self._lr_settings():
             custom["the learning rate's schedule"] = ("learning_rate", "final_learning_rate")
         if agent.loss_fn:
@@ -174,7 +174,8 @@ def _optimizer_settings(optimizer: Optimizer) -> Document:
     """Return the settings that would build this optimizer, or {} if none would."""
     eps, settings = getattr(optimizer, "eps", 0), describe_optimizer(optimizer)["settings"]
     for name, kind in OPTIMIZERS.items():
+        decay: Document = {"weight_decay": optimizer.weight_decay} if name == "adamw" else {}
         is_kind = type(optimizer) is kind and eps > 0
-        if is_kind and describe_optimizer(kind(eps=eps))["settings"] == settings:
-            return {"optimizer": name, "optimizer_eps": eps}
+        if is_kind and describe_optimizer(kind(eps=eps, **decay))["settings"] == settings:
+            return {"optimizer": name, "optimizer_eps": eps, **decay}
     return {}

@@ -6,7 +6,7 @@ from pathlib import Path
 from rl_toolkit import nn, optim
 from rl_toolkit.agents.base import AgentSpec
 from rl_toolkit.agents.builder import CustomParts
-from rl_toolkit.agents.config import NETWORK_SETTINGS, DQNConfig
+from rl_toolkit.agents.config import NETWORK_SETTINGS, OPTIMIZER_SETTINGS, DQNConfig
 from rl_toolkit.agents.loading import SavedAgent
 from rl_toolkit.agents.recurrent import is_recurrent
 from rl_toolkit.datasets.dataset import Dataset, episodes_of
@@ -147,7 +147,7 @@ def _objects_apart(settings: Document, custom: CustomParts) -> tuple[Document, C
         settings["model"] = None
     if isinstance(settings.get("optimizer"), optim.Optimizer):
         custom = replace(custom, optimizer=settings.pop("optimizer"))
-        if moot := sorted(settings.keys() & {"learning_rate", "optimizer_eps"}):
+        if moot := sorted(settings.keys() & {"learning_rate", *OPTIMIZER_SETTINGS}):
             raise InputError(f"`{moot[0]}` cannot apply to your own optimizer. Set it there.")
     return parse_settings(settings), custom
 

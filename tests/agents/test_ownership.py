@@ -23,6 +23,8 @@ def pole(features=None, **settings):
     ("start", "change"),
     [
         ({}, {"learning_rate": 0.1, "optimizer_eps": 0.01}),
+        ({"optimizer": "adamw"}, {"weight_decay": 0.5}),
+        ({}, {"weight_decay": 0.5}),
         ({}, {"gamma": 0.5, "double": False, "loss": "mse", "max_grad_norm": 0.01}),
         ({}, {"munchausen": True, "jit": False}),
         ({}, {"n_atoms": 3, "noisy_sigma": 0.1, "image_layout": "flat"}),
@@ -41,6 +43,12 @@ def test_a_replaced_config_learns_as_one_that_was_given(start, change):
     loaded = rl.load("agent.safetensors")
     assert_same_state(loaded, built)
     assert (loaded.config, repr(loaded.optimizer)) == (built.config, repr(built.optimizer))
+
+
+@pytest.mark.parametrize(("optimizer", "decay"), [("adamw", 0.5), ("adam", 0), ("rmsprop", 0)])
+def test_only_adamw_gets_the_weight_decay(optimizer, decay):
+    """The others would add it to the gradient, where a value that suits AdamW is far too large."""
+    assert pole(optimizer=optimizer, weight_decay=0.5).optimizer.weight_decay == decay
 
 
 @pytest.mark.parametrize("features", [None, lambda shape: nn.Linear(shape[0], 5)])

@@ -123,6 +123,13 @@ def test_the_recipe_names_the_optimizer_that_ran_and_repeats_the_run():
     )
 
 
+def test_the_recipe_has_the_weight_decay_that_ran():
+    agent = pole(optimizer=optim.AdamW(weight_decay=0.3))
+    trained(POLE, agent=agent, options={"out": "run"})
+    assert written()[1]["weight_decay"] == 0.3
+    assert_same_state(rl.run(rl.Recipe.load("run"), episodes=1).agent, agent)
+
+
 @pytest.mark.parametrize(
     ("parts", "options", "what", "absent"),
     [
