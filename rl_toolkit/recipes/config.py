@@ -69,6 +69,9 @@ class TrainConfig(Settings):
     opponents: int = setting(8, "How many earlier clones self-play keeps", 1, 1000)
     reward_scale: float = setting(1.0, "Multiply rewards by this, for learning only", above=0)
     reward_clip: float | None = setting(None, "Clip scaled rewards, for learning only", above=0)
+    terminal_on_life_loss: bool = setting(
+        False, "Count a drop in info's lives as the end of an episode, for learning only"
+    )
     n_envs: int = setting(1, "Sub-environments to step together", 1, 4096)
     vectorization: Literal["auto", "sync", "async"] = setting(
         "auto",
@@ -118,6 +121,9 @@ class TrainConfig(Settings):
         if self.q_lambda is not None and self.her:
             reason = "PQN learns from the returns of real episodes, and has no replay to relabel."
             raise conflict(reason, her=True, q_lambda=self.q_lambda)
+        if self.terminal_on_life_loss and self.her:
+            reason = "relabelling decides anew where an episode ends."
+            raise conflict(reason, terminal_on_life_loss=True, her=True)
         if self.q_lambda is not None and self.auto_gamma:
             reason = "`gamma` is chosen from the episodes in replay, and PQN has none."
             raise conflict(reason, auto_gamma=True, q_lambda=self.q_lambda)

@@ -74,6 +74,7 @@ def _training_rules(config: TrainConfig) -> list[Rule]:
         (not pqn, "n_epochs", "only PQN makes several passes over its data"),
         (offline, f"{_REPLAY} train_freq", "each step of an offline run is one update"),
         (offline, f"{collecting} explore auto_explore overlap", "an offline run collects nothing"),
+        (offline, "terminal_on_life_loss", "a dataset holds no count of lives"),
         (config.explore, "auto_explore", "`explore` is set"),
         (not config.her, "absorbing_failures", "`her` is off"),
         (not config.prioritized, "priority_alpha priority_beta", "replay is not prioritized"),

@@ -13,6 +13,7 @@ from rl_toolkit.program.ir import BOOL, DTYPES, FLOAT32, INT64, Array, Shape, Ty
 
 # The extras that the toolkit itself uses. These names are keys in checkpoints.
 MASK, NEXT_MASK, RNN_STATE = "mask", "next_mask", "memory"
+LIVES = "lives"  # `info["lives"]` after the step. With this column, a lost life counts as terminal.
 INFO_PREFIX = "info."  # A column with this prefix holds the entry of that name in a step's `info`.
 
 PerEnv = Any  # One value, or an array or tensor with a row for each sub-environment.

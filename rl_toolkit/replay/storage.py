@@ -17,7 +17,7 @@ from rl_toolkit.devices.base import Device
 from rl_toolkit.program.ir import BOOL, FLOAT32, INT64, Array, Type
 from rl_toolkit.replay.batch import Batch
 from rl_toolkit.replay.frames import FrameRing
-from rl_toolkit.replay.schema import MASK, NEXT_MASK, RowSchema
+from rl_toolkit.replay.schema import LIVES, MASK, NEXT_MASK, RowSchema
 
 OLDEST, TOTAL = 0, 1  # The entries of `Storage.cursors`.
 _NO_LIMIT = 2**62
@@ -149,6 +149,15 @@ class Storage(Stateful):
         previous = self.read("previous", rows)
         return where(previous >= self.cursors[OLDEST], previous % self.capacity, -1)
 
+    def is_terminal(self, rows: Tensor) -> Tensor:
+        """Return whether each row terminated its episode, or lost a life if `LIVES` is stored."""
+        terminated = self.read("terminated", rows)
+        if not self.schema.extra(LIVES):
+            return terminated
+        previous = self.previous_rows(rows)
+        has_fewer = self.read(LIVES, rows) < self.read(LIVES, previous.clip(min=0))
+        return terminated | ((previous >= 0) & has_fewer)
+
     def read_observations(self, side: Literal["obs", "next"], rows: Tensor) -> trees.Tree:
         """Return the observations before or after the action, with `rows.shape` as leading axes."""
         leaves = []
@@ -172,7 +181,7 @@ class Storage(Stateful):
             action=self.read_actions(rows),
             reward=self.read("reward", rows),
             next_obs=self.read_observations("next", rows),
-            terminated=self.read("terminated", rows),
+            terminated=self.is_terminal(rows),
             mask=extras.pop(MASK, None),
             next_mask=extras.pop(NEXT_MASK, None),
             weight=weight,

@@ -33,7 +33,7 @@ from rl_toolkit.errors import InputError, short_repr
 from rl_toolkit.nn.module import Mode
 from rl_toolkit.program.ir import BOOL, FLOAT32, Array, Type
 from rl_toolkit.recipes.config import TrainConfig
-from rl_toolkit.replay.schema import RNN_STATE
+from rl_toolkit.replay.schema import LIVES, RNN_STATE
 from rl_toolkit.training.noise import ExplorationNoise
 from rl_toolkit.training.novelty import CELLS, CELLS_TYPE
 from rl_toolkit.training.novelty_seeker import USUAL_EPSILON, NoveltySeeker
@@ -45,9 +45,10 @@ ExplorationRule = Callable[[Array, Array, int, np.random.Generator], ArrayLike]
 
 
 def policy_spec(agent: BaseAgent, config: TrainConfig) -> PolicySpec:
-    """Declare the extra columns that replay needs from this agent's policy."""
+    """Declare the extra columns that replay needs for this agent and these settings."""
     extras = {EXPLORED: Type((), BOOL)} if config.cut_traces else {}
     extras |= {CELLS: CELLS_TYPE} if config.explore or config.auto_explore else {}
+    extras |= {LIVES: Type((), FLOAT32)} if config.terminal_on_life_loss else {}
     if (rnn_state := zero_rnn_state(agent.model, 1)) is not None:
         extras[RNN_STATE] = Type((rnn_state.size,), FLOAT32)
     return PolicySpec(agent.config.branching, extras)

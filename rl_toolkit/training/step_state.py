@@ -15,10 +15,12 @@ from rl_toolkit.autodiff.variable import Variable
 from rl_toolkit.devices.base import Device
 from rl_toolkit.envs.actions import action_codec
 from rl_toolkit.envs.spaces import Spaces
-from rl_toolkit.errors import InputError
+from rl_toolkit.envs.types import Info
+from rl_toolkit.errors import EnvError, InputError
 from rl_toolkit.program.ir import BOOL, FLOAT64, INT64, DType, Shape, Type
 from rl_toolkit.replay.schema import (
     INFO_PREFIX,
+    LIVES,
     MASK,
     NEXT_MASK,
     RNN_STATE,
@@ -126,8 +128,13 @@ class StepState(StepCounter):
 
     def info_columns(self) -> dict[str, Variable]:
         """Return the extra columns that store entries of a step's `info`, by their keys."""
-        stored = (x for x in self.extras if x[0].startswith(INFO_PREFIX))
+        stored = (x for x in self.extras if x[0] == LIVES or x[0].startswith(INFO_PREFIX))
         return {name.removeprefix(INFO_PREFIX): column for name, column in stored}
+
+    def check_lives(self, info: Info) -> None:
+        """Raise if replay stores the count of lives, but a step's `info` lacks it."""
+        if LIVES not in info and self.schema.extra(LIVES):
+            raise EnvError(f"`terminal_on_life_loss` needs `info[{LIVES!r}]`, but there is none.")
 
     def ended(self) -> Tensor:
         return self.terminated | self.truncated

@@ -26,6 +26,7 @@ class GymnasiumCollector(Collector):
         self._seed, self._detector = seed, _UseDetector(env)
         self._arrays, self._episodes = self.current.host_arrays(), list[tuple[int, Episode]]()
         self._returns, self._lengths = host_array(current.returns), host_array(current.lengths)
+        self._valid = host_array(current.valid)
         self._info_arrays = {key: host_array(x) for key, x in current.info_columns().items()}
 
     @abstractmethod
@@ -56,16 +57,19 @@ class GymnasiumCollector(Collector):
 
     def _copy_infos(self) -> None:
         """Keep the entries of `info` that replay has columns for. NaN marks a missing one."""
+        ended, self.needs_reset = self.needs_reset, True  # An error here loses the step.
         for env_index, info in enumerate(self.infos()):
+            if self._valid[env_index]:  # A step that was spent on a reset is not stored.
+                self.current.check_lives(info)
             for key, column in self._info_arrays.items():
                 try:
                     column[env_index] = info.get(key, math.nan)
                 except (TypeError, ValueError):
-                    self.needs_reset = True
                     raise EnvError(
-                        f"`her` stores `info[{key!r}]` as numbers of shape {column.shape[1:]}, but "
-                        f"it is {short_repr(info[key])}."
+                        f"Replay stores `info[{key!r}]` as numbers of shape {column.shape[1:]}, "
+                        f"but it is {short_repr(info[key])}."
                     ) from None
+        self.needs_reset = ended
 
     def build_reset_steps(self) -> LoopSteps:
         return [self.reset_ended]

@@ -86,6 +86,7 @@ class _TensorSteps(Stateful):
         for place, value in zip(places, [reward, terminated, truncated, *parts], strict=True):
             place.assign(value)
         for key, column in current.info_columns().items():
+            current.check_lives(self.info())
             column.assign(self.info()[key])
 
     def reset_ended(self) -> None:

@@ -2,7 +2,6 @@
 
 from gymnasium.vector import AsyncVectorEnv
 
-from rl_toolkit.autodiff.tensor import host_array
 from rl_toolkit.envs.snapshot import plain_attributes, set_attributes
 from rl_toolkit.envs.types import AnyVectorEnv, Info, wrapper_stack
 from rl_toolkit.envs.vector import VectorStepper
@@ -17,7 +16,7 @@ class VectorCollector(GymnasiumCollector):
         stepper.reset(seed)
         super().__init__(env, stepper, seed, policy)
         self._copy_observations(stepper, slice(None))
-        self._valid, self._ended = host_array(self.current.valid), list[int]()
+        self._ended = list[int]()
 
     def take_step(self) -> None:
         stepper, arrays = self._stepper, self._arrays
