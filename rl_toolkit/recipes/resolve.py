@@ -28,6 +28,7 @@ from rl_toolkit.storage.archive import Document
 _DEFAULTS: Document = {name: field.default for name, field in FIELDS.items()}
 _DEFAULTS |= {"env_kwargs": {}, "wrappers": []}
 _EPSILON = ("exploration_initial_eps", "exploration_final_eps")
+_NEED_REPLAY = ("n_steps", "munchausen", "overlap", "prioritized")
 S = TypeVar("S", bound=Settings)
 
 
@@ -97,7 +98,7 @@ def layers_of(sources: Sources) -> dict[str, Document]:
         preset = _without(preset, _EPSILON if is_mixed else ())  # Discrete parts need epsilon.
     preset = _without(preset, unusable)
     unusable.update(NETWORK_SETTINGS if given["model"] else ())
-    unusable.update(("n_steps", "munchausen") if given["q_lambda"] is not None else ())
+    unusable.update(_NEED_REPLAY if given["q_lambda"] is not None else ())
     defaults = _DEFAULTS | {"algo": chosen["algo"]}
     lower = {"defaults": defaults, "preset": preset, "recipe": _without(recipe, unusable)}
     return lower | {"implied": sources.implied, "file": sources.file, "given": sources.given}

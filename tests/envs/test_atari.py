@@ -37,6 +37,28 @@ def test_it_is_known_under_any_id(env, monkeypatch):
     assert rl.Recipe.load("dqn.yml", env=env).steps == 77
 
 
+def test_one_setting_chooses_the_nature_network_and_its_long_run():
+    usual, nature = (rl.Recipe.find("ALE/Pong-v5", **x) for x in ({}, {"cnn": "nature"}))
+    assert (usual.cnn, usual.steps, usual.overlap) == ("compact", 1_000_000, True)
+    assert (nature.steps, nature.learning_rate, nature.optimizer) == (10_000_000, 1e-4, "adam")
+    assert (nature.layer_norm, nature.dueling, nature.terminal_on_life_loss) == (False,) * 3
+    assert usual.replace(cnn="nature") == nature
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"q_lambda": 0.65, "train_freq": 32},
+        {"head": "quantile"},
+        {"recurrent": "gru"},
+        {"optimizer": "rmsprop"},
+        *({"algo": x} for x in ("c51", "qrdqn", "iqn", "mdqn", "rainbow", "pqn")),
+    ],
+)
+def test_the_recipe_gives_way_to_other_algorithms(settings):
+    assert settings.items() <= rl.Recipe.find("ALE/Pong-v5", **settings).to_dict().items()
+
+
 @pytest.mark.parametrize("options", [{}, {"obs_type": "rgb"}])
 def test_frames_are_those_of_gymnasiums_preprocessing(options):
     ours = EnvFactory("ALE/Breakout-v5", options)()
@@ -49,7 +71,7 @@ def test_frames_are_those_of_gymnasiums_preprocessing(options):
 
 def test_eval_needs_no_trust_and_explores_as_the_run_did(capsys):
     rl.run("PongNoFrameskip-v4", "run", episodes=1, **TINY)
-    assert rl.load("run").spec.origin["eval_epsilon"] == 0.01
+    assert rl.load("run").spec.origin["eval_epsilon"] == 0.001
     assert call(capsys, "eval", "run", "--episodes=1", "--max-steps=3")["mean_length"] == 3
 
 

@@ -37,6 +37,8 @@ def builtin_settings(recipe: Document, chosen: Document) -> tuple[Document, str 
     algo, fallback = chosen["algo"], None
     if algo in ACTOR_CRITICS and recipe:  # The files are for discrete or discretised actions.
         return {"auto": True, "env_kwargs": recipe.get("env_kwargs", {})}, None
+    if "nature_cnn" in recipe and chosen.get("cnn") == "nature":
+        recipe = recipe | {"dqn": recipe["nature_cnn"]}
     if algo in recipe:
         table = recipe[algo]
     elif algo == "pqn" and recipe.get("dqn", {}).get("auto"):
