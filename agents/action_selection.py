@@ -9,7 +9,7 @@ import functools
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from rl_toolkit.agents.base import BaseAgent, indexer_of
+from rl_toolkit.agents.base import BaseAgent, indexer_of, without_gaps
 from rl_toolkit.agents.encoders import Encoded
 from rl_toolkit.agents.heads import Prediction, head_of
 from rl_toolkit.agents.recurrent import NEEDS_AN_ACTOR, is_recurrent, pack_state, unpack_state
@@ -128,7 +128,7 @@ def select_actions(
     prediction, state = forward(agent, obs, rnn_state, mode)
     q = agent.units.denormalize(prediction.q)
     ensure(q.isfinite(), DivergenceError, NOT_FINITE)
-    actions = indexer_of(agent, q.shape[1])
+    actions, mask = indexer_of(agent, q.shape[1]), without_gaps(agent, mask, len(q))
     index, extras = actions.argmax(q, mask), {Q_VALUES: q}
     if isinstance(exploration, Tensor):
         uniform = agent.stream.uniform((len(q), 1 + q.shape[1]))

@@ -156,7 +156,8 @@ class SingleActor:
         self._to_action = _converter(agent)
         space = agent.spec.observations
         floats = space is None or (not space.children and space.storage.kind == "f")
-        self.unchecked_shape = obs[0].shape[1:] if floats and mask is None else None
+        needs_checks = not floats or mask is not None or agent.spec.support
+        self.unchecked_shape = None if needs_checks else obs[0].shape[1:]
 
     def act(self, arrays: Sequence[Array], epsilon: float) -> Raw:
         """Return the action for the observation's leaves, which are followed by any mask."""

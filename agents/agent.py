@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from typing import Any, Self
+from dataclasses import replace
+from typing import Any, Self, cast
 
 import numpy as np
 
@@ -15,6 +16,7 @@ from rl_toolkit.agents.base import (
     BaseAgent,
     LossFunction,
     mark_masked,
+    spec_for_data,
     to_user_actions,
 )
 from rl_toolkit.agents.builder import (
@@ -45,6 +47,7 @@ from rl_toolkit.devices import find_device
 from rl_toolkit.envs.actions import spaces_of
 from rl_toolkit.envs.factory import opened_env
 from rl_toolkit.envs.inspection import warn_of_ignored_parts
+from rl_toolkit.envs.spaces import Space
 from rl_toolkit.envs.types import EnvLike, Raw
 from rl_toolkit.errors import InputError, expect_instance
 from rl_toolkit.optim.serialization import init_state
@@ -110,18 +113,18 @@ class Agent(BaseAgent):
             loss_fn: A function `(agent, batch, target)` that replaces `td_loss`.
         """
         if isinstance(env, Dataset):
-            spaces, table_schema = episodes_of(env).spaces, episodes_of(env).table_schema
+            spec = spec_for_data(episodes_of(env))
         else:
             with opened_env(env) as made:
-                spaces, table_schema = spaces_of(made), None
+                spec = AgentSpec(spaces_of(made))
                 warn_of_ignored_parts(made)
         if model is not None and features is not None:
             raise InputError("Give `model`, which is the whole network, or `features`, not both.")
         config = DQNConfig() if config is None else config
         expect_instance("config", config, DQNConfig)
-        check_layouts(spaces.observations, config)
+        check_layouts(cast(Space, spec.observations), config)
         custom = CustomParts(model=model, features=features, optimizer=optimizer, loss_fn=loss_fn)
-        spec = AgentSpec(spaces, network=custom.network, table_schema=table_schema)
+        spec = replace(spec, network=custom.network)
         return build_agent(cls, spec, config, custom, device=device, seed=seed)
 
     def act(self, obs: Raw, epsilon: float = 0.0, mask: Raw = None) -> Raw:

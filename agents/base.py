@@ -14,9 +14,12 @@ from rl_toolkit.agents.normalizers import return_normalizer_for
 from rl_toolkit.aliases import RenamedAttributes
 from rl_toolkit.autodiff.prepared import Execution
 from rl_toolkit.autodiff.stateful import Stateful
+from rl_toolkit.autodiff.tensor import Tensor, tensor, where
 from rl_toolkit.autodiff.trees import map_leaves
+from rl_toolkit.datasets.cells import Label
+from rl_toolkit.datasets.episodes import EpisodeData
 from rl_toolkit.datasets.schema import TableSchema
-from rl_toolkit.datasets.validation import Label
+from rl_toolkit.datasets.support import Support
 from rl_toolkit.devices import Device
 from rl_toolkit.envs.actions import action_codec, action_indexer
 from rl_toolkit.envs.codecs.base import ActionCodec
@@ -37,6 +40,7 @@ class AgentSpec(RenamedAttributes):
         network: How much of the network is the user's own, and so must be passed to `load`.
         origin: The names of the preset, model and environment in the agent's recipe.
         table_schema: The columns and labels, for an agent that learned from a table.
+        support: The actions and inputs that the data had, for an agent that learned from no more.
     """
 
     spaces: Spaces | None = None
@@ -44,11 +48,17 @@ class AgentSpec(RenamedAttributes):
     network: Literal["built-in", "features", "model"] = "model"
     origin: Document = field(default_factory=dict)
     table_schema: TableSchema | None = None
+    support: Support | None = None
 
     @property
     def labels(self) -> tuple[Label, ...]:
         """The labels that the agent returns as actions, or () if it returns numbers."""
         return self.table_schema.actions if self.table_schema else ()
+
+    @property
+    def gaps(self) -> frozenset[int]:
+        """The values in the action space that are no actions. See `Support`."""
+        return self.support.gaps if self.support else frozenset()
 
     @property
     def observations(self) -> Space | None:
@@ -65,6 +75,7 @@ class AgentSpec(RenamedAttributes):
             "network": self.network,
             "origin": json.dumps(self.origin),  # As text, since its keys are the user's.
             "legend": self.table_schema and json.dumps(self.table_schema.to_json()),
+            "support": self.support and self.support.to_document(),
         }
 
     @staticmethod
@@ -73,7 +84,16 @@ class AgentSpec(RenamedAttributes):
         origin = dict(json.loads(saved["origin"]))
         table_json = saved.get("legend")
         table_schema = TableSchema.from_json(json.loads(table_json)) if table_json else None
-        return AgentSpec(spaces, bool(saved["masked"]), saved["network"], origin, table_schema)
+        support = Support.from_document(saved["support"]) if saved.get("support") else None
+        masked, network = bool(saved["masked"]), saved["network"]
+        return AgentSpec(spaces, masked, network, origin, table_schema, support)
+
+
+def spec_for_data(episodes: EpisodeData) -> AgentSpec:
+    """Return the spec of an agent that knows its task only from this dataset."""
+    return AgentSpec(
+        episodes.spaces, table_schema=episodes.table_schema, support=Support.of(episodes)
+    )
 
 
 LossFunction = Callable[..., object]  # Maps (agent, batch, target) to a `Loss` or a scalar.
@@ -109,8 +129,8 @@ class BaseAgent(Stateful):
 
     def _members(self) -> list[tuple[str, object]]:
         # Compiled code depends on no more of the spec, so agents of any origin share a trace.
-        members = dict(super()._members())
-        return list((members | {"spec": self.spec.spaces}).items())
+        members = dict(super()._members()) | {"spec": self.spec.spaces}
+        return list((members | ({"gaps": self.spec.gaps} if self.spec.gaps else {})).items())
 
 
 class BaseActorCritic(BaseAgent):
@@ -122,6 +142,17 @@ def indexer_of(agent: BaseAgent, n_outputs: int = 2**62) -> ActionIndexer:
     if agent.spec.actions is None:
         return JointIndexer(Space("discrete", (), "int64", (n_outputs,), (0,)))
     return action_indexer(agent.spec.actions, agent.config.branching)
+
+
+def without_gaps(agent: BaseAgent, mask: Tensor | None, rows: int) -> Tensor | None:
+    """Return a mask, shape (rows, actions), that also rules out the gaps in the action space."""
+    if not (agent.spec.support and agent.spec.gaps):
+        return mask
+    existing = tensor(agent.spec.support.existing(indexer_of(agent)), device=agent.device)
+    if mask is None:
+        return existing.broadcast_to((rows, len(existing)))
+    both = mask.astype(bool) & existing
+    return where(both.any(1, keepdims=True), both, mask.astype(bool))
 
 
 def codec_of(agent: BaseAgent) -> ActionCodec:

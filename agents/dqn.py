@@ -2,6 +2,8 @@
 
 from typing import Any
 
+import numpy as np
+
 from rl_toolkit.agents import inputs
 from rl_toolkit.agents.action_selection import distribution, q_values
 from rl_toolkit.agents.agent import Agent
@@ -45,6 +47,21 @@ class DQNAgent(Agent):
         parts, single = inputs.observations(self.spec, obs)
         q: Array = call(q_values, self, parts).numpy()
         return q[0] if single else q
+
+    def q_by_action(self, obs: Raw) -> dict[Any, Any]:
+        """Return the Q-values in a dict by action: by label, by number, or by tuple of numbers.
+
+        A value is a float for one `obs`, and has shape (batch,) for a batch or a table. Numbers
+        that a dataset's actions skip are left out.
+        """
+        q = self.q_values(obs)
+        actions, support = indexer_of(self, q.shape[-1]), self.spec.support
+        if actions.shape:
+            raise InputError("With `branching`, Q-values are by component. Use `q_values`.")
+        rows = actions.table.reshape(actions.n, -1).tolist()
+        names = self.spec.labels or [tuple(x) if len(x) > 1 else x[0] for x in rows]
+        columns = np.flatnonzero(support.existing(actions)) if support else range(actions.n)
+        return {names[i]: q[:, i] if q.ndim > 1 else q.item(i) for i in columns}
 
     def action_index(self, action: Raw) -> Raw:
         """Return the column of Q for each `action` in a batch.

@@ -5,8 +5,8 @@ import numpy as np
 from rl_toolkit.agents.base import AgentSpec, BaseAgent, codec_of
 from rl_toolkit.autodiff.tensor import Tensor, as_tensor
 from rl_toolkit.autodiff.trees import Tree, map_leaves
-from rl_toolkit.datasets.schema import label_indices
-from rl_toolkit.datasets.validation import Column
+from rl_toolkit.datasets.columns import Column
+from rl_toolkit.datasets.labels import label_indices
 from rl_toolkit.envs.spaces import MASK_KEY
 from rl_toolkit.envs.types import Raw
 from rl_toolkit.errors import InputError, short_repr
@@ -46,7 +46,10 @@ def observations(spec: AgentSpec, obs: Raw) -> tuple[list[Array], bool]:
         if needs_cast and (part != part.astype(leaf.storage)).any():
             raise InputError(f"The observation {short_repr(part)} is not in {leaf}.")
     parts = [x.astype(leaf.storage, copy=False) for x, leaf in zip(parts, leaves, strict=True)]
-    return [part[None] for part in parts] if single else parts, single
+    parts = [part[None] for part in parts] if single else parts
+    if spec.support:
+        spec.support.notice_outliers(space, parts, spec.table_schema)
+    return parts, single
 
 
 def _mask(agent: BaseAgent, obs: Raw, given: Raw, *batch: int) -> Raw:

@@ -3,12 +3,13 @@
 import functools
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 
 from rl_toolkit.agents import losses
-from rl_toolkit.agents.base import BaseAgent, indexer_of, mark_masked, policy_delay_of
+from rl_toolkit.agents.base import BaseAgent, indexer_of, mark_masked, policy_delay_of, without_gaps
 from rl_toolkit.agents.heads import Prediction, head_of
 from rl_toolkit.agents.recurrent import is_recurrent
 from rl_toolkit.agents.unroll import SequenceForward
@@ -123,6 +124,8 @@ def td_loss(agent: BaseAgent, batch: Batch, target: BaseAgent) -> Loss:
     action = actions.encode(batch.action)
     expect_rows(batch, action, len(q))
     taken = actions.weights(action, q)
+    mask, next_mask = (without_gaps(agent, x, len(q)) for x in (batch.mask, batch.next_mask))
+    batch = replace(batch, mask=mask, next_mask=next_mask)
 
     if batch.next_obs is not None:
         normalizer.observe_rewards(batch.reward, discount_of(agent, batch))

@@ -1,6 +1,7 @@
 """One function per command. Each returns its result as text, and as data for `--json`."""
 
 import dataclasses
+import re
 from argparse import Namespace
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
@@ -29,6 +30,17 @@ from rl_toolkit.workflows.request import Request, make_request
 from rl_toolkit.workflows.run import Options, RunResult, perform
 
 Result = tuple[str, Document]
+_TABLE_ROLES = (
+    "obs",
+    "action",
+    "reward",
+    "episode",
+    "time",
+    "terminated",
+    "truncated",
+    "mask",
+    "labels",
+)
 
 
 def _fitted_auto(env: str, settings: Document) -> Recipe:
@@ -208,6 +220,23 @@ def _record(args: Namespace) -> Result:
     return text, {"out": args.out, "steps": len(data), "episodes": episodes, "mean_return": mean}
 
 
+def _dataset(args: Namespace) -> Result:
+    _refuse_overwrite(args.path, args.out)
+    roles: Document = {x: _column_names(getattr(args, x)) for x in _TABLE_ROLES}
+    if args.terminated in ([], ["true"], ["True"]):
+        roles["terminated"] = True
+    data = rl.Dataset.from_table(args.path, **roles, decimal=args.decimal, encoding=args.encoding)
+    data.save(args.out)
+    summary, returns = data.summary(), data.returns
+    found = {"steps": len(data), "episodes": len(returns), "mean_return": float(returns.mean())}
+    return f"Wrote {args.out}: {summary}", {"out": args.out, **found, "summary": summary}
+
+
+def _column_names(given: list[str] | None) -> list[str] | None:
+    """Accept `a,b` for `a b`. A comma that a space follows is part of a name."""
+    return [name for x in given for name in re.split(",(?! )", x) if name] if given else None
+
+
 def _eval(args: Namespace) -> Result:
     agent, make, settings = _open_saved(args)
     seed, epsilon = settings.get("seed", 0), settings.get("eval_epsilon", 0.0)
@@ -322,6 +351,7 @@ COMMANDS: dict[str, Callable[[Namespace], Result]] = {
     "train": _train,
     "eval": _eval,
     "record": _record,
+    "dataset": _dataset,
     "check": _check,
     "diagnose": _diagnose,
     "sweep": _sweep,

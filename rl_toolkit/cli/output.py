@@ -47,5 +47,5 @@ class Notices(logging.Handler):
 
     def let_through(self) -> None:
         held, self._held = self._held or [], None
-        for text in held:
+        for text in dict.fromkeys(held):  # A file that is read twice repeats its notices.
             say(text)

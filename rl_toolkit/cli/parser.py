@@ -108,6 +108,23 @@ def _playing_command(commands: Commands, name: str, text: str) -> Parser:
     return parser
 
 
+def _add_table_arguments(parser: Parser) -> None:
+    parser.value("path", "FILE", "A CSV, Excel or Parquet file with one row for each decision")
+    parser.value("--out", "FILE", "The dataset file to write", required=True)
+    columns = functools.partial(parser.value, metavar="COLUMN", nargs="+", action="extend")
+    columns("--obs", text="What was known before the decision", required=True)
+    columns("--action", text="The action that was taken", required=True)
+    columns("--reward", text="The reward that followed", required=True)
+    columns("--episode", text="What identifies an episode, such as a customer")
+    columns("--time", text="The number or date that orders an episode's rows")
+    columns("--terminated", text="Where an episode is over; with no column, at its end", nargs="*")
+    columns("--truncated", text="Where an episode was cut off")
+    columns("--mask", text="Which actions were legal, with a column for each")
+    columns("--labels", text="The columns that are categories, whatever they look like")
+    parser.value("--decimal", "MARK", "The decimal mark, a point or a comma")
+    parser.value("--encoding", "NAME", "The encoding of a CSV file, if it is not UTF-8 or UTF-16")
+
+
 def build_parser() -> Parser:
     parser = Parser(prog="rl-toolkit", description="Train and evaluate DQN agents, fast.")
     parser.add_argument("--version", action="version", version=f"rl-toolkit {__version__}")
@@ -125,6 +142,8 @@ def build_parser() -> Parser:
     record = _playing_command(commands, "record", "Save an agent's episodes as a dataset")
     record.value("--out", "FILE", "The dataset file to write", required=True)
     record.value("--epsilon", "X", "The probability of a random action; by default eval_epsilon")
+
+    _add_table_arguments(_command(commands, "dataset", "Make a dataset from a table's file"))
 
     check = _command(commands, "check", "Play an environment at random and report on it")
     check.value("env", "ENV", _ENV)

@@ -6,9 +6,9 @@ import gymnasium as gym
 import numpy as np
 
 from rl_toolkit.autodiff import trees
+from rl_toolkit.datasets.columns import Column, same_length
 from rl_toolkit.datasets.episodes import EpisodeData, frames_of
 from rl_toolkit.datasets.validation import (
-    Column,
     actions_within,
     discrete_space_spanning,
     mask_columns,
@@ -16,13 +16,12 @@ from rl_toolkit.datasets.validation import (
     parts_of,
     read_masks,
     require_legal,
-    same_length,
 )
 from rl_toolkit.envs.actions import action_indexer, action_space_of
 from rl_toolkit.envs.codecs.base import MAX_ACTIONS
 from rl_toolkit.envs.spaces import MASK_KEY, Space, Spaces
 from rl_toolkit.envs.types import Raw
-from rl_toolkit.errors import InputError, logger
+from rl_toolkit.errors import InputError
 from rl_toolkit.program.ir import Array
 
 
@@ -48,7 +47,8 @@ def from_arrays(
     leaves = [leaf for _, leaf in space.leaves()]
     obs, next_obs = (list(map(Column.within, side, leaves)) for side in sides)
     flags = [x.single().booleans() for x in ends]
-    last_steps = np.flatnonzero(_ends(np.any(flags, 0), obs, next_obs))
+    is_last, notices = _ends(np.any(flags, 0), obs, next_obs)
+    last_steps = np.flatnonzero(is_last)
     lengths = np.diff(last_steps, prepend=-1)
     taken, masks = actions_within(action, actions), None
 
@@ -69,6 +69,8 @@ def from_arrays(
         lengths=lengths,
         terminated=flags[0][last_steps],
         unfollowed=np.zeros(len(last_steps)),
+        infers_actions=action_space is None,
+        notices=notices,
     )
 
 
@@ -81,20 +83,22 @@ def _mask_columns(given: Mapping[str, Raw], space: Space) -> tuple[list[Column],
     return mask_columns("mask", now), mask_columns("next_mask", later)
 
 
-def _ends(flagged: Array, obs: list[Array], next_obs: list[Array]) -> Array:
-    """Mark the last step of each episode: it is flagged, or the next row starts somewhere else."""
-    parted = np.zeros_like(flagged)
+def _ends(flagged: Array, obs: list[Array], next_obs: list[Array]) -> tuple[Array, tuple[str, ...]]:
+    """Mark each episode's last step: it is flagged, or the next row starts somewhere else.
+
+    Also return a notice if some are not flagged.
+    """
+    parted, notices = np.zeros_like(flagged), []
     for before, after in zip(obs, next_obs, strict=True):
         parted[:-1] |= (before[1:] != after[:-1]).any(tuple(range(1, before.ndim)))
     if (unflagged := np.flatnonzero(parted & ~flagged)).size:
-        logger.warning(
-            "%s rows, first row %d, do not start where the row before them led, so each begins an "
-            "episode. `returns` and `estimate` need the rows of an episode in order.",
-            f"{len(unflagged):,}",
-            unflagged[0] + 1,
+        notices.append(
+            f"{len(unflagged):,} rows, first row {unflagged[0] + 1}, do not start where the row "
+            "before them led, so each begins an episode. `returns` and `estimate` need the rows of "
+            "an episode in order."
         )
     parted[-1] = True
-    return np.asarray(flagged | parted)
+    return np.asarray(flagged | parted), tuple(notices)
 
 
 def _inferred_action_space(name: str, given: Raw, legal: list[Column]) -> Space:

@@ -18,12 +18,13 @@ from rl_toolkit.datasets.minari import from_minari
 from rl_toolkit.datasets.tables import Names, from_table
 from rl_toolkit.envs.registry import is_versioned
 from rl_toolkit.envs.types import Raw
-from rl_toolkit.errors import FileError, InputError, pluralize, short_repr
+from rl_toolkit.errors import FileError, InputError, format_number, logger, pluralize, short_repr
 from rl_toolkit.program.ir import Array
 from rl_toolkit.storage import archive
 from rl_toolkit.storage.atomic import PathLike
 
 _TABLES = (".csv", ".tsv", ".parquet", ".xlsx", ".json", ".jsonl", ".feather")
+_ARRAYS = {".npz": "numpy.load", ".npy": "numpy.load", ".hdf5": "h5py", ".h5": "h5py"}
 
 
 class Dataset(RenamedAttributes):
@@ -63,7 +64,7 @@ class Dataset(RenamedAttributes):
         given = {"obs": obs, "action": action, "reward": reward, "next_obs": next_obs}
         given |= {"terminated": terminated, "truncated": truncated}
         given |= {"mask": mask, "next_mask": next_mask}
-        self._data = from_arrays(given, observation_space, action_space)
+        self._data = _with_notices(from_arrays(given, observation_space, action_space))
 
     @staticmethod
     def from_table(
@@ -76,14 +77,18 @@ class Dataset(RenamedAttributes):
         terminated: Names = None,
         truncated: Names = None,
         mask: Names = None,
+        time: Names = None,
+        labels: Names = None,
+        decimal: str | None = None,
+        encoding: str | None = None,
     ) -> Dataset:
         """Return the dataset in a table that has one row per decision.
 
-        The rows of each episode must be in time order. An episode's last row is only a step if it
-        terminated, since no next observation is known otherwise.
+        Without `time`, the rows of each episode must be in time order. An episode's last row is
+        only a step if it terminated, since no next observation is known otherwise.
 
         Args:
-            table: A data frame, a dict of columns, or anything else that supports `table[name]`.
+            table: A data frame, a dict of columns, or the path of a CSV, Excel or Parquet file.
             obs: The names of the columns that describe the state.
             action: The name of the column, or columns, of the action that was taken.
             reward: The name of the column of the reward that followed.
@@ -91,10 +96,16 @@ class Dataset(RenamedAttributes):
             terminated: The name of a column of terminal flags, or True if every episode terminated.
             truncated: The name of a column that flags where an episode was cut off.
             mask: The names of the columns that say which actions were legal.
+            time: The name of the column, or columns, of numbers or dates that order the rows.
+            labels: The names of the columns that are categories, whatever they look like.
+            decimal: The decimal mark of numbers that are written as text, "." or ",". With it, they
+                may have thousands separators.
+            encoding: The encoding of a CSV file that is not UTF-8 or UTF-16, such as "cp1252".
         """
         roles = {"obs": obs, "action": action, "reward": reward, "episode": episode}
         roles |= {"terminated": terminated, "truncated": truncated, "mask": mask}
-        return dataset_of(from_table(table, roles))
+        roles |= {"time": time, "labels": labels}
+        return dataset_of(_with_notices(from_table(table, roles, decimal, encoding)))
 
     @staticmethod
     def load(source: PathLike | object) -> Dataset:
@@ -104,21 +115,25 @@ class Dataset(RenamedAttributes):
         if not isinstance(source, str | os.PathLike):
             raise InputError(f"Expected a file or a Minari dataset, not {short_repr(source)}.")
         path = Path(source)
-        if path.suffix.lower() in _TABLES:
-            raise FileError(
-                f"'{path}' is a table. Read it with pandas or Polars, pass that to "
-                "`rl.Dataset.from_table`, and `save` the result."
-            )
+        _refuse_other_formats(path)
         if is_versioned(path.name) and not path.exists():
             return dataset_of(replace(from_minari(source), file=str(source)))
         episodes = from_minari(path) if path.is_dir() else _read_file(path)
-        return dataset_of(replace(episodes, file=str(path.absolute())))
+        return dataset_of(_with_notices(replace(episodes, file=str(path.absolute()))))
 
     def save(self, path: PathLike) -> None:
         """Write the dataset to `path`, as one checksummed safetensors file."""
         if Path(path).is_dir() or Path(path).suffix.lower() in _TABLES:
             raise InputError(f"'{path}' cannot name a dataset. Use a name like log.safetensors.")
         archive.write(path, "dataset", self._data.to_document())
+
+    def summary(self) -> str:
+        """Return the dataset's size, and for a table how each column was read, as lines of text."""
+        data, ended = self._data, int(self._data.terminated.sum())
+        size = f"{pluralize(len(self), 'step')} in {pluralize(len(data.lengths), 'episode')}"
+        mean = format_number(self.returns.mean())
+        first = f"{size}, of which {ended:,} terminated. The mean return is {mean}."
+        return "\n".join([first, *(data.summary or [f"The data has {data.spaces}."])])
 
     def __len__(self) -> int:
         """Return the number of steps."""
@@ -183,6 +198,26 @@ class Dataset(RenamedAttributes):
     def __repr__(self) -> str:
         steps, count = pluralize(len(self), "step"), pluralize(len(self._data.lengths), "episode")
         return f"<Dataset of {steps} in {count}>"
+
+
+def _with_notices(episodes: EpisodeData) -> EpisodeData:
+    for notice in episodes.notices:
+        logger.warning("%s", notice)
+    return episodes
+
+
+def _refuse_other_formats(path: Path) -> None:
+    suffix = path.suffix.lower()
+    if suffix in _TABLES:
+        raise FileError(
+            f"'{path}' is a table, so its columns must be named. Make a dataset of it with "
+            "`rl-toolkit dataset` or `rl.Dataset.from_table`."
+        )
+    if suffix in _ARRAYS and path.is_file() and not archive.is_safetensors(path):
+        raise FileError(
+            f"'{path}' holds arrays in another format than a dataset's. Read them with "
+            f"{_ARRAYS[suffix]}, and pass them to `rl.Dataset`. For Minari, give the whole folder."
+        )
 
 
 def _read_file(path: Path) -> EpisodeData:

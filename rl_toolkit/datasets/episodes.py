@@ -12,12 +12,10 @@ import numpy as np
 
 from rl_toolkit.aliases import RenamedAttributes
 from rl_toolkit.autodiff.trees import map_leaves
-from rl_toolkit.datasets.schema import TableSchema, label_indices
-from rl_toolkit.datasets.validation import Column, actions_within, parts_of
-from rl_toolkit.envs.actions import action_indexer
+from rl_toolkit.datasets.schema import TableSchema
 from rl_toolkit.envs.spaces import Space, Spaces
 from rl_toolkit.envs.types import Raw
-from rl_toolkit.errors import InputError, short_repr
+from rl_toolkit.errors import InputError
 from rl_toolkit.program.ir import Array
 from rl_toolkit.storage import archive
 from rl_toolkit.storage.archive import Document
@@ -56,6 +54,10 @@ class EpisodeData(RenamedAttributes):
         lengths: The number of steps in each episode.
         terminated: Whether each episode reached a terminal state.
         unfollowed: For each episode, the reward of a table's last row if that row is not a step.
+        final_action: For a table, the action in each episode's last row.
+        infers_actions: Whether the action space was inferred from arrays, and not given.
+        notices: What was noticed when the data was read.
+        summary: How each column of a table was read.
         file: The path or id that the data was loaded from.
     """
 
@@ -68,6 +70,10 @@ class EpisodeData(RenamedAttributes):
     lengths: Array
     terminated: Array
     unfollowed: Array
+    final_action: Array | None = None
+    infers_actions: bool = False
+    notices: tuple[str, ...] = ()
+    summary: tuple[str, ...] = ()
     file: str | None = None
 
     def __len__(self) -> int:
@@ -104,23 +110,63 @@ class EpisodeData(RenamedAttributes):
 
     def parts(self, states: Array) -> list[Array]:
         """Return the observations of the given states, as one array per leaf of the space."""
-        leaves = self.spaces.observations.leaves()
-        return [
-            values[self.frame_numbers(stack, states)].reshape(len(states), *leaf.shape)
-            for (values, stack), (_, leaf) in zip(self.frames, leaves, strict=True)
-        ]
+        leaves = zip(self.frames, self.spaces.observations.parts, strict=True)
+        return [self.leaf_of(frames, leaf, states) for frames, leaf in leaves]
+
+    def leaf_of(self, frames: Frames, leaf: Space, states: Array) -> Array:
+        values = frames.values[self.frame_numbers(frames.stack, states)]
+        return np.asarray(values.reshape(len(states), *leaf.shape))
+
+    def table(self) -> dict[str | int, Array]:
+        """Return the cells of all states by column, or {} if the data is not from a table."""
+        states = np.arange(len(self.episode_of_state))
+        return self.table_schema.decoded(self.parts(states)) if self.table_schema else {}
+
+    def without_table(self) -> EpisodeData:
+        """Return the bare arrays, whose spaces stand as they are."""
+        return replace(self, table_schema=None, final_action=None, infers_actions=False)
+
+    def held_out(self, share: float) -> Array:
+        """Mark a share of the episodes, the same on every call. A smaller share is part of it."""
+        count = len(self.lengths)
+        if share and count < 2:
+            raise InputError("`holdout` needs at least two episodes, and the data has one.")
+        size = min(max(round(share * count), 1), count - 1) if share else 0
+        return np.asarray(np.random.RandomState(0).permutation(count) < size)  # Stable for good.
+
+    def subset(self, chosen: Array) -> EpisodeData:
+        """Return the episodes for which `chosen`, shape (episodes,), is true."""
+
+        def rows_of(x: Array, extra_rows: int) -> Array:
+            return np.asarray(x[np.repeat(chosen, self.lengths + extra_rows)])
+
+        return replace(
+            self,
+            frames=tuple(Frames(rows_of(x, stack), stack) for x, stack in self.frames),
+            masks=None if self.masks is None else rows_of(self.masks, 1),
+            action=map_leaves(lambda x: rows_of(x, 0), self.action),
+            reward=rows_of(self.reward, 0),
+            final_action=None if self.final_action is None else self.final_action[chosen],
+            **{x: getattr(self, x)[chosen] for x in ("lengths", "terminated", "unfollowed")},
+        )
 
     def actions_at(self, steps: Array) -> Raw:
         return map_leaves(lambda x: x[steps], self.action)
 
     @functools.cached_property
     def digest(self) -> str:
-        return archive.digest(self.to_document())
+        """A digest of all that training depends on, which a resumed run compares."""
+        schema = self.table_schema and replace(self.table_schema, booleans=())
+        return archive.digest(self._contents(schema))
 
     def to_document(self) -> Document:
+        notes = {"notices": self.notices, "summary": self.summary}
+        details = {"final_action": self.final_action, "infers_actions": self.infers_actions}
+        return self._contents(self.table_schema) | details | {"notes": json.dumps(notes)}
+
+    def _contents(self, schema: TableSchema | None) -> Document:
         # Names and labels are the user's, so they go as text.
-        table_schema = self.table_schema and self.table_schema.to_json()
-        described = [[x.to_json() for x in self.spaces], table_schema]
+        described = [[x.to_json() for x in self.spaces], schema and schema.to_json()]
         arrays = {name: getattr(self, name) for name in _ARRAYS}
         if self.spaces.actions.children:
             arrays["action"] = self.spaces.actions.split(self.action)
@@ -131,7 +177,12 @@ class EpisodeData(RenamedAttributes):
         spaces, table_schema = json.loads(saved["described"])
         spaces, arrays = Spaces(*map(Space.from_json, spaces)), {x: saved[x] for x in _ARRAYS}
         actions = arrays["action"] if spaces.actions.children else [arrays["action"]]
+        notes = json.loads(saved.get("notes", "{}"))
         episodes = EpisodeData(
+            final_action=saved.get("final_action"),
+            infers_actions=saved.get("infers_actions", False),
+            notices=tuple(notes.get("notices", ())),
+            summary=tuple(notes.get("summary", ())),
             spaces=spaces,
             table_schema=table_schema and TableSchema.from_json(table_schema),
             frames=tuple(Frames(*x) for x in saved["frames"]),
@@ -150,77 +201,3 @@ _ARRAYS = ("masks", "action", "reward", "lengths", "terminated", "unfollowed")
 
 def frames_of(states: Sequence[Array], lengths: Array) -> tuple[Frames, ...]:
     return tuple(Frames.of(x, lengths) for x in states)
-
-
-def convert_to_spaces(
-    episodes: EpisodeData, spaces: Spaces, table_schema: TableSchema | None
-) -> EpisodeData:
-    """Return the data in `spaces`, which may be wider than those inferred from the data."""
-    if episodes.spaces == spaces and table_schema in (None, episodes.table_schema):
-        return episodes
-    try:
-        states, action = episodes.parts(np.arange(len(episodes.episode_of_state))), episodes.action
-        if table_schema and episodes.table_schema:
-            states, action = _relabelled(episodes.table_schema, table_schema, states, action)
-        elif episodes.spaces.observations.treedef != spaces.observations.treedef:
-            raise InputError("Their observations have other parts.")
-        leaves = zip(states, spaces.observations.leaves(), strict=True)
-        states = [Column("obs", x).within(leaf) for x, (_, leaf) in leaves]
-        if episodes.spaces.actions.treedef != spaces.actions.treedef:
-            raise InputError("Their actions have other parts.")
-        action = actions_within(parts_of("action", action, spaces.actions), spaces.actions)
-        _require_same_columns(episodes, spaces, table_schema)
-    except InputError as error:
-        raise InputError(
-            f"The data has {episodes.spaces}, but {spaces} are needed. {error}"
-        ) from None
-    return replace(
-        episodes,
-        spaces=spaces,
-        table_schema=table_schema,
-        frames=frames_of(states, episodes.lengths),
-        action=action,
-    )
-
-
-def _relabelled(
-    old: TableSchema, new: TableSchema, states: list[Array], action: Array
-) -> tuple[list[Array], Array]:
-    table, labels, numbers = {}, iter(states[0].T), iter(states[-1].T)
-    for name, shape, names in old.columns:
-        if names:
-            table[name] = np.array(names, object)[next(labels)]
-        else:
-            cells = [next(numbers) for _ in np.ndindex(shape)]
-            table[name] = np.column_stack(cells).reshape(-1, *shape)
-    if old.actions:
-        action = np.array(old.actions, object)[action]
-    if new.actions:
-        action = label_indices(Column("action", action), new.actions)
-    return new.space.split(new.observation(table)), action
-
-
-def _discrete_choices(actions: Space) -> list[tuple[int, int]]:
-    """Return the number of choices and the lowest value of each discrete component."""
-    indexers = (action_indexer(x, None) for x in actions.parts if x.kind != "box")
-    return [pair for x in indexers for pair in zip(x.sizes, x.starts, strict=True)]
-
-
-def _require_same_columns(
-    episodes: EpisodeData, spaces: Spaces, table_schema: TableSchema | None
-) -> None:
-    ours, theirs = (_discrete_choices(x.actions) for x in (episodes.spaces, spaces))
-    old, new = episodes.table_schema, table_schema
-    relabelled = old and new and old.actions != new.actions
-    if episodes.masks is not None and (relabelled or ours != theirs):
-        raise InputError("Its masks are over other actions.")
-
-
-def refuse_labels(table_schema: TableSchema | None) -> None:
-    """Refuse text actions for an environment, since nothing says which number each one is."""
-    if table_schema and table_schema.actions:
-        raise InputError(
-            f"The actions are labels, {short_repr(table_schema.actions)}, and an environment takes "
-            "numbers. Put its numbers in the table's column, or evaluate a function that turns the "
-            "agent's answer into one."
-        )

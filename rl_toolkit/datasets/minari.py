@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from rl_toolkit.datasets.columns import Column
 from rl_toolkit.datasets.episodes import EpisodeData, frames_of
 from rl_toolkit.datasets.validation import (
-    Column,
     actions_within,
     mask_columns,
     parts_of,
@@ -19,7 +19,7 @@ from rl_toolkit.datasets.validation import (
 from rl_toolkit.envs.actions import spaces_of
 from rl_toolkit.envs.spaces import MASK_KEY, Spaces
 from rl_toolkit.envs.types import Raw
-from rl_toolkit.errors import FileError, InputError, import_optional, short_repr
+from rl_toolkit.errors import FileError, InputError, import_optional, install_hint, short_repr
 from rl_toolkit.program.ir import Array
 
 
@@ -105,5 +105,15 @@ def _open_minari(name: str | os.PathLike[str]) -> Any:
         if path.is_dir():
             return minari.MinariDataset(path / "data" if (path / "data").is_dir() else path)
         return minari.load_dataset(str(name))
+    except ImportError as error:
+        raise InputError(
+            f"The Minari dataset {short_repr(name)} is stored in Arrow's format, which needs "
+            f"pyarrow. {install_hint('minari')}"
+        ) from error
     except (OSError, ValueError) as error:
+        if isinstance(error, FileNotFoundError) and not path.is_dir():
+            raise FileError(
+                f"There is no file or local Minari dataset {short_repr(name)}, and nothing is "
+                f"downloaded here. See `minari list local`, or run `minari download {name}`."
+            ) from error
         raise FileError(f"Cannot open {short_repr(name)} as a Minari dataset: {error}") from error

@@ -1,178 +1,18 @@
-"""Reads and checks one column of a dataset. An error names the column and its first bad row."""
+"""Infers spaces from a dataset's columns, and checks its actions and masks."""
 
-import numbers
-import re
 from collections.abc import Mapping
-from decimal import Decimal
-from functools import cached_property
-from typing import Any, NamedTuple
 
 import numpy as np
 
+from rl_toolkit.datasets.columns import Column
 from rl_toolkit.envs.actions import action_codec
 from rl_toolkit.envs.codecs.base import MAX_ACTIONS, ActionCodec, encoded_actions
 from rl_toolkit.envs.codecs.continuous import ContinuousCodec
 from rl_toolkit.envs.codecs.discrete import BranchedIndexer, JointIndexer
-from rl_toolkit.envs.spaces import BOUND_TOLERANCE, Space
+from rl_toolkit.envs.spaces import Space
 from rl_toolkit.envs.types import Raw
 from rl_toolkit.errors import InputError, short_repr
-from rl_toolkit.program.ir import DTYPES, Array
-from rl_toolkit.settings import BOOLEAN_WORDS
-
-Label = str | float | bool
-_NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)(e[+-]?\d+)?", re.IGNORECASE)
-_MISSING = "has no value"
-
-
-class Factorized(NamedTuple):
-    """A column as its distinct values, and each row's index among them."""
-
-    values: list[Any]
-    codes: Array
-
-
-class Column:
-    def __init__(self, name: object, given: Raw) -> None:
-        self.name = name
-        try:
-            self.cells = np.asarray(given)
-            if isinstance(given, list | tuple) and self.cells.dtype.kind == "U":
-                self.cells = np.array(given, object)  # Or a NaN among text would be text too.
-            if self.cells.dtype == object and self.cells.size and np.ndim(self.cells.flat[0]):
-                self.cells = np.array(self.cells.tolist())
-        except ValueError:
-            shapes = [np.shape(x) for x in given]
-            row = next((i for i, x in enumerate(shapes) if x != shapes[0]), 0)
-            raise InputError(
-                f"Column {short_repr(name)}, row {row}, has shape {shapes[row]}, but the first row "
-                f"has {shapes[0]}."
-            ) from None
-        if not self.cells.ndim:
-            raise InputError(
-                f"{short_repr(name)} must have a value for each row, not {short_repr(given)}."
-            )
-
-    def __len__(self) -> int:
-        return len(self.cells)
-
-    def require(self, fine: Array, problem: str) -> None:
-        if not fine.all():
-            row = int(np.unravel_index(fine.argmin(), fine.shape)[0])
-            found = short_repr(self.cells[row : row + 1].tolist()[0])
-            raise InputError(f"Column {short_repr(self.name)}, row {row}, {problem}: {found}.")
-
-    @cached_property
-    def factorized(self) -> Factorized:
-        """The distinct values in order of appearance, with text stripped, and each row's index."""
-        if self.cells.dtype.kind in "mM":
-            self.require(~np.isnat(self.cells), _MISSING)
-        cells = self.cells.ravel().tolist()
-        try:
-            found = dict.fromkeys(cells)
-        except TypeError:
-            raise InputError(f"Column {short_repr(self.name)} must hold numbers or text.") from None
-        plain = [None if _is_missing(x) else _plain(x) for x in found]
-        places = {value: i for i, value in enumerate(dict.fromkeys(plain))}
-        place_of = dict(zip(found, map(places.get, plain), strict=True))
-        codes = np.fromiter(map(place_of.get, cells), np.int64).reshape(self.cells.shape)
-        self.require(codes != places.get(None, -1), _MISSING)
-        return Factorized(list(places), codes)
-
-    def is_text(self) -> bool:
-        """Return whether the column holds labels, as opposed to numbers that were read as text."""
-        if self._as_floats().dtype.kind not in "OUST":
-            return False
-        values = self.factorized.values
-        words = sum(isinstance(x, str) and _as_number(x) is None for x in values)
-        return 2 * words >= len(values)
-
-    def _as_floats(self) -> Array:
-        """Return the cells as floats if NumPy can convert them all, or else unchanged."""
-        try:
-            return self.cells.astype(float) if self.cells.dtype.kind in "OU" else self.cells
-        except (TypeError, ValueError, OverflowError):
-            return self.cells
-
-    def numbers(self) -> Array:
-        array = self._as_floats()
-        if array.dtype.kind in "OUST":
-            values, codes = self.factorized
-            read = list(map(_as_number, values))
-            self.require(np.array([x is not None for x in read])[codes], "is not a number")
-            array = np.array(read)[codes]
-        if array.dtype.kind not in "biuf":
-            raise InputError(
-                f"Column {short_repr(self.name)} holds {array.dtype}. Turn it into numbers or text."
-            )
-        if array.dtype.kind == "f":
-            self.require(~np.isnan(array), _MISSING)
-            self.require(np.abs(array) <= np.finfo(np.float32).max, "is too large")
-        return array if array.dtype in DTYPES else array.astype(np.float32)
-
-    def booleans(self) -> Array:
-        array = self.numbers()
-        self.require((array == 0) | (array == 1), "is neither true nor false")
-        return array.astype(bool)
-
-    def single(self) -> "Column":
-        """Return the column as a vector, or raise if a row has several values."""
-        if self.cells.size != len(self):
-            raise InputError(
-                f"Column {short_repr(self.name)} must have one value in each row, but has shape "
-                f"{self.cells.shape}."
-            )
-        return self if self.cells.ndim == 1 else Column(self.name, self.cells.reshape(-1))
-
-    def within(self, space: Space) -> Array:
-        """Return the values in the space's storage dtype, or raise if one is not in the space."""
-        array, shape = self.numbers(), (len(self), *space.shape)
-        if np.squeeze(array[0]).shape != np.empty(space.shape, bool).squeeze().shape:
-            raise InputError(
-                f"Column {short_repr(self.name)} has rows of shape {array.shape[1:]}, which are "
-                f"not in {space}."
-            )
-        array = array.reshape(shape)
-        with np.errstate(invalid="ignore"):
-            stored = array.astype(space.storage, copy=False)
-        if stored.dtype.kind != "f" and stored is not array:
-            self.require(stored == array, f"is not in {space}")
-        if space.kind != "box" or space.low:
-            self.require(space.holds(stored, BOUND_TOLERANCE), f"is not in {space}")
-        return stored
-
-
-def _is_missing(value: object) -> bool:
-    if isinstance(value, str):
-        return not value.strip()
-    return value is None or value is np.ma.masked or str(value) in ("nan", "NaN", "NaT", "<NA>")
-
-
-def _plain(value: object) -> object:
-    value = value.item() if isinstance(value, np.generic) else value
-    value = value.decode() if isinstance(value, bytes) else value
-    return value.strip() if isinstance(value, str) else value
-
-
-def _as_number(value: object) -> float | None:
-    if isinstance(value, str):
-        if _NUMBER.fullmatch(value):
-            return float(value)
-        return BOOLEAN_WORDS.get(value.lower())
-    return float(value) if isinstance(value, numbers.Real | Decimal) else None
-
-
-def same_length(columns: list[Column]) -> int:
-    first = columns[0]
-    for other in columns:
-        if len(other) != len(first):
-            short, long = sorted([first, other], key=len)
-            raise InputError(
-                f"Column {short_repr(short.name)} has no row {len(short)}: it has {len(short):,} "
-                f"rows, and {short_repr(long.name)} has {len(long):,}."
-            )
-    if not len(first):
-        raise InputError("The data has no rows.")
-    return len(first)
+from rl_toolkit.program.ir import Array
 
 
 def discrete_space_spanning(array: Array) -> Space | None:

@@ -11,7 +11,7 @@ import numpy as np
 from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
 
 from rl_toolkit.agents.agent import Agent
-from rl_toolkit.datasets.episodes import refuse_labels
+from rl_toolkit.datasets.conversion import refuse_labels
 from rl_toolkit.envs.actions import spaces_of
 from rl_toolkit.envs.atari import StallDetector, is_atari
 from rl_toolkit.envs.inspection import preserving_statistics, time_limit

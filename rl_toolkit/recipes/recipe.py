@@ -12,8 +12,9 @@ from typing import Any, cast
 import tomli_w
 
 from rl_toolkit.agents.config import DQNConfig
+from rl_toolkit.datasets.conversion import convert_to_spaces
 from rl_toolkit.datasets.dataset import Dataset, episodes_of
-from rl_toolkit.datasets.episodes import EpisodeData, convert_to_spaces
+from rl_toolkit.datasets.episodes import EpisodeData
 from rl_toolkit.envs.actions import action_space_of, is_continuous, spaces_of
 from rl_toolkit.envs.factory import factory_of, opened_env
 from rl_toolkit.envs.goals import goals_of

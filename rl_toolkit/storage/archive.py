@@ -67,6 +67,14 @@ def write(path: PathLike, kind: str, document: Document) -> None:
             raise OSError(f"Cannot write '{path}': {error}") from error
 
 
+def is_safetensors(path: PathLike) -> bool:
+    try:
+        with safe_open(path, "numpy"):
+            return True
+    except SafetensorError:
+        return False
+
+
 def read(path: PathLike, kind: str) -> Document:
     """Return the document in a file. safetensors checks every size before it allocates memory."""
     if not Path(path).is_file():

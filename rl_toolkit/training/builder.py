@@ -5,6 +5,7 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass, replace
 from typing import cast
 
+import numpy as np
 from gymnasium.vector import VectorEnv
 
 from rl_toolkit.agents.agent import Agent
@@ -14,8 +15,10 @@ from rl_toolkit.agents.encoders import check_layouts
 from rl_toolkit.agents.recurrent import is_recurrent
 from rl_toolkit.autodiff.random import RandomStream
 from rl_toolkit.autodiff.variable import Variable
-from rl_toolkit.datasets.episodes import EpisodeData, convert_to_spaces, refuse_labels
+from rl_toolkit.datasets.conversion import convert_to_spaces, refuse_labels
+from rl_toolkit.datasets.episodes import EpisodeData
 from rl_toolkit.datasets.storage import mask_columns_of, storage_of
+from rl_toolkit.datasets.support import Support
 from rl_toolkit.datasets.validation import masks_for
 from rl_toolkit.envs.actions import spaces_of
 from rl_toolkit.envs.goals import goals_of
@@ -24,7 +27,7 @@ from rl_toolkit.envs.spaces import ACHIEVED_GOAL, DESIRED_GOAL, Spaces
 from rl_toolkit.envs.tensor.adapters import tensor_task_of
 from rl_toolkit.envs.types import AnyEnv, num_envs_of
 from rl_toolkit.envs.vectorize import SequentialVectorEnv, game_envs_in
-from rl_toolkit.errors import InputError
+from rl_toolkit.errors import InputError, logger
 from rl_toolkit.evaluation.evaluate import TRAINING_SEEDS, derive_seeds
 from rl_toolkit.optim.serialization import update_count
 from rl_toolkit.program.ir import FLOAT64, Type
@@ -286,7 +289,8 @@ class Builder(ABC):
         agent, episodes = self.agent, self.episodes
         spaces = agent.spec.spaces if env is None else spaces_of(env)
         spaces = spaces or cast(EpisodeData, episodes).spaces
-        if agent.spec.spaces is None:
+        is_new = agent.spec.spaces is None
+        if is_new:
             if env is not None:
                 warn_of_ignored_parts(env)
             check_layouts(spaces.observations, agent.config)
@@ -299,6 +303,11 @@ class Builder(ABC):
             table = agent.spec.table_schema
             self.episodes = convert_to_spaces(episodes, agent.spec.spaces or spaces, table)
             agent.spec = replace(agent.spec, table_schema=table or self.episodes.table_schema)
+        support = None  # An environment has all of its actions, and inputs of any range.
+        if env is None and (is_new or agent.spec.support):
+            support = Support.of(cast(EpisodeData, self.episodes))
+            support |= agent.spec.support or support
+        agent.spec = replace(agent.spec, support=support)
 
     def _prepare_hindsight(self, env: AnyEnv | None) -> None:
         """Make the transform of `her`, and declare the entries of `info` that it needs."""
@@ -332,10 +341,15 @@ class Builder(ABC):
 
     def _load_dataset(self, schema: RowSchema) -> Sampler:
         episodes = cast(EpisodeData, self.episodes)
-        if (in_data := self._data_has_masks()) != (schema.extra(MASK) is not None):
-            has, lacks = ("data", "environment") if in_data else ("environment", "data")
-            raise InputError(f"The {has} has action masks, but the {lacks} has none.")
-        legal = masks_for(codec_of(self.agent), episodes.masks)
+        legal, column = masks_for(codec_of(self.agent), episodes.masks), schema.extra(MASK)
+        if legal is not None and column is None:
+            raise InputError("The data has action masks, but the environment has none.")
+        if legal is None and column is not None:
+            logger.warning(
+                "The environment has action masks, but the data has none. In the data's steps, "
+                "every action counts as legal."
+            )
+            legal = np.ones((len(episodes.episode_of_state), *column.shape), bool)
         storage = storage_of(episodes, schema, self.rewards, mask_columns_of(episodes, legal))
         sampler = sampler_for(storage, RandomStream(self.dataset_seed), self.priorities)
         self.dataset = DatasetCheckpoint(sampler, episodes.digest, episodes.file)

@@ -4,13 +4,16 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from rl_toolkit import nn, optim
-from rl_toolkit.agents.base import AgentSpec
+from rl_toolkit.agents.base import AgentSpec, spec_for_data
 from rl_toolkit.agents.builder import CustomParts
 from rl_toolkit.agents.config import NETWORK_SETTINGS, OPTIMIZER_SETTINGS, DQNConfig
 from rl_toolkit.agents.loading import SavedAgent
 from rl_toolkit.agents.recurrent import is_recurrent
-from rl_toolkit.datasets.dataset import Dataset, episodes_of
+from rl_toolkit.datasets.conversion import convert_to_spaces, refuse_labels
+from rl_toolkit.datasets.dataset import Dataset, dataset_of, episodes_of
 from rl_toolkit.datasets.episodes import EpisodeData
+from rl_toolkit.datasets.findings import listing
+from rl_toolkit.datasets.support import Support
 from rl_toolkit.envs.factory import EnvFactory, arcade_family
 from rl_toolkit.envs.types import EnvLike
 from rl_toolkit.errors import InputError
@@ -29,6 +32,7 @@ from rl_toolkit.recipes.recipe import (
 )
 from rl_toolkit.runs.folder import LAST_FILE
 from rl_toolkit.storage.archive import Document
+from rl_toolkit.storage.atomic import PathLike
 from rl_toolkit.training.run_settings import settings_begun_with
 
 
@@ -40,6 +44,7 @@ class Request:
         recipe: The recipe. An auto recipe is `fitted` later, to the training environment itself,
             since some simulators can be created only once.
         continues: Whether the run starts from a checkpoint or a saved agent.
+        data_spec: For a run on data alone, the table schema and the support of its agent.
     """
 
     recipe: Recipe
@@ -47,6 +52,7 @@ class Request:
     custom: CustomParts
     continues: bool
     data: Dataset | None
+    data_spec: AgentSpec | None = None
 
     @property
     def episodes(self) -> EpisodeData | None:
@@ -114,7 +120,35 @@ def make_request(
     if last and last.is_file() and arcade_family(recipe.env or "") == "ALE":
         env = as_trained(env_factory_of(recipe), SavedAgent(last).spec)
     custom = replace(custom, model_factory=None if custom.model is not None else recipe.model)
-    return Request(recipe, env, custom, continues=bool(begun), data=data)
+    data_spec = spec_for_data(episodes_of(data)) if data and env is None else None
+    return Request(recipe, env, custom, bool(begun), data, data_spec)
+
+
+def continuing_on_data(
+    request: Request, saved: SavedAgent | None, resumed: PathLike | None
+) -> Request:
+    """Read the run's data as the agent that it resumes or starts from has read its own."""
+    if saved and request.env is not None:
+        refuse_labels(saved.spec.table_schema)
+    if request.episodes is None or request.env is not None:
+        return request
+    if resumed and Path(resumed, LAST_FILE).is_file():
+        saved = SavedAgent(Path(resumed, LAST_FILE))
+    if not (saved and saved.spec.spaces):
+        return request
+    earlier, episodes = saved.spec, request.episodes
+    if earlier.table_schema and episodes.table_schema:
+        known = {x.name for x in earlier.table_schema.columns}
+        if unused := [x.name for x in episodes.table_schema.columns if x.name not in known]:
+            raise InputError(
+                f"The agent in '{saved.file}' has no input for the columns {listing(unused)}. "
+                "Leave them out of `obs`, or train a new agent."
+            )
+    episodes = convert_to_spaces(episodes, saved.spec.spaces, earlier.table_schema)
+    # An agent that has learned in an environment knows more actions than the data may have.
+    support = earlier.support or (Support.of(episodes) if earlier.table_schema else None)
+    spec = AgentSpec(table_schema=earlier.table_schema, support=support)
+    return replace(request, data=dataset_of(episodes), data_spec=spec)
 
 
 def _data_apart(

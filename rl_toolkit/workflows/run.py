@@ -49,7 +49,7 @@ from rl_toolkit.workflows.diagnose import (
     with_score,
 )
 from rl_toolkit.workflows.fqe.estimate import UPDATES, Estimate, estimate
-from rl_toolkit.workflows.request import Request, make_request
+from rl_toolkit.workflows.request import Request, continuing_on_data, make_request
 
 PAUSED_SCORING_SECONDS = 5.0
 _RANDOM_EPISODES = 30
@@ -170,6 +170,7 @@ def perform(request: Request, options: Options) -> RunResult:
         recipe = with_implied(request.recipe, architecture)
         request = replace(request, recipe=recipe, continues=True)
     config, resumed = request.recipe.train_config, options.out if options.resume else None
+    request = continuing_on_data(request, saved, resumed)
     with (
         naming_what_was_given(sources_of(request.recipe)),
         closing(Environments(request.env, options.eval_env, config, resumed)) as envs,
@@ -265,7 +266,8 @@ def _make_agent(request: Request, env: AnyEnv | None) -> Agent:
     if not request.continues:
         check_layouts(spaces.observations, config)
     origin = {"algo": recipe.algo, "model": recipe.model}
-    spec = AgentSpec(spaces, network=custom.network, origin=origin)
+    spec = replace(request.data_spec or AgentSpec(), spaces=spaces)
+    spec = replace(spec, network=custom.network, origin=origin)
     kind: type[Agent] = ActorCriticAgent if recipe.algo in ACTOR_CRITICS else DQNAgent
     return build_agent(kind, spec, config, custom, device=recipe.device, seed=recipe.seed)
 

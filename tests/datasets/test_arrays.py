@@ -158,5 +158,32 @@ def test_minari(tmp_path, monkeypatch):
         data = rl.Dataset.load(source)
         assert (data.returns.tolist(), data.next_obs["at"].tolist()) == ([4, 6], [1, 2, 1, 2, 3])
         assert (data.terminated.tolist(), data.mask.sum()) == ([0, 1, 0, 0, 0], 5)
-    with pytest.raises(rl.FileError, match="Minari"):
+    with pytest.raises(rl.FileError, match="minari download mine/absent-v0"):
         rl.Dataset.load("mine/absent-v0")
+    monkeypatch.setattr(minari, "load_dataset", lambda _: __import__("absent_pyarrow"))
+    with pytest.raises(rl.InputError, match=r"needs pyarrow.*\[minari\]"):
+        rl.Dataset.load("mine/arrow-v0")
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_minaris_own_recording_of_taxi_has_no_masks(tmp_path, monkeypatch, caplog):
+    minari, _ = pytest.importorskip("minari"), pytest.importorskip("jax")
+    monkeypatch.setenv("MINARI_DATASETS_PATH", str(tmp_path))
+    name = max(x for x in gym.registry if x.startswith("Taxi-"))
+    with minari.DataCollector(gym.make(name, max_episode_steps=12)) as env:
+        env.reset(seed=0)
+        for step in range(12):
+            env.step(step % 6)
+        data = rl.Dataset.load(env.create_dataset("mine/taxi-v0"))
+    short = {"steps": 8, "episodes": 1, "eval_max_steps": 3}
+    assert rl.run(data, eval_env=name, **short).evaluation
+    assert rl.run(name, dataset=data, pretrain_updates=2, **short).agent.spec.masked
+    assert "every action counts as legal" in caplog.text
+
+
+@pytest.mark.parametrize("name", ["log.npz", "main_data.hdf5"])
+def test_arrays_in_another_format_are_not_called_damaged(name):
+    with open(name, "wb") as file:
+        np.savez(file, obs=np.ones(3))
+    with pytest.raises(rl.FileError, match=r"pass them to `rl.Dataset`"):
+        rl.Dataset.load(name)

@@ -138,3 +138,41 @@ def test_a_table_as_it_comes_from_a_file():
     frame = pandas.read_csv(io.StringIO(text), parse_dates=["day"], dtype={"move": "category"})
     data = read(frame, obs="stock", action="move", episode="day", terminated=True)
     assert DQNAgent.for_env(data).act(frame.iloc[0]) == "buy"
+
+
+def test_all_problems_are_reported_at_once(table):
+    changes = {"stock": [1, None, 3, None, 5, 6], "profit": [1, 2, None, 4, 5, 6]}
+    with pytest.raises(rl.InputError) as caught:
+        read(table(**changes), episode="shop")
+    problems = str(caught.value).splitlines()[1:]
+    assert "no column 'shop'" in problems[0] and "It has 'store', 'stock'" in problems[0]
+    assert "'stock', row 1," in problems[1] and "The same holds for row 3." in problems[1]
+    assert "'profit', row 2," in problems[2]
+
+
+def test_rows_are_never_taken_for_columns():
+    rows = np.arange(9.0).reshape(3, 3)
+    for given in rows, rows.tolist(), pytest.importorskip("polars").DataFrame(rows):
+        with pytest.raises(rl.InputError, match=r"no named columns|no column 0"):
+            rl.Dataset.from_table(given, obs=0, action=1, reward=2)
+    data = rl.Dataset.from_table(dict(enumerate(rows.T)), obs=0, action=1, reward=2)
+    assert data.reward.tolist() == [2, 5]
+
+
+@pytest.mark.parametrize("episode", ["store", None])
+def test_a_log_with_the_newest_row_first(episode, caplog):
+    newest_first = {name: cells[-2::-1] for name, cells in SHOPS.items()}
+    read(newest_first, terminated="closed", episode=episode)
+    assert "Rows come after the end of their episode" in caplog.text
+    caplog.clear()
+    data = read(newest_first, terminated="closed", time="stock")
+    assert (data.reward.tolist(), caplog.text) == ([1, 3, 5, 2], "")
+
+
+def test_notices_stay_with_a_saved_dataset(caplog):
+    read(SHOPS | {"store": list("aabbac")}).save("log")
+    notices = caplog.messages
+    assert "leaves out 1 row, first row 5" in notices[0]
+    caplog.clear()
+    rl.Dataset.load("log")
+    assert caplog.messages == notices

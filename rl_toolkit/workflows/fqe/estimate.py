@@ -11,8 +11,8 @@ from rl_toolkit.autodiff.indexing import take_rows
 from rl_toolkit.autodiff.random import RandomStream
 from rl_toolkit.autodiff.tensor import Tensor
 from rl_toolkit.autodiff.variable import Variable
+from rl_toolkit.datasets.conversion import convert_to_spaces
 from rl_toolkit.datasets.dataset import Dataset, episodes_of
-from rl_toolkit.datasets.episodes import convert_to_spaces
 from rl_toolkit.errors import InputError, expect_instance, format_number, logger
 from rl_toolkit.evaluation.policies import with_spaces
 from rl_toolkit.optim import AdamW
