@@ -28,7 +28,7 @@ class _Loader(yaml.SafeLoader):
         node = super().compose_node(parent, index)
         self._depth -= 1
         mark = node.start_mark
-        if isinstance(node, yaml.ScalarNode) and not node.style and mark.buffer:
+        if isinstance(node, yaml.ScalarNode) and not node.style and mark.buffer and mark.pointer:
             before = re.search(r"[\d.]*\d,$", mark.buffer[max(0, mark.pointer - 20) : mark.pointer])
             if before:
                 refuse_zero_group(f"The number on line {mark.line + 1}", before[0] + node.value)
