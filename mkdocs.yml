@@ -45,6 +45,8 @@ nav:
       - goals.md
       - recurrent.md
       - offline.md
+      - tables.md
+      - estimates.md
       - games.md
       - settings.md
       - experiments.md

@@ -3,10 +3,12 @@
 import difflib
 import importlib
 import logging
+import math
 import os
 import traceback
 from collections.abc import Iterable
 from types import ModuleType
+from typing import Any
 
 logger = logging.getLogger("rl_toolkit")  # All notices and warnings go here.
 
@@ -74,6 +76,15 @@ def short_repr(value: object, limit: int = 80) -> str:
 def format_number(value: float) -> str:
     """Format with two decimals, or with three significant digits if very small or large."""
     return f"{value:,.2f}" if value == 0 or 0.1 <= abs(value) < 1e12 else f"{value:.3g}"
+
+
+def finite_or_none(value: Any) -> Any:
+    """Replace each infinite or NaN float in plain data with None, since JSON has neither."""
+    if isinstance(value, dict):
+        return {key: finite_or_none(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [finite_or_none(item) for item in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
 def pluralize(n: int, noun: str) -> str:

@@ -189,9 +189,10 @@ def _train(args: Namespace) -> Result:
 
 
 def _outcome(result: RunResult) -> Result:
-    if result.estimate:
-        found = dataclasses.asdict(result.estimate)
-        return f"No environment, so no score: {result.estimate}", {"estimate": found}
+    if result.estimate and result.comparison:
+        found = {x: dataclasses.asdict(getattr(result, x)) for x in ("estimate", "comparison")}
+        alone = dataclasses.replace(result.estimate, against=None, reason=None)
+        return f"No environment, so no score: {alone}.\n{result.comparison.summary}", found
     assert result.evaluation and result.random
     score, data = _score(result.evaluation, logged_info_keys(result.trainer.config))
     return f"{score}\nRandom play: {result.random}", data | {"random_return": result.random.mean}

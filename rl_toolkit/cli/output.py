@@ -2,9 +2,10 @@
 
 import json
 import logging
-import math
 import re
 import sys
+
+from rl_toolkit.errors import finite_or_none
 
 _CONTROLS = re.compile("[\x00-\x09\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
@@ -18,16 +19,8 @@ def say(text: str) -> None:
     print(escape_controls(text), file=sys.stderr, flush=True)
 
 
-def _finite(value: object) -> object:
-    if isinstance(value, dict):
-        return {key: _finite(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [_finite(item) for item in value]
-    return None if isinstance(value, float) and not math.isfinite(value) else value
-
-
 def report(text: str, data: dict[str, object], as_json: bool) -> None:
-    line = json.dumps(_finite(data), default=str) if as_json else escape_controls(text)
+    line = json.dumps(finite_or_none(data), default=str) if as_json else escape_controls(text)
     encoding = sys.stdout.encoding or "utf-8"
     print(line.encode(encoding, "backslashreplace").decode(encoding))
 

@@ -25,6 +25,14 @@ _T_975 = (12.706, 4.303, 3.182, 2.776)
 _OUTCOMES = "wins", "draws", "losses"
 
 
+def student_t(dof: int) -> float:
+    """Return the 97.5% quantile of Student's t with `dof` degrees of freedom."""
+    z = statistics.NormalDist().inv_cdf(0.975)
+    series = z + (z**3 + z) / (4 * dof) + (5 * z**5 + 16 * z**3 + 3 * z) / (96 * dof**2)
+    series += (3 * z**7 + 19 * z**5 + 17 * z**3 - 15 * z) / (384 * dof**3)
+    return _T_975[dof - 1] if dof <= len(_T_975) else series
+
+
 @dataclass(frozen=True, eq=False)
 class Evaluation:
     """The results of the episodes that `evaluate` played.
@@ -52,11 +60,7 @@ class Evaluation:
         dof = len(self.returns) - 1
         if not dof:
             return -math.inf, math.inf
-        z = statistics.NormalDist().inv_cdf(0.975)
-        series = z + (z**3 + z) / (4 * dof) + (5 * z**5 + 16 * z**3 + 3 * z) / (96 * dof**2)
-        series += (3 * z**7 + 19 * z**5 + 17 * z**3 - 15 * z) / (384 * dof**3)
-        t = _T_975[dof - 1] if dof <= len(_T_975) else series
-        half = t * float(self.returns.std(ddof=1)) / math.sqrt(dof + 1)
+        half = student_t(dof) * float(self.returns.std(ddof=1)) / math.sqrt(dof + 1)
         return self.mean - half, self.mean + half
 
     @property

@@ -100,12 +100,13 @@ _FEW_NUMBERS = 12
 
 
 class DatasetInfo(NamedTuple):
-    """What the auto recipe needs to know of an offline run's data. See `Coverage.narrowness`."""
+    """What the auto recipe needs to know of an offline run's data. See `narrowness_of`."""
 
     size: int
     termination_rate: float
     narrowness: float
     gamma: float = DQNConfig.gamma
+    holdout: float = 0.0
 
 
 class TaskInfo(NamedTuple):
@@ -202,6 +203,11 @@ def _needs_standard_returns(given: Document) -> bool:
     return any(map(given.get, uses)) or given.get("head", "scalar") != "scalar"
 
 
+def holdout_for(steps: int, episodes: int) -> float:
+    """Return the share to hold out of a dataset. Of a tiny one, no share could show anything."""
+    return 0.2 if steps >= 1000 and episodes >= 8 else 0.0
+
+
 def offline_steps(data: DatasetInfo) -> int:
     return min(max(round(data.size, -4), 20_000), 500_000)  # More would fit the noise.
 
@@ -213,6 +219,7 @@ def _offline_settings(data: DatasetInfo, given: Document) -> Document:
     need = min(data.narrowness / _NARROW, 1) * min(horizon / 50, 1)
     return {
         "steps": offline_steps(data),
+        "holdout": data.holdout,
         "conservative": round(max(_OFFLINE["conservative"], need * _MOST_CONSERVATIVE), 2),
     }
 

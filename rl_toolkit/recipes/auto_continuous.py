@@ -53,7 +53,7 @@ def actor_critic_settings(task: TaskInfo | None, chosen: Document, keeps_preset:
     If the user named an `algo`, it stays as in its paper, and gets only what the task requires.
     """
     data, offline = task and task.dataset, chosen.get("offline")
-    settings: Document = {"steps": offline_steps(data)} if data else {}
+    settings: Document = {"steps": offline_steps(data), "holdout": data.holdout} if data else {}
     steps = (settings | chosen).get("steps", RunConfig.steps)
     settings |= evaluation_settings(steps, chosen)
     if not offline:

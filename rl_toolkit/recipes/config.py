@@ -64,6 +64,9 @@ class TrainConfig(Settings):
     q_lambda: float | None = setting(None, "PQN: Q(lambda) on rollouts, without replay", 0, 1)
     n_epochs: int = setting(2, "Passes over each rollout in PQN", 1, 1000)
     offline: bool = setting(False, "Offline RL: learn from the dataset alone; steps count updates")
+    holdout: float = setting(
+        0.0, "Share of episodes that offline RL keeps for its estimate", 0, 0.9
+    )
     pretrain_updates: int = setting(2000, "Updates on demonstrations before the first step", 0)
     dataset_share: float = setting(0.25, "Share of demonstrations in each batch", high=1, above=0)
     opponents: int = setting(8, "How many earlier clones self-play keeps", 1, 1000)
@@ -113,6 +116,8 @@ class TrainConfig(Settings):
             raise InputError("`select_by` needs a key of info, as in min:cost.")
         if self.gradient_steps == 0:
             raise InputError("`gradient_steps` must be -1 or at least 1; with 0 nothing learns.")
+        if self.holdout and not self.offline:
+            raise conflict("only an `offline` run holds episodes out.", holdout=self.holdout)
         if self.q_lambda is not None and self.offline:
             raise conflict(NO_DATASET_IN_PQN, q_lambda=self.q_lambda)
         if self.q_lambda is not None and self.prioritized:

@@ -23,10 +23,10 @@ from rl_toolkit.envs.types import AnyEnv, EnvLike
 from rl_toolkit.envs.vectorize import game_envs_in
 from rl_toolkit.errors import InputError, UnsupportedEnvError, logger, short_repr
 from rl_toolkit.recipes import zoo
-from rl_toolkit.recipes.auto import DatasetInfo, TaskInfo, suggest_branching
+from rl_toolkit.recipes.auto import DatasetInfo, TaskInfo, holdout_for, suggest_branching
 from rl_toolkit.recipes.builtin import builtin_recipe
 from rl_toolkit.recipes.config import FIELDS, MAY_CHANGE, NESTED, TrainConfig
-from rl_toolkit.recipes.coverage import coverage_of
+from rl_toolkit.recipes.coverage import narrowness_of
 from rl_toolkit.recipes.horizon import EpisodeRewards, offline_gamma
 from rl_toolkit.recipes.parsing import MAX_BYTES, parse_document, read_document
 from rl_toolkit.recipes.resolve import Sources, layers_of, resolve
@@ -295,10 +295,12 @@ def fitted(recipe: Recipe, env: AnyEnv | None, episodes: EpisodeData | None) -> 
         # Measuring it trains a small network.
         if not (continuous or "conservative" in sources.chosen):
             config = _with_sources(recipe, task=task).agent_config
-            narrowness = coverage_of(episodes, config).narrowness
+            narrowness = narrowness_of(episodes, config)
         termination_rate = float(episodes.terminated.sum() / len(episodes))
         rewards = EpisodeRewards.end_to_end(episodes.reward, episodes.lengths, episodes.terminated)
-        info = DatasetInfo(len(episodes), termination_rate, narrowness, offline_gamma(rewards))
+        holdout = holdout_for(len(episodes), len(episodes.lengths)) if env is None else 0.0
+        gamma = offline_gamma(rewards)
+        info = DatasetInfo(len(episodes), termination_rate, narrowness, gamma, holdout)
         task = task._replace(dataset=info)
     return _with_sources(recipe, task=task)
 

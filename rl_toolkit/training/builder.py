@@ -305,7 +305,8 @@ class Builder(ABC):
             agent.spec = replace(agent.spec, table_schema=table or self.episodes.table_schema)
         support = None  # An environment has all of its actions, and inputs of any range.
         if env is None and (is_new or agent.spec.support):
-            support = Support.of(cast(EpisodeData, self.episodes))
+            data = cast(EpisodeData, self.episodes)
+            support = replace(Support.of(data), digest=data.digest, holdout=self.config.holdout)
             support |= agent.spec.support or support
         agent.spec = replace(agent.spec, support=support)
 
@@ -340,7 +341,9 @@ class Builder(ABC):
         return sampler_for(storage, RandomStream(self.replay_seed), self.priorities)
 
     def _load_dataset(self, schema: RowSchema) -> Sampler:
-        episodes = cast(EpisodeData, self.episodes)
+        episodes = whole = cast(EpisodeData, self.episodes)
+        if self.config.holdout:
+            episodes = whole.subset(~whole.held_out(self.config.holdout))
         legal, column = masks_for(codec_of(self.agent), episodes.masks), schema.extra(MASK)
         if legal is not None and column is None:
             raise InputError("The data has action masks, but the environment has none.")
@@ -352,7 +355,7 @@ class Builder(ABC):
             legal = np.ones((len(episodes.episode_of_state), *column.shape), bool)
         storage = storage_of(episodes, schema, self.rewards, mask_columns_of(episodes, legal))
         sampler = sampler_for(storage, RandomStream(self.dataset_seed), self.priorities)
-        self.dataset = DatasetCheckpoint(sampler, episodes.digest, episodes.file)
+        self.dataset = DatasetCheckpoint(sampler, whole.digest, whole.file)
         return sampler
 
     def _require_memory(self, storage: Storage) -> float:

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterable
 from contextlib import closing, nullcontext
-from dataclasses import dataclass, field, replace
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -16,12 +16,12 @@ from rl_toolkit.agents.dqn import DQNAgent
 from rl_toolkit.agents.encoders import check_layouts
 from rl_toolkit.agents.loading import SavedAgent
 from rl_toolkit.agents.networks import Features
-from rl_toolkit.datasets.dataset import Dataset
+from rl_toolkit.datasets.dataset import Dataset, episodes_of
 from rl_toolkit.envs import infos
 from rl_toolkit.envs.factory import opened_env
 from rl_toolkit.envs.inspection import sharing_statistics, warn_of_ignored_parts
 from rl_toolkit.envs.types import AnyEnv, EnvLike
-from rl_toolkit.errors import InputError, logger, pluralize
+from rl_toolkit.errors import InputError, finite_or_none, logger, pluralize
 from rl_toolkit.evaluation.evaluate import REPORT_SEEDS, Evaluation, derive_seeds, play
 from rl_toolkit.evaluation.rollout import Rollouts
 from rl_toolkit.progress import show_progress
@@ -48,7 +48,8 @@ from rl_toolkit.workflows.diagnose import (
     unscored_evidence,
     with_score,
 )
-from rl_toolkit.workflows.fqe.estimate import UPDATES, Estimate, estimate
+from rl_toolkit.workflows.fqe.result import Estimate
+from rl_toolkit.workflows.fqe.verdict import final_estimates
 from rl_toolkit.workflows.request import Request, continuing_on_data, make_request
 
 PAUSED_SCORING_SECONDS = 5.0
@@ -74,7 +75,8 @@ class RunResult:
         evaluation: That agent's results on episodes that played no part in training or choosing it.
         random: The results of random play on the first 30 of those episodes.
         findings: The problems that `diagnose` found.
-        estimate: An off-policy estimate instead of the evaluations, for a run without environment.
+        estimate: For a run without an environment, the agent's estimated discounted return.
+        comparison: For such a run, its estimated total over an episode against the logged policy's.
     """
 
     trainer: Trainer
@@ -83,6 +85,7 @@ class RunResult:
     random: Evaluation | None = None
     findings: list[Finding] = field(default_factory=list)
     estimate: Estimate | None = None
+    comparison: Estimate | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -157,6 +160,8 @@ def run(
     )
     result = perform(request, options)
     log_findings(result.trainer, result.findings)
+    if result.comparison:
+        logger.warning("%s", result.comparison.summary)
     return result
 
 
@@ -217,8 +222,9 @@ def perform(request: Request, options: Options) -> RunResult:
 def _score_document(result: RunResult) -> Document:
     """Return the results that score.json keeps."""
     if result.evaluation is None:
-        assert result.estimate
-        return {"estimate": result.estimate.mean, "estimate_ci": list(result.estimate.ci)}
+        assert result.estimate and result.comparison
+        found = {"estimate": result.estimate.mean, "estimate_ci": list(result.estimate.ci)}
+        return dict(finite_or_none(found | {"comparison": asdict(result.comparison)}))
     keys = [infos.SUCCESS, *logged_info_keys(result.trainer.config)]
     return {
         "mean_return": result.evaluation.mean,
@@ -289,10 +295,9 @@ def _start_from(saved: SavedAgent, agent: Agent) -> None:
 
 
 def _estimate(trainer: Trainer, data: Dataset) -> RunResult:
-    """Score the agent by FQE, with fewer updates after a short run."""
-    updates = min(UPDATES, max(trainer.step // 2, 1))
-    found = estimate(trainer.agent, data, trainer.seed, updates=updates)
-    return RunResult(trainer, trainer.agent, None, estimate=found)
+    agent, holdout = trainer.agent, trainer.config.holdout
+    found = final_estimates(agent, episodes_of(data), holdout, trainer.step, trainer.seed)
+    return RunResult(trainer, agent, None, estimate=found[0], comparison=found[1])
 
 
 def _score(trainer: Trainer, envs: Environments, seeds: list[int], options: Options) -> RunResult:

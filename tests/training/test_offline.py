@@ -137,10 +137,7 @@ def test_demonstrations_come_first_and_keep_their_share(settings):
 
 
 def test_misuse_is_explained():
-    data, unmasked = (
-        random_dataset(Walk),
-        random_dataset(Sampled(spaces.Discrete(5), spaces.Discrete(3))),
-    )
+    data, unmasked = random_dataset(Walk), Sampled(spaces.Discrete(5), spaces.Discrete(3))
     table = {"x": [0, 1], "move": ["up", "down"]}
     labelled = rl.Dataset.from_table(table, obs=["x"] * 3, action="move", reward="x")
     mistakes = {
@@ -149,7 +146,7 @@ def test_misuse_is_explained():
         "needs `offline`": lambda: rl.run(data, offline=False),
         "given twice": lambda: rl.run(data, dataset=data),
         "are needed": lambda: rl.run("CartPole-v1", dataset=data),
-        "the data has none": lambda: rl.run(Masked, dataset=unmasked),
+        "the environment has none": lambda: rl.run(unmasked, dataset=random_dataset(Masked)),
         "are labels": lambda: rl.run(labelled, eval_env=Walk),
         "No dataset is named": lambda: rl.sweep(rl.Recipe.auto(data)),
     }

@@ -1,1 +1,1 @@
-"""Off-policy evaluation by fitted Q evaluation (FQE; Le, Voloshin and Yue, 2019)."""
+"""Off-policy evaluation: fitted Q evaluation (FQE), with a doubly robust correction."""

@@ -1,28 +1,30 @@
-"""FQE for continuous and mixed actions.
+"""Off-policy evaluation for continuous and mixed actions.
 
-The dataset gets a column with the agent's action in each next state. A new critic is then fitted to
-the target r + gamma Q(s', agent(s')).
+The dataset gets a column with the policy's action in each next state. A new critic is then fitted
+to the target r + gamma Q(s', policy(s')).
 """
 
+from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import replace
 from typing import cast
 
 import numpy as np
 
-from rl_toolkit.agents.actor import ArrayPolicy
 from rl_toolkit.agents.actor_critic.agent import ActorCriticAgent
 from rl_toolkit.agents.actor_critic.losses import NextAction, critic_loss
 from rl_toolkit.agents.actor_critic.policy import Policy, action_values, critic_input, features_of
 from rl_toolkit.agents.agent import Agent
 from rl_toolkit.agents.base import AgentSpec, LossFunction, codec_of
 from rl_toolkit.agents.builder import CustomParts, build_agent
+from rl_toolkit.agents.config import DQNConfig
 from rl_toolkit.agents.update import Loss
 from rl_toolkit.autodiff.prepared import call
 from rl_toolkit.autodiff.tensor import Tensor
 from rl_toolkit.autodiff.trees import map_leaves
 from rl_toolkit.datasets.episodes import EpisodeData
 from rl_toolkit.datasets.storage import storage_of
+from rl_toolkit.envs.actions import action_codec
 from rl_toolkit.envs.codecs.base import encoded_actions
 from rl_toolkit.envs.codecs.continuous import ContinuousCodec
 from rl_toolkit.envs.types import Raw
@@ -33,7 +35,9 @@ from rl_toolkit.recipes.coverage import UNIT_FREE
 from rl_toolkit.replay.batch import Batch
 from rl_toolkit.replay.writer import RewardScaling
 from rl_toolkit.training.step_state import PolicySpec
-from rl_toolkit.workflows.fqe.problem import Problem, in_batches
+from rl_toolkit.workflows.fqe.decisions import Decisions, logged_actions
+from rl_toolkit.workflows.fqe.problem import Problem
+from rl_toolkit.workflows.fqe.replaying import in_batches
 
 _NEXT_ACTION = "next_action"
 _NEW_CRITIC = replace(
@@ -47,79 +51,83 @@ _NEW_CRITIC = replace(
 # An action is uncovered beyond this many of the data's deviations from its usual action, and
 # beyond this fraction of the half range.
 _DEVIATIONS, _NEAR = 3, 0.1
+_NEAREST = 0.2  # The kernel's width reaches this fraction of the data's actions.
 _CLONING_BATCH, _CLONING_UPDATES = 128, 1500
 
 
 class ContinuousProblem(Problem):
-    n_steps = 1  # The data practically never takes the agent's very action.
+    """The problem of a policy whose action in each state is `chosen`. See `DiscreteProblem`."""
 
-    def __init__(self, agent: Agent, episodes: EpisodeData) -> None:
-        self._agent, self._episodes = agent, episodes
-        self._actions = actions = cast(ContinuousCodec, codec_of(agent))
-        self._chosen = self._choices(agent, np.arange(len(episodes.episode_of_state)))
+    n_steps = 1  # The data practically never takes the policy's very action.
+
+    def __init__(
+        self, episodes: EpisodeData, decisions: Decisions, chosen: Raw, like: DQNConfig
+    ) -> None:
+        self._episodes, self._states = episodes, decisions.state
+        self._config = replace(_NEW_CRITIC, image_layout=like.image_layout, cnn=like.cnn)
+        self._actions = actions = cast(ContinuousCodec, action_codec(episodes.spaces.actions, None))
+        self._chosen = encoded_actions(actions, chosen)
+        self._taken = encoded_actions(actions, logged_actions(episodes))
         policy = PolicySpec(extras={_NEXT_ACTION: Type(actions.shape, FLOAT32)})
         schema, columns = policy.schema(episodes.spaces, False), self._chosen[episodes.before + 1]
         self.storage = storage_of(episodes, schema, RewardScaling(), {_NEXT_ACTION: columns})
-        self.weights = np.ones(len(episodes))
+        self.fit_weights = np.ones(len(episodes))
 
-    def _choices(self, agent: Agent, states: Array) -> Array:
-        policy, episodes = ArrayPolicy(agent), self._episodes
-
-        def choose(batch: Array) -> Array:
-            mask = None if episodes.masks is None else episodes.masks[batch]
-            return np.asarray(policy(episodes.parts(batch), mask, None).action)
-
-        return in_batches(choose, states)
-
-    def _new_agent(self, trained: str, loss_fn: LossFunction, seed: int) -> Agent:
+    def _new_agent(self, trained: str, loss_fn: LossFunction, gamma: float, seed: int) -> Agent:
         """Return a new actor-critic in which only the features and the `trained` part learn."""
-        agent = self._agent
-        kept = {x: getattr(agent.config, x) for x in ("gamma", "image_layout", "threads")}
-        spec, custom = (
-            AgentSpec(agent.spec.spaces, network="built-in"),
-            CustomParts(loss_fn=loss_fn),
-        )
-        config = replace(_NEW_CRITIC, **kept)
-        new = build_agent(ActorCriticAgent, spec, config, custom, device=agent.device, seed=seed)
+        spec = AgentSpec(self._episodes.spaces, network="built-in")
+        config, custom = replace(self._config, gamma=gamma), CustomParts(loss_fn=loss_fn)
+        new = build_agent(ActorCriticAgent, spec, config, custom, seed=seed)
         for path, parameter in new.model.named_parameters():
             parameter.requires_grad = path.startswith(("features.", trained))
         return new
 
-    def new_critic(self, seed: int) -> Agent:
-        return self._new_agent("critics", _evaluation_loss, seed)
+    def new_critic(self, gamma: float, seed: int) -> Agent:
+        return self._new_agent("critics", _evaluation_loss, gamma, seed)
 
-    def values(self, critic: Agent, states: Array) -> Array:
-        def of_batch(batch: Array) -> Array:
-            obs, action = self._episodes.parts(batch), self._actions[self._chosen[batch]]
+    def values(self, critic: Agent) -> tuple[Array, Array]:
+        def of_batch(states: Array, encoded: Array) -> Array:
+            obs, action = self._episodes.parts(states), self._actions[encoded]
             action = map_leaves(lambda x: x.astype(float) if x.dtype.kind == "f" else x, action)
-            return np.asarray(call(action_values, critic, obs, action).numpy())
+            return np.array(call(action_values, critic, obs, action).numpy(), float)
 
-        return in_batches(of_batch, states)
+        return self._for_both(of_batch)
 
-    def uncovered(self) -> float:
-        """Compare the continuous components with those of a clone of the data's behaviour."""
-        episodes, size = self._episodes, self._actions.size
-        clone, space = self._new_agent("policy", _cloning_loss, 0), episodes.spaces.observations
+    def _for_both(self, function: Callable[[Array, Array], Array]) -> tuple[Array, Array]:
+        """Apply a function of states and encoded actions to the policy's, and to the data's."""
+        chosen, taken, states = self._chosen, self._taken, self._states
+        return (
+            in_batches(lambda x: function(x, chosen[x]), np.arange(len(chosen))),
+            in_batches(lambda x: function(states[x], taken[x]), np.arange(len(taken))),
+        )
+
+    def coverage(self, features: Array) -> tuple[Array, Array]:
+        """Weigh decisions by a Gaussian kernel, and compare the policy with a clone of the data."""
+        size, space = self._actions.size, self._episodes.spaces.observations
+        clone, chosen, taken = self._cloned(), self._chosen, self._taken
+
+        def usual(states: Array, encoded: Array) -> Array:
+            obs = space.join(self._episodes.parts(states))
+            return np.array(call(_usual, clone, obs, encoded).numpy())
+
+        beside_chosen, beside_taken = self._for_both(usual)
+        spread = np.sqrt(((taken[:, :size] - beside_taken) ** 2).mean(0))
+        is_far = abs(chosen[:, :size] - beside_chosen) > np.maximum(_DEVIATIONS * spread, _NEAR)
+
+        offset = taken - chosen[self._states]
+        distance = (offset[:, :size] ** 2).sum(1, dtype=float)
+        width = max(float(np.quantile(distance, _NEAREST)), 1e-12)
+        is_close = (distance <= _DEVIATIONS**2 * width) & (offset[:, size:] == 0).all(1)
+        return np.exp(-distance / width / 2) * is_close, np.asarray(is_far.any(1))
+
+    def _cloned(self) -> Agent:
+        episodes, clone = self._episodes, self._new_agent("policy", _cloning_loss, 0, 0)
         clone.optimizer.lr = LinearSchedule(3e-3, 0, _CLONING_UPDATES)
         unused, shape = np.zeros(_CLONING_BATCH), (_CLONING_UPDATES, _CLONING_BATCH)
         for rows in np.random.default_rng(0).integers(len(episodes), size=shape):
-            obs = space.join(episodes.parts(episodes.before[rows]))
+            obs = episodes.spaces.observations.join(episodes.parts(episodes.before[rows]))
             clone.update(Batch(obs, episodes.actions_at(rows), unused, None, unused), clone)
-        taken, chosen = (
-            encoded_actions(self._actions, episodes.action),
-            self._chosen[episodes.before],
-        )
-
-        def usual(encoded: Array) -> Array:
-            def of_batch(rows: Array) -> Array:
-                obs = space.join(episodes.parts(episodes.before[rows]))
-                return np.asarray(call(_usual, clone, obs, encoded[rows]).numpy())
-
-            return in_batches(of_batch, np.arange(len(episodes)))
-
-        spread = np.sqrt(((taken[:, :size] - usual(taken)) ** 2).mean(0))
-        far = abs(chosen[:, :size] - usual(chosen)) > np.maximum(_DEVIATIONS * spread, _NEAR)
-        return float(far.any(1).mean())
+        return clone
 
 
 def _evaluation_loss(critic: Agent, batch: Batch, target: Agent) -> Loss:

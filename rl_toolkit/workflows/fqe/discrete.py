@@ -1,8 +1,8 @@
-"""FQE for discrete actions.
+"""Off-policy evaluation for discrete actions.
 
-Each state of the dataset gets a mask that allows only the agent's action. Q-learning on it then has
-the target r + gamma Q(s', agent(s')), so the usual update fits the agent's own values. While the
-data acts as the agent would, a target sums several of its rewards.
+Each state of the dataset gets a mask that allows only the policy's action. Q-learning on it then
+has the target r + gamma Q(s', policy(s')), so the usual update fits the policy's own values. While
+the data acts as the policy would, a target sums several of its rewards.
 """
 
 from dataclasses import replace
@@ -11,107 +11,127 @@ import numpy as np
 
 from rl_toolkit.agents.action_selection import EXPLORED, forward, next_rnn_state
 from rl_toolkit.agents.agent import Agent
-from rl_toolkit.agents.base import AgentSpec, BaseAgent, indexer_of
+from rl_toolkit.agents.base import AgentSpec, BaseAgent
 from rl_toolkit.agents.builder import build_agent
+from rl_toolkit.agents.config import DQNConfig
 from rl_toolkit.agents.dqn import DQNAgent
-from rl_toolkit.agents.recurrent import is_recurrent, zero_rnn_state
 from rl_toolkit.autodiff.prepared import call
 from rl_toolkit.autodiff.tensor import Tensor, tensor
 from rl_toolkit.datasets.episodes import EpisodeData
 from rl_toolkit.datasets.storage import mask_columns_of, storage_of
-from rl_toolkit.datasets.validation import masks_for
-from rl_toolkit.envs.codecs.base import encoded_actions
+from rl_toolkit.envs.spaces import Space
+from rl_toolkit.envs.types import Raw
 from rl_toolkit.program.ir import BOOL, Array, Type
-from rl_toolkit.recipes.coverage import UNIT_FREE, coverage_of
+from rl_toolkit.recipes.coverage import RARE, UNIT_FREE, LoggingPolicy
 from rl_toolkit.replay.writer import RewardScaling
 from rl_toolkit.training.step_state import PolicySpec
-from rl_toolkit.workflows.fqe.problem import Problem, in_batches
+from rl_toolkit.workflows.fqe.decisions import Decisions, logged_actions
+from rl_toolkit.workflows.fqe.problem import Problem
+from rl_toolkit.workflows.fqe.replaying import along_episodes, in_batches
 
 _DEPARTING = 0.25  # The weight of a step with another action, whose value no target uses.
-_EPISODES_AT_ONCE = 256
-_NEW_CRITIC = replace(UNIT_FREE, normalize_returns=True, dueling=True, double=False)
+_NEW_CRITIC = replace(
+    UNIT_FREE, normalize_returns=True, return_normalizer="bounded", dueling=True, double=False
+)
+_MOST_ACTIONS = 32  # The critic tells no more actions apart, which bounds its time and memory.
+_CLONING_UPDATES = 1000  # A small dataset gets fewer, or it would be memorised.
+_LEAST_PROBABILITY = 0.002
+_LEAST_EXAMPLES = 3
+_VISITS_PER_ACTION = 20  # After so many visits to a state, a missing action is no accident.
 
 
 class DiscreteProblem(Problem):
+    """The problem of a policy whose action in each state is `chosen`.
+
+    `like` has the settings that a critic takes over, such as how to read images.
+    """
+
     n_steps = 8
 
-    def __init__(self, agent: Agent, episodes: EpisodeData) -> None:
-        self._agent, self._episodes, actions = agent, episodes, indexer_of(agent)
-        self._chosen = chosen = _choices(agent, episodes, masks_for(actions, episodes.masks))
-        taken = encoded_actions(actions, episodes.action).reshape(len(episodes), -1)
-        departs = np.asarray(~np.take_along_axis(chosen[episodes.before], taken, 1).all(1))
-        policy = PolicySpec(agent.config.branching, {EXPLORED: Type((), BOOL)})
-        columns = mask_columns_of(episodes, chosen) | {EXPLORED: departs}
-        schema = policy.schema(episodes.spaces, True)
-        self.storage = storage_of(episodes, schema, RewardScaling(), columns)
-        self.weights = np.where(departs, _DEPARTING, 1)
+    def __init__(
+        self, episodes: EpisodeData, decisions: Decisions, chosen: Raw, like: DQNConfig
+    ) -> None:
+        space, self._states = episodes.spaces.actions, decisions.state
+        taken, chosen = _action_ids(space, logged_actions(episodes), chosen)
+        self._n_legal = np.full(len(chosen), len(np.unique(taken)))
+        if episodes.masks is not None:
+            self._n_legal = episodes.masks.sum(1).clip(min=1)
+        self._taken, self._chosen = _merge_rare(taken, chosen, self._states)
+        self._matches = self._taken == self._chosen[self._states]
 
-    def new_critic(self, seed: int) -> Agent:
-        """Return a clone of the agent if it can fit values of any scale, or else a new network."""
-        agent, config = self._agent, self._agent.config
-        free = config.normalize_returns and config.normalize_obs and config.head == "scalar"
-        if free and agent.spec.network != "model":
-            critic = agent.clone(seed)
-            critic.config = replace(
-                config, loss="mse", munchausen=False, double=False, conservative=0
-            )
-            critic.loss_fn = None
-            return critic
-        kept = {x: getattr(config, x) for x in ("gamma", "branching", "image_layout", "threads")}
-        recurrent = "gru" if is_recurrent(agent.model) else "none"
-        config = replace(_NEW_CRITIC, recurrent=recurrent, **kept)  # type: ignore[arg-type]
-        spec = AgentSpec(agent.spec.spaces, network="built-in")
-        return build_agent(DQNAgent, spec, config, device=agent.device, seed=seed)
+        n, steps = int(max(self._taken.max(), self._chosen.max())) + 1, len(episodes)
+        spaces = episodes.spaces._replace(actions=Space("discrete", (), "int64", (n,), (0,)))
+        self._episodes = episodes = replace(
+            episodes.without_table(), spaces=spaces, action=self._taken[:steps], masks=None
+        )
+        self._config = replace(
+            _NEW_CRITIC, **{x: getattr(like, x) for x in ("recurrent", "image_layout", "cnn")}
+        )
+        departs = ~self._matches[:steps]
+        columns = mask_columns_of(episodes, np.eye(n, dtype=bool)[self._chosen])
+        schema = PolicySpec(False, {EXPLORED: Type((), BOOL)}).schema(spaces, True)
+        self.storage = storage_of(episodes, schema, RewardScaling(), columns | {EXPLORED: departs})
+        self.fit_weights = np.where(departs, _DEPARTING, 1)
 
-    def values(self, critic: Agent, states: Array) -> Array:
-        q = q_values_of(critic, self._episodes, states)
-        return np.asarray((q * self._chosen[states]).sum(1) / len(indexer_of(critic).branches))
+    def new_critic(self, gamma: float, seed: int) -> Agent:
+        spec = AgentSpec(self._episodes.spaces, network="built-in")
+        return build_agent(DQNAgent, spec, replace(self._config, gamma=gamma), seed=seed)
 
-    def uncovered(self) -> float:
-        covered = coverage_of(self._episodes, self._agent.config)
-        return float((covered.rare & self._chosen[covered.states]).any(1).mean())
+    def values(self, critic: Agent) -> tuple[Array, Array]:
+        q = q_values_along(critic, self._episodes).astype(float)
+        return q[np.arange(len(q)), self._chosen], q[self._states, self._taken]
+
+    def coverage(self, features: Array) -> tuple[Array, Array]:
+        states, generator = np.arange(len(self._chosen)), np.random.default_rng(0)
+        updates = min(max(len(self._episodes) // 4, 30), _CLONING_UPDATES)
+        logging = LoggingPolicy(self._episodes, self._config, generator, updates)
+        logits = tensor(in_batches(logging.logits, states))
+        probability = np.exp(logits.log_softmax(1).numpy()[states, self._chosen], dtype=float)
+
+        # The network says where an action is unlikely, and the data says if it is missing there.
+        uncovered = np.zeros(len(states), bool)
+        for limit in RARE, RARE / 10, RARE / 100:
+            is_rare = probability * self._n_legal < limit
+            examples = self._count(self._chosen, self._matches & is_rare[self._states])
+            uncovered |= is_rare & (examples < _LEAST_EXAMPLES)
+        alike = np.unique(np.column_stack([features, self._chosen]), axis=0, return_inverse=True)[1]
+        is_common = self._count(alike, None) >= _VISITS_PER_ACTION * self._n_legal
+        uncovered |= is_common & (self._count(alike, self._matches) == 0)
+        return self._matches / probability[self._states].clip(min=_LEAST_PROBABILITY), uncovered
+
+    def _count(self, kind: Array, counted: Array | None) -> Array:
+        """Return for each state how many of the `counted` decisions are in states of its kind."""
+        return np.asarray(np.bincount(kind[self._states], counted, kind.max() + 1)[kind])
 
 
-def _choices(agent: Agent, episodes: EpisodeData, legal: Array | None) -> Array:
-    """Return a mask for each state that allows only the agent's action."""
-    q = q_values_along(agent, episodes)
-    best = indexer_of(agent, q.shape[1]).argmax(tensor(q), None if legal is None else tensor(legal))
-    chosen = np.zeros(q.shape, bool)
-    np.put_along_axis(chosen, best.numpy().reshape(len(q), -1), True, 1)
-    return chosen
+def _action_ids(space: Space, taken: Raw, chosen: Raw) -> list[Array]:
+    """Number the different actions in two batches, whatever their structure."""
+    rows = [
+        np.column_stack([x.reshape(len(x), -1) for x in space.split(y)]) for y in (taken, chosen)
+    ]
+    ids = np.unique(np.concatenate(rows), axis=0, return_inverse=True)[1]
+    return np.split(ids, [len(rows[0])])
 
 
-def q_values_of(agent: BaseAgent, episodes: EpisodeData, states: Array) -> Array:
-    """Return the Q-values of the given states, each treated as the start of an episode."""
-
-    def values(batch: Array) -> Array:
-        rnn_state = zero_rnn_state(agent.model, len(batch))
-        return np.asarray(call(_values, agent, episodes.parts(batch), rnn_state, None)[0].numpy())
-
-    return in_batches(values, states)
+def _merge_rare(taken: Array, chosen: Array, states: Array) -> tuple[Array, Array]:
+    """Keep the policy's most common actions. Merge the rest into its own choice and any other."""
+    count = max(taken.max(), chosen.max()) + 1
+    if count <= _MOST_ACTIONS:
+        return taken, chosen
+    common = np.argsort(-np.bincount(chosen, minlength=count), kind="stable")[:_MOST_ACTIONS]
+    merged = np.full(count, _MOST_ACTIONS)
+    merged[common] = np.arange(_MOST_ACTIONS)
+    is_other = (merged[taken] == _MOST_ACTIONS) & (taken != chosen[states])
+    return merged[taken] + is_other, merged[chosen]
 
 
 def q_values_along(agent: BaseAgent, episodes: EpisodeData) -> Array:
     """Return the Q-values of every state, given the earlier steps of its episode."""
-    count, actions = len(episodes.episode_of_state), indexer_of(agent)
-    if not is_recurrent(agent.model):
-        return q_values_of(agent, episodes, np.arange(count))
-    taken, q = np.zeros((count, *actions.shape), int), np.zeros((count, actions.n), np.float32)
-    taken[episodes.before] = encoded_actions(actions, episodes.action)
-    first_steps, n_envs = (
-        episodes.before[episodes.first_steps],
-        min(_EPISODES_AT_ONCE, len(episodes.lengths)),
-    )
-    by_length = np.argsort(episodes.lengths)
-    for group in np.resize(by_length, (-(-len(by_length) // n_envs), n_envs)):
-        rnn_state, lengths = zero_rnn_state(agent.model, n_envs), episodes.lengths[group]
-        for time in range(lengths.max() + 1):
-            states, valid = first_steps[group] + lengths.clip(max=time), time <= lengths
-            values, rnn_state = call(
-                _values, agent, episodes.parts(states), rnn_state, taken[states]
-            )
-            q[states[valid]] = values.numpy()[valid]
-    return q
+
+    def step(states: Array, rnn_state: Raw, taken: Raw) -> Raw:
+        return call(_values, agent, episodes.parts(states), rnn_state, taken)
+
+    return along_episodes(step, agent, episodes)
 
 
 def _values(

@@ -1,142 +1,174 @@
-"""`estimate`, which fits a policy's values several times, and summarises the fits."""
+"""`estimate`, which values a policy from data alone, and compares it with another."""
 
-from dataclasses import dataclass
+import math
+from dataclasses import replace
+from typing import Any, Literal
 
 import numpy as np
 
 from rl_toolkit.agents.agent import Agent
-from rl_toolkit.agents.base import BaseActorCritic
-from rl_toolkit.agents.recurrent import is_recurrent
-from rl_toolkit.autodiff.indexing import take_rows
-from rl_toolkit.autodiff.random import RandomStream
-from rl_toolkit.autodiff.tensor import Tensor
-from rl_toolkit.autodiff.variable import Variable
-from rl_toolkit.datasets.conversion import convert_to_spaces
 from rl_toolkit.datasets.dataset import Dataset, episodes_of
-from rl_toolkit.errors import InputError, expect_instance, format_number, logger
-from rl_toolkit.evaluation.policies import with_spaces
-from rl_toolkit.optim import AdamW
-from rl_toolkit.program.ir import FLOAT32, Array
-from rl_toolkit.recipes.config import TrainConfig
-from rl_toolkit.replay.samplers import UniformSampler
-from rl_toolkit.replay.storage import Storage
+from rl_toolkit.datasets.episodes import EpisodeData
+from rl_toolkit.errors import InputError, logger, short_repr
+from rl_toolkit.evaluation.evaluate import student_t
+from rl_toolkit.evaluation.policies import PolicyLike
+from rl_toolkit.program.ir import Array
 from rl_toolkit.settings import as_seed, parse_number
 from rl_toolkit.storage.atomic import PathLike
-from rl_toolkit.training.learners.replay import ReplayLearner
-from rl_toolkit.training.loop import LoopHooks, training_loop
-from rl_toolkit.training.schedules import ScheduleLength, start_lr_decay
-from rl_toolkit.training.step_state import StepCounter
-from rl_toolkit.workflows.fqe.continuous import ContinuousProblem
-from rl_toolkit.workflows.fqe.discrete import DiscreteProblem
-from rl_toolkit.workflows.fqe.problem import Problem
+from rl_toolkit.workflows.fqe.decisions import Objective
+from rl_toolkit.workflows.fqe.doubly_robust import Sample
+from rl_toolkit.workflows.fqe.result import ANYTHING, Estimate
+from rl_toolkit.workflows.fqe.valuation import FittedPolicy, Valuation, choices_of
 
-UPDATES = 10_000
-_FITS, _T_975 = 5, 2.776  # Student's t for one degree of freedom fewer than the fits.
-_SYNCS = 500  # Target updates per fit. Each carries values at least one step further back.
-_NOTABLE = 0.05
-_SEQUENCE_LENGTH, _BURN_IN = 16, 16
-
-
-@dataclass(frozen=True)
-class Estimate:
-    """The result of off-policy evaluation with `estimate`.
-
-    Attributes:
-        mean: The estimated discounted return from the states where the dataset's episodes begin.
-        ci: A 95% interval for the randomness of the data and the fit, which does not cover bias.
-        gamma: The discount of the return.
-        uncovered: The fraction of steps where the agent chooses an action that the data hardly has.
-    """
-
-    mean: float
-    ci: tuple[float, float]
-    gamma: float
-    uncovered: float
-
-    def __str__(self) -> str:
-        low, high = map(format_number, self.ci)
-        return (
-            f"estimated discounted return {format_number(self.mean)} (95% interval {low} to "
-            f"{high}) with gamma {self.gamma:g}, from the data alone"
-        )
+UPDATES, MAX_HORIZON = 10_000, 10_000
+LOGGED: Literal["logged"] = "logged"
+# Fitted values are smoother than the true ones, which no resampling shows. On tasks with exact
+# values, that error was seldom more than this fraction of the difference between two policies.
+_BIAS = 0.1
 
 
 def estimate(
-    agent: Agent, data: Dataset | PathLike, seed: int = 0, *, updates: int = UPDATES
+    agent: PolicyLike,
+    data: Dataset | PathLike,
+    seed: int = 0,
+    *,
+    updates: int = UPDATES,
+    horizon: int | None = None,
+    gamma: float | None = None,
+    against: PolicyLike | Literal["logged"] | None = None,
 ) -> Estimate:
-    """Return an `Estimate` of the greedy policy's value from data alone (off-policy evaluation).
+    """Return an `Estimate` of a policy's value from data alone (off-policy evaluation).
 
-    This runs fitted Q evaluation (FQE) five times, each with randomly weighted steps, and leaves
-    the agent unchanged. It warns if the agent chooses actions that the data does not cover.
+    This runs fitted Q evaluation (FQE) with a doubly robust correction, and leaves the agent
+    unchanged. Where the data cannot tell, the intervals are infinite, and a warning says why.
 
     Args:
-        agent: The agent whose policy is evaluated.
+        agent: An agent, whose greedy policy is valued, or a function of (obs, mask). For a table,
+            the function is given a row as a dict by column, and returns one of the table's actions.
         data: A `Dataset`, or its file.
         seed: The seed of the fits.
         updates: The number of updates in each fit.
+        horizon: The number of steps whose rewards are summed, by default all of them.
+        gamma: The discount. By default it is 1 with a `horizon`, and otherwise the agent's.
+        against: Another policy to compare with, or "logged" for the one that made the data.
     """
-    expect_instance("agent", agent, Agent)
+    _require_policy("agent", agent)
+    if against is not None and not (isinstance(against, str) and against == LOGGED):
+        _require_policy("against", against, '"logged", ')
     updates = parse_number("updates", updates, int, 1)
-    generator, episodes = np.random.default_rng(as_seed(seed)), episodes_of(data)
-    agent = agent if agent.spec.spaces else with_spaces(agent, episodes.spaces)
-    assert agent.spec.spaces
-    episodes = convert_to_spaces(episodes, agent.spec.spaces, agent.spec.table_schema)
-    if agent.spec.masked and episodes.masks is None:
-        raise InputError("This agent was trained with action masks, but the data has none.")
-    problem = (ContinuousProblem if isinstance(agent, BaseActorCritic) else DiscreteProblem)(
-        agent, episodes
-    )
-    starts = episodes.before[episodes.first_steps]
-    means, values = [], []
-    for _ in range(_FITS):
-        critic = problem.new_critic(int(generator.integers(2**63)))
-        _fit(critic, problem, generator.exponential(problem.weights), updates)
-        each = problem.values(critic, starts)
-        means.append(each.mean(dtype=float))
-        values.append(np.average(each, weights=generator.exponential(size=len(each))))
-    # A fit that has diverged widens the interval, but does not move the estimate.
-    mean, half = float(np.median(means)), _T_975 * float(np.std(values, ddof=1))
-
-    if (uncovered := problem.uncovered()) > _NOTABLE:
+    objective = _objective([agent, against], horizon, gamma)
+    episodes = episodes_of(data)
+    fitted = FittedPolicies(agent, against, episodes, objective, updates, as_seed(seed))
+    found = fitted.estimate(np.ones(len(episodes.lengths), bool))
+    if (holdout := fitted.holdout) is not None:
         logger.warning(
-            "In %.0f%% of the dataset's steps, the agent chooses an action that the data does not "
-            "cover. Its value there is a guess, so the estimate may be far outside its interval.",
-            100 * uncovered,
+            "An agent has learned from this very data, so its estimate may be too high. %s",
+            "The intervals also cover what the episodes that were held out of its training show."
+            if holdout
+            else "Estimate it on other episodes, or train it with `holdout`.",
         )
-    return Estimate(mean, (mean - half, mean + half), agent.config.gamma, uncovered)
+        found = _widened(found, fitted.estimate(episodes.held_out(holdout))) if holdout else found
+    if found.reason:
+        logger.warning("The data cannot tell what the policy is worth: %s.", found.reason)
+    return found
 
 
-class _WeightedSampler(UniformSampler):
-    """Samples uniformly, and gives each row a fixed weight in the loss."""
-
-    def __init__(self, storage: Storage, seed: int, weights: Array) -> None:
-        super().__init__(storage, RandomStream(seed))
-        self._weights = Variable(weights, FLOAT32)
-
-    def sample_rows(self, size: int, beta: Tensor | None) -> tuple[Tensor, Tensor]:
-        rows, _ = super().sample_rows(size, beta)
-        return rows, take_rows(self._weights, rows)
+def _require_policy(name: str, policy: object, others: str = "") -> None:
+    if not (isinstance(policy, Agent) or callable(policy)):
+        raise InputError(
+            f"`{name}` must be {others}an Agent or a function of (obs, mask), not "
+            f"{short_repr(policy)}."
+        )
 
 
-def _fit(critic: Agent, problem: Problem, weights: Array, updates: int) -> None:
-    # A slower fit blurs the states that the data seldom visits. In a faster one, or without decay,
-    # the values of actions that were seldom taken feed on themselves.
-    critic.optimizer = AdamW(1e-3, weight_decay=0.03)
-    sampler = _WeightedSampler(problem.storage, int(critic.stream.numpy()[0] % 2**62), weights)
-    config = TrainConfig(
-        batch_size=16 if is_recurrent(critic.model) else 128,
-        n_steps=problem.n_steps,
-        cut_traces=True,
-        sequence_length=_SEQUENCE_LENGTH,
-        burn_in=_BURN_IN,
-        learning_starts=0,
-        train_freq=1,
-        target_update_interval=max(1, updates // _SYNCS),
+def _objective(policies: list[object], horizon: int | None, gamma: float | None) -> Objective:
+    if horizon is not None:
+        horizon = parse_number("horizon", horizon, int, 1, MAX_HORIZON)
+    if gamma is not None:
+        return Objective(parse_number("gamma", gamma, float, 0, 1), horizon)
+    if horizon is not None:
+        return Objective(1.0, horizon)
+    for policy in policies:
+        if isinstance(policy, Agent):
+            return Objective(policy.config.gamma, None)
+    raise InputError(
+        "A function has no discount of its own. Give `horizon`, the number of steps to sum the "
+        "rewards of, or `gamma`."
     )
-    counter = StepCounter()
-    learner = ReplayLearner(critic, sampler, config, counter.count, ScheduleLength(updates))
-    start_lr_decay(critic.optimizer, 0.0, updates)
-    loop = training_loop(counter, None, learner, LoopHooks([], [], [], None))
-    counter.pause_at(updates)
-    while not loop.run():
-        pass
+
+
+class FittedPolicies:
+    """A policy and any that it is compared with, fitted on all of a dataset.
+
+    Attributes:
+        holdout: If one is an agent that has learned from this data, the share that it held out.
+    """
+
+    def __init__(
+        self,
+        policy: PolicyLike,
+        against: PolicyLike | str | None,
+        episodes: EpisodeData,
+        objective: Objective,
+        updates: int,
+        seed: int,
+    ) -> None:
+        self._against, self._objective = against, objective
+        policies = [x for x in (policy, against) if not (x is None or isinstance(x, str))]
+        agents = [x for x in policies if isinstance(x, Agent)]
+        choices = [choices_of(x, episodes, agents[0] if agents else None) for x in policies]
+        self._fitted = [FittedPolicy(x, objective, updates, seed) for x in choices]
+        supports = (x.spec.support if isinstance(x, Agent) else None for x in policies)
+        pairs = zip(supports, choices, strict=True)
+        shares = (x.holdout for x, own in pairs if x and x.digest == own.episodes.digest)
+        self.holdout = min(shares, default=None)
+
+    def estimate(self, counted: Array) -> Estimate:
+        """Return the estimate from the episodes for which `counted` is true."""
+        (own, other), (gamma, horizon, _) = self._values(counted), self._objective
+        # A part of the data may lack its rare outcomes, so all of it says how much they vary.
+        whole, other_whole = (own, other) if counted.all() else self._values(counted | True)
+        growth = 1 / math.sqrt(counted.mean())
+
+        bias = own.misfit + _BIAS * abs(own.sample.mean - own.logged.mean)
+        ci = _ci(own.sample, growth * whole.sample.standard_error, bias)
+        found = Estimate(own.sample.mean, ci, gamma, own.uncovered, horizon)
+        if own.obstacle:
+            found = replace(found, ci=ANYTHING, reason=own.obstacle)
+        if self._against is None:
+            return found
+
+        difference, reason = own.sample.minus(other.sample), own.obstacle
+        if other.obstacle and not reason:
+            reason = f"for the policy given as `against`, {other.obstacle}"
+        least_error = growth * whole.sample.minus(other_whole.sample).standard_error
+        ci = _ci(difference, least_error, own.misfit + _BIAS * abs(difference.mean))
+        return replace(
+            found,
+            difference=difference.mean,
+            difference_ci=ANYTHING if reason else ci,
+            against="the other policy" if self._fitted[1:] else "the logged policy",
+            reason=reason,
+        )
+
+    def _values(self, counted: Array) -> tuple[Valuation, Valuation]:
+        """Return the policy's value, and that of the other or else of the logged policy."""
+        own, *others = (x.value(counted) for x in self._fitted)
+        return own, others[0] if others else own._replace(sample=own.logged, obstacle=None)
+
+
+def _widened(found: Estimate, other: Estimate) -> Estimate:
+    def both(first: Any, second: Any) -> Any:
+        return first and (min(first[0], second[0]), max(first[1], second[1]))
+
+    ci, difference_ci = both(found.ci, other.ci), both(found.difference_ci, other.difference_ci)
+    return replace(found, ci=ci, difference_ci=difference_ci, reason=found.reason or other.reason)
+
+
+def _ci(sample: Sample, least_error: float, bias: float) -> tuple[float, float]:
+    """Return a Student-t interval, with fewer degrees of freedom if a few clusters dominate."""
+    squares = (sample.errors / (sample.standard_error or 1)) ** 2
+    dof = 2 / (squares**2).sum() if squares.any() else math.inf
+    t = student_t(round(min(dof, len(squares) - 1)) or 1)
+    half = t * max(sample.standard_error, least_error) + bias
+    return sample.mean - half, sample.mean + half

@@ -1,15 +1,10 @@
-"""What FQE needs to know of a policy on a dataset, whatever its kind of actions."""
+"""What off-policy evaluation needs to know of a policy on a dataset, whatever its actions are."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
-
-import numpy as np
 
 from rl_toolkit.agents.agent import Agent
 from rl_toolkit.program.ir import Array
 from rl_toolkit.replay.storage import Storage
-
-_BATCH = 256
 
 
 class Problem(ABC):
@@ -17,28 +12,26 @@ class Problem(ABC):
 
     Attributes:
         storage: The transitions.
-        weights: The mean weight of each transition in a fit.
+        fit_weights: The weight of each transition in a fit.
         n_steps: The most rewards that a target may sum.
     """
 
     storage: Storage
-    weights: Array
+    fit_weights: Array
     n_steps: int
 
     @abstractmethod
-    def new_critic(self, seed: int) -> Agent:
+    def new_critic(self, gamma: float, seed: int) -> Agent:
         """Return an agent to fit the values with."""
 
     @abstractmethod
-    def values(self, critic: Agent, states: Array) -> Array:
-        """Return the critic's value of the policy's action in each of these first states."""
+    def values(self, critic: Agent) -> tuple[Array, Array]:
+        """Return the value of the policy's action in each state, and that of each decision."""
 
     @abstractmethod
-    def uncovered(self) -> float:
-        """Return the fraction of steps where the data hardly has the policy's action."""
+    def coverage(self, features: Array) -> tuple[Array, Array]:
+        """Compare the policy with the one that logged the data.
 
-
-def in_batches(function: Callable[[Array], Array], states: Array) -> Array:
-    """Apply `function` to batches of one size, so that it compiles once, and join its results."""
-    batches = np.resize(states, (-(-len(states) // _BATCH), _BATCH))
-    return np.concatenate(list(map(function, batches)))[: len(states)]
+        `features` describes each state in numbers. Return the importance weight of each decision,
+        up to a factor, and for each state whether the data lacks the policy's action there.
+        """
