@@ -1,11 +1,13 @@
 """Offline RL: python benchmarks/offline.py [NAME ...]
 
-The settings were tuned on these tasks, with seeds from 100 up. `updates` needs d3rlpy in an
-environment of its own, whose Python is named by D3RLPY_PYTHON. `tables` needs pandas.
+The settings were tuned on the tasks of `mediocre`, with seeds from 100 up, and never on those of
+`estimates`. `updates` needs d3rlpy in an environment of its own, whose Python is named by
+D3RLPY_PYTHON. `tables` needs pandas.
 """
 
 import logging
 import os
+import resource
 import statistics
 import subprocess
 import sys
@@ -14,12 +16,12 @@ from timing import alternate, microseconds, report, run_named
 
 # isort: split
 import numpy as np
-from suite import rules
+from suite import decisions, rules
 
 import rl_toolkit as rl
 from rl_toolkit.agents import DQNAgent, DQNConfig
 
-SEEDS = range(3)
+SEEDS, EPSILON = range(3), 0.4
 D3RLPY = """
 import sys, d3rlpy, numpy as np, structlog, torch
 torch.set_num_threads(1)
@@ -65,33 +67,58 @@ def expert():
     report("offline on an expert's CartPole", statistics.fmean(scores), 475, listed(scores))
 
 
-def five_agents(name):
-    """Of all qualities: each has learned on the task itself, for a longer or shorter time."""
-    task = rules.TASKS[name]
-    runs = (rl.run(task.make, steps=n, episodes=1, keep="last") for n in range(1200, 6001, 400))
-    ranked = sorted((x.agent for x in runs), key=lambda agent: task.score(acting(agent)))
-    scores = np.array([task.score(acting(agent)) for agent in ranked])
-    wanted = np.linspace(max(scores[0], 0), scores[-1], 5)
-    return [ranked[i] for i in sorted({np.abs(scores - x).argmin() for x in wanted})]
+def table_log(model, seed):
+    table = model.table(20_000, EPSILON, seed)
+    roles = {"action": "choice", "reward": "reward", "episode": "id", "time": "step"}
+    return rl.Dataset.from_table(table, obs=model.columns, terminated="over", **roles)
 
 
-def estimates(names=("inventory", "admission", "maintenance", "queues", "knapsack")):
-    for name in names:
-        task, agents = rules.TASKS[name], five_agents(name)
-        low, high = task.solution.discounted(0.99)
-        exact = np.array([task.solution.discounted(0.99, task.actions(acting(x))) for x in agents])
-        found = [[rl.estimate(x, log_of(name, seed), seed) for x in agents] for seed in SEEDS]
-        means, bounds = (
-            np.array([[getattr(x, k) for x in row] for row in found]) for k in ("mean", "ci")
-        )
-        errors = np.abs(means - exact) / (high - low)
-        ranked = (means.argsort() == exact.argsort()).all(1).sum()
-        covered = ((bounds[..., 0] <= exact) & (exact <= bounds[..., 1])).sum()
-        detail = (
-            f"mean {errors.mean():.3f}; in order with {ranked} of 3 datasets; {covered} of "
-            f"{errors.size} intervals hold; agents at {listed((exact - low) / (high - low))}"
-        )
-        report(f"the worst estimate on {name}", errors.max(), 0.1, detail, at_most=True)
+def judged(task, seed):
+    """Train on a log, and estimate on its held-out episodes and on a second log.
+
+    Return the exact score, and for each estimate its error, the half-width of the difference's
+    interval, whether that holds the truth, and whether it is infinite.
+    """
+    model, solution = task.make(), task.solution
+    scale = solution.best - solution.random
+
+    result = rl.run(table_log(model, seed), seed=seed)
+    exact = solution.value_of(decisions.actions(task, acting(result.agent)))
+    gain = exact - solution.value_of(decisions.actions(task, model.rule), EPSILON)
+    second = table_log(model, seed + 1000)
+    again = rl.estimate(result.agent, second, seed, horizon=model.horizon, against="logged")
+    rows = []
+    for found in result.comparison, again:
+        low, high = found.difference_ci
+        width = (high - low) / 2 / scale
+        rows.append([abs(found.mean - exact) / scale, width, low <= gain <= high, np.isinf(low)])
+    return (exact - solution.random) / scale, rows
+
+
+def estimates():
+    scores, rows = [], []
+    for name, task in decisions.TASKS.items():
+        found, each = zip(*(judged(task, seed) for seed in SEEDS), strict=True)
+        scores, rows = [*scores, *found], [*rows, *each]
+        (held, again), rule = np.mean(each, 0), decisions.logged_score(task, EPSILON)
+        print(f"{name}: logged {rule:.2f}; agents {listed(found)}; {listed(held)}; {listed(again)}")
+    report("the agents' exact score", statistics.fmean(scores), 0.9)
+    for where, means in zip(("held-out episodes", "a second log"), np.mean(rows, 0), strict=True):
+        error, _, holds, declines = means
+        report(f"the estimate's error on {where}", error, 0.05, at_most=True)
+        report("intervals that hold the difference, or decline", holds, 0.9)
+        report("intervals that decline", declines, 0.2, at_most=True)
+
+
+def many_actions():
+    """Memory does not grow with the updates, so a short run shows it. This must run first."""
+    random = np.random.default_rng(0)
+    x, item = random.normal(size=50_000), random.integers(10_000, size=50_000)
+    table = {"x": x, "item": item, "gain": x * (item % 2), "id": np.arange(50_000) // 10}
+    data = rl.Dataset.from_table(table, obs="x", action="item", reward="gain", episode="id")
+    rl.estimate(rl.run(data, steps=1000).agent, data)
+    kilobytes = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    report("peak memory with 10,000 actions, GB", kilobytes * 1024 / 1e9, 1, at_most=True)
 
 
 def demonstrations():
@@ -147,4 +174,6 @@ def tables():
 
 if __name__ == "__main__":
     logging.getLogger("rl_toolkit").setLevel(logging.ERROR)
-    run_named([mediocre, expert, estimates, demonstrations, updates, tables], sys.argv[1:])
+    run_named(
+        [many_actions, mediocre, expert, estimates, demonstrations, updates, tables], sys.argv[1:]
+    )

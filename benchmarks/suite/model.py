@@ -65,15 +65,10 @@ class Solution:
         self._pair, self._next, self._p, self._reward = map(np.array, zip(*edges, strict=True))
         self.best, self.random = self._value(self._max), self._value(self._mean)
 
-    def value_of(self, actions):
-        """The expected return of taking these actions, one for each of `states`."""
-        return self._value(lambda q: q[np.arange(len(q)), actions])
-
-    def discounted(self, gamma, actions=None):
-        """With no time limit: the value of those actions, or of random and of the best play."""
-        if actions is None:
-            return [self._value(choose, gamma, 2000) for choose in (self._mean, self._max)]
-        return self._value(lambda q: q[np.arange(len(q)), actions], gamma, 2000)
+    def value_of(self, actions, epsilon=0):
+        """The expected return of one action for each of `states`, or else of a random one."""
+        rows = np.arange(len(self.states))
+        return self._value(lambda q: (1 - epsilon) * q[rows, actions] + epsilon * self._mean(q))
 
     def _mean(self, q):
         return q.sum(1) / self.masks.sum(1)
@@ -81,10 +76,10 @@ class Solution:
     def _max(self, q):
         return np.where(self.masks, q, -np.inf).max(1)
 
-    def _value(self, choose, gamma=1, steps=None):
+    def _value(self, choose):
         value = np.zeros(len(self.states) + 1)
-        for _ in range(steps or self.horizon):
-            gains = self._p * (self._reward + gamma * value[self._next])
+        for _ in range(self.horizon):
+            gains = self._p * (self._reward + value[self._next])
             value[:-1] = choose(np.bincount(self._pair, gains, self.masks.size).reshape(-1, self.n))
         return value[self.starts].mean()
 
