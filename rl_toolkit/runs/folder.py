@@ -42,17 +42,23 @@ class RunFolder:
         if self.path.exists() and not self.path.is_dir():
             raise InputError(f"'{self.path}' is a file. `out` names a folder.")
         results = [x for x in (AGENT_FILE, LAST_FILE, METRICS_FILE) if (self.path / x).exists()]
-        if results and not self._listed():
+        # A run that was killed before its first checkpoint leaves only rows that it will repeat.
+        just_begun = results == [METRICS_FILE] and self._checkpoints.is_dir()
+        if results and not (self._listed() or just_begun):
             raise InputError(
                 f"'{self.path}' holds {results[0]}, which a run would overwrite, but no checkpoint "
                 "to resume. Choose another folder; --init-from can start from a saved agent."
             )
-        is_run = self._listed() or (self.path / RECIPE_FILE).exists()
+        is_run = self._listed() or just_begun or (self.path / RECIPE_FILE).exists()
         if is_run and not resume:
             raise InputError(
                 f"'{self.path}' already holds a run. Continue it with --resume (in Python, "
                 "resume=True), or choose another folder."
             )
+
+    def begin(self) -> None:
+        """Mark the folder as that of a run, before its first checkpoint."""
+        self._checkpoints.mkdir(exist_ok=True)
 
     @contextmanager
     def locked(self) -> Iterator[None]:

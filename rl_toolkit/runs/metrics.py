@@ -3,9 +3,11 @@
 import csv
 import io
 import time
+from collections.abc import Iterable
 from pathlib import Path
 
 from rl_toolkit.errors import FileError, import_optional
+from rl_toolkit.storage.atomic import as_bytes, write_text
 
 MetricsRow = dict[str, float]
 COLUMNS = (
@@ -32,13 +34,47 @@ def as_cell(text: str) -> str:
     return "'" + text if text.startswith(_FORMULA_STARTS) else text
 
 
-def as_csv(rows: list[MetricsRow]) -> str:
-    names = list(dict.fromkeys([*COLUMNS, *(name for row in rows for name in row)]))
+def _names_in(rows: list[MetricsRow]) -> list[str]:
+    return list(dict.fromkeys([*COLUMNS, *(name for row in rows for name in row)]))
+
+
+def _lines(cells: Iterable[Iterable[object]]) -> str:
     text = io.StringIO()
-    writer = csv.writer(text)
-    writer.writerow(map(as_cell, names))
-    writer.writerows([row.get(name, "") for name in names] for row in rows)
+    csv.writer(text).writerows(cells)
     return text.getvalue()
+
+
+def _rows_as_csv(rows: list[MetricsRow], names: list[str]) -> str:
+    return _lines([row.get(name, "") for name in names] for row in rows)
+
+
+def as_csv(rows: list[MetricsRow]) -> str:
+    names = _names_in(rows)
+    return _lines([map(as_cell, names)]) + _rows_as_csv(rows, names)
+
+
+class CsvFile:
+    """A run's metrics.csv. Its first write replaces any rows that a killed run left behind."""
+
+    def __init__(self, path: Path) -> None:
+        self._path, self._written = path, 0
+        self._names: list[str] = []  # It is empty unless the file is known to be whole.
+
+    def write(self, history: list[MetricsRow]) -> None:
+        """Append the rows of `history` that the file lacks, or rewrite it for a new column."""
+        rows, names = history[self._written :], self._names
+        if not (set(_names_in(rows)) <= set(names) and self._path.exists()):
+            self.rewrite(history)
+        elif rows:
+            self._names = []
+            with self._path.open("ab") as file:
+                file.write(as_bytes(_rows_as_csv(rows, names)))
+            self._names, self._written = names, len(history)
+
+    def rewrite(self, history: list[MetricsRow]) -> None:
+        self._names = []
+        write_text(self._path, as_csv(history))
+        self._names, self._written = _names_in(history), len(history)
 
 
 def read_csv(path: Path) -> list[MetricsRow]:

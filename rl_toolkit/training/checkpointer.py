@@ -2,7 +2,8 @@
 
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any, NamedTuple, Protocol
 
 from rl_toolkit.agents.agent import Agent
@@ -71,6 +72,7 @@ class Checkpointer:
         self.folder, self._components = folder, components
         agent, collection = components.agent, components.collection
         self._settings, self._held_open = RunSettings(components, folder.path), set[str]()
+        self._table = metrics.CsvFile(folder.path / METRICS_FILE)
         self._events = metrics.EventFile(folder.path / "tensorboard")
         self._every = components.plan.config.checkpoint_every
         self._not_before = time.monotonic() + _SECONDS_APART
@@ -123,6 +125,7 @@ class Checkpointer:
             self.folder.claim(resume)
             self.folder.remove_unfinished()
             if (state := self.folder.latest()) is None:
+                self.folder.begin()
                 self._write_recipe()
                 return
             try:
@@ -150,14 +153,26 @@ class Checkpointer:
         if not (present and (path / METRICS_FILE).read_bytes() == rows):
             self._publish()
 
-    def _write_recipe(self) -> None:
-        self._write_text(RECIPE_FILE, self._settings.recipe_text())
+    def write_metrics(self) -> None:
+        """Bring the metrics files up to date, whether or not a checkpoint holds their rows."""
+        history = self._components.metrics_logger.history
+        if self._components.plan.config.tensorboard:
+            self._events.write(history)
+        if METRICS_FILE not in self._held_open:
+            with self._unless_held_open(METRICS_FILE):
+                self._table.write(history)
 
-    def _write_text(self, name: str, text: str) -> None:
-        """Write a file, or only warn if a program such as Excel holds it open on Windows."""
+    def _write_recipe(self) -> None:
+        with self._unless_held_open(RECIPE_FILE):
+            write_text(self.folder.path / RECIPE_FILE, self._settings.recipe_text())
+
+    @contextmanager
+    def _unless_held_open(self, name: str) -> Iterator[None]:
+        """Only warn if the block cannot write a file that Excel, say, holds open on Windows."""
         path = self.folder.path / name
         try:
-            write_text(path, text)
+            yield
+            self._held_open.discard(name)
         except PermissionError:
             if not path.exists():
                 raise
@@ -177,6 +192,7 @@ class Checkpointer:
         (kept or components.agent).save(path / AGENT_FILE)
         components.agent.save(path / LAST_FILE)
         self._write_recipe()
-        if config.tensorboard and history:
+        if config.tensorboard:
             self._events.write(history)
-        self._write_text(METRICS_FILE, metrics.as_csv(history))
+        with self._unless_held_open(METRICS_FILE):
+            self._table.rewrite(history)

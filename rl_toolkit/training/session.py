@@ -56,6 +56,8 @@ class TrainingSession:
                 metrics_logger.warn_if_decayed(self._run.agent.optimizer)
             metrics_logger.start_clock()
             try:
+                if not self._run.finished:
+                    self._write_metrics()
                 self._notify("on_start")
                 self._train_and_save(stop)
             finally:
@@ -246,11 +248,16 @@ class TrainingSession:
             self._notify(
                 "on_log", metrics_logger.close_row(step, row | run.learner.metrics.take_means())
             )
+            self._write_metrics()
         for tuner in run.tuners.values():
             if step >= tuner.due:
                 self._wait_for_updates()
                 if tuner.adjust(step):
                     self._loop = self._build_loop()
+
+    def _write_metrics(self) -> None:
+        if self._checkpointer:
+            self._checkpointer.write_metrics()
 
     def _evaluate(self) -> Evaluation | None:
         """Evaluate the agent. Return None if a signal or the time budget interrupted that."""

@@ -162,7 +162,7 @@ def test_a_signal_prints_the_command_that_resumes(number, flags, capsys):
     with subprocess.Popen(
         command, stderr=subprocess.PIPE, text=True, start_new_session=True
     ) as process:
-        while process.poll() is None and not Path("it's $HOME/metrics.csv").exists():
+        while process.poll() is None and not Path("it's $HOME/last.safetensors").exists():
             time.sleep(0.005)
         os.killpg(process.pid, number)
         errors = process.communicate(timeout=60)[1]
