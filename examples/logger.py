@@ -1,7 +1,6 @@
 """Send a run's settings and metrics to an experiment tracker. This one prints them as JSON.
 
-For Weights & Biases: `Logger(wandb.config.update, wandb.log)`, after `wandb.init()`.
-For MLflow: `Logger(mlflow.log_params, mlflow.log_metrics)`.
+MLflow and Weights & Biases need no code: use the setting `track`.
 """
 
 import json

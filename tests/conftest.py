@@ -10,6 +10,12 @@ from rl_toolkit.program.cache import Cache
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=40)
 settings.load_profile("seeded")
 os.environ["SDL_VIDEODRIVER"] = os.environ["SDL_AUDIODRIVER"] = "dummy"
+# Trackers write to local files only, and send no usage reports.
+os.environ.update(
+    MLFLOW_DISABLE_TELEMETRY="true", WANDB_ERROR_REPORTING="false", WANDB_MODE="offline"
+)
+for name in "MLFLOW_TRACKING_URI", "MLFLOW_EXPERIMENT_ID", "MLFLOW_EXPERIMENT_NAME":
+    os.environ.pop(name, None)
 
 
 @pytest.fixture(autouse=True)

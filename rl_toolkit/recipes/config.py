@@ -107,6 +107,9 @@ class TrainConfig(Settings):
     )
     log_layer_norms: bool = setting(False, "Log each parameter's gradient norm")
     tensorboard: bool = setting(False, "Also write TensorBoard events to the run folder")
+    track: Literal["mlflow", "wandb"] | None = setting(
+        None, "Also log settings, metrics and the final agent to mlflow or wandb"
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -204,4 +207,4 @@ NESTED = {
     "wrappers": 'Wrappers, innermost first: "[{DiscretizeAction: {bins: 5}}, module:Own]"',
 }
 # The settings that may differ when a run is resumed.
-MAY_CHANGE = {"device", "threads", "jit", "time_budget", "checkpoint_every", "tensorboard"}
+MAY_CHANGE = {"device", "threads", "jit", "time_budget", "checkpoint_every", "tensorboard", "track"}

@@ -125,6 +125,11 @@ class Components:
         return self.counter.step
 
     @property
+    def kept_agent(self) -> Agent:
+        """The best or the last agent, as the setting `keep` says."""
+        return (self.plan.config.keep == "best" and self.selector.best) or self.agent
+
+    @property
     def epsilon(self) -> float:
         return self.collection.explorer.epsilon if self.collection else 0.0
 

@@ -188,8 +188,7 @@ class Checkpointer:
         """Write the files that users read: the agents, the recipe and the metrics."""
         path, components = self.folder.path, self._components
         config, history = components.plan.config, components.metrics_logger.history
-        kept = components.selector.best if config.keep == "best" else None
-        (kept or components.agent).save(path / AGENT_FILE)
+        components.kept_agent.save(path / AGENT_FILE)
         components.agent.save(path / LAST_FILE)
         self._write_recipe()
         if config.tensorboard:

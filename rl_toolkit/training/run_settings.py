@@ -39,13 +39,15 @@ class RunSettings:
     def __init__(self, components: Components, folder: Path) -> None:
         self._components, self._folder = components, folder
 
+    def applied(self) -> Document:
+        """Return the settings, without those that objects passed in Python replaced."""
+        unused = {name for names in self._custom_parts().values() for name in names}
+        return {name: value for name, value in self._used().items() if name not in unused}
+
     def recipe_text(self) -> str:
-        """Return recipe.toml, without the settings that objects passed in Python replaced."""
         custom = self._custom_parts()
-        unused = {name for names in custom.values() for name in names}
-        settings = {name: value for name, value in self._used().items() if name not in unused}
         remark = f"{_REMARK}{', '.join(custom)}.\n" if custom else ""
-        return remark + as_toml(settings)
+        return remark + as_toml(self.applied())
 
     def _given(self) -> Document:
         agent, plan = self._components.agent, self._components.plan

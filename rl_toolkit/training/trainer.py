@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NoReturn
@@ -22,6 +22,7 @@ from rl_toolkit.replay.buffer import ReplayBuffer
 from rl_toolkit.replay.transforms import BonusFunction
 from rl_toolkit.runs import metrics
 from rl_toolkit.runs.folder import RunFolder
+from rl_toolkit.runs.tracking import Tracking
 from rl_toolkit.settings import as_seed, changed_settings, parse_number
 from rl_toolkit.storage.atomic import PathLike
 from rl_toolkit.training.builder import builder_for
@@ -32,6 +33,7 @@ from rl_toolkit.training.exploration import ExplorationRule
 from rl_toolkit.training.replay_view import TrainerReplay
 from rl_toolkit.training.schedules import Plan
 from rl_toolkit.training.session import TrainingSession
+from rl_toolkit.training.tracked import TrackedRun
 
 _blas = functools.cache(ThreadpoolController)
 _CHANGEABLE = ("time_budget", "keep", "tensorboard")
@@ -99,6 +101,7 @@ class Trainer:
         folder = None if out is None else RunFolder(out)
         if folder:
             folder.claim(resume)
+        tracking = Tracking(config.track, folder and folder.path) if config.track else None
 
         # `rl.run` opens the environments itself, to see their spaces, and gives its own notices.
         opened = env if isinstance(env, Environments) else None
@@ -117,6 +120,8 @@ class Trainer:
         if components.learner.target and (collection := components.collection):
             spaces, sampler = collection.collector.spaces, components.learner.sampler
             self._replay = TrainerReplay(agent, spaces, sampler, collection.user_writer, config)
+        self._tracked = tracking and TrackedRun(tracking, components, self.out)
+        self._callbacks += [self._tracked] if self._tracked else []
         self._progress, self._closed = progress, False
         self._session: TrainingSession | None = None
         if components.collector:
@@ -238,6 +243,7 @@ class Trainer:
         if steps is not None:
             stop = min(stop, self.step + parse_number("steps", steps, int, 0))
         with ExitStack() as stack:
+            stack.enter_context(tracked(self))
             stack.enter_context(_blas().limit(limits=self.agent.config.threads, user_api="blas"))
             if self._checkpointer:
                 stack.enter_context(self._checkpointer.folder.locked())
@@ -288,6 +294,12 @@ def _check_config(config: TrainConfig, agent: Agent, has_folder: bool) -> None:
         if not has_folder:
             raise InputError("`tensorboard` needs a run folder: pass `out`.")
         metrics.require_tensorboard()
+
+
+def tracked(trainer: Trainer) -> AbstractContextManager[metrics.MetricsRow]:
+    """Keep any tracker's run open during the block. Final results go into the dict it yields."""
+    run = trainer._tracked  # noqa: SLF001
+    return run.span() if run else nullcontext({})
 
 
 def save_now(trainer: Trainer) -> None:

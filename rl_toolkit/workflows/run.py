@@ -39,7 +39,7 @@ from rl_toolkit.training.callbacks import Callback
 from rl_toolkit.training.environments import Environments
 from rl_toolkit.training.exploration import ExplorationRule
 from rl_toolkit.training.schedules import Plan
-from rl_toolkit.training.trainer import Trainer, save_now
+from rl_toolkit.training.trainer import Trainer, save_now, tracked
 from rl_toolkit.workflows.diagnose import (
     Finding,
     evidence_of,
@@ -198,7 +198,7 @@ def perform(request: Request, options: Options) -> RunResult:
             dataset=request.data,
             reward_bonus=options.reward_bonus,
         )
-        with closing(trainer):
+        with closing(trainer), tracked(trainer) as final_results:
             if options.interactive and not trainer.step:
                 _warn_of_unused(request, agent, envs.training, options.exploration)
             if saved and not trainer.step:
@@ -209,6 +209,8 @@ def perform(request: Request, options: Options) -> RunResult:
                 result = _score(trainer, envs, seeds, options)
             else:
                 result = _estimate(trainer, request.data)
+            if trainer.finished:
+                final_results["score" if result.evaluation else "estimate"] = score_of(result)
     if not trainer.finished:
         return result
     score = _score_document(result)
