@@ -47,6 +47,12 @@ class Inventory(rl.envs.TensorEnv):
     def info(self, state):
         return {"lost": state["lost"]}
 
+    def render(self, state):
+        """Draw one shop's stock as a bar above its day of the week. This is plain NumPy."""
+        image = np.full((self.capacity + 1, 7, 3), 245, np.uint8)
+        image[self.capacity - state["stock"] :, state["day"]] = 40, 110, 180
+        return image.repeat(10, 0).repeat(40, 1)
+
 
 Inventory.register("Inventory-v0")  # Only `gymnasium.make` and `make_vec` need this.
 

@@ -2,145 +2,24 @@
 
 import inspect
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import gymnasium as gym
 import numpy as np
 from gymnasium.envs.registration import EnvSpec
 from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import batch_space
-from gymnasium.wrappers import OrderEnforcing, PassiveEnvChecker, TimeLimit
+from gymnasium.wrappers import HumanRendering, OrderEnforcing, PassiveEnvChecker, TimeLimit
 
-from rl_toolkit.autodiff import trees
-from rl_toolkit.autodiff.indexing import ensure
-from rl_toolkit.autodiff.prepared import Execution, PreparedCall
-from rl_toolkit.autodiff.stateful import Stateful
-from rl_toolkit.autodiff.tensor import Tensor, full, where
-from rl_toolkit.autodiff.variable import Variable
-from rl_toolkit.envs.actions import action_codec, spaces_of
-from rl_toolkit.envs.codecs.discrete import sizes_of
-from rl_toolkit.envs.spaces import MASK_KEY
-from rl_toolkit.envs.tensor.purity import require_pure
-from rl_toolkit.envs.tensor.simulation import Simulation, StateLeaves, key_from, where_rows
-from rl_toolkit.envs.tensor.validation import checked_mask, is_within
+from rl_toolkit.envs.actions import spaces_of
+from rl_toolkit.envs.tensor.compiled import CompiledSimulation
+from rl_toolkit.envs.tensor.simulation import key_from
 from rl_toolkit.envs.types import AnyEnv, Env, Info, Raw, TensorEnvLike, wrapper_stack
-from rl_toolkit.errors import InputError, TraceError, short_repr
-from rl_toolkit.program.ir import BOOL, FLOAT64, INT64, Array, Type
+from rl_toolkit.errors import EnvError, InputError, short_repr
+from rl_toolkit.program.ir import Array
 from rl_toolkit.settings import parse_number
 
-
-class _ObsAndInfo(NamedTuple):
-    obs: Raw
-    info: Info
-
-
-class _GymnasiumSteps(Stateful):
-    def __init__(self, simulation: Simulation, autoreset: bool) -> None:
-        self.simulation, self.autoreset, self.jit = simulation, autoreset, True
-        self.ended = Variable(np.zeros(simulation.n_envs), BOOL)
-
-    def __execution__(self) -> Execution:
-        return Execution(self.jit)
-
-    def obs_and_info(self, state: StateLeaves) -> _ObsAndInfo:
-        simulation, space = self.simulation, self.simulation.spaces.observations
-        (parts, mask), info = simulation.observe(state), simulation.info(state)
-        if mask is not None and not space.mask_space:  # Gymnasium's `sample` takes masks as int8.
-            info[MASK_KEY] = trees.map_leaves(lambda x: x.astype(np.int8), mask)
-        typed = (x.astype(leaf.dtype) for x, (_, leaf) in zip(parts, space.leaves(), strict=True))
-        return _ObsAndInfo(space.join(typed), info)
-
-    def reset(self, selected: Tensor) -> _ObsAndInfo:
-        self.simulation.restart(selected)
-        self.ended.assign(self.ended & ~selected)
-        return self.obs_and_info(self.simulation.state)
-
-    def step(self, parts: list[Tensor]) -> tuple[Tensor, Tensor, Tensor, _ObsAndInfo]:
-        """Step every sub-environment. One whose episode has ended spends the step on its reset."""
-        simulation, space, valid = self.simulation, self.simulation.spaces.actions, ~self.ended
-        for x, leaf in zip(parts, space.parts, strict=True):
-            # As in Gymnasium, an environment clips continuous actions itself.
-            if leaf.kind != "box":
-                in_space = is_within(x, leaf.starts or (0,) * len(sizes_of(leaf)), sizes_of(leaf))
-                ensure(in_space.all(1) | ~valid, InputError, f"An action is not in {space}.")
-        if self.autoreset:
-            simulation.restart(self.ended)
-            _, mask = simulation.observe(simulation.state)
-            actions = action_codec(space, None)
-            legal = None if mask is None else checked_mask(mask, actions, ~valid)
-            first_legal = actions.sample(full((len(valid), *actions.shape), 0, FLOAT64), legal)
-            pairs = zip(parts, space.split(actions.decode(first_legal)), strict=True)
-            parts = [where_rows(valid, x, spare.astype(x.dtype)) for x, spare in pairs]
-        state, reward, terminated, truncated = simulation.outcome(space.join(parts), valid)
-        simulation.enter(state, simulation.elapsed + 1, valid)
-        terminated, truncated = terminated & valid, truncated & valid
-        if self.autoreset:
-            self.ended.assign(terminated | truncated)
-        return where(valid, reward, 0), terminated, truncated, self.obs_and_info(simulation.state)
-
-
-class CompiledSimulation:
-    """Runs a simulation on arrays. Code that cannot be traced runs eagerly."""
-
-    def __init__(self, env: TensorEnvLike, n_envs: int, limit: int | None, autoreset: bool) -> None:
-        simulation = Simulation(env, n_envs, limit)
-        self._envs = _GymnasiumSteps(simulation, autoreset)
-        self._treedef = trees.flatten(self._envs.obs_and_info(simulation.state), [])
-        require_pure(env)
-        self._prepare()
-
-    def _prepare(self) -> None:
-        n_envs, leaves = self._envs.simulation.n_envs, self._envs.simulation.spaces.actions.parts
-        self._types = [Type((n_envs, *x.shape), x.storage if x.low else INT64) for x in leaves]
-        self._reset = PreparedCall(_GymnasiumSteps.reset, self._envs, np.ones(n_envs, bool))
-        self._step = PreparedCall(
-            _GymnasiumSteps.step, self._envs, [np.zeros(*x) for x in self._types]
-        )
-
-    def __getstate__(self) -> dict[str, object]:
-        return vars(self) | dict.fromkeys(("_reset", "_step"))
-
-    def __setstate__(self, state: dict[str, object]) -> None:
-        vars(self).update(state)
-        self._prepare()
-
-    def seed(self, keys: Sequence[int]) -> None:
-        self._envs.simulation.seed(keys)
-
-    def reset(self, selected: Array | bool, pick: Callable[[Array], Raw]) -> _ObsAndInfo:
-        """Reset the selected sub-environments. `pick` copies each result for the caller."""
-        return self._obs_and_info(self._run(self._reset, [selected]), pick)
-
-    def step(
-        self, action: Raw, to_batch: Callable[[Raw], Array], pick: Callable[[Array], Raw]
-    ) -> tuple[Raw, Raw, Raw, Raw, Info]:
-        space = self._envs.simulation.spaces.actions
-        parts = list(map(to_batch, space.split(action, "an action")))
-        if not all(map(_fits, parts, self._types)):
-            raise InputError(
-                f"Expected an action in {space} for each sub-environment, not {short_repr(action)}."
-            )
-        reward, terminated, truncated, *rest = self._run(self._step, parts)
-        obs, info = self._obs_and_info(rest, pick)
-        return obs, pick(reward), pick(terminated), pick(truncated), info
-
-    def _run(self, call: PreparedCall, values: Sequence[Array | bool]) -> Sequence[Array]:
-        try:
-            return call.run(values)
-        except TraceError:
-            self._envs.jit = False
-            return call.run(values)
-
-    def _obs_and_info(self, arrays: Sequence[Array], pick: Callable[[Array], Raw]) -> _ObsAndInfo:
-        obs_and_info: _ObsAndInfo = trees.unflatten(self._treedef, map(pick, arrays))
-        return obs_and_info
-
-
-def _fits(values: Array, type_: Type) -> bool:
-    needs_whole = type_.dtype.kind != "f" and values.dtype.kind not in "biu"
-    return values.shape == type_.shape and not (needs_whole and (values % 1).any())
-
-
+_FPS = 10
 _OWN = ("max_episode_steps", "observation_space", "action_space", "metadata", "spec")
 
 
@@ -167,8 +46,23 @@ class _Adapter:
 
     def _begun(self) -> CompiledSimulation:
         if self._running is None:
-            raise gym.error.ResetNeeded("Call `reset` before `step`.")
+            raise gym.error.ResetNeeded("Call `reset` before `step` or `render`.")
         return self._running
+
+    def _frames(self) -> tuple[Array, ...]:
+        """Return an image of each sub-environment."""
+        render = cast(Any, self.tensor_env).render
+        return tuple(_checked_frame(render(state)) for state in self._begun().states())
+
+
+def _checked_frame(given: Raw) -> Array:
+    frame = np.asarray(given)
+    if frame.dtype != np.uint8 or frame.ndim != 3 or frame.shape[2] != 3:
+        raise EnvError(
+            "`render` must return a uint8 array of shape (height, width, 3), not "
+            f"{frame.dtype} of shape {frame.shape}."
+        )
+    return frame
 
 
 def _as_batch(value: Raw) -> Array:
@@ -182,9 +76,10 @@ def _first(array: Array) -> Raw:
 class TensorEnvAdapter(_Adapter, gym.Env[Any, Any]):
     """A tensor environment as one Gymnasium environment, without a time limit."""
 
-    def __init__(self, env: TensorEnvLike) -> None:
+    def __init__(self, env: TensorEnvLike, render_mode: str | None = None) -> None:
         spaces_of(env)
-        self.tensor_env = env
+        _check_render_mode(env, render_mode)
+        self.tensor_env, self.render_mode, self.metadata = env, render_mode, _metadata_of(env)
         self.observation_space, self.action_space = env.observation_space, env.action_space
 
     def reset(self, *, seed: int | None = None, options: Info | None = None) -> tuple[Raw, Info]:
@@ -199,17 +94,27 @@ class TensorEnvAdapter(_Adapter, gym.Env[Any, Any]):
         obs, reward, terminated, _, info = self._begun().step(action, _as_batch, _first)
         return obs, float(reward), bool(terminated), False, info
 
+    def render(self) -> Raw:
+        return self._frames()[0] if self.render_mode else None
+
 
 class TensorVectorEnv(_Adapter, VectorEnv[Any, Any, Any]):
     """A tensor environment as a Gymnasium vector environment, with next-step autoreset."""
 
     def __init__(
-        self, env: TensorEnvLike, n_envs: int, limit: int | None, spec: EnvSpec | None = None
+        self,
+        env: TensorEnvLike,
+        n_envs: int,
+        limit: int | None,
+        spec: EnvSpec | None = None,
+        render_mode: str | None = None,
     ) -> None:
         spaces_of(env)
+        _check_render_mode(env, render_mode)
         self.tensor_env, self.max_episode_steps, self.spec = env, limit, spec
         self.num_envs = parse_number("num_envs", n_envs, int, 1)
-        self.metadata = {"autoreset_mode": AutoresetMode.NEXT_STEP, "render_modes": []}
+        self.metadata = _metadata_of(env) | {"autoreset_mode": AutoresetMode.NEXT_STEP}
+        self.render_mode = render_mode
         self.single_observation_space = env.observation_space
         self.single_action_space = env.action_space
         self.observation_space = batch_space(env.observation_space, n_envs)
@@ -236,17 +141,31 @@ class TensorVectorEnv(_Adapter, VectorEnv[Any, Any, Any]):
         obs, reward, terminated, truncated, info = self._begun().step(actions, np.asarray, np.array)
         return obs, reward, terminated, truncated, self._marked(info)
 
+    def render(self) -> Raw:
+        return self._frames() if self.render_mode else None
+
     def _marked(self, info: Info) -> Info:
         """Add the keys `_x`, by which Gymnasium marks the sub-environments that gave `x`."""
         inner = {key: self._marked(x) if isinstance(x, dict) else x for key, x in info.items()}
         return inner | {f"_{key}": np.ones(self.num_envs, bool) for key in info}
 
 
-def _refuse_rendering(render_mode: object) -> None:
-    if render_mode is not None:
+def _metadata_of(env: object) -> Info:
+    """Return Gymnasium's metadata for a tensor environment, or for its class."""
+    modes = ["rgb_array"] if hasattr(env, "render") else []
+    return {"render_modes": modes, "render_fps": getattr(env, "render_fps", _FPS)}
+
+
+def _check_render_mode(env: TensorEnvLike, render_mode: object) -> None:
+    if render_mode is not None and not hasattr(env, "render"):
         raise InputError(
-            "A tensor environment cannot be rendered. Its agent can play in an ordinary one with "
-            "the same spaces, such as CartPole-v1 for rl_toolkit/CartPole-v1."
+            f"{type(env).__name__} cannot be rendered, since it has no `render` method. Its agent "
+            "can also play in an ordinary environment with the same spaces, such as CartPole-v1 "
+            "for rl_toolkit/CartPole-v1."
+        )
+    if render_mode not in (None, "rgb_array"):
+        raise InputError(
+            f"A tensor environment renders in the mode 'rgb_array', not {short_repr(render_mode)}."
         )
 
 
@@ -254,11 +173,13 @@ def _as_limit(steps: object) -> int | None:
     return None if steps in (None, -1) else parse_number("max_episode_steps", steps, int, 1)
 
 
-def as_gymnasium(env: TensorEnvLike, limit: object = None, render_mode: object = None) -> Env:
+def as_gymnasium(env: TensorEnvLike, limit: object = None, render_mode: str | None = None) -> Env:
     """Wrap a tensor environment, with its own time limit or `limit`, where -1 means none."""
-    _refuse_rendering(render_mode)
+    if render_mode == "human":
+        return HumanRendering(as_gymnasium(env, limit, "rgb_array"))
     steps = _as_limit(env.max_episode_steps if limit is None else limit)
-    return TensorEnvAdapter(env) if steps is None else TimeLimit(TensorEnvAdapter(env), steps)
+    adapter = TensorEnvAdapter(env, render_mode)
+    return adapter if steps is None else TimeLimit(adapter, steps)
 
 
 class _BaseEntryPoint:
@@ -267,12 +188,12 @@ class _BaseEntryPoint:
     def __init__(self, kind: Callable[..., TensorEnvLike]) -> None:
         self.kind, self.__module__ = kind, kind.__module__
         self.__signature__ = inspect.signature(kind)
+        self.metadata = _metadata_of(kind)  # With it, `make` adds the modes that wrappers give.
 
     def __deepcopy__(self, memo: object) -> "_BaseEntryPoint":
         return self
 
-    def _make(self, render_mode: str | None, kwargs: dict[str, Any]) -> TensorEnvLike:
-        _refuse_rendering(render_mode)
+    def _make(self, kwargs: dict[str, Any]) -> TensorEnvLike:
         env, usual = self.kind(**kwargs), getattr(self.kind, "max_episode_steps", None)
         if usual not in (None, env.max_episode_steps):
             raise InputError(
@@ -284,9 +205,9 @@ class _BaseEntryPoint:
 
 class EntryPoint(_BaseEntryPoint):
     def __call__(self, render_mode: str | None = None, **kwargs: Any) -> Env:
-        env = self._make(render_mode, kwargs)
+        env = self._make(kwargs)
         # Gymnasium adds the class's limit, or the one that `make` is given in its place.
-        return as_gymnasium(env, -1 if type(env).max_episode_steps else None)
+        return as_gymnasium(env, -1 if type(env).max_episode_steps else None, render_mode)
 
 
 class VectorEntryPoint(_BaseEntryPoint):
@@ -297,8 +218,9 @@ class VectorEntryPoint(_BaseEntryPoint):
         render_mode: str | None = None,
         **kwargs: Any,
     ) -> TensorVectorEnv:
-        env = self._make(render_mode, kwargs)
-        return TensorVectorEnv(env, num_envs, _as_limit(max_episode_steps or env.max_episode_steps))
+        env = self._make(kwargs)
+        limit = _as_limit(max_episode_steps or env.max_episode_steps)
+        return TensorVectorEnv(env, num_envs, limit, render_mode=render_mode)
 
 
 class TensorTask(NamedTuple):

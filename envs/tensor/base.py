@@ -18,6 +18,10 @@ class TensorEnv(ABC):
     The object holds only settings. Everything that changes is in the state: a tensor, or a tuple or
     dict of tensors, each with a first axis of length n and a fixed shape and dtype.
 
+    To be rendered, it may also define `render(state)` and `render_fps`, which is 10 by default.
+    That method is ordinary Python. It gets one sub-environment's state, as NumPy arrays without the
+    first axis, and returns a uint8 image of shape (height, width, 3).
+
     Attributes:
         max_episode_steps: The number of steps after which episodes are truncated, or None.
     """

@@ -67,7 +67,7 @@ class Simulation(Stateful):
     def _users_code(self) -> AbstractContextManager[None]:
         return scope(default_device=self.random.device, grad_enabled=False)
 
-    def _whole(self, state: StateLeaves) -> Tree:
+    def whole(self, state: StateLeaves) -> Tree:
         return trees.unflatten(self._treedef, (x.detach() for x in state))
 
     def _started(self) -> tuple[trees.TreeDef, list[Tensor]]:
@@ -92,7 +92,7 @@ class Simulation(Stateful):
         """Return the result of a step without applying it. Only `checked` rows are validated."""
         action = trees.map_leaves(lambda x: x if x.dtype.kind == "f" else x.astype(INT64), action)
         with self._users_code():
-            result = self._step(self._whole(self.state), action, self.random)
+            result = self._step(self.whole(self.state), action, self.random)
             if not (isinstance(result, tuple | list) and len(result) == 3):
                 raise EnvError(
                     "`step` must return (state, reward, terminated), but gave "
@@ -113,15 +113,15 @@ class Simulation(Stateful):
         space = self.spaces.observations
         with self._users_code():
             parts = checked_observation(
-                space, self._observe(self._whole(state)), self.n_envs, checked
+                space, self._observe(self.whole(state)), self.n_envs, checked
             )
             if space.mask_space:
                 return parts, space.join(parts)[MASK_KEY]
-            return parts, self._placed("`action_mask`", self._action_mask(self._whole(state)))
+            return parts, self._placed("`action_mask`", self._action_mask(self.whole(state)))
 
     def info(self, state: StateLeaves) -> dict[str, Tree]:
         with self._users_code():
-            if not isinstance(info := self._info(self._whole(state)), dict):
+            if not isinstance(info := self._info(self.whole(state)), dict):
                 raise EnvError(f"`info` must give a dict of tensors, not {short_repr(info)}.")
             if MASK_KEY in info:
                 raise EnvError(f"Give the mask from a method `{MASK_KEY}`, and not in `info`.")

@@ -129,7 +129,7 @@ class Rollouts:
         """Play the episodes with `policy`, or with random actions if it is None."""
         refuse_labels(policy.spec.table_schema if isinstance(policy, Agent) else None)
         cap, task = self.max_steps or time_limit(env) or MAX_EPISODE_STEPS, tensor_task_of(env)
-        if task and isinstance(policy, Agent) and not self.on_step:
+        if task and isinstance(policy, Agent) and not (self.on_step or env.render_mode):
             agent = with_spaces(policy, spaces_of(env))
             n_envs, play = BATCH_EPISODES, self._compiled(agent, task, cap)
         else:
