@@ -28,9 +28,9 @@ from rl_toolkit.envs.actions import action_codec, action_indexer, is_continuous
 from rl_toolkit.envs.codecs.base import ActionCodec
 from rl_toolkit.envs.codecs.continuous import ContinuousCodec
 from rl_toolkit.envs.codecs.discrete import ActionIndexer, sizes_of
-from rl_toolkit.envs.factory import import_object
 from rl_toolkit.envs.spaces import Space, Spaces
 from rl_toolkit.errors import InputError, UnsupportedEnvError, expect_instance, short_repr
+from rl_toolkit.names import import_object
 from rl_toolkit.settings import changed_settings, conflict
 
 SomeAgent = TypeVar("SomeAgent", bound=BaseAgent)

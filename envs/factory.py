@@ -1,6 +1,5 @@
 """Creates environments from plain data: a name, keyword arguments and wrappers."""
 
-import importlib
 import inspect
 import json
 import re
@@ -9,7 +8,6 @@ import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
-from types import ModuleType
 from typing import Any, cast
 
 import gymnasium as gym
@@ -30,6 +28,7 @@ from rl_toolkit.errors import (
     install_hint,
     short_repr,
 )
+from rl_toolkit.names import import_module_of, import_object, name_of
 from rl_toolkit.settings import parse_bool, parse_number
 from rl_toolkit.storage.archive import Document
 
@@ -38,29 +37,6 @@ WRAPPERS_WITH_SIDE_EFFECTS = ("RecordVideo", "HumanRendering")
 Creator = Callable[..., Any]
 _NOT_FOR_GAMES = "`{}` is Gymnasium's. Change a game in its factory, with PettingZoo's wrappers."
 _CLASSIC_GAME = re.compile(r"pettingzoo\.classic(\.[a-z]\w*){1,2}:(raw_)?env")
-
-
-def _import_module(name: str) -> ModuleType:
-    """Import the module of a name of the form `module:attribute`."""
-    module, _, attribute = name.partition(":")
-    if not module or not attribute or module.startswith(".") or ":" in attribute:
-        raise InputError(f"{short_repr(name)} must have the form module:name.")
-    try:
-        return importlib.import_module(module)
-    except ModuleNotFoundError as error:
-        hint = " Name a module without its folder and `.py`." if module.endswith(".py") else ""
-        raise InputError(f"Cannot import {short_repr(name)}: {error}.{hint}") from error
-
-
-def import_object(name: str) -> Callable[..., Any]:
-    """Return the object that a name of the form `module:attribute` refers to."""
-    module, attribute = _import_module(name), name.partition(":")[2]
-    if not hasattr(module, attribute):
-        raise InputError(
-            f"Module {module.__name__} has no `{attribute}`{did_you_mean(attribute, dir(module))}"
-        )
-    named: Callable[..., Any] = getattr(module, attribute)
-    return named
 
 
 @dataclass(frozen=True)
@@ -122,7 +98,7 @@ class EnvFactory:
         """Return the registered id without its module, or else the class or function."""
         if callable(self.env):
             return self.env
-        module = _import_module(self.env) if ":" in self.env else None
+        module = import_module_of(self.env) if ":" in self.env else None
         name = self.env.rpartition(":")[2]
         atari.register(name)
         # Gymnasium takes "highway" for highway-v0, but a function of that name is something else.
@@ -250,12 +226,9 @@ def _refusal_by_gymnasium(error: Exception) -> str | None:
 
 
 def _importable_name(creator: Creator) -> str | None:
-    module, name = getattr(creator, "__module__", ""), getattr(creator, "__qualname__", "")
-    found = getattr(sys.modules.get(module), name, None)
-    if module == "__main__" or found is not creator:
-        return None
+    name = name_of(creator)
     # A registered id of that name would be taken in its place, with its arguments and time limit.
-    return None if EnvFactory(f"{module}:{name}").registration() else f"{module}:{name}"
+    return None if not name or EnvFactory(name).registration() else name
 
 
 def _is_built_in(env: str) -> bool:

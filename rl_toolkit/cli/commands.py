@@ -202,7 +202,7 @@ def _open_saved(args: Namespace) -> SavedSetup:
     named = parse_settings(args.settings)
     if args.recipe:
         recipe = Recipe.load(args.recipe, **named).to_dict()
-        keys = "env", "env_kwargs", "wrappers", "model"
+        keys = "env", "env_kwargs", "wrappers", "model", "features"
         named = {k: recipe[k] for k in keys if recipe[k] is not None} | named
     return open_saved(args.path, named, named.get("device", "cpu"))
 

@@ -18,6 +18,7 @@ from rl_toolkit.version import __version__
 Commands = Any  # What `add_subparsers` returns.
 _ENV = FIELDS["env"].metadata["help"]
 _AGENT, _RUNS = "A run folder or an agent file", "Sweep, variant or run folders"
+_TO_OPEN = ("env", "model", "features", *NESTED)  # The code that a saved agent may need.
 
 
 class Parser(argparse.ArgumentParser):
@@ -104,7 +105,7 @@ def _playing_command(commands: Commands, name: str, text: str) -> Parser:
     parser.value("--episodes", "N", "Episodes to play", default=100)
     parser.value("--max-steps", "N", "Cap on an episode; by default the time limit, or 10,000")
     parser.value("--recipe", "FILE", "Take the environment and model from this recipe")
-    _add_settings(parser, ["env", "seed", "device", "model", "eval_epsilon", "info_keys", *NESTED])
+    _add_settings(parser, [*_TO_OPEN, "seed", "device", "eval_epsilon", "info_keys"])
     return parser
 
 
@@ -185,7 +186,7 @@ def build_parser() -> Parser:
     export = _command(commands, "export", "Write an agent's policy as ONNX or as C")
     export.value("path", "PATH", _AGENT)
     export.value("--out", "FILE", "The .onnx or .c file to write", required=True)
-    _add_settings(export, ["model"])
+    _add_settings(export, ["model", "features"])
     return parser
 
 

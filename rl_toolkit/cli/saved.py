@@ -10,6 +10,7 @@ from rl_toolkit.devices import find_device
 from rl_toolkit.envs import registry
 from rl_toolkit.envs.factory import EnvFactory
 from rl_toolkit.errors import InputError, logger, short_repr
+from rl_toolkit.names import import_function
 from rl_toolkit.recipes.recipe import parse_settings
 from rl_toolkit.runs.folder import RECIPE_FILE
 from rl_toolkit.storage.archive import Document
@@ -17,7 +18,7 @@ from rl_toolkit.storage.atomic import PathLike
 from rl_toolkit.training.environments import UNCONFIRMED
 from rl_toolkit.workflows.request import as_trained
 
-_REMEMBERED = ("env", "env_kwargs", "wrappers", "model", "eval_epsilon", "info_keys")
+_REMEMBERED = ("env", "env_kwargs", "wrappers", "model", "features", "eval_epsilon", "info_keys")
 
 
 class SavedSetup(NamedTuple):
@@ -50,7 +51,7 @@ def open_saved(path: PathLike, named: Document, device: str = "cpu") -> SavedSet
             "to keep them in the agent."
         )
     place = find_device(device)
-    agent = saved.restore(CustomParts(model_factory=named.get("model"))).to(place)
+    agent = saved.restore(_named_parts(named)).to(place)
     return SavedSetup(agent, as_trained(factory, agent.spec), settings)
 
 
@@ -59,7 +60,12 @@ def open_agent(path: PathLike, named: Document) -> Agent:
     saved = SavedAgent(path)
     if needed := _model_flags(saved, named):
         raise _untrusted(saved, needed)
-    return saved.restore(CustomParts(model_factory=named.get("model")))
+    return saved.restore(_named_parts(named))
+
+
+def _named_parts(named: Document) -> CustomParts:
+    features = import_function("features", named["features"]) if named.get("features") else None
+    return CustomParts(model_factory=named.get("model"), features=features)
 
 
 def _stored_settings(saved: SavedAgent) -> Document:
@@ -102,13 +108,14 @@ def _with_module(saved: SavedAgent, env: str) -> str:
 
 
 def _model_flags(saved: SavedAgent, named: Document) -> list[str]:
-    if saved.spec.network == "built-in" or named.get("model"):
+    setting = saved.spec.network  # Apart from "built-in", it is the setting that names the part.
+    if setting == "built-in" or named.get("model") or named.get(setting):
         return []
-    if not (factory := _stored_settings(saved).get("model")):
+    if not (factory := _stored_settings(saved).get(setting)):
         raise InputError(
-            f"'{saved.file}' has your own network. Pass --model module:factory, or use rl.load."
+            f"'{saved.file}' has your own network. Pass --{setting} module:factory, or use rl.load."
         )
-    return ["--model", factory]
+    return [f"--{setting}", factory]
 
 
 def _untrusted(saved: SavedAgent, needed: list[str]) -> InputError:

@@ -19,7 +19,7 @@ from rl_toolkit.aliases import released_names
 from rl_toolkit.envs.registry import is_versioned
 from rl_toolkit.errors import InputError
 from rl_toolkit.program.ir import Array
-from rl_toolkit.recipes.config import TrainConfig
+from rl_toolkit.recipes.config import FUNCTIONS, TrainConfig
 from rl_toolkit.recipes.parsing import read_document
 from rl_toolkit.recipes.recipe import as_toml
 from rl_toolkit.runs.folder import METRICS_FILE, RECIPE_FILE, read_score, score_in
@@ -143,7 +143,8 @@ def find_runs(paths: tuple[PathLike, ...]) -> Groups:
     """Group runs by their settings. A group is named after its variant, or else its first run."""
     if not paths:
         raise InputError("Name at least one sweep, variant or run folder.")
-    defaults = tomllib.loads(as_toml(asdict(DQNConfig()) | asdict(TrainConfig())))
+    usual = asdict(DQNConfig()) | asdict(TrainConfig()) | dict.fromkeys(FUNCTIONS)
+    defaults = tomllib.loads(as_toml(usual))
     found: dict[tuple[str, str], list[Path]] = {}
     for path in map(Path, paths):
         files = [x for depth in range(4) for x in sorted(path.glob("*/" * depth + METRICS_FILE))]
@@ -153,7 +154,7 @@ def find_runs(paths: tuple[PathLike, ...]) -> Groups:
             # The defaults stand in for settings that are newer than a run.
             settings = defaults | read_document(run / RECIPE_FILE)
             variant = run.parent.name if run.name.startswith("seed-") else ""
-            key = variant, json.dumps(settings | {"seed": 0}, sort_keys=True)
+            key = variant, json.dumps(settings | {"seed": 0, "track": None}, sort_keys=True)
             members = found.setdefault(key, [])
             if run not in members:
                 members.append(run)

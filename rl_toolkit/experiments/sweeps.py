@@ -14,7 +14,7 @@ from typing import Any
 from rl_toolkit import resources
 from rl_toolkit.datasets.dataset import episodes_of
 from rl_toolkit.envs.registry import qualified
-from rl_toolkit.errors import InputError, import_optional, short_repr
+from rl_toolkit.errors import InputError, import_optional, logger, short_repr
 from rl_toolkit.experiments.worker import Job, LocalWorkers, work
 from rl_toolkit.recipes.recipe import Recipe, as_before, sources_of, with_default_algo
 from rl_toolkit.runs.folder import new_folder, read_score, score_in
@@ -75,6 +75,21 @@ def _variants(recipe: Recipe, variants: object, keep: str) -> dict[str, Recipe]:
     if len({name.casefold() for name in variants}) < len(variants):
         raise InputError("Two variants' names differ only in case, so their folders could be one.")
     return {name: recipe.replace(**{"keep": keep, **changes}) for name, changes in variants.items()}
+
+
+def _warn_if_unlike(recipes: dict[str, Recipe]) -> None:
+    """Warn if a variant's loss also turns off the normalisation that other variants have."""
+    if not any(recipe.normalize_returns for recipe in recipes.values()):
+        return
+    for name, recipe in recipes.items():
+        sources = sources_of(recipe)
+        if recipe.loss_fn and sources.uses_auto and "normalize_returns" not in sources.chosen:
+            logger.warning(
+                "The variant %s differs in more than its loss, since the auto recipe turns "
+                "`normalize_returns` off for a loss of your own. Set it for the whole sweep: to "
+                "true if your loss builds on `td_loss`, and otherwise to false.",
+                short_repr(name),
+            )
 
 
 def _as_begun(recipe: Recipe, folder: Path) -> Recipe:
@@ -167,6 +182,7 @@ def sweep(
     if not 0 < len(listed) <= MAX_SEEDS or len(set(listed)) < len(listed):
         raise InputError(f"`seeds` must list 1 to {MAX_SEEDS:,} different seeds.")
     recipes = _variants(recipe, variants, keep)
+    _warn_if_unlike(recipes)
     episodes = parse_number("episodes", episodes, int, 1, 10**7)
     path = [os.path.abspath(x) for x in sys.path] if scheduler is None else [os.getcwd()]
     # Whatever would make every run fail is raised now.

@@ -199,9 +199,15 @@ class RunConfig(Settings):
         None, "module:factory, which is given the input shape and the number of actions"
     )
     dataset: str | None = setting(None, "Recorded transitions to learn from: a file or a Minari id")
+    features: str | None = setting(None, "module:function that builds your feature extractor")
+    loss_fn: str | None = setting(None, "module:function that is your loss, in place of td_loss")
+    exploration: str | None = setting(None, "module:function that replaces epsilon-greedy")
+    reward_bonus: str | None = setting(None, "module:function whose result is added to rewards")
 
 
 FIELDS = fields_of(RunConfig) | fields_of(DQNConfig) | fields_of(TrainConfig)
+# The settings that name a function of the user's. In Python they may be the function itself.
+FUNCTIONS = ("features", "loss_fn", "exploration", "reward_bonus")
 NESTED = {
     "env_kwargs": 'Arguments of gymnasium.make, as JSON or YAML: "{is_slippery: false}"',
     "wrappers": 'Wrappers, innermost first: "[{DiscretizeAction: {bins: 5}}, module:Own]"',

@@ -22,10 +22,11 @@ from rl_toolkit.envs.spaces import Space, Spaces
 from rl_toolkit.envs.types import AnyEnv, EnvLike
 from rl_toolkit.envs.vectorize import game_envs_in
 from rl_toolkit.errors import InputError, UnsupportedEnvError, logger, short_repr
+from rl_toolkit.names import name_of
 from rl_toolkit.recipes import zoo
 from rl_toolkit.recipes.auto import DatasetInfo, TaskInfo, holdout_for, suggest_branching
 from rl_toolkit.recipes.builtin import builtin_recipe
-from rl_toolkit.recipes.config import FIELDS, MAY_CHANGE, NESTED, TrainConfig
+from rl_toolkit.recipes.config import FIELDS, FUNCTIONS, MAY_CHANGE, NESTED, TrainConfig
 from rl_toolkit.recipes.coverage import narrowness_of
 from rl_toolkit.recipes.horizon import EpisodeRewards, offline_gamma
 from rl_toolkit.recipes.parsing import MAX_BYTES, parse_document, read_document
@@ -63,8 +64,24 @@ def parse_settings(given: Mapping[Any, object]) -> Document:
         if name in settings:
             raise InputError(f"`{name}` is repeated, the second time as {short_repr(key)}.")
         field = FIELDS.get(name)
+        if name in FUNCTIONS and not isinstance(value, str | None):
+            value = _function_name(name, value)
         settings[name] = parse_setting(field, value) if field else _nested(name, value)
     return settings
+
+
+def _function_name(setting: str, function: object) -> str:
+    if not callable(function):
+        raise InputError(
+            f"`{setting}` must be a function or its module:name, not {short_repr(function)}."
+        )
+    if not (name := name_of(function)):
+        raise InputError(
+            f"A recipe holds only names, and another process could not import this `{setting}`, "
+            f"{short_repr(function)}. Define it at the top level of a module other than the "
+            "script that you run, and pass it or its module:name."
+        )
+    return name
 
 
 def _nested(name: str, value: object) -> object:

@@ -29,6 +29,8 @@ _DEFAULTS: Document = {name: field.default for name, field in FIELDS.items()}
 _DEFAULTS |= {"env_kwargs": {}, "wrappers": []}
 _EPSILON = ("exploration_initial_eps", "exploration_final_eps")
 _NEED_REPLAY = ("n_steps", "munchausen", "overlap", "prioritized")
+# For the auto recipe, since a loss of the user's may not normalise its targets.
+WITH_OWN_LOSS: Document = {"normalize_returns": False}
 S = TypeVar("S", bound=Settings)
 
 
@@ -82,6 +84,7 @@ def layers_of(sources: Sources) -> dict[str, Document]:
     if sources.has_recipe and chosen.get("dataset") and not chosen.get("offline"):
         recipe |= {} if chosen["algo"] in ACTOR_CRITICS else WITH_DEMONSTRATIONS
     if sources.uses_auto:
+        recipe |= WITH_OWN_LOSS if chosen.get("loss_fn") else {}
         if chosen["algo"] in ACTOR_CRITICS:
             recipe = (
                 actor_critic_settings(sources.task, recipe | chosen, sources.names_algo) | recipe

@@ -29,6 +29,7 @@ from rl_toolkit.envs.types import AnyEnv, num_envs_of
 from rl_toolkit.envs.vectorize import SequentialVectorEnv, game_envs_in
 from rl_toolkit.errors import InputError, logger
 from rl_toolkit.evaluation.evaluate import TRAINING_SEEDS, derive_seeds
+from rl_toolkit.names import refers_to
 from rl_toolkit.optim.serialization import update_count
 from rl_toolkit.program.ir import FLOAT64, Type
 from rl_toolkit.recipes.config import NO_DATASET_IN_PQN, logged_info_keys
@@ -184,7 +185,7 @@ class Builder(ABC):
         if collector:
             counter = current = collector.current
             n_envs, masked = current.n_envs, current.mask is not None
-        origin = self._origin() | envs.origin(self.env_seed, in_folder=has_folder)
+        origin = self._origin(rule) | envs.origin(self.env_seed, in_folder=has_folder)
         agent.spec = replace(agent.spec, masked=agent.spec.masked or masked, origin=origin)
 
         sampler = self._make_sampler(env, masked, n_envs)
@@ -368,9 +369,12 @@ class Builder(ABC):
         share = 1 if self.config.offline else min(1, self.plan.steps / storage.capacity)
         return require_run_memory(self.agent, self.config, share * storage.nbytes)
 
-    def _origin(self) -> Document:
+    def _origin(self, rule: ExplorationRule | None) -> Document:
         """Return what a saved agent records about its run, apart from the environment."""
-        origin = {k: v for k, v in self.agent.spec.origin.items() if k in ("algo", "model")}
+        named = self.agent.spec.origin
+        origin = {k: v for k, v in named.items() if k in ("algo", "model", "features")}
+        in_use = {"loss_fn": self.agent.loss_fn, "exploration": rule, "reward_bonus": self.bonus}
+        origin |= {k: named[k] for k, x in in_use.items() if refers_to(named.get(k), x)}
         if update_count(self.agent.optimizer):
             origin.pop("algo", None)  # That was the preset of an earlier run.
         keys = list(logged_info_keys(self.config))

@@ -18,7 +18,7 @@ from rl_toolkit.envs.types import AnyEnv, num_envs_of
 from rl_toolkit.errors import InputError
 from rl_toolkit.optim import Optimizer
 from rl_toolkit.optim.serialization import describe_optimizer, schedule_of
-from rl_toolkit.recipes.config import FIELDS, MAY_CHANGE, NESTED, TrainConfig
+from rl_toolkit.recipes.config import FIELDS, FUNCTIONS, MAY_CHANGE, NESTED, TrainConfig
 from rl_toolkit.recipes.recipe import as_toml
 from rl_toolkit.runs.folder import RECIPE_FILE, RunFolder
 from rl_toolkit.storage.archive import Document
@@ -53,7 +53,13 @@ class RunSettings:
         agent, plan = self._components.agent, self._components.plan
         run = {"steps": plan.steps, "seed": plan.seed, "device": str(agent.device)}
         named = {name: x for name, x in self._components.origin.items() if name != UNCONFIRMED}
-        given = named | run | asdict(agent.config) | asdict(plan.config)
+        given = (
+            named
+            | {name: named.get(name) for name in FUNCTIONS}
+            | run
+            | asdict(agent.config)
+            | asdict(plan.config)
+        )
         tuner = self._components.gamma_tuner
         return given | ({"gamma": tuner.initial} if tuner else {})
 
@@ -93,18 +99,19 @@ class RunSettings:
         whole = agent.spec.network == "model" or not isinstance(agent.model, BuiltInNetwork)
         if whole and not origin.get("model"):
             custom["the model"] = NETWORK_SETTINGS
-        elif agent.spec.network == "features":
-            custom["the features"] = ()
+        elif agent.spec.network == "features" and "features" not in origin:
+            custom["the features"] = ("features",)
         if not _optimizer_settings(agent.optimizer):
             custom["the optimizer"] = OPTIMIZER_SETTINGS
         if not self._lr_settings():
             custom["the learning rate's schedule"] = ("learning_rate", "final_learning_rate")
-        if agent.loss_fn:
-            custom["the loss"] = ()
-        if self._components.learner.bonus:
-            custom[REWARD_BONUS] = ()
-        if self._components.collection and self._components.collection.explorer.rule:
-            custom["the rule of exploration"] = _EPSILON
+        if agent.loss_fn and "loss_fn" not in origin:
+            custom["the loss"] = ("loss_fn",)
+        if self._components.learner.bonus and "reward_bonus" not in origin:
+            custom[REWARD_BONUS] = ("reward_bonus",)
+        collection = self._components.collection
+        if collection and collection.explorer.rule and "exploration" not in origin:
+            custom["the rule of exploration"] = ("exploration", *_EPSILON)
         return custom
 
     def state_dict(self) -> str:
@@ -116,7 +123,8 @@ class RunSettings:
 
     def load_state_dict(self, state: str) -> None:
         """Refuse changed settings. Each may equal its given value or the one in recipe.toml."""
-        before, current = json.loads(state), json.loads(json.dumps(self._given()))
+        before = dict.fromkeys(FUNCTIONS) | json.loads(state)  # Older runs named none of them.
+        current = json.loads(json.dumps(self._given()))
         used = before.pop(_USED, {})
         for name in self._only_spelled_otherwise(before, current):
             before.pop(name, None)

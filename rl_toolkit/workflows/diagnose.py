@@ -335,7 +335,7 @@ def diagnose(run: Trainer | PathLike) -> list[Finding]:
         agent=recipe.agent_config,
         training=recipe.train_config,
         built_in_network=not (recipe.model or "the model" in passed_in_python(folder)),
-        has_bonus=REWARD_BONUS in passed_in_python(folder),
+        has_bonus=bool(recipe.reward_bonus) or REWARD_BONUS in passed_in_python(folder),
         history=metrics.read_csv(folder / METRICS_FILE),
         diagnostics=(RunFolder(folder).peek() or {}).get("vitals", {}),
     )

@@ -17,8 +17,9 @@ from rl_toolkit.datasets.support import Support
 from rl_toolkit.envs.factory import EnvFactory, arcade_family
 from rl_toolkit.envs.types import EnvLike
 from rl_toolkit.errors import InputError
+from rl_toolkit.names import import_function, refers_to
 from rl_toolkit.recipes.builtin import builtin_recipe, preset_settings
-from rl_toolkit.recipes.config import ACTOR_CRITICS
+from rl_toolkit.recipes.config import ACTOR_CRITICS, FUNCTIONS
 from rl_toolkit.recipes.recipe import (
     Recipe,
     environment_of,
@@ -30,9 +31,12 @@ from rl_toolkit.recipes.recipe import (
     with_changes,
     with_implied,
 )
+from rl_toolkit.recipes.resolve import WITH_OWN_LOSS
+from rl_toolkit.replay.transforms import BonusFunction
 from rl_toolkit.runs.folder import LAST_FILE
 from rl_toolkit.storage.archive import Document
 from rl_toolkit.storage.atomic import PathLike
+from rl_toolkit.training.exploration import ExplorationRule
 from rl_toolkit.training.run_settings import settings_begun_with
 
 
@@ -53,6 +57,8 @@ class Request:
     continues: bool
     data: Dataset | None
     data_spec: AgentSpec | None = None
+    exploration: ExplorationRule | None = None
+    reward_bonus: BonusFunction | None = None
 
     @property
     def episodes(self) -> EpisodeData | None:
@@ -78,12 +84,12 @@ def require_names(recipe: Recipe) -> None:
 def make_request(
     given: Recipe | EnvLike | Dataset,
     settings: Document,
-    custom: CustomParts | None = None,
     resumed: Path | None = None,
 ) -> Request:
     """Resolve the arguments. A `resumed` run keeps its settings, except for those given now."""
     source, settings, data = _data_apart(given, settings)
-    settings, custom = _objects_apart(settings, custom or CustomParts())
+    passed = {name: x for name, x in settings.items() if name in FUNCTIONS and callable(x)}
+    settings, custom = _objects_apart({k: x for k, x in settings.items() if k not in passed})
     begun = settings_begun_with(resumed, _name_of(source)) if resumed else {}
     begun = parse_settings(begun)
     if isinstance(source, Recipe):
@@ -96,6 +102,8 @@ def make_request(
         recipe = unfitted_auto(source, settings, begun)
     if begun and sources_of(recipe).has_recipe:
         recipe = with_implied(recipe, begun)
+    recipe, functions = _functions_of(recipe, passed)
+    custom = replace(custom, features=functions.pop("features"), loss_fn=functions.pop("loss_fn"))
     if data is None and recipe.dataset:
         data = Dataset.load(recipe.dataset)
     env = environment_of(recipe) if has_environment(recipe) or not data else None
@@ -112,8 +120,8 @@ def make_request(
         recipe = with_implied(recipe, {"recurrent": "gru"})  # For the recipe's recurrent settings.
     if custom.optimizer is not None and sources_of(recipe).uses_auto:
         recipe = with_implied(recipe, {"final_learning_rate": None})
-    if custom.loss_fn and sources_of(recipe).uses_auto:  # Its targets may not be normalised.
-        recipe = with_implied(recipe, {"normalize_returns": False})
+    if custom.loss_fn and sources_of(recipe).uses_auto:
+        recipe = with_implied(recipe, WITH_OWN_LOSS)
     if custom.features and (custom.model is not None or recipe.model):
         raise InputError("Give `model`, which is the whole network, or `features`, not both.")
     last = resumed / LAST_FILE if resumed else None
@@ -121,7 +129,20 @@ def make_request(
         env = as_trained(env_factory_of(recipe), SavedAgent(last).spec)
     custom = replace(custom, model_factory=None if custom.model is not None else recipe.model)
     data_spec = spec_for_data(episodes_of(data)) if data and env is None else None
-    return Request(recipe, env, custom, bool(begun), data, data_spec)
+    return Request(recipe, env, custom, bool(begun), data, data_spec, **functions)
+
+
+def _functions_of(recipe: Recipe, passed: Document) -> tuple[Recipe, Document]:
+    """Return the user's functions by setting. One that was passed replaces the recipe's name."""
+    functions, replaced = {}, {}
+    for setting in FUNCTIONS:
+        name, function = getattr(recipe, setting), passed.get(setting)
+        if name and function is None:
+            function = import_function(setting, name)
+        elif name and not refers_to(name, function):
+            replaced[setting] = None
+        functions[setting] = function
+    return with_changes(recipe, replaced) if replaced else recipe, functions
 
 
 def continuing_on_data(
@@ -173,9 +194,9 @@ def _name_of(given: Recipe | EnvLike | None) -> str:
     return given if isinstance(given, str) else getattr(given, "__name__", "")
 
 
-def _objects_apart(settings: Document, custom: CustomParts) -> tuple[Document, CustomParts]:
+def _objects_apart(settings: Document) -> tuple[Document, CustomParts]:
     """Move a `model` or `optimizer` that is an object from the settings to the custom parts."""
-    settings = dict(settings)
+    settings, custom = dict(settings), CustomParts()
     if isinstance(settings.get("model"), nn.Module):
         custom = replace(custom, model=settings["model"])
         settings["model"] = None

@@ -10,7 +10,7 @@ from typing import Any
 from rl_toolkit.agents.actor_critic.agent import ActorCriticAgent
 from rl_toolkit.agents.agent import Agent
 from rl_toolkit.agents.base import AgentSpec, LossFunction
-from rl_toolkit.agents.builder import CustomParts, bind_spaces, build_agent, require_same_actions
+from rl_toolkit.agents.builder import bind_spaces, build_agent, require_same_actions
 from rl_toolkit.agents.config import ENCODER_SETTINGS, HEAD_SETTINGS, NETWORK_SETTINGS
 from rl_toolkit.agents.dqn import DQNAgent
 from rl_toolkit.agents.encoders import check_layouts
@@ -25,7 +25,7 @@ from rl_toolkit.errors import InputError, finite_or_none, logger, pluralize
 from rl_toolkit.evaluation.evaluate import REPORT_SEEDS, Evaluation, derive_seeds, play
 from rl_toolkit.evaluation.rollout import Rollouts
 from rl_toolkit.progress import show_progress
-from rl_toolkit.recipes.config import ACTOR_CRITICS, TrainConfig, logged_info_keys
+from rl_toolkit.recipes.config import ACTOR_CRITICS, FUNCTIONS, TrainConfig, logged_info_keys
 from rl_toolkit.recipes.recipe import Recipe, fitted, sources_of, training_spaces, with_implied
 from rl_toolkit.recipes.resolve import deliberate, naming_what_was_given
 from rl_toolkit.recipes.unused import warn_of_unused_settings
@@ -98,8 +98,6 @@ class Options:
     callbacks: Iterable[Callback] = ()
     episodes: int = 100
     eval_env: EnvLike | None = None
-    exploration: ExplorationRule | None = None
-    reward_bonus: BonusFunction | None = None
     progress: bool | None = False
     interactive: bool = False
 
@@ -113,14 +111,16 @@ def run(
     callbacks: Iterable[Callback] = (),
     episodes: int = 100,
     eval_env: EnvLike | None = None,
-    features: Features | None = None,
-    loss_fn: LossFunction | None = None,
-    exploration: ExplorationRule | None = None,
+    features: Features | str | None = None,
+    loss_fn: LossFunction | str | None = None,
+    exploration: ExplorationRule | str | None = None,
     progress: bool | None = None,
-    reward_bonus: BonusFunction | None = None,
+    reward_bonus: BonusFunction | str | None = None,
     **settings: Any,
 ) -> RunResult:
     """Train an agent, score it on fresh episodes, and return a `RunResult`.
+
+    `features`, `loss_fn`, `exploration` and `reward_bonus` may also be given as "module:name".
 
     Args:
         recipe: A `Recipe`, or an id, class, factory, environment, game or dataset to find one for.
@@ -142,10 +142,9 @@ def run(
         # The agent is made for the environment's spaces, and its file names the environment.
         settings = {"offline": True, "dataset": recipe} | settings
         recipe, eval_env = eval_env, None
-    custom = CustomParts(features=features, loss_fn=loss_fn)
-    request = make_request(
-        recipe, settings, custom, Path(out) if resume and out is not None else None
-    )
+    functions = zip(FUNCTIONS, (features, loss_fn, exploration, reward_bonus), strict=True)
+    settings |= {name: function for name, function in functions if function is not None}
+    request = make_request(recipe, settings, Path(out) if resume and out is not None else None)
     options = Options(
         out=out,
         resume=resume,
@@ -153,9 +152,7 @@ def run(
         callbacks=callbacks,
         episodes=episodes,
         eval_env=eval_env,
-        exploration=exploration,
         progress=progress,
-        reward_bonus=reward_bonus,
         interactive=True,
     )
     result = perform(request, options)
@@ -193,14 +190,14 @@ def perform(request: Request, options: Options) -> RunResult:
             callbacks=options.callbacks,
             out=options.out,
             resume=options.resume,
-            exploration=options.exploration,
+            exploration=request.exploration,
             progress=options.progress,
             dataset=request.data,
-            reward_bonus=options.reward_bonus,
+            reward_bonus=request.reward_bonus,
         )
         with closing(trainer), tracked(trainer) as final_results:
             if options.interactive and not trainer.step:
-                _warn_of_unused(request, agent, envs.training, options.exploration)
+                _warn_of_unused(request, agent, envs.training)
             if saved and not trainer.step:
                 save_now(trainer)  # No recipe names those weights, so a resumed run needs them.
             trainer.run()
@@ -253,16 +250,14 @@ def dry_run(recipe: Recipe, warn: bool = True) -> float:
         plan = Plan(recipe.steps, recipe.seed, recipe.train_config)
         needed = builder_for(agent, plan, request.episodes).dry_run(env)
         if warn:
-            _warn_of_unused(request, agent, env, None)
+            _warn_of_unused(request, agent, env)
     return needed
 
 
-def _warn_of_unused(
-    request: Request, agent: Agent, env: AnyEnv | None, rule: ExplorationRule | None
-) -> None:
+def _warn_of_unused(request: Request, agent: Agent, env: AnyEnv | None) -> None:
     sources, config = sources_of(request.recipe), request.recipe.train_config
     chosen = deliberate(sources.file) | deliberate(sources.given)
-    uses = {"has_dataset": bool(request.data), "has_rule": bool(rule)}
+    uses = {"has_dataset": bool(request.data), "has_rule": bool(request.exploration)}
     warn_of_unused_settings(chosen, agent, config, env, **uses)
 
 
@@ -274,6 +269,7 @@ def _make_agent(request: Request, env: AnyEnv | None) -> Agent:
     if not request.continues:
         check_layouts(spaces.observations, config)
     origin = {"algo": recipe.algo, "model": recipe.model}
+    origin |= {name: value for name in FUNCTIONS if (value := getattr(recipe, name))}
     spec = replace(request.data_spec or AgentSpec(), spaces=spaces)
     spec = replace(spec, network=custom.network, origin=origin)
     kind: type[Agent] = ActorCriticAgent if recipe.algo in ACTOR_CRITICS else DQNAgent
