@@ -230,7 +230,7 @@ class Encoder(Module):
                     x = standardize(x)
                 elif layout and leaf.pixels:
                     x = x.astype(FLOAT32) * (1 / 255)
-                encoded = [_image(x, leaf, layout)] if layout else _vectors(x, leaf)
+                encoded = [as_image(x, leaf, layout)] if layout else _vectors(x, leaf)
                 inputs.setdefault(name, []).extend(encoded)
                 if frequencies:
                     inputs[name].append(_fourier_features(encoded[0], frequencies))
@@ -250,7 +250,8 @@ def _fourier_features(x: Tensor, frequencies: tuple[int, ...]) -> Tensor:
     return concatenate([angles.sin(), angles.cos()], 1)
 
 
-def _image(x: Tensor, space: Space, layout: str) -> Tensor:
+def as_image(x: Tensor, space: Space, layout: str) -> Tensor:
+    """Convert a batch in `layout` to float32 of shape (batch, channels, height, width)."""
     x = x.astype(FLOAT32)
     if layout == "channels_last":
         x = x.transpose(*range(x.ndim - 3), -1, -3, -2)

@@ -1,7 +1,6 @@
 """Records a policy's episodes as a dataset or as a video."""
 
 import os
-from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from dataclasses import replace
@@ -11,6 +10,7 @@ import numpy as np
 
 from rl_toolkit.agents.agent import Agent
 from rl_toolkit.datasets.dataset import Dataset, dataset_of
+from rl_toolkit.datasets.episodes import EpisodeData
 from rl_toolkit.datasets.minari import RawEpisode, from_episodes
 from rl_toolkit.envs.actions import action_codec, spaces_of
 from rl_toolkit.envs.codecs.continuous import discrete_part
@@ -45,22 +45,30 @@ def record(
         epsilon: The probability of a random action.
         progress: Whether to show progress. By default it is shown on a terminal or in a notebook.
     """
-    begun: list[list[Step]] = []
-    latest = defaultdict[int, list[Step]](list)
-
-    def keep(step: Step) -> None:
-        if step.time == 0:
-            latest[step.lane] = []
-            begun.append(latest[step.lane])
-        # To save memory, keep each observation only once, and drop `info`.
-        latest[step.lane].append(replace(step, obs=None if step.time else step.obs, info={}))
-
+    recorder = EpisodeRecorder()
     with opened_env(env) as made:
         spaces = spaces_of(made)
         arguments = policy, made, episodes, seed, max_steps
-        evaluate(*arguments, epsilon=epsilon, on_step=keep, progress=progress)
-    played = (_as_episode(steps, spaces, branching_of(policy)) for steps in begun)
-    return dataset_of(from_episodes(played, spaces))
+        evaluate(*arguments, epsilon=epsilon, on_step=recorder.add, progress=progress)
+    return dataset_of(recorder.episodes(spaces, branching_of(policy)))
+
+
+class EpisodeRecorder:
+    """Gathers the steps of any number of sub-environments into episodes."""
+
+    def __init__(self) -> None:
+        self._begun: list[list[Step]] = []
+        self._latest: dict[int, list[Step]] = {}
+
+    def add(self, step: Step) -> None:
+        if step.time == 0:
+            self._latest[step.lane] = []
+            self._begun.append(self._latest[step.lane])
+        # To save memory, keep each observation only once, and drop `info`.
+        self._latest[step.lane].append(replace(step, obs=None if step.time else step.obs, info={}))
+
+    def episodes(self, spaces: Spaces, branching: bool | None) -> EpisodeData:
+        return from_episodes((_as_episode(x, spaces, branching) for x in self._begun), spaces)
 
 
 def _as_episode(steps: list[Step], spaces: Spaces, branching: bool | None) -> RawEpisode:

@@ -183,7 +183,8 @@ class Rollouts:
         return play
 
     def _is_unfinished(self) -> bool:
-        return self.episodes < len(self.seeds) or self.steps < self.min_steps
+        spare = len(self.seeds) + len(self.spare_seeds) - self.episodes
+        return self.episodes < len(self.seeds) or (self.steps < self.min_steps and spare > 0)
 
     def _play_one(
         self, runner: PolicyRunner, env: SingleStepper, cap: int, stalls: list[StallDetector]

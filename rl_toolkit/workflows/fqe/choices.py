@@ -19,7 +19,7 @@ from rl_toolkit.envs.codecs.base import encoded_actions
 from rl_toolkit.envs.types import Raw
 from rl_toolkit.errors import InputError, short_repr
 from rl_toolkit.program.ir import Array
-from rl_toolkit.workflows.fqe.replaying import along_episodes
+from rl_toolkit.workflows.replaying import along_episodes
 
 Rule = Callable[[Raw, Array | None], Raw]
 

@@ -37,7 +37,7 @@ from rl_toolkit.replay.writer import RewardScaling
 from rl_toolkit.training.step_state import PolicySpec
 from rl_toolkit.workflows.fqe.decisions import Decisions, logged_actions
 from rl_toolkit.workflows.fqe.problem import Problem
-from rl_toolkit.workflows.fqe.replaying import in_batches
+from rl_toolkit.workflows.replaying import in_batches
 
 _NEXT_ACTION = "next_action"
 _NEW_CRITIC = replace(

@@ -27,7 +27,7 @@ from rl_toolkit.replay.writer import RewardScaling
 from rl_toolkit.training.step_state import PolicySpec
 from rl_toolkit.workflows.fqe.decisions import Decisions, logged_actions
 from rl_toolkit.workflows.fqe.problem import Problem
-from rl_toolkit.workflows.fqe.replaying import along_episodes, in_batches
+from rl_toolkit.workflows.replaying import along_episodes, in_batches
 
 _DEPARTING = 0.25  # The weight of a step with another action, whose value no target uses.
 _NEW_CRITIC = replace(

@@ -1,0 +1,1 @@
+"""Explains an agent: the importance of its inputs, a decision tree, and saliency maps."""
