@@ -39,6 +39,7 @@ nav:
       - environments.md
       - tensor-environments.md
       - inside.md
+      - reports.md
       - agents.md
       - continuous.md
       - exploration.md

@@ -60,11 +60,13 @@ from .recipes.config import TrainConfig as TrainConfig
 from .recipes.recipe import Recipe as Recipe
 from .replay.batch import Batch as Batch
 from .replay.buffer import ReplayBuffer as ReplayBuffer
+from .reports.report import report as report
 from .training.callbacks import Callback as Callback
 from .training.trainer import Trainer as Trainer
 from .version import __version__ as __version__
 from .workflows.check import check as check
 from .workflows.diagnose import diagnose as diagnose
+from .workflows.explanation.explain import explain as explain
 from .workflows.fqe.estimate import estimate as estimate
 from .workflows.run import run as run
 from .workflows.run import train as train

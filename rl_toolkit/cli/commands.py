@@ -12,7 +12,6 @@ import rl_toolkit as rl
 from rl_toolkit import shell
 from rl_toolkit.agents.serialization import AGENT_FILE
 from rl_toolkit.cli.output import say
-from rl_toolkit.cli.saved import SavedSetup, open_agent, open_saved
 from rl_toolkit.envs import infos
 from rl_toolkit.envs.factory import EnvFactory
 from rl_toolkit.errors import InputError, format_number, import_optional
@@ -21,6 +20,8 @@ from rl_toolkit.evaluation.record import record_video
 from rl_toolkit.recipes.builtin import builtin_recipe
 from rl_toolkit.recipes.config import logged_info_keys
 from rl_toolkit.recipes.recipe import Recipe, parse_settings, unfitted_auto
+from rl_toolkit.reports.report import write_report
+from rl_toolkit.reports.subject import Given
 from rl_toolkit.runs.folder import RECIPE_FILE, new_folder
 from rl_toolkit.settings import parse_number, refuse_zero_group
 from rl_toolkit.storage.archive import Document
@@ -28,6 +29,7 @@ from rl_toolkit.training.run_settings import passed_in_python
 from rl_toolkit.workflows.diagnose import Finding
 from rl_toolkit.workflows.request import Request, make_request
 from rl_toolkit.workflows.run import Options, RunResult, perform
+from rl_toolkit.workflows.saved import SavedSetup, open_agent, open_saved
 
 Result = tuple[str, Document]
 _TABLE_ROLES = (
@@ -198,12 +200,17 @@ def _outcome(result: RunResult) -> Result:
     return f"{score}\nRandom play: {result.random}", data | {"random_return": result.random.mean}
 
 
-def _open_saved(args: Namespace) -> SavedSetup:
+def _named_settings(args: Namespace) -> Document:
     named = parse_settings(args.settings)
     if args.recipe:
         recipe = Recipe.load(args.recipe, **named).to_dict()
         keys = "env", "env_kwargs", "wrappers", "model", "features"
         named = {k: recipe[k] for k in keys if recipe[k] is not None} | named
+    return named
+
+
+def _open_saved(args: Namespace) -> SavedSetup:
+    named = _named_settings(args)
     return open_saved(args.path, named, named.get("device", "cpu"))
 
 
@@ -327,6 +334,13 @@ def _plot(args: Namespace) -> Result:
     return f"Wrote {args.out}", {"out": args.out}
 
 
+def _report(args: Namespace) -> Result:
+    named = _named_settings(args)
+    data = rl.Dataset.load(named["dataset"]) if named.get("dataset") else None
+    write_report(Path(args.path), args.out, Given(env=data, named=named), _column_names(args.names))
+    return f"Wrote {args.out}", {"out": args.out}
+
+
 def _import(args: Namespace) -> Result:
     _refuse_overwrite(args.path, args.out)
     rl.import_sb3(args.path, args.env, obs_mean=args.obs_mean, obs_var=args.obs_var).save(args.out)
@@ -359,6 +373,7 @@ COMMANDS: dict[str, Callable[[Namespace], Result]] = {
     "tune": _tune,
     "compare": _compare,
     "plot": _plot,
+    "report": _report,
     "import": _import,
     "export": _export,
 }

@@ -127,7 +127,7 @@ def _add_table_arguments(parser: Parser) -> None:
 
 
 def build_parser() -> Parser:
-    parser = Parser(prog="rl-toolkit", description="Train and evaluate DQN agents, fast.")
+    parser = Parser(prog="rl-toolkit", description="Train, evaluate and explain RL agents.")
     parser.add_argument("--version", action="version", version=f"rl-toolkit {__version__}")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
 
@@ -174,6 +174,13 @@ def build_parser() -> Parser:
     plot = _command(commands, "plot", "Draw learning curves")
     plot.value("paths", "PATH", _RUNS, nargs="+")
     plot.value("--out", "FILE", "The PNG or SVG file to write", default="curves.png")
+
+    report = _command(commands, "report", "Write one HTML file about a run or a sweep")
+    report.value("path", "RUN", "The folder of a run or a sweep")
+    report.value("--out", "FILE", "The HTML file to write", default="report.html")
+    report.value("--names", "NAME", "A name for each input of the agent", nargs="+")
+    report.value("--recipe", "FILE", "Take the environment and model from this recipe")
+    _add_settings(report, [*_TO_OPEN, "dataset"])
 
     convert = _command(commands, "import", "Convert a Stable-Baselines3 DQN or QR-DQN")
     convert.value("path", "MODEL.zip", "The model that Stable-Baselines3 saved")

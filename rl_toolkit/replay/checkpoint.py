@@ -1,12 +1,14 @@
 """Saves replay in chunk files that never change, so each checkpoint writes only the new rows."""
 
 import secrets
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
+
 from rl_toolkit.errors import FileError
-from rl_toolkit.program.ir import Array
+from rl_toolkit.program.ir import Array, Shape
 from rl_toolkit.replay.samplers import Sampler
 from rl_toolkit.replay.storage import Storage
 from rl_toolkit.replay.writer import Writer
@@ -101,3 +103,28 @@ class ReplayCheckpoint:
 def chunk_files(state: Document, folder: Path) -> list[Path]:
     """Return the chunk files that a saved replay state refers to."""
     return [folder / Path(chunk["file"]).name for chunk in state["chunks"]]
+
+
+def latest_observations(
+    state: Document, folder: Path, shapes: Sequence[Shape], count: int
+) -> tuple[list[Array], dict[str, Array]]:
+    """Read up to `count` of the newest rows of a saved replay, and only the chunks that hold them.
+
+    Return the leaves of their observations, which have `shapes`, and all columns by name.
+    """
+
+    def entries(ring: str, start: int, stop: int) -> dict[str, Array]:
+        chunks = [x for x in state["chunks"] if x["ring"] == ring and x["stop"] > start]
+        read = [archive.read(x, "replay") for x in chunk_files({"chunks": chunks}, folder)]
+        kept = slice(start - chunks[0]["start"], stop - chunks[0]["start"])
+        return {name: np.concatenate([x[name] for x in read])[kept] for name in read[0]}
+
+    rows = entries("rows", max(state["oldest"], state["total"] - count), state["total"])
+    leaves = []
+    for i, shape in enumerate(shapes):
+        values = rows[f"obs{i}"]
+        if f"mark{i}" in rows:  # The column holds the numbers of frames.
+            frames = entries(f"frames{i}", values.min(), values.max() + 1)["frames"]
+            values = frames[values - values.min()]
+        leaves.append(values.reshape(len(values), *shape))
+    return leaves, rows

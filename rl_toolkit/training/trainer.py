@@ -78,7 +78,9 @@ class Trainer:
     ) -> None:
         check_progress(progress)
         config = TrainConfig() if config is None else config
-        self._callbacks = [callbacks] if isinstance(callbacks, Callback) else list(callbacks)
+        self._callbacks: list[Callback] = (
+            [callbacks] if isinstance(callbacks, Callback) else list(callbacks)
+        )
         for callback in self._callbacks:
             expect_instance("callbacks", callback, Callback)
         expect_instance("agent", agent, Agent)
@@ -101,7 +103,8 @@ class Trainer:
         folder = None if out is None else RunFolder(out)
         if folder:
             folder.claim(resume)
-        tracking = Tracking(config.track, folder and folder.path) if config.track else None
+        path = folder.path if folder else None
+        tracking = Tracking(config.track, path) if config.track else None
 
         # `rl.run` opens the environments itself, to see their spaces, and gives its own notices.
         opened = env if isinstance(env, Environments) else None
@@ -120,7 +123,7 @@ class Trainer:
         if components.learner.target and (collection := components.collection):
             spaces, sampler = collection.collector.spaces, components.learner.sampler
             self._replay = TrainerReplay(agent, spaces, sampler, collection.user_writer, config)
-        self._tracked = tracking and TrackedRun(tracking, components, self.out)
+        self._tracked = tracking and TrackedRun(tracking, components, path)
         self._callbacks += [self._tracked] if self._tracked else []
         self._progress, self._closed = progress, False
         self._session: TrainingSession | None = None

@@ -134,7 +134,7 @@ def make_request(
 
 def _functions_of(recipe: Recipe, passed: Document) -> tuple[Recipe, Document]:
     """Return the user's functions by setting. One that was passed replaces the recipe's name."""
-    functions, replaced = {}, {}
+    functions, replaced = Document(), Document()
     for setting in FUNCTIONS:
         name, function = getattr(recipe, setting), passed.get(setting)
         if name and function is None:

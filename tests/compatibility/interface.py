@@ -37,6 +37,7 @@ COMMANDS = [
 WITH_EXTRAS = {
     "optuna": ["tune", *TINY, "--trials", "1", "--seeds", "1", "--out", "tune"],
     "matplotlib": ["plot", "run"],
+    "sklearn": ["report", "run"],
     "onnx": ["export", "run", "--out", "policy.onnx"],
 }
 # An id with a built-in recipe keeps its spaces and its time limit.

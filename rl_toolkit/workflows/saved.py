@@ -1,4 +1,4 @@
-"""Opens a saved agent with its environment, for the commands."""
+"""Opens a saved agent with its environment, and runs only code that the user trusts."""
 
 from typing import NamedTuple
 
@@ -32,6 +32,19 @@ class SavedSetup(NamedTuple):
 def open_saved(path: PathLike, named: Document, device: str = "cpu") -> SavedSetup:
     """Open a saved agent and its environment. Third-party code runs only if `named` names it."""
     saved = SavedAgent(path)
+    factory, settings = _environment_of(saved, named, _model_flags(saved, named))
+    place = find_device(device)
+    return SavedSetup(saved.restore(_named_parts(named)).to(place), factory, settings)
+
+
+def open_environment(path: PathLike, named: Document) -> EnvFactory:
+    """Return a saved agent's environment, under the same rule as `open_saved`."""
+    return _environment_of(SavedAgent(path), named, [])[0]
+
+
+def _environment_of(
+    saved: SavedAgent, named: Document, model_flags: list[str]
+) -> tuple[EnvFactory, Document]:
     stored = _stored_settings(saved)
     other = named.get("env")
     if other and ":" not in other and other != (stored.get("env") or "").rpartition(":")[2]:
@@ -44,15 +57,13 @@ def open_saved(path: PathLike, named: Document, device: str = "cpu") -> SavedSet
         )
     kwargs = {k: v for k, v in settings.get("env_kwargs", {}).items() if k != "render_mode"}
     factory = EnvFactory(settings["env"], kwargs, settings.get("wrappers", []))
-    _require_trust(saved, factory, named)
+    _require_trust(saved, factory, named, model_flags)
     if any("Normalize" in name for wrapper in factory.wrappers for name in wrapper):
         logger.warning(
             "A normalising wrapper starts with new statistics here. Train with `normalize_obs` "
             "to keep them in the agent."
         )
-    place = find_device(device)
-    agent = saved.restore(_named_parts(named)).to(place)
-    return SavedSetup(agent, as_trained(factory, agent.spec), settings)
+    return as_trained(factory, saved.spec), settings
 
 
 def open_agent(path: PathLike, named: Document) -> Agent:
@@ -72,10 +83,11 @@ def _stored_settings(saved: SavedAgent) -> Document:
     return parse_settings({k: v for k, v in saved.spec.origin.items() if k in _REMEMBERED})
 
 
-def _require_trust(saved: SavedAgent, factory: EnvFactory, named: Document) -> None:
+def _require_trust(
+    saved: SavedAgent, factory: EnvFactory, named: Document, needed: list[str]
+) -> None:
     env, third_party_names = str(factory.env), factory.third_party_names()
     unconfirmed = "env" not in named and UNCONFIRMED in saved.spec.origin
-    needed = _model_flags(saved, named)
     if "env" not in named and env in third_party_names:
         needed = ["--env", _with_module(saved, env), *needed]
     elif unconfirmed:
