@@ -5,6 +5,7 @@ import re
 import runpy
 import shlex
 import shutil
+import subprocess
 import sys
 from pathlib import Path
 
@@ -73,9 +74,12 @@ def test_other_examples_learn_on_the_compiled_path(name, capsys):
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_pages(page, capsys):
-    if page.name == "games.md":
-        pytest.importorskip("pettingzoo")
+def test_pages(page, capsys, monkeypatch):
+    if needed := {"games.md": "pettingzoo", "reports.md": "sklearn"}.get(page.name):
+        pytest.importorskip(needed)
+    if page.name == "tutorial.md":
+        Path("bakery.py").write_text(blocks(page, "python")[0])
+        monkeypatch.syspath_prepend(Path.cwd())
     names = {"__name__": "__main__"}
     for code in blocks(page, "python"):
         exec(compile(code, page.name, "exec"), names)
@@ -106,11 +110,15 @@ def test_an_episode_is_played_in_c(capsys):
 
 
 @pytest.mark.slow
-def test_the_tutorials_commands_work_in_order():
-    pytest.importorskip("matplotlib")
+def test_the_tutorials_commands_work_in_order_and_each_script_works_alone():
+    pytest.importorskip("sklearn")
     page = ROOT / "docs/tutorial.md"
     Path("bakery.py").write_text(blocks(page, "python")[0])
-    for line in "".join(blocks(page, "sh")).splitlines():
+    lines = "".join(blocks(page, "sh")).splitlines()
+    for line in lines + [x for x in lines if " train " in x]:
         done = outside(*line.split()[1:])
         assert done.returncode == 0, done.stderr
+    for code in 2 * blocks(page, "python"):
+        subprocess.run([sys.executable, "-c", code], check=True)
+    assert "old_loaves" in Path("bakery.html").read_text("utf-8")
     assert "int bakery_act(const float *obs);" in Path("bakery.h").read_text()
