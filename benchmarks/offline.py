@@ -1,7 +1,7 @@
 """Offline RL: python benchmarks/offline.py [NAME ...]
 
-The settings were tuned on the tasks of `mediocre`, with seeds from 100 up, and never on those of
-`estimates`. `updates` needs d3rlpy in an environment of its own, whose Python is named by
+The settings were tuned on the tasks of `mediocre` and `noisy`, with seeds from 100 up, and never on
+those of `estimates`. `updates` needs d3rlpy in an environment of its own, whose Python is named by
 D3RLPY_PYTHON. `tables` needs pandas.
 """
 
@@ -16,7 +16,7 @@ from timing import alternate, microseconds, report, run_named
 
 # isort: split
 import numpy as np
-from suite import decisions, rules
+from suite import decisions, operations, rules
 
 import rl_toolkit as rl
 from rl_toolkit.agents import DQNAgent, DQNConfig
@@ -96,8 +96,16 @@ def judged(task, seed):
 
 
 def estimates():
+    report_estimates(operations.TASKS)
+
+
+def noisy():
+    report_estimates(decisions.TASKS)
+
+
+def report_estimates(tasks):
     scores, rows = [], []
-    for name, task in decisions.TASKS.items():
+    for name, task in tasks.items():
         found, each = zip(*(judged(task, seed) for seed in SEEDS), strict=True)
         scores, rows = [*scores, *found], [*rows, *each]
         (held, again), rule = np.mean(each, 0), decisions.logged_score(task, EPSILON)
@@ -175,5 +183,6 @@ def tables():
 if __name__ == "__main__":
     logging.getLogger("rl_toolkit").setLevel(logging.ERROR)
     run_named(
-        [many_actions, mediocre, expert, estimates, demonstrations, updates, tables], sys.argv[1:]
+        [many_actions, mediocre, expert, estimates, noisy, demonstrations, updates, tables],
+        sys.argv[1:],
     )

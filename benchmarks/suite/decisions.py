@@ -1,4 +1,4 @@
-"""Business decisions that are logged as tables. Nothing was tuned on them.
+"""Business decisions that are logged as tables, with much noise beside what a policy can gain.
 
 A state is a tuple of cells under `columns`, and an action is an index into `choices`. `rule` is
 today's practice.

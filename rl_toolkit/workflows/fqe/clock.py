@@ -12,8 +12,6 @@ from rl_toolkit.envs.spaces import Space
 from rl_toolkit.program.ir import Array
 from rl_toolkit.workflows.fqe.decisions import TERMINAL, Decisions, Objective, logged_actions
 
-# With a longer horizon and fewer episodes, each time step would have too little data.
-_SHORT, _MANY_EPISODES = 60, 100
 _LEAST_AT_LIMIT, _SHARE_AT_LIMIT = 5, 0.02
 
 
@@ -26,19 +24,16 @@ class View(NamedTuple):
 
 
 def view_for(episodes: EpisodeData, objective: Objective) -> View:
-    """Return the data with a clock where that helps, and else as it is.
+    """Return the data with a clock if its process depends on the time, and else as it is.
 
-    Without one, all steps count as samples of one process, so a horizon may outlast the episodes.
+    Without one, all steps count as samples of one process. So a horizon may outlast the episodes,
+    and a policy may reach a state sooner than the data ever did.
     """
     decisions, horizon = Decisions.of(episodes), objective.horizon
     if _has_time_limit(decisions):
         horizon = min(horizon or decisions.longest, decisions.longest)
-    elif horizon is None or horizon > decisions.longest:
+    elif horizon is None or horizon > decisions.longest or not clock_in(episodes):
         horizon = None
-    else:
-        uses_most = (decisions.time < horizon).mean() >= 0.5
-        is_dense = horizon <= _SHORT or len(decisions.starts) >= _MANY_EPISODES
-        horizon = horizon if (uses_most and is_dense) or clock_in(episodes) else None
     if horizon is None:
         return View(episodes, np.arange(len(episodes.episode_of_state)), objective)
     return View(
