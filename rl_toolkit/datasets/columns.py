@@ -21,7 +21,7 @@ class Origin(NamedTuple):
 
     Attributes:
         lines: The line of each row in a text file or a sheet, or None for any other table.
-        decimal: The decimal mark of numbers that are written as text, if the user has given it.
+        decimal: The decimal mark of numbers that are written as text, if it is known.
         is_categorical: Whether the table's library has the column as categories.
     """
 

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from rl_toolkit.datasets.cells import as_number
 from rl_toolkit.datasets.columns import DECIMAL_ADVICE, Column, Origin
 from rl_toolkit.datasets.findings import Findings, listing
 from rl_toolkit.datasets.in_memory import Name, find_name, frame_column
@@ -79,6 +80,9 @@ def _text_columns(
         file.seek(0)
         lines = _records(csv.reader(file, delimiter=separator, skipinitialspace=True), path)
         columns = _columns_under_header(lines, path, names, decimal, findings)
+    if decimal is None and separator != "," and _has_decimal_commas(filter(None, columns)):
+        findings.notices.append(f"The commas in the numbers of '{path}' are read as decimal marks.")
+        return [x and Column(x.name, x.cells, x.origin._replace(decimal=",")) for x in columns]
     if separator == ";" and decimal is None:
         for column in filter(None, columns):
             findings.attempt(_require_clear_points, column)
@@ -94,6 +98,13 @@ def _records(reader: Any, path: Path) -> Iterator[Line]:
             first = reader.line_num + 1
     except csv.Error as error:
         raise FileError(f"Line {first} of '{path}' may have an unclosed quote: {error}.") from error
+
+
+def _has_decimal_commas(columns: Iterable[Column]) -> bool:
+    """Return whether some comma cannot separate thousands, and no number has only a point."""
+    texts = [x for column in columns for x in column.distinct.values if x]
+    has_one = any(as_number(x, ".") is None for x in texts if "," in x and as_number(x, ","))
+    return has_one and not any("." in x and as_number(x) is not None for x in texts)
 
 
 def _require_clear_points(column: Column) -> None:

@@ -81,11 +81,18 @@ def test_unicode_needs_no_option(encoding):
     assert_is_clean(read(CLEAN, encoding))
 
 
+def test_decimal_commas_that_leave_no_doubt_need_no_option(caplog):
+    assert_is_clean(read(GERMAN))
+    assert "read as decimal marks" in caplog.text
+
+
 def test_an_ambiguous_file_names_the_option_that_reads_it():
     with pytest.raises(rl.FileError, match="Set `encoding`"):
         read(CLEAN, "cp1252")
     with pytest.raises(rl.InputError, match=r"(?s)3 problems.*'stock', line 2.*Set `decimal`"):
-        read(GERMAN)
+        read(GERMAN.replace("3,25", "3.250"))
+    with pytest.raises(rl.InputError, match="Set `decimal`"):
+        read(CLEAN.replace(",", ";").replace(".25", "").replace(".5", ",500"))
     with pytest.raises(rl.InputError, match=r"line 2, has a point .* Set `decimal`"):
         read(CLEAN.replace(",", ";").replace("10.25", "1.025").replace("1200.5", "12"))
     assert_is_clean(read(GERMAN, "cp1252", decimal=",", encoding="cp1252"))
