@@ -89,7 +89,7 @@ def test_decimal_commas_that_leave_no_doubt_need_no_option(caplog):
 def test_an_ambiguous_file_names_the_option_that_reads_it():
     with pytest.raises(rl.FileError, match="Set `encoding`"):
         read(CLEAN, "cp1252")
-    with pytest.raises(rl.InputError, match=r"(?s)3 problems.*'stock', line 2.*Set `decimal`"):
+    with pytest.raises(rl.InputError, match=r"(?s)4 problems.*'stock', line 2.*Set `decimal`"):
         read(GERMAN.replace("3,25", "3.250"))
     with pytest.raises(rl.InputError, match="Set `decimal`"):
         read(CLEAN.replace(",", ";").replace(".25", "").replace(".5", ",500"))
