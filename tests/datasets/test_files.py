@@ -92,7 +92,7 @@ def test_an_ambiguous_file_names_the_option_that_reads_it():
     with pytest.raises(rl.InputError, match=r"(?s)4 problems.*'stock', line 2.*Set `decimal`"):
         read(GERMAN.replace("3,25", "3.250"))
     with pytest.raises(rl.InputError, match="Set `decimal`"):
-        read(CLEAN.replace(",", ";").replace(".25", "").replace(".5", ",500"))
+        read(CLEAN.replace(",", ";").replace(".25", "").replace("00.", ".").replace(".5", ",500"))
     with pytest.raises(rl.InputError, match=r"line 2, has a point .* Set `decimal`"):
         read(CLEAN.replace(",", ";").replace("10.25", "1.025").replace("1200.5", "12"))
     assert_is_clean(read(GERMAN, "cp1252", decimal=",", encoding="cp1252"))
