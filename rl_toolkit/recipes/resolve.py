@@ -4,6 +4,7 @@ From lowest to highest, the layers are the defaults, the preset that `algo` name
 auto recipe, what objects and saved runs imply, a recipe file, and the user's arguments.
 """
 
+import math
 from collections.abc import Container, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
@@ -101,7 +102,10 @@ def layers_of(sources: Sources) -> dict[str, Document]:
         preset = _without(preset, _EPSILON if is_mixed else ())  # Discrete parts need epsilon.
     preset = _without(preset, unusable)
     unusable.update(NETWORK_SETTINGS if given["model"] else ())
-    unusable.update(_NEED_REPLAY if given["q_lambda"] is not None else ())
+    if given["q_lambda"] is not None:
+        unusable.update(_NEED_REPLAY)
+        if recipe.get("batch_size", 0) > chosen.get("train_freq", math.inf):  # A whole rollout.
+            recipe["batch_size"] = chosen["train_freq"]
     defaults = _DEFAULTS | {"algo": chosen["algo"]}
     lower = {"defaults": defaults, "preset": preset, "recipe": _without(recipe, unusable)}
     return lower | {"implied": sources.implied, "file": sources.file, "given": sources.given}

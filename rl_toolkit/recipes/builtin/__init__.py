@@ -44,7 +44,7 @@ def builtin_settings(recipe: Document, chosen: Document) -> tuple[Document, str 
     elif algo == "pqn" and recipe.get("dqn", {}).get("auto"):
         table, fallback = {"auto": True}, "the auto recipe"
     elif algo != "pqn" and "dqn" in recipe:
-        own = {"loss", "munchausen", "double", *preset_settings(algo)}
+        own = {"loss", "munchausen", "munchausen_alpha", "double", *preset_settings(algo)}
         table = {name: value for name, value in recipe["dqn"].items() if name not in own}
         fallback = "the settings for dqn, where they apply"
     else:
