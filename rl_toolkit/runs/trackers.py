@@ -3,10 +3,14 @@
 import os
 import re
 import secrets
+import tempfile
 import time
+import zlib
 from abc import ABC, abstractmethod
 from pathlib import Path
 from typing import Any, ClassVar, Literal
+
+import filelock
 
 from rl_toolkit.errors import import_optional
 from rl_toolkit.runs.metrics import MetricsRow
@@ -58,12 +62,15 @@ class MLflow(Tracker):
     def open(self, address: Document, name: str, settings: Document) -> Document:
         if self._is_default_store:  # It is in the working folder, which may now be another.
             self._store = address.get("store", self._store)
-        self._client = client = self._mlflow.MlflowClient(self._store)
-        if address:
-            client.update_run(address["id"], "RUNNING")
-            run = client.get_run(address["id"])
-        else:
-            run = client.create_run(self._experiment(), run_name=name)
+        # The runs of a sweep would otherwise all create the store and the experiment at once.
+        key = zlib.crc32(f"{Path.home()} {self._store}".encode())
+        with filelock.FileLock(Path(tempfile.gettempdir(), f"rl-toolkit-mlflow-{key:x}.lock")):
+            self._client = client = self._mlflow.MlflowClient(self._store)
+            if address:
+                client.update_run(address["id"], "RUNNING")
+                run = client.get_run(address["id"])
+            else:
+                run = client.create_run(self._experiment(), run_name=name)
         self._id, known = run.info.run_id, run.data.params
         entities, texts = self._mlflow.entities, {k: str(x) for k, x in settings.items()}
         # A parameter cannot change, so the new value of a resumed run's `steps` becomes a tag.

@@ -136,6 +136,17 @@ def test_mlflow_continues_from_another_working_folder(capsys, caplog, monkeypatc
 
 
 @pytest.mark.slow
+def test_the_runs_of_a_sweep_share_a_new_mlflow_store():
+    mlflow = pytest.importorskip("mlflow")
+    rl.sweep(small_recipe(track="mlflow"), seeds=2, workers=2, episodes=1)
+    found = mlflow.search_runs(experiment_names=["rl-toolkit"], output_format="list")
+    assert {x.info.run_name: x.info.status for x in found} == {
+        "dqn/seed-0": "FINISHED",
+        "dqn/seed-1": "FINISHED",
+    }
+
+
+@pytest.mark.slow
 def test_wandb_keeps_its_run_id(caplog, monkeypatch, tmp_path):
     wandb = pytest.importorskip("wandb")
     for name in "DIR", "DATA_DIR", "CACHE_DIR", "CONFIG_DIR":
