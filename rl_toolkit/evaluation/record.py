@@ -121,7 +121,8 @@ def record_video(
     with _offscreen(), closing(make(render_mode="rgb_array")) as env, atomic_path(path) as partial:
         rate = env.metadata.get("render_fps") or 30
         skip = -(-rate // _GIF_RATE) if form == ".gif" else 1
-        gif, mp4 = {"duration": 1000 * skip / rate, "loop": 0}, {"fps": rate, "macro_block_size": 2}
+        gif = {"duration": 1000 * skip / rate, "loop": 0}
+        mp4 = {"fps": rate, "macro_block_size": 2, "ffmpeg_log_level": "error"}
         with imageio.get_writer(partial, **(gif if form == ".gif" else mp4)) as writer:
             steps = iter(range(MAX_FRAMES))
 
