@@ -79,6 +79,14 @@ def test_the_rules_obey_masks(source):
     assert found.rules(env.reset()[0], [True, False, False]) == 0
 
 
+def test_the_rules_of_a_branching_agent_obey_masks():
+    env = Sampled(spaces.Discrete(2), spaces.MultiDiscrete([2, 3]))
+    env.action_masks = lambda: (np.array([1, 1]), np.array([1, 1, 0]))
+    agent = DQNAgent.for_env(env, DQNConfig(branching=True), model=Fixed([0, 1, 0, 1, 2]))
+    assert str(rl.explain(agent, env, steps=20).rules) == "choose (1, 1)"
+    assert all(x[1] < 2 for x in env.actions)
+
+
 def test_a_table_keeps_its_names_labels_and_large_numbers():
     random, start = np.random.default_rng(0), 1_700_000_000
     table = {"plan": random.choice(["a", "b", "c"], 600), "when": start + random.permutation(600)}

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
 
 from rl_toolkit.agents import inputs
 from rl_toolkit.agents.base import BaseAgent, codec_of, to_user_action, without_gaps
 from rl_toolkit.autodiff.tensor import tensor
+from rl_toolkit.datasets.validation import masks_for
+from rl_toolkit.envs.actions import action_codec
 from rl_toolkit.envs.codecs.base import ActionCodec
 from rl_toolkit.envs.codecs.continuous import ContinuousCodec
 from rl_toolkit.envs.types import Raw
@@ -91,6 +93,10 @@ class Rules:
         parts, single = inputs.observations(self._agent.spec, obs)
         if not single:
             raise InputError("The rules take one observation at a time, not a batch.")
+        joint = action_codec(codec_of(self._agent).space, None)
+        if isinstance(mask, np.ndarray) and mask.shape == (joint.n,):
+            # A function is given masks in the columns of an agent that has no `branching`.
+            (mask,) = cast(Array, masks_for(codec_of(self._agent), mask[None].astype(bool)))
         legal = inputs.mask(self._agent, obs, mask, 1, single)
         return to_user_action(self._agent, choose(self._root, self._agent, parts, legal))
 
