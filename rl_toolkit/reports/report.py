@@ -16,6 +16,7 @@ from rl_toolkit.reports.subject import Given, open_subject
 from rl_toolkit.reports.sweep_page import sweep_page
 from rl_toolkit.runs.folder import METRICS_FILE
 from rl_toolkit.storage.atomic import PathLike, write_text
+from rl_toolkit.training.trainer import source_of
 from rl_toolkit.workflows.run import RunResult
 
 
@@ -29,7 +30,8 @@ def report(
 ) -> None:
     """Write a report on a run or a sweep, as one HTML file that opens with no network.
 
-    A folder alone never makes this import code of yours. Pass `env` or `agent` for that.
+    A folder alone never makes this import code of yours. Pass `env` and `agent` for that, or the
+    result of `run`, which has both.
 
     Args:
         run: The folder of a run or a sweep, or the result of one that had a folder.
@@ -47,7 +49,8 @@ def report(
         )
     if agent is not None:
         expect_instance("agent", agent, Agent)
-    agent = run.agent if agent is None and isinstance(run, RunResult) else agent
+    if isinstance(run, RunResult):
+        agent, env = agent or run.agent, source_of(run.trainer) if env is None else env
     write_report(Path(folder), out, Given(env=env, agent=agent), names)
 
 

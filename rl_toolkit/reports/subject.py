@@ -88,14 +88,14 @@ def open_subject(folder: Path, given: Given) -> Subject:
     if isinstance(env, str) or (recipe.env and name_of(env) == recipe.env):
         # By name, the environment also gets the run's arguments and wrappers.
         named, env = named | {"env": env if isinstance(env, str) else recipe.env}, None
-    if data is None and recipe.offline and Path(recipe.dataset or "").is_file():
-        data = Dataset.load(recipe.dataset)
     try:
         if not (folder / AGENT_FILE).is_file():
             raise InputError("The run has not saved an agent yet.")
         agent = agent or open_agent(folder, named)
-        if env is None and ("env" in named or recipe.env or not recipe.offline):
+        if env is None and data is None and ("env" in named or recipe.env or not recipe.offline):
             env = open_environment(folder, named)
+        elif env is None and data is None and Path(recipe.dataset or "").is_file():
+            data = Dataset.load(recipe.dataset)
     except InputError as error:
         if given.named or given.env is not None:
             raise

@@ -27,6 +27,7 @@ class Environments:
 
     Attributes:
         training: The training environment, or None for an offline run that has none.
+        factory: What made it, or None if it is the user's own object.
         borrowed: Whether the training environment is the user's own object.
     """
 
@@ -39,22 +40,22 @@ class Environments:
     ) -> None:
         self.eval_env_given = eval_env is not None
         eval_env = None if eval_env is env and is_game(env) else eval_env
-        self._factory = None if env is None else factory_of(env)
+        self.factory = None if env is None else factory_of(env)
         self._eval_env, self._config, self._owned = eval_env, config, ExitStack()
         if config.eval_in_turns and eval_env is not None and eval_env is not env:
             raise InputError(
                 "`eval_in_turns` evaluates on the training environment, so leave `eval_env` out."
             )
-        self.borrowed = self._factory is None
-        self.named = bool(self._factory and isinstance(self._factory.env, str))
-        self.vectorized = bool(self._factory) and config.n_envs > 1
+        self.borrowed = self.factory is None
+        self.named = bool(self.factory and isinstance(self.factory.env, str))
+        self.vectorized = bool(self.factory) and config.n_envs > 1
         self.training: AnyEnv | None
-        if self._factory and self.vectorized:
+        if self.factory and self.vectorized:
             native = resumed is not None and _began_native(RunFolder(resumed))
-            vector = vectorize(self._factory, config.n_envs, config.vectorization, native)
+            vector = vectorize(self.factory, config.n_envs, config.vectorization, native)
             self.training = self._own(vector)
-        elif self._factory:
-            self.training = self._own(self._factory())
+        elif self.factory:
+            self.training = self._own(self.factory())
         else:
             self.training = None if env is None else as_env(env)
         if config.n_envs not in (1, self.training is not None and num_envs_of(self.training)):
@@ -78,7 +79,7 @@ class Environments:
         training = self.training
         if self._takes_turns and training is not None:
             return training
-        factory = self._factory if self._eval_env is None else factory_of(self._eval_env)
+        factory = self.factory if self._eval_env is None else factory_of(self._eval_env)
         try:
             env = factory() if factory else as_env(cast(EnvLike, self._eval_env))
         except Exception as error:
@@ -103,7 +104,7 @@ class Environments:
         """Return the id and arguments of the training environment, which was just reset with
         `seed`.
         """
-        factory, config = self._factory, self._config
+        factory, config = self.factory, self._config
         named = factory.to_document() if factory else {}
         if factory and (self.named or factory.env_kwargs or factory.wrappers):
             return named
@@ -121,9 +122,9 @@ class Environments:
         assert self.training is not None
         if self._config.offline or tensor_task_of(self.training):  # A trainer never steps those.
             self.training.reset(seed=seed)
-        if not (self._factory and self.vectorized and self._config.vectorization == "async"):
+        if not (self.factory and self.vectorized and self._config.vectorization == "async"):
             return reproduces(factory, self.training, seed)
-        sample = self._own(vectorize(self._factory, 1, "sync"))
+        sample = self._own(vectorize(self.factory, 1, "sync"))
         sample.reset(seed=seed)
         return reproduces(factory, sample, seed)
 

@@ -305,6 +305,11 @@ def tracked(trainer: Trainer) -> AbstractContextManager[metrics.MetricsRow]:
     return run.span() if run else nullcontext({})
 
 
+def source_of(trainer: Trainer) -> EnvLike | Dataset:
+    """Return the factory of the trainer's environment, or else the user's instance or dataset."""
+    return trainer._components.envs.factory or trainer.env  # noqa: SLF001
+
+
 def save_now(trainer: Trainer) -> None:
     """Write a checkpoint, if there is a folder, without running."""
     if checkpointer := trainer._checkpointer:  # noqa: SLF001

@@ -97,8 +97,20 @@ def test_text_stays_text_and_a_folder_imports_nothing(caplog, monkeypatch):
     assert not report.html("script")
     assert f"Training {HOSTILE}" in report.pictures
     assert "$_$" in report.pictures["Importance of each input"]
-    rl.report(result, env=Telling)
-    assert "they score 5.00" in Report().html.text
+    for arguments in {"run": result}, {"run": "run", "env": Telling}:
+        rl.report(**arguments)
+        assert "they score 5.00" in Report().html.text
+
+
+def test_no_module_that_a_folder_names_is_imported(monkeypatch):
+    Path("theirs.py").write_text("raise SystemExit")
+    monkeypatch.syspath_prepend(Path.cwd())
+    agent = rl.run(small_recipe(steps=60), "run", episodes=1).agent
+    agent.spec.origin["env"] = "theirs:Env-v0"
+    agent.save("run/agent.safetensors")
+    rl.Recipe.load("run", env="theirs:Env-v0", loss_fn="theirs:loss").save("run/recipe.toml")
+    rl.report("run")
+    assert "Clip" not in Report().headings
 
 
 @pytest.mark.parametrize("env", ["Mixed-v0", "rl_toolkit/Catch-v0"])
