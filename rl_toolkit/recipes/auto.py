@@ -34,7 +34,15 @@ _ALWAYS: Document = {
 _WITH_REPLAY: dict[str, Document] = {
     "vectors": {"learning_rate": 2e-3, "exploration_fraction": 0.15},
     "small images": {"learning_rate": 1e-3, "n_steps": 8, "batch_size": 32},
-    "large images": {"learning_rate": 2.5e-4, "n_steps": 4, "batch_size": 32, "train_freq": 4},
+    "large images": {"learning_rate": 2.5e-4, "n_steps": 8, "batch_size": 32, "train_freq": 4},
+}
+# These are from the Atari recipe. They do not suit the Nature CNN, which the user may choose.
+COMPACT_CNN: Document = {
+    "cnn": "compact",
+    "conv_norm": False,
+    "optimizer": "adamw",
+    "weight_decay": 0.05,
+    "learning_rate": 5e-4,
 }
 _RECURRENT = {
     "sequence_length": 32,
@@ -137,6 +145,7 @@ def auto_settings(task: TaskInfo | None, preset: Document, chosen: Document) -> 
             _WITH_REPLAY[kind] | {"buffer_size": replay_capacity(task and task.spaces, steps)},
         ),
         (not pqn, {"target_update_interval": 1000 if kind == "large images" else 100}),
+        (uses_compact_cnn(task, given), COMPACT_CNN),
         (not pqn and game, _FOR_GAMES),
         (not pqn and given.get("recurrent", "none") != "none", _RECURRENT),
         (offline, _OFFLINE | from_data),
@@ -158,6 +167,13 @@ def auto_settings(task: TaskInfo | None, preset: Document, chosen: Document) -> 
         settings["n_steps"] = 1  # Longer returns would be those of the behaviour policy.
     settings |= evaluation_settings(steps, chosen) | ({"eval_episodes": 200} if game else {})
     return settings | {"final_learning_rate": (settings | chosen)["learning_rate"] / 100}
+
+
+def uses_compact_cnn(task: TaskInfo | None, given: Document) -> bool:
+    """Return whether the task has large images, and the user has chosen no network for them."""
+    if task is None or given.get("model") or given.get("cnn") == "nature":
+        return False
+    return observation_kind(task.spaces.observations, given) == "large images"
 
 
 def horizon_settings(task: TaskInfo | None, given: Document) -> Document:

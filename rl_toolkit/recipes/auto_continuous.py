@@ -6,6 +6,7 @@ from rl_toolkit.agents.config import DQNConfig
 from rl_toolkit.envs.actions import action_codec
 from rl_toolkit.envs.codecs.continuous import ContinuousCodec
 from rl_toolkit.recipes.auto import (
+    COMPACT_CNN,
     NORMALIZATION,
     TaskInfo,
     evaluation_settings,
@@ -14,6 +15,7 @@ from rl_toolkit.recipes.auto import (
     horizon_settings,
     offline_steps,
     replay_capacity,
+    uses_compact_cnn,
     uses_her,
 )
 from rl_toolkit.recipes.config import RunConfig, TrainConfig
@@ -37,6 +39,13 @@ _CATEGORICAL: Document = {"head": "categorical", "loss": DQNConfig.loss}
 _BY_COMPONENTS: dict[int, Document] = {
     4: {"n_steps": 3, "pessimism": 1.0},
     6: {"n_steps": 2, "learning_rate": 7e-4},
+}
+_LARGE_IMAGES: Document = {
+    "batch_size": 32,
+    "train_freq": 2,
+    "embedding_size": 0,
+    "n_steps": 10,
+    "auto_explore": False,
 }
 _MIXED: Document = {"exploration_initial_eps": 1.0, "exploration_final_eps": 0.05}
 _OFFLINE: Document = {"n_steps": 1, "conservative": 0.4, "pessimism": 1.0}
@@ -73,6 +82,8 @@ def actor_critic_settings(task: TaskInfo | None, chosen: Document, keeps_preset:
         for size, table in _BY_COMPONENTS.items():
             settings |= table if actions.size > size else {}
         settings |= _exploration(actions, steps, chosen, uses_her(task, chosen))
+    if uses_compact_cnn(task, chosen):
+        settings |= COMPACT_CNN | ({} if offline else _LARGE_IMAGES)
     return settings | {"final_learning_rate": (settings | chosen)["learning_rate"] / 20}
 
 

@@ -185,3 +185,12 @@ def test_short_episodes_are_played_until_an_evaluation_is_long_enough():
 def test_a_built_in_recipe_may_be_auto_with_its_own_wrappers(algo):
     found = rl.Recipe.find("Pendulum-v1", algo).replace(steps=10**6)
     assert found == rl.Recipe.auto("Pendulum-v1", algo, wrappers=found.wrappers, steps=10**6)
+
+
+@pytest.mark.parametrize("actions", [spaces.Discrete(3), spaces.Box(-1, 1, (3,))])
+def test_large_images_get_the_compact_cnn_unless_another_is_chosen(actions):
+    env = Sampled(spaces.Box(0, 255, (96, 96, 3), np.uint8), actions)
+    compact, nature = rl.Recipe.auto(env), rl.Recipe.auto(env, cnn="nature")
+    assert (compact.cnn, compact.optimizer, compact.batch_size) == ("compact", "adamw", 32)
+    assert (nature.cnn, nature.optimizer) == ("nature", "adam")
+    assert rl.Recipe.auto(Sampled(spaces.Box(0, 255, (9, 9, 3), np.uint8), actions)).cnn == "nature"
