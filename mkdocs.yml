@@ -38,6 +38,7 @@ nav:
       - auto.md
       - environments.md
       - tensor-environments.md
+      - atari.md
       - inside.md
       - reports.md
       - agents.md
