@@ -15,7 +15,7 @@ from rl_toolkit.autodiff.trees import Tree, map_leaves
 from rl_toolkit.envs.spaces import Space
 from rl_toolkit.envs.types import Raw
 from rl_toolkit.errors import InputError
-from rl_toolkit.program.ir import Array, DType, Shape
+from rl_toolkit.program.ir import FLOAT32, Array, DType, Shape
 
 MAX_ACTIONS = 65_536
 ArrayOrTensor = Any  # Some methods serve both NumPy code and compiled code, with one formula.
@@ -104,4 +104,5 @@ def expect_shape(shape: Shape, **tensors: Tensor | None) -> None:
 
 def encoded_actions(codec: ActionCodec, actions: Raw) -> Array:
     """Encode a batch of the environment's actions that is given as arrays."""
-    return codec.encode(map_leaves(tensor, actions)).numpy()
+    widened = map_leaves(lambda x: x.astype(FLOAT32) if x.dtype == "float16" else x, actions)
+    return codec.encode(map_leaves(tensor, widened)).numpy()
