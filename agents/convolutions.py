@@ -30,17 +30,14 @@ class DifferenceConv2d(nn.Conv2d):
 
     In a stack of frames these show what moves, and in a colour image they separate hue from
     brightness. Nothing is lost, but the network need not learn to cancel the background first.
-    The differences are multiplied by `GAIN`, since those of a small, moving object are faint. The
-    last channel's contrast within each patch is multiplied by `EDGE_GAIN`, or weight decay would
-    leave the network nearly blind to what stands still.
+    The differences are multiplied by `GAIN`, since those of a small, moving object are faint.
     """
 
-    GAIN, EDGE_GAIN = 8, 3
+    GAIN = 16
 
     def forward(self, x: Tensor) -> Tensor:
         # Differences of the weights give the same result, and are far fewer than those of pixels.
         on_differences, on_last = self.weight[:, :-1] * self.GAIN, self.weight[:, -1:]
-        on_last = on_last + (on_last - on_last.mean((2, 3), keepdims=True)) * (self.EDGE_GAIN - 1)
         added = concatenate([on_last * 0, on_differences], 1)
         y = conv2d(x, added + concatenate([-on_differences, on_last], 1), self.stride, self.padding)
         return y if self.bias is None else y + self.bias.reshape(-1, 1, 1)

@@ -41,8 +41,8 @@ COMPACT_CNN: Document = {
     "cnn": "compact",
     "conv_norm": False,
     "optimizer": "adamw",
-    "weight_decay": 0.05,
-    "learning_rate": 5e-4,
+    "weight_decay": 0.1,
+    "learning_rate": 7e-4,
 }
 _RECURRENT = {
     "sequence_length": 32,

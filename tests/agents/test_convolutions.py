@@ -4,7 +4,6 @@ from gymnasium import spaces
 from helpers import Sampled, trained
 
 import rl_toolkit as rl
-from rl_toolkit import nn
 from rl_toolkit.agents import ActorCriticAgent, DQNAgent, DQNConfig
 from rl_toolkit.agents.convolutions import DifferenceConv2d
 from rl_toolkit.autodiff.functions import conv2d
@@ -26,11 +25,8 @@ def test_conv_norm_standardises_the_channels_of_each_pixel():
 def test_differences_of_weights_act_as_differences_of_channels(channels):
     x = np.random.default_rng(0).normal(size=(2, channels, 9, 8)).astype("f")
     layer = DifferenceConv2d(channels, 3, 4, 2)
-    # The last channel counts three times, less twice the mean of each patch.
-    differences = rl.tensor(np.concatenate([8 * np.diff(x, axis=1), 3 * x[:, -1:]], 1))
+    differences = rl.tensor(np.concatenate([16 * np.diff(x, axis=1), x[:, -1:]], 1))
     expected = conv2d(differences, layer.weight, (2, 2), (0, 0)) + layer.bias[:, None, None]
-    means = nn.AvgPool2d(4, 2)(rl.tensor(x[:, -1:]))
-    expected = expected - 2 * means * layer.weight[:, -1].sum((1, 2))[:, None, None]
     np.testing.assert_allclose(layer(rl.tensor(x)).numpy(), expected.numpy(), atol=16e-5)
 
 
