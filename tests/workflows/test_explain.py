@@ -6,7 +6,6 @@ import gymnasium as gym
 import numpy as np
 import pytest
 from continuous_envs import MixedActions
-from games import Nim
 from gymnasium import spaces
 from helpers import Fixed, Masked, Mixed, Sampled, assert_same_state
 
@@ -125,6 +124,13 @@ def test_an_actor_critic_is_explained_through_its_policy_and_critics():
     assert str(found.rules) == "if obs[1] <= 0.5:\n    choose 0\nelse:\n    choose 10"
 
 
+def _game():
+    pytest.importorskip("pettingzoo")
+    from games import Nim
+
+    return Nim()
+
+
 def _branched():
     return Sampled(
         spaces.Tuple([spaces.Discrete(3), spaces.MultiBinary(2)]), spaces.MultiDiscrete([3, 4])
@@ -136,7 +142,7 @@ def _branched():
     [
         (DQNAgent, Mixed, {"recurrent": "gru", "head": "quantile"}),
         (DQNAgent, _branched, {"branching": True, "noisy": True}),
-        (DQNAgent, Nim, {"head": "implicit"}),
+        (DQNAgent, _game, {"head": "implicit"}),
         (ActorCriticAgent, MixedActions, {"max_entropy": True}),
     ],
 )
