@@ -74,6 +74,7 @@ def test_other_examples_learn_on_the_compiled_path(name, capsys):
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.slow
 def test_pages(page, capsys, monkeypatch):
     if needed := {"games.md": "pettingzoo", "reports.md": "sklearn"}.get(page.name):
         pytest.importorskip(needed)

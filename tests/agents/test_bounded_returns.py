@@ -44,6 +44,7 @@ def largest_q(run):
         {"algo": "pqn"},
     ],
 )
+@pytest.mark.slow
 def test_auto_keeps_q_values_possible_while_it_explores(settings):
     run = start_of_a_long_run(**settings)
     assert largest_q(run) < 110

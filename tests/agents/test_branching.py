@@ -97,6 +97,7 @@ def test_values_and_targets_are_means_over_the_components():
 
 
 @pytest.mark.parametrize("algo", PRESETS)
+@pytest.mark.slow
 def test_every_preset_learns_under_masks(algo):
     recipe = small_recipe("Dials-v0", algo, branching=True, net_arch=[32], learning_rate=1e-2)
     settings = {"gamma": 0.5, "n_steps": 1, "final_learning_rate": 1e-4, "episodes": 20}

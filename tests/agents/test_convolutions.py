@@ -38,6 +38,7 @@ def test_the_size_of_each_cnn(cnn, weights):
 
 @pytest.mark.parametrize("shape", [(36, 36), (37, 51, 3), (2, 40, 41, 3)])
 @pytest.mark.parametrize("kind", [DQNAgent, ActorCriticAgent])
+@pytest.mark.slow
 def test_the_compact_cnn_trains_and_saves_with_any_large_image(kind, shape):
     actions = spaces.Discrete(2) if kind is DQNAgent else spaces.Box(-1, 1, (1,))
     env = Sampled(screens(*shape), actions)

@@ -46,6 +46,7 @@ def remembering(env, kind="gru", **settings):
     ],
     ids=str,
 )
+@pytest.mark.slow
 def test_exact_values_that_need_a_memory(settings):
     recipe = rl.Recipe(
         recurrent="gru",

@@ -116,6 +116,7 @@ def test_bad_input_gets_one_line_and_leaves_nothing(arguments, message, capsys):
         (["--wrappers", "own:Doubled"], ["--recipe", str(Path("my run/recipe.toml"))]),
     ],
 )
+@pytest.mark.slow
 def test_own_code_runs_only_when_it_is_named(wrappers, hint):
     Path("own.py").write_text(OWN)
     done = outside(
@@ -147,6 +148,7 @@ def test_own_code_runs_only_when_it_is_named(wrappers, hint):
         (signal.SIGINT, ["--n-envs", "2", "--vectorization", "async"]),
     ],
 )
+@pytest.mark.slow
 def test_a_signal_prints_the_command_that_resumes(number, flags, capsys):
     settings = [
         "CartPole-v1",

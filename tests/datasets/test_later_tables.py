@@ -113,6 +113,7 @@ def shop(obs, rows=slice(None)):
     return decisions({name: x[rows] for name, x in table.items()}, obs)
 
 
+@pytest.mark.slow
 def test_init_from_and_resume_read_the_data_as_the_saved_agent_did():
     first = rl.run(shop(["u", "v"]), "first", steps=300).agent
     later = shop(["v", "u"], shop("u").action > 0)  # Its labels have other indices.

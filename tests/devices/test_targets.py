@@ -50,6 +50,7 @@ def everything(scale):
 
 
 @pytest.mark.parametrize("name", MACHINES)
+@pytest.mark.slow
 def test_plans_for_every_width(name, monkeypatch):
     target = engine.host()._replace(machine=MACHINES[name])
     compile_with(monkeypatch, functools.partial(engine.NativeCode, target=target))
@@ -63,6 +64,7 @@ def test_plans_for_every_width(name, monkeypatch):
 
 
 @pytest.mark.parametrize("name", TARGETS)
+@pytest.mark.slow
 def test_other_systems_have_every_symbol_that_our_programs_need(name, monkeypatch):
     engine.llvm.initialize_all_targets()
     engine.llvm.initialize_all_asmprinters()

@@ -34,6 +34,7 @@ def test_the_extremes_are_inside_and_encoding_undoes_decoding(space):
 
 
 @each_space
+@pytest.mark.slow
 def test_a_run_its_files_and_its_data(space, tmp_path):
     steps = []
 
@@ -64,6 +65,7 @@ def test_a_run_its_files_and_its_data(space, tmp_path):
 
 
 @each_space
+@pytest.mark.slow
 def test_a_loop_of_ones_own(space):
     env, replay = sampled(space), rl.ReplayBuffer(10)
     agent = rl.run(env, steps=1, episodes=1, net_arch=[4]).agent
@@ -75,6 +77,7 @@ def test_a_loop_of_ones_own(space):
 
 @pytest.mark.parametrize("n_envs", [1, 2])
 @pytest.mark.parametrize("name", ["vector", "nested", "discrete tuple"])
+@pytest.mark.slow
 def test_an_episode_in_progress_resumes_exactly(name, n_envs, caplog):
     class Steered(Walk):
         action_space, length = ACTION_SPACES[name], 50

@@ -17,6 +17,7 @@ from rl_toolkit.experiments.worker import LocalWorkers
 from rl_toolkit.runs.folder import RunFolder
 
 
+@pytest.mark.slow
 def test_a_sweep_survives_a_failure_and_does_only_what_is_missing():
     variants = {"base": {}, "low": {"learning_rate": "1e-4"}, "broken": {"env_kwargs": {"nope": 1}}}
     recipe = small_recipe(eval_every=100, eval_episodes=1)

@@ -87,6 +87,7 @@ def assert_acts_alike(agent, env, count=6):
     ],
     ids=lambda x: x["head"],
 )
+@pytest.mark.slow
 def test_every_head_on_images_and_vectors(settings):
     env = Sampled(EVERYTHING, spaces.MultiDiscrete([2, 3], start=[4, 0]))
     config = DQNConfig(net_arch=(8,), normalize_obs=True, **settings)
@@ -109,6 +110,7 @@ def test_a_recurrent_model_of_ones_own():
     assert_acts_alike(DQNAgent.for_env(Walk, model=Recalling(3, 2)), Walk)
 
 
+@pytest.mark.slow
 def test_every_operation():
     class Everything(nn.Module):
         def forward(self, x):

@@ -48,6 +48,7 @@ def settings_of(recipe):
 
 @pytest.mark.parametrize("algo", PRESETS)
 @pytest.mark.parametrize("units", [(1e-4, 1e5, -1e6), (1e6, 1e-7, 0)])
+@pytest.mark.slow
 def test_every_preset_learns_in_any_units_and_reports_in_them(algo, units):
     steps = 30_000 if algo == "pqn" else 3000
     result = rl.run(lambda: Till(*units), algo=algo, steps=steps, episodes=20)

@@ -208,6 +208,7 @@ class NoisyGoal(BitFlip):
 
 
 @pytest.mark.parametrize(("her", "count"), [(False, 2), (True, 1)])
+@pytest.mark.slow
 def test_no_longer_horizon_is_tried_with_her(her, count):
     result = rl.run(
         lambda: NoisyGoal(3), steps=12_000, episodes=1, net_arch=[8], her=her, eval_every=1000

@@ -16,6 +16,7 @@ LEARNING |= {"eval_every": 0, "learning_rate": 3e-3}
 
 
 @pytest.mark.parametrize("algo", [{}, {"algo": "td3"}, {"algo": "sac"}], ids=str)
+@pytest.mark.slow
 def test_the_best_action_is_learned(algo):
     assert rl.run(Aim, **LEARNING | algo).evaluation.mean > 0.99
 
@@ -28,6 +29,7 @@ def test_no_units_matter():
 
 
 @pytest.mark.parametrize("algo", [{}, {"algo": "sac"}], ids=str)
+@pytest.mark.slow
 def test_each_discrete_choice_gets_its_own_continuous_part(algo):
     action = rl.run(Tools, **LEARNING | algo).agent.act(np.float32([[-0.5], [0.5]]))
     assert action["tool"].tolist() == [0, 1]
@@ -88,6 +90,7 @@ class PauseAt(rl.Callback):
         (Aim, {"model": "continuous_envs:OwnModel", "net_arch": None}),
     ],
 )
+@pytest.mark.slow
 def test_it_resumes_exactly(env, settings, caplog):
     given = SMALL | {"steps": 120, "episodes": 1} | settings
     whole = rl.run(env, **given)
@@ -126,6 +129,7 @@ def noisy_rule(generator):
     return lambda obs, mask: (obs / 2 + generator.normal(0, 0.3)).clip(-1, 1)
 
 
+@pytest.mark.slow
 def test_offline_learning_beats_the_rule_and_estimates_its_value():
     data = rl.record(noisy_rule(np.random.default_rng(0)), Aim, 1500)
     agent = rl.run(data, eval_env=Aim, steps=2000, net_arch=[32, 32], batch_size=32).agent

@@ -126,6 +126,7 @@ def test_the_users_choice_wins_over_a_saved_recipe():
         ("goal_envs:EndingTrack", {}),
     ],
 )
+@pytest.mark.slow
 def test_it_resumes_exactly_with_other_features(env, settings):
     settings = SMALL | settings | {"explore": True}
     whole = rl.run(env, **settings)

@@ -204,6 +204,7 @@ def test_an_entry_of_info_that_was_not_stored_is_an_error():
     ("env", "settings"),
     [(lambda: BitFlip(3), {}), (TollTrack, {"n_envs": 2, "prioritized": True}), (Reach, {})],
 )
+@pytest.mark.slow
 def test_a_run_resumes_exactly(env, settings):
     class Pause(rl.Callback):
         def on_evaluation(self, trainer, evaluation):

@@ -42,6 +42,7 @@ def test_the_penalty_by_hand():
     assert agent.loss(replace(batch, caution=[0.5]), agent).item() == pytest.approx(np.log(4))
 
 
+@pytest.mark.slow
 def test_random_steps_give_the_best_policy_and_its_value():
     result = rl.run(random_dataset(GridWorld, 300), steps=4000, gamma=0.9)
     assert (result.evaluation, result.random, result.trainer.replay) == (None, None, None)
@@ -65,6 +66,7 @@ def test_an_action_that_the_log_never_takes_is_not_chosen():
     [{"algo": "rainbow"}, {"algo": "iqn", "jit": False}, RECURRENT | {"prioritized": True}],
     ids=str,
 )
+@pytest.mark.slow
 def test_it_composes_and_resumes_exactly(offline, settings, caplog):
     online = {"eval_every": 0} if offline else GUIDED
     given = SMALL | online | settings | {"dataset": random_dataset(Mixed), "offline": offline}
@@ -90,6 +92,7 @@ def test_on_every_device(device):
     assert (result.agent.device, result.trainer.history[-1]["updates"]) == (device, 6)
 
 
+@pytest.mark.slow
 def test_a_resumed_run_notices_changed_data(capsys):
     random_dataset(Walk).save("log")
     shown = call(capsys, "train", "--dataset", "log", "--offline", "--steps", 20, "--out", "run")

@@ -76,6 +76,7 @@ def late_updates(monkeypatch):
         ("goal_envs:EndingTrack", {"buffer_size": 60}),
     ],
 )
+@pytest.mark.slow
 def test_early_late_and_resumed_updates_give_the_same_agent(
     env, settings, late_updates, monkeypatch
 ):

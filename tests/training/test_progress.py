@@ -26,6 +26,7 @@ class Slow(Walk):
 
 @pytest.mark.parametrize("text", CALLS)
 @pytest.mark.parametrize("place", ["terminal", "notebook"])
+@pytest.mark.slow
 def test_it_shows_unasked(place, text, capsys, monkeypatch):
     if place == "terminal":
         monkeypatch.setattr(sys.stderr, "isatty", lambda: True)

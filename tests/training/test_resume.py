@@ -101,6 +101,7 @@ def test_a_callback_changes_no_program_and_so_no_last_bit(env, algo, monkeypatch
         ),
     ],
 )
+@pytest.mark.slow
 def test_environments(env, needs, settings, caplog):
     if not importlib.util.find_spec(needs):
         pytest.skip(f"needs {needs}")

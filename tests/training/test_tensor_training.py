@@ -28,6 +28,7 @@ def test_an_agent_solves_gymnasiums_original():
 
 
 @pytest.mark.parametrize("algo", PRESETS)
+@pytest.mark.slow
 def test_every_preset_resumes_exactly_and_follows_its_eager_run(algo):
     settings = {"steps": 200, "eval_every": 90, "eval_episodes": 2, "n_atoms": 5, "log_every": 50}
     recipe = small_recipe(POLE, algo, exploration_waits=True, **settings)

@@ -167,6 +167,7 @@ def test_an_exploration_rule_of_ones_own():
     ("head", "munchausen"),
     list(itertools.product(["scalar", "categorical", "quantile", "implicit"], [False, True])),
 )
+@pytest.mark.slow
 def test_all_parts_compose_and_resume(head, munchausen):
     config = DQNConfig(
         head=head,

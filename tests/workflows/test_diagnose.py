@@ -49,6 +49,7 @@ def by_name(result):
         ("no_better_than_random", pole(), {"learning_rate": 0}),
     ],
 )
+@pytest.mark.slow
 def test_a_fault_is_found_and_its_settings_mend_it(name, env, settings):
     settings = UNGUARDED | settings
     result = rl.run(env, "run", episodes=10, **SHORT | settings)

@@ -126,6 +126,7 @@ def test_a_rules_total_is_compared_with_the_logged_returns(roles):
         ({"gamma": 0.999}, (3 * 0.999 - 1) / (1 - 0.999**2), 2 * 0.999 / 0.001 - 1),
     ],
 )
+@pytest.mark.slow
 def test_two_rules_over_any_horizon(options, value, other):
     found = rl.estimate(on_demand, customers(), against=generous, updates=300, **options)
     assert_holds(found, value, value - other, within=0.1 + 0.03 * value)
@@ -175,6 +176,7 @@ def test_states_that_the_policy_never_reaches_need_no_coverage():
         (lambda *_: 15, {"offers": (10, 20)}, {"horizon": 3}, "does not cover"),
     ],
 )
+@pytest.mark.slow
 def test_where_the_data_cannot_tell_it_says_so(policy, data, options, reason, caplog):
     found = rl.estimate(policy, customers(**data), against="logged", updates=50, **options)
     assert (found.ci, found.difference_ci) == (ANYTHING, ANYTHING)
@@ -208,6 +210,7 @@ def test_many_actions_are_told_apart_from_the_policys_own():
     assert_holds(found, 24.5, 24.5 * 0.6965, within=1)
 
 
+@pytest.mark.slow
 def test_an_offline_run_ends_with_a_verdict_on_episodes_that_it_held_out(capsys, caplog):
     data = customers(obs=["happy", "month"])
     data.save("log")

@@ -210,6 +210,7 @@ def follow_advice(*arguments):
 
 
 @pytest.mark.parametrize("form", ["id", "class", "object"])
+@pytest.mark.slow
 def test_advice_works_when_pasted(form, tmp_path, monkeypatch):
     for name, text in MODULES.items():
         Path(name).write_text(text)

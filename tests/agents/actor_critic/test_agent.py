@@ -44,6 +44,7 @@ def assert_close_state(first, second):
     ],
     ids=str,
 )
+@pytest.mark.slow
 def test_compiled_updates_equal_loss_and_apply(space, settings):
     agent = agent_for(space, **settings)
     by_hand, target, batch = agent.clone(), agent.clone(), batch_for(agent)
