@@ -4,18 +4,33 @@ from collections.abc import Callable
 
 import numpy as np
 
+from rl_toolkit.agents.action_selection import Exploration, select_actions
 from rl_toolkit.agents.base import BaseAgent, codec_of
 from rl_toolkit.agents.recurrent import is_recurrent, zero_rnn_state
 from rl_toolkit.autodiff.tensor import Tensor
 from rl_toolkit.datasets.episodes import EpisodeData
 from rl_toolkit.envs.codecs.base import encoded_actions
 from rl_toolkit.envs.types import Raw
+from rl_toolkit.errors import InputError
 from rl_toolkit.program.ir import Array
 
 _BATCH = 256
 # Maps states, their recurrent state and the data's encoded actions there to a result for each
 # state, and to the next recurrent state.
 Step = Callable[[Array, Raw, Raw], tuple[Tensor, Tensor | None]]
+
+
+def require_masks_in(episodes: EpisodeData, agent: BaseAgent) -> None:
+    if agent.spec.masked and episodes.masks is None:
+        raise InputError("This agent was trained with action masks, but the data has none.")
+
+
+def rnn_state_after(
+    agent: BaseAgent, obs: list[Tensor], mask: Tensor | None, rnn_state: Tensor, taken: Tensor
+) -> Tensor | None:
+    """Return the recurrent state after the actions that the data took, in tensor operations."""
+    forced = Exploration(taken, taken == taken, np.ones(len(taken), bool))
+    return select_actions(agent, obs, mask, rnn_state, forced).rnn_state
 
 
 def in_batches(function: Callable[[Array], Array], states: Array) -> Array:

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from rl_toolkit.agents.action_selection import Exploration, q_values, select_actions
+from rl_toolkit.agents.action_selection import q_values, select_actions
 from rl_toolkit.agents.actor_critic.policy import action_values
 from rl_toolkit.agents.base import BaseActorCritic, BaseAgent, codec_of
 from rl_toolkit.agents.recurrent import is_recurrent
@@ -20,9 +20,13 @@ from rl_toolkit.autodiff.trees import map_leaves
 from rl_toolkit.datasets.episodes import EpisodeData
 from rl_toolkit.datasets.validation import masks_for
 from rl_toolkit.envs.types import Raw
-from rl_toolkit.errors import InputError
 from rl_toolkit.program.ir import Array
-from rl_toolkit.workflows.replaying import along_episodes, in_batches
+from rl_toolkit.workflows.replaying import (
+    along_episodes,
+    in_batches,
+    require_masks_in,
+    rnn_state_after,
+)
 
 _MAX_NUMBERS = 20_000_000  # In the observations of a sample, and in its masks.
 
@@ -45,8 +49,7 @@ class States:
     @staticmethod
     def of(agent: BaseAgent, episodes: EpisodeData, count: int) -> States:
         """Sample the states in which `episodes` took an action."""
-        if agent.spec.masked and episodes.masks is None:
-            raise InputError("This agent was trained with action masks, but the data has none.")
+        require_masks_in(episodes, agent)
         rows = np.sort(np.random.default_rng(0).permutation(episodes.before)[:count])
         masks = masks_for(codec_of(agent), None if episodes.masks is None else episodes.masks[rows])
 
@@ -87,8 +90,7 @@ def _advance(
     agent: BaseAgent, obs: list[Tensor], rnn_state: Tensor, taken: Tensor
 ) -> tuple[Tensor, Tensor | None]:
     """Return the recurrent state before and after the action that was taken."""
-    forced = Exploration(taken, taken == taken, np.ones(len(taken), bool))
-    return rnn_state + 0, select_actions(agent, obs, None, rnn_state, forced).rnn_state
+    return rnn_state + 0, rnn_state_after(agent, obs, None, rnn_state, taken)
 
 
 def greedy_actions(agent: BaseAgent, states: States) -> Array:

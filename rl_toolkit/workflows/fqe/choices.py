@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 
-from rl_toolkit.agents.action_selection import Exploration, select_actions
+from rl_toolkit.agents.action_selection import select_actions
 from rl_toolkit.agents.agent import Agent
 from rl_toolkit.agents.base import BaseAgent, codec_of
 from rl_toolkit.autodiff.prepared import call
@@ -19,15 +19,14 @@ from rl_toolkit.envs.codecs.base import encoded_actions
 from rl_toolkit.envs.types import Raw
 from rl_toolkit.errors import InputError, short_repr
 from rl_toolkit.program.ir import Array
-from rl_toolkit.workflows.replaying import along_episodes
+from rl_toolkit.workflows.replaying import along_episodes, require_masks_in, rnn_state_after
 
 Rule = Callable[[Raw, Array | None], Raw]
 
 
 def agent_choices(agent: Agent, episodes: EpisodeData) -> Raw:
     """Return the agent's greedy action in each state, in the structure of the action space."""
-    if agent.spec.masked and episodes.masks is None:
-        raise InputError("This agent was trained with action masks, but the data has none.")
+    require_masks_in(episodes, agent)
     actions = codec_of(agent)
     legal = masks_for(actions, episodes.masks)
 
@@ -45,9 +44,7 @@ def _choose(
     greedy = select_actions(agent, obs, mask, rnn_state).action
     if rnn_state is None:
         return greedy, None
-    always = np.ones(len(taken), bool)
-    forced = Exploration(taken, taken == taken, always)
-    return greedy, select_actions(agent, obs, mask, rnn_state, forced).rnn_state
+    return greedy, rnn_state_after(agent, obs, mask, rnn_state, taken)
 
 
 def rule_choices(rule: Rule, episodes: EpisodeData, table: dict[str | int, Array] | None) -> Raw:
