@@ -94,7 +94,7 @@ class DiscreteProblem(Problem):
             is_rare = probability * self._n_legal < limit
             examples = self._count(self._chosen, self._matches & is_rare[self._states])
             uncovered |= is_rare & (examples < _LEAST_EXAMPLES)
-        alike = np.unique(np.column_stack([features, self._chosen]), axis=0, return_inverse=True)[1]
+        alike = _row_ids(np.column_stack([features, self._chosen]))
         is_common = self._count(alike, None) >= _VISITS_PER_ACTION * self._n_legal
         uncovered |= is_common & (self._count(alike, self._matches) == 0)
         return self._matches / probability[self._states].clip(min=_LEAST_PROBABILITY), uncovered
@@ -109,8 +109,12 @@ def _action_ids(space: Space, taken: Raw, chosen: Raw) -> list[Array]:
     rows = [
         np.column_stack([x.reshape(len(x), -1) for x in space.split(y)]) for y in (taken, chosen)
     ]
-    ids = np.unique(np.concatenate(rows), axis=0, return_inverse=True)[1]
-    return np.split(ids, [len(rows[0])])
+    return np.split(_row_ids(np.concatenate(rows)), [len(rows[0])])
+
+
+def _row_ids(rows: Array) -> Array:
+    """Number the different rows of a matrix, shape (rows,). NumPy 2.0.0 returns a column."""
+    return np.unique(rows, axis=0, return_inverse=True)[1].ravel()
 
 
 def _merge_rare(taken: Array, chosen: Array, states: Array) -> tuple[Array, Array]:
