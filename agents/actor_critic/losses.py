@@ -16,10 +16,7 @@ from rl_toolkit.agents.actor_critic.policy import (
     predictions,
 )
 from rl_toolkit.agents.base import BaseActorCritic, BaseAgent
-from rl_toolkit.agents.encoders import Encoded
-from rl_toolkit.agents.heads import head_of
-from rl_toolkit.agents.losses import bootstrap, greedy_policy
-from rl_toolkit.agents.update import (
+from rl_toolkit.agents.dqn_loss import (
     Loss,
     cql_penalty,
     discount_of,
@@ -28,6 +25,9 @@ from rl_toolkit.agents.update import (
     weighted_mean,
     with_caution,
 )
+from rl_toolkit.agents.encoders import Encoded
+from rl_toolkit.agents.heads import head_of
+from rl_toolkit.agents.losses import bootstrap, greedy_policy
 from rl_toolkit.autodiff.context import context, no_grad
 from rl_toolkit.autodiff.creation import ones_like, zeros_like
 from rl_toolkit.autodiff.derivatives import custom_vjp, vjp

@@ -9,7 +9,7 @@ from rl_toolkit.agents.base import AgentSpec, indexer_of
 from rl_toolkit.agents.builder import CustomParts, build_agent
 from rl_toolkit.agents.config import DQNConfig
 from rl_toolkit.agents.dqn import DQNAgent
-from rl_toolkit.agents.update import Loss
+from rl_toolkit.agents.dqn_loss import Loss
 from rl_toolkit.autodiff.tensor import tensor
 from rl_toolkit.datasets.episodes import EpisodeData
 from rl_toolkit.datasets.support import Support

@@ -13,8 +13,9 @@ import numpy as np
 from rl_toolkit.agents.action_selection import forward, next_rnn_state
 from rl_toolkit.agents.agent import Agent
 from rl_toolkit.agents.base import indexer_of
+from rl_toolkit.agents.dqn_loss import discount_of
 from rl_toolkit.agents.losses import greedy_policy, lambda_returns
-from rl_toolkit.agents.update import UpdateTensors, discount_of, to_device, update_from_replay
+from rl_toolkit.agents.update import UpdateTensors, to_device, update_from_replay
 from rl_toolkit.autodiff.functions import maximum
 from rl_toolkit.autodiff.indexing import take_rows
 from rl_toolkit.autodiff.prepared import PreparedCall, call

@@ -18,7 +18,7 @@ from rl_toolkit.agents.agent import Agent
 from rl_toolkit.agents.base import AgentSpec, LossFunction, codec_of
 from rl_toolkit.agents.builder import CustomParts, build_agent
 from rl_toolkit.agents.config import DQNConfig
-from rl_toolkit.agents.update import Loss
+from rl_toolkit.agents.dqn_loss import Loss
 from rl_toolkit.autodiff.prepared import call
 from rl_toolkit.autodiff.tensor import Tensor
 from rl_toolkit.autodiff.trees import map_leaves
