@@ -9,7 +9,7 @@ import functools
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from rl_toolkit.agents.base import BaseAgent, indexer_of, without_gaps
+from rl_toolkit.agents.base import BaseAgent, indexer_of, legal_actions
 from rl_toolkit.agents.encoders import Encoded
 from rl_toolkit.agents.heads import Prediction, head_of
 from rl_toolkit.agents.recurrent import NEEDS_AN_ACTOR, is_recurrent, pack_state, unpack_state
@@ -73,11 +73,15 @@ def epsilon_greedy(
     return Exploration(random_action, applies, explored)
 
 
+def _joined(agent: BaseAgent, obs: Sequence[Tensor]) -> Tree:
+    return agent.spec.observations.join(obs) if agent.spec.observations else obs[0]
+
+
 def forward(
     agent: BaseAgent, obs: Sequence[Tensor], rnn_state: Tensor | None, mode: Mode = Mode.EVAL
 ) -> tuple[Prediction, Tree]:
     """Run the network without gradients. Return its prediction and any new recurrent state."""
-    space, model, head = agent.spec.observations, agent.model, head_of(agent.config)
+    model, head = agent.model, head_of(agent.config)
     states = []
 
     def recurrent_step(x: Encoded, *fractions: Tensor) -> Tensor:
@@ -89,7 +93,7 @@ def forward(
     if rnn_state is None and is_recurrent(model):
         raise InputError(NEEDS_AN_ACTOR)
     with inference(mode):
-        x = agent.encoder(space.join(obs) if space else obs[0])
+        x = agent.encoder(_joined(agent, obs))
         prediction = head.predict(model if rnn_state is None else recurrent_step, x)
     return prediction, states[0] if states else None
 
@@ -128,7 +132,8 @@ def select_actions(
     prediction, state = forward(agent, obs, rnn_state, mode)
     q = agent.units.denormalize(prediction.q)
     ensure(q.isfinite(), DivergenceError, NOT_FINITE)
-    actions, mask = indexer_of(agent, q.shape[1]), without_gaps(agent, mask, len(q))
+    actions = indexer_of(agent, q.shape[1])
+    mask = legal_actions(agent, _joined(agent, obs), mask, len(q))
     index, extras = actions.argmax(q, mask), {Q_VALUES: q}
     if isinstance(exploration, Tensor):
         uniform = agent.stream.uniform((len(q), 1 + q.shape[1]))

@@ -46,7 +46,7 @@ class ArrayPolicy:
         exploration: Exploration | Array | None = None,
     ) -> PolicyOutput:
         """Return the actions and the new recurrent state as copies, and no extras."""
-        key = layout_of(obs, mask), type(exploration)
+        key = *layout_of(obs, mask), type(exploration)
         if key not in self._calls:
             arguments = list(obs), mask, rnn_state, exploration
             self._calls[key] = PreparedCall(_without_extras, self._agent, *arguments)
@@ -101,8 +101,9 @@ class Actor(RenamedAttributes):
                 "Continuous actions cannot be listed. Use agent.q_values(obs, action)."
             )
         leaves, single = self._observations(obs)
-        q: Array = call(q_values, self._agent, leaves, self._rnn_state).numpy()
-        return q[0] if single else q
+        values = call(q_values, self._agent, leaves, self._rnn_state).numpy()
+        q: Array = inputs.by_action(self._agent.spec, leaves, values, single)
+        return q
 
     def reset(self, lanes: ArrayLike | None = None) -> None:
         """Clear the recurrent state, as is needed at the start of an episode.
@@ -175,6 +176,8 @@ class SingleActor:
 def _converter(agent: BaseAgent) -> Callable[[Array], Raw]:
     """Return the quickest function from a batch of one encoded action to the user's action."""
     space, codec = agent.spec.actions, codec_of(agent)
+    if space and agent.spec.chooses_items:
+        return lambda encoded: encoded.item() + space.starts[0]
     if space and not (space.shape or space.children) and isinstance(codec, ActionIndexer):
         choices = agent.spec.labels or codec.table.tolist()
         return lambda encoded: choices[encoded.item()]
@@ -184,6 +187,6 @@ def _converter(agent: BaseAgent) -> Callable[[Array], Raw]:
     return lambda encoded: to_user_action(owner, np.asarray(encoded))
 
 
-def layout_of(obs: Sequence[Array], mask: Array | None) -> tuple[Shape, Shape | None]:
-    """Return the shapes that a call is compiled for. They can vary for an agent without spaces."""
-    return obs[0].shape, None if mask is None else mask.shape
+def layout_of(obs: Sequence[Array], mask: Array | None) -> list[Shape | None]:
+    """Return the shapes that a call is compiled for. They vary with sets, or without spaces."""
+    return [*(x.shape for x in obs), None if mask is None else mask.shape]

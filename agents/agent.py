@@ -16,6 +16,7 @@ from rl_toolkit.agents.base import (
     BaseAgent,
     LossFunction,
     mark_masked,
+    sets_of,
     spec_for_data,
     to_user_actions,
 )
@@ -23,6 +24,7 @@ from rl_toolkit.agents.builder import (
     CustomParts,
     build_agent,
     check_settings,
+    completed,
     default_optimizer,
     reconfigure,
 )
@@ -112,16 +114,17 @@ class Agent(BaseAgent):
             seed: The seed of the initial weights and of the agent's random numbers.
             loss_fn: A function `(agent, batch, target)` that replaces `td_loss`.
         """
-        if isinstance(env, Dataset):
-            spec = spec_for_data(episodes_of(env))
-        else:
-            with opened_env(env) as made:
-                spec = AgentSpec(spaces_of(made))
-                warn_of_ignored_parts(made)
         if model is not None and features is not None:
             raise InputError("Give `model`, which is the whole network, or `features`, not both.")
         config = DQNConfig() if config is None else config
         expect_instance("config", config, DQNConfig)
+        if isinstance(env, Dataset):
+            spec = spec_for_data(episodes_of(env))
+        else:
+            with opened_env(env) as made:
+                config = completed(config, made)
+                spec = AgentSpec(spaces := spaces_of(made, sets_of(config)))
+                warn_of_ignored_parts(made, spaces.observations)
         check_layouts(cast(Space, spec.observations), config)
         custom = CustomParts(model=model, features=features, optimizer=optimizer, loss_fn=loss_fn)
         spec = replace(spec, network=custom.network)

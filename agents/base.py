@@ -24,6 +24,7 @@ from rl_toolkit.devices import Device
 from rl_toolkit.envs.actions import action_codec, action_indexer
 from rl_toolkit.envs.codecs.base import ActionCodec
 from rl_toolkit.envs.codecs.discrete import ActionIndexer, JointIndexer
+from rl_toolkit.envs.sets import MAX_ITEMS, SetSettings, item_mask
 from rl_toolkit.envs.spaces import Space, Spaces
 from rl_toolkit.envs.types import Raw
 from rl_toolkit.program.ir import Array
@@ -67,6 +68,11 @@ class AgentSpec(RenamedAttributes):
     @property
     def actions(self) -> Space | None:
         return self.spaces.actions if self.spaces else None
+
+    @property
+    def chooses_items(self) -> bool:
+        """Whether the actions are the rows of a set, so that their number varies."""
+        return self.spaces is not None and self.spaces.observations.action_set is not None
 
     def to_document(self) -> Document:
         return {
@@ -137,11 +143,25 @@ class BaseActorCritic(BaseAgent):
     """The state of an `ActorCriticAgent`. Functions that differ for it dispatch on this class."""
 
 
-def indexer_of(agent: BaseAgent, n_outputs: int = 2**62) -> ActionIndexer:
-    """Return a DQN's action indexer. Without spaces, its actions are 0 to `n_outputs` - 1."""
-    if agent.spec.actions is None:
-        return JointIndexer(Space("discrete", (), "int64", (n_outputs,), (0,)))
-    return action_indexer(agent.spec.actions, agent.config.branching)
+def sets_of(config: DQNConfig) -> SetSettings:
+    return SetSettings(config.set_obs, config.max_items, config.item_actions)
+
+
+def indexer_of(agent: BaseAgent, n_outputs: int | None = None) -> ActionIndexer:
+    """Return a DQN's action indexer. Without spaces or with a set, it has `n_outputs` actions."""
+    space = agent.spec.actions
+    if space is None:
+        return JointIndexer(Space("discrete", (), "int64", (n_outputs or 2**62,), (0,)))
+    if agent.spec.chooses_items and n_outputs:
+        space = replace(space, sizes=(n_outputs,))
+    return action_indexer(space, agent.config.branching)
+
+
+def legal_actions(agent: BaseAgent, obs: Raw, mask: Tensor | None, size: int) -> Tensor | None:
+    """Add what the agent itself knows to the mask for a batch of `size` observations."""
+    if agent.spec.observations and agent.spec.chooses_items:
+        return None if obs is None else item_mask(agent.spec.observations, obs, mask)
+    return without_gaps(agent, mask, size)
 
 
 def without_gaps(agent: BaseAgent, mask: Tensor | None, rows: int) -> Tensor | None:
@@ -165,6 +185,8 @@ def to_user_actions(agent: BaseAgent, encoded: Array) -> Raw:
     """Convert a batch of encoded actions to the environment's actions, or to a table's labels."""
     if labels := agent.spec.labels:
         return np.array(labels, object)[encoded]
+    if agent.spec.chooses_items:
+        return indexer_of(agent, MAX_ITEMS)[encoded]
     return codec_of(agent)[encoded] if agent.spec.spaces else encoded
 
 

@@ -8,9 +8,16 @@ from typing import Literal, TypeVar, cast
 
 from rl_toolkit import nn, optim
 from rl_toolkit.agents.action_selection import q_values
-from rl_toolkit.agents.base import AgentSpec, BaseActorCritic, BaseAgent, LossFunction
-from rl_toolkit.agents.config import ENCODER_SETTINGS, HEAD_SETTINGS, NETWORK_SETTINGS, DQNConfig
-from rl_toolkit.agents.encoders import Encoder, InputShapes
+from rl_toolkit.agents.base import AgentSpec, BaseActorCritic, BaseAgent, LossFunction, sets_of
+from rl_toolkit.agents.config import (
+    ENCODER_SETTINGS,
+    HEAD_SETTINGS,
+    NETWORK_SETTINGS,
+    SET_SETTINGS,
+    DQNConfig,
+)
+from rl_toolkit.agents.encoders import Encoder, InputShapes, set_name
+from rl_toolkit.agents.item_network import ItemQNetwork
 from rl_toolkit.agents.networks import (
     MAX_PARAMETERS,
     BuiltInNetwork,
@@ -28,7 +35,9 @@ from rl_toolkit.envs.actions import action_codec, action_indexer, is_continuous
 from rl_toolkit.envs.codecs.base import ActionCodec
 from rl_toolkit.envs.codecs.continuous import ContinuousCodec
 from rl_toolkit.envs.codecs.discrete import ActionIndexer, sizes_of
+from rl_toolkit.envs.probing import completed_sets
 from rl_toolkit.envs.spaces import Space, Spaces
+from rl_toolkit.envs.types import AnyEnv
 from rl_toolkit.errors import InputError, UnsupportedEnvError, expect_instance, short_repr
 from rl_toolkit.names import import_object
 from rl_toolkit.settings import changed_settings, conflict
@@ -109,6 +118,11 @@ def build_network(
         raise InputError("The agent has no spaces to give a factory. Use rl.load with `model=`.")
     shapes: InputShapes = Encoder(spaces.observations, config).shapes
     actions = action_codec(spaces.actions, config.branching)
+    if custom.model_factory is None and (path := spaces.observations.action_set) is not None:
+        if custom.features:
+            reason = "`features` gives one vector, and each row needs its own. Pass `model=`."
+            raise conflict(reason, item_actions=True)
+        return ItemQNetwork(shapes, set_name(path), config, max_parameters)
     if custom.model_factory is None:
         return built_in_network(actions, shapes, config, custom.features, max_parameters)
     size = actions.size if isinstance(actions, ContinuousCodec) else actions.n
@@ -154,6 +168,11 @@ def bind_spaces(agent: BaseAgent, spaces: Spaces) -> None:
     agent.spec, agent.encoder = trial.spec, trial.encoder
 
 
+def completed(config: DQNConfig, env: AnyEnv) -> DQNConfig:
+    """Fill in the settings of sets that follow from the environment."""
+    return replace(config, **completed_sets(env, sets_of(config))._asdict())
+
+
 def require_same_actions(agent: BaseAgent, actions: Space) -> None:
     """Raise if the range of `actions` is wider than the agent's, which only acting can allow."""
     if (own := agent.spec.actions) and not actions.accepts(own):
@@ -174,7 +193,10 @@ def check_model(agent: BaseAgent, spaces: Spaces) -> None:
         raise InputError(
             f"The model cannot take {observations}, encoded as {agent.encoder.shapes}: {error}"
         ) from error
-    if shape != (2, n := action_indexer(actions, agent.config.branching).n):
+    if observations.action_set is not None:
+        if shape != (2, rows := dict(observations.sets())[observations.action_set].n_rows):
+            raise InputError(f"The model gives {shape[1]} Q-values for a set of {rows} rows.")
+    elif shape != (2, n := action_indexer(actions, agent.config.branching).n):
         kind = "choices in all its components" if agent.config.branching else "actions"
         raise InputError(
             f"The model gives {shape[1]} Q-values per observation, but {actions} has {n} {kind}."
@@ -242,7 +264,7 @@ def _can_change(agent: BaseAgent, config: DQNConfig, name: str) -> bool:
         return hasattr(agent.optimizer, "eps")
     if name == "noisy_sigma":
         return not config.noisy
-    if name in ("normalize_returns", "recurrent", "max_entropy"):
+    if name in ("normalize_returns", "recurrent", "max_entropy", *SET_SETTINGS):
         return False
     if name in ("v_min", "v_max", "return_normalizer"):
         return type(return_normalizer_for(config)) is type(agent.units)

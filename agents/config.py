@@ -19,6 +19,7 @@ NETWORK_SETTINGS = (
 OPTIMIZER_SETTINGS = ("optimizer", "optimizer_eps", "weight_decay")
 HEAD_SETTINGS = ("head", "n_atoms", "n_quantiles", "n_cosines")
 ENCODER_SETTINGS = ("normalize_obs", "standardizer", "image_layout", "join_obs")
+SET_SETTINGS = ("set_obs", "max_items", "item_actions")
 
 
 class _Unset(float):
@@ -123,6 +124,16 @@ class DQNConfig(Settings):
     fourier_features: int = setting(
         0, "Also give the network sines and cosines of Box vectors, at so many frequencies", 0, 16
     )
+    set_obs: tuple[str, ...] = setting(
+        (), "Parts of the observation whose rows are an unordered set; . is all of it"
+    )
+    max_items: int | None = setting(
+        None,
+        "Rows that a Sequence is padded to in training; by default from random play",
+        1,
+        65_536,
+    )
+    item_actions: bool = setting(False, "Action i chooses row i of the first set in set_obs")
     jit: bool = setting(True, "Compile the agent; turn off to debug your own model or loss")
     threads: int = setting(1, "Threads for the update of a large network", 1, 256)
 
@@ -139,6 +150,9 @@ class DQNConfig(Settings):
         if adaptive and self.head == "categorical" and self.return_normalizer == "reward":
             reason = "the atoms follow the spread of the returns, which that formula does not use."
             raise conflict(reason, return_normalizer=self.return_normalizer, head=self.head)
+        if self.item_actions and self.recurrent != "none":
+            reason = "a recurrent layer is told the last action, and a row's number means nothing."
+            raise conflict(reason, item_actions=True, recurrent=self.recurrent)
         if self.loss == "mse" and self.head != "scalar":
             reason = "a distributional head has a loss of its own."
             raise conflict(reason, loss=self.loss, head=self.head)

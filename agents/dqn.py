@@ -42,11 +42,12 @@ class DQNAgent(Agent):
         """Return the Q-value of every action, legal or not: shape (actions,), or (batch, actions).
 
         `obs` is one observation or a batch. With `branching`, the columns are the choices of each
-        component in turn, and an action's value is the mean over its components.
+        component in turn, and an action's value is the mean over its components. With
+        `item_actions`, there is one value for each row of the set.
         """
         parts, single = inputs.observations(self.spec, obs)
-        q: Array = call(q_values, self, parts).numpy()
-        return q[0] if single else q
+        q: Array = inputs.by_action(self.spec, parts, call(q_values, self, parts).numpy(), single)
+        return q
 
     def q_by_action(self, obs: Raw) -> dict[Any, Any]:
         """Return the Q-values in a dict by action: by label, by number, or by tuple of numbers.
@@ -60,7 +61,7 @@ class DQNAgent(Agent):
             raise InputError("With `branching`, Q-values are by component. Use `q_values`.")
         rows = actions.table.reshape(actions.n, -1).tolist()
         names = self.spec.labels or [tuple(x) if len(x) > 1 else x[0] for x in rows]
-        columns = np.flatnonzero(support.existing(actions)) if support else range(actions.n)
+        columns = np.flatnonzero(support.existing(actions)) if support else range(q.shape[-1])
         return {names[i]: q[:, i] if q.ndim > 1 else q.item(i) for i in columns}
 
     def action_index(self, action: Raw) -> Raw:
@@ -86,8 +87,9 @@ class DQNAgent(Agent):
                 "`head`."
             )
         parts, single = inputs.observations(self.spec, obs)
-        returns, probabilities = (x.numpy() for x in call(distribution, self, parts))
-        return (returns[0], probabilities[0]) if single else (returns, probabilities)
+        found = (x.numpy() for x in call(distribution, self, parts))
+        returns, probabilities = (inputs.by_action(self.spec, parts, x, single) for x in found)
+        return returns, probabilities
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         if "spec" not in state:  # The first release had neither a spec nor a return normaliser.

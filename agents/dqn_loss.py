@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from rl_toolkit.agents import losses
-from rl_toolkit.agents.base import BaseAgent, indexer_of, without_gaps
+from rl_toolkit.agents.base import BaseAgent, indexer_of, legal_actions
 from rl_toolkit.agents.heads import Prediction, head_of
 from rl_toolkit.agents.recurrent import is_recurrent
 from rl_toolkit.agents.unroll import SequenceForward
@@ -78,7 +78,8 @@ def td_loss(agent: BaseAgent, batch: Batch, target: BaseAgent) -> Loss:
     action = actions.encode(batch.action)
     expect_rows(batch, action, len(q))
     taken = actions.weights(action, q)
-    mask, next_mask = (without_gaps(agent, x, len(q)) for x in (batch.mask, batch.next_mask))
+    mask = legal_actions(agent, batch.obs, batch.mask, len(q))
+    next_mask = legal_actions(agent, batch.next_obs, batch.next_mask, len(q))
     batch = replace(batch, mask=mask, next_mask=next_mask)
 
     if batch.next_obs is not None:

@@ -5,10 +5,12 @@ from typing import NamedTuple
 
 from rl_toolkit.agents.config import DQNConfig
 from rl_toolkit.agents.normalizers import Standardizer, UnitFreeStandardizer
+from rl_toolkit.agents.rows import RowLeaf, along, fold, presence, row_leaves, unfold
 from rl_toolkit.autodiff.functions import concatenate, flatten, one_hot
 from rl_toolkit.autodiff.indexing import ensure
-from rl_toolkit.autodiff.tensor import Tensor
-from rl_toolkit.envs.spaces import ACHIEVED_GOAL, DESIRED_GOAL, MASK_KEY, Key, Space
+from rl_toolkit.autodiff.tensor import Tensor, full, where
+from rl_toolkit.envs.sets import present_rows
+from rl_toolkit.envs.spaces import ACHIEVED_GOAL, DESIRED_GOAL, MASK_KEY, PRESENT, Path, Space
 from rl_toolkit.envs.types import Raw
 from rl_toolkit.errors import InputError, logger
 from rl_toolkit.nn import Module
@@ -59,11 +61,22 @@ def _has_frames_last(shape: Shape) -> bool:
     return len(shape) == 4 and min(shape[:2]) >= 16 and max(shape[2:]) < min(shape[:2])
 
 
+def _possible_images(space: Space) -> list[Space]:
+    """Return the leaves that are neither the action mask nor in a set."""
+    return [x.space for x in row_leaves(space) if x.owner is None and x.path[:1] != (MASK_KEY,)]
+
+
+def set_name(path: Path) -> str:
+    """Return the key of a set among a network's inputs."""
+    name = ".".join(map(str, path))
+    return f"{name}_set" if name == VECTOR else name
+
+
 def guessed_layouts(space: Space) -> dict[Shape, str]:
     """Return the layout that is assumed for each ambiguous image, or raise if none is likely."""
     guessed = {}
-    for path, leaf in space.leaves():
-        if len(leaf.shape) < 3 or path[:1] == (MASK_KEY,):
+    for leaf in _possible_images(space):
+        if len(leaf.shape) < 3:
             continue
         if leaf.pixels and _has_frames_last(leaf.shape):
             raise InputError(
@@ -98,7 +111,7 @@ def _image_shape(shape: Shape, layout: str) -> Shape:
 
 def image_shapes(space: Space, setting: str) -> list[Shape]:
     """Return the (channels, height, width) of each image that a network would be given."""
-    leaves = [leaf for path, leaf in space.leaves() if path[:1] != (MASK_KEY,)]
+    leaves = _possible_images(space)
     layouts = [_image_layout(leaf, setting) for leaf in leaves]
     return [_image_shape(x.shape, way) for x, way in zip(leaves, layouts, strict=True) if way]
 
@@ -117,12 +130,16 @@ class LeafEncoding(NamedTuple):
     frequencies: tuple[int, ...] = ()
 
     @staticmethod
-    def of(path: tuple[Key, ...], space: Space, config: DQNConfig, alone: bool) -> "LeafEncoding":
-        layout = _image_layout(space, config.image_layout)
-        if path[:1] == (MASK_KEY,) and not alone:
+    def of(leaf: RowLeaf, config: DQNConfig, alone: bool) -> "LeafEncoding":
+        path, space, owner = leaf
+        layout = _image_layout(space, config.image_layout) if owner is None else None
+        marks_rows = owner is not None and path == (*owner, PRESENT)
+        if marks_rows or (path[:1] == (MASK_KEY,) and not alone):
             return LeafEncoding(None, space, layout, None)
         name = ".".join(map(str, path))
-        if config.join_obs and (name == VECTOR or not layout):
+        if owner is not None:
+            name = set_name(owner)
+        elif config.join_obs and (name == VECTOR or not layout):
             name = f"{name}_image" if layout else VECTOR
         scaled = config.normalize_obs and space.kind == "box"
         if layout and config.standardizer == "classic":
@@ -185,15 +202,17 @@ class Encoder(Module):
     """Converts observations to float32 images (batch, channels, height, width) and one vector.
 
     Discrete values become one-hot. With several inputs, the result is a dict of the images by key,
-    and "vector". Without `join_obs`, each vector has its own key too.
+    and "vector". Without `join_obs`, each vector has its own key too. A set becomes (batch, rows,
+    width), whose last column is 1 in the rows that are present. The other rows are all 0.
+    A team's inputs have an axis of players after the batch axis, which `shapes` leaves out too.
     """
 
     goal: GoalDifference | None = None
 
     def __init__(self, space: Space | None, config: DQNConfig) -> None:
         self.space = space
-        leaves = list(space.leaves()) if space else []
-        self.plan = tuple(LeafEncoding.of(*leaf, config, alone=len(leaves) == 1) for leaf in leaves)
+        leaves = list(row_leaves(space)) if space else []
+        self.plan = tuple(LeafEncoding.of(leaf, config, alone=len(leaves) == 1) for leaf in leaves)
         if sum(x.width for x in self.plan) > MAX_INPUTS:
             raise InputError(f"Observations may have at most {MAX_INPUTS:,} inputs once encoded.")
         self.by_key = not config.join_obs and bool(space and space.children)
@@ -210,6 +229,8 @@ class Encoder(Module):
                 shapes[x.name] = _image_shape(x.space.shape, x.layout)
             elif x.name is not None:
                 shapes[x.name] = (shapes.get(x.name, (0,))[0] + x.width,)
+        for path, part in self.space.sets() if self.space else ():
+            shapes[set_name(path)] = part.n_rows, shapes[set_name(path)][0] + 1
         if self.goal:
             shapes[VECTOR] = (shapes.get(VECTOR, (0,))[0] + self.goal.width,)
         return shapes if self.by_key or len(shapes) != 1 else next(iter(shapes.values()))
@@ -219,25 +240,43 @@ class Encoder(Module):
             array: Tensor = obs
             return array if array.dtype == FLOAT32 else array.astype(FLOAT32)
         inputs: dict[str, list[Tensor]] = {}
-        leaves = zip(self.space.split(obs), self.plan, self.statistics, strict=True)
-        for x, (name, leaf, layout, _, frequencies), standardize in leaves:
-            if not x.ndim or x.shape[1:] != leaf.shape:
+        leaves = zip(self.space.split(obs), presence(self.space, obs), self.plan, strict=True)
+        for i, (x, present, encoding) in enumerate(leaves):
+            if encoding.name is None:
+                continue
+            leading = 1 if present is None else 2
+            if x.ndim < leading or x.shape[leading:] != encoding.space.shape:
                 raise InputError(
-                    f"Expected a batch of observations in {leaf}, but got shape {x.shape}."
+                    f"Expected a batch of observations in {self.space.parts[i]}, but got shape "
+                    f"{x.shape}."
                 )
-            if name is not None:
-                if standardize:
-                    x = standardize(x)
-                elif layout and leaf.pixels:
-                    x = x.astype(FLOAT32) * (1 / 255)
-                encoded = [as_image(x, leaf, layout)] if layout else _vectors(x, leaf)
-                inputs.setdefault(name, []).extend(encoded)
-                if frequencies:
-                    inputs[name].append(_fourier_features(encoded[0], frequencies))
+            encoded = self._encode(i, x) if present is None else self._encode_rows(i, x, present)
+            inputs.setdefault(encoding.name, []).extend(encoded)
+        for path, _ in self.space.sets():
+            present, name = present_rows(self.space, obs, path), set_name(path)
+            inputs[name].append(present[:, :, None].astype(FLOAT32))
+            if not present.shape[1]:  # A Box without rows gets an absent one, as a Sequence has.
+                inputs[name] = [
+                    full((len(present), 1, x.shape[2]), 0, FLOAT32, x.device) for x in inputs[name]
+                ]
         if self.goal:
             inputs.setdefault(VECTOR, []).append(self.goal(obs))
-        joined = {key: xs[0] if len(xs) == 1 else concatenate(xs, 1) for key, xs in inputs.items()}
+        joined = {key: xs[0] if len(xs) == 1 else concatenate(xs, -1) for key, xs in inputs.items()}
         return joined if self.by_key or len(joined) != 1 else next(iter(joined.values()))
+
+    def _encode(self, i: int, x: Tensor, present: Tensor | None = None) -> list[Tensor]:
+        """Return the inputs that a batch of leaf `i` becomes."""
+        (_, leaf, layout, _, frequencies), standardize = self.plan[i], self.statistics[i]
+        if standardize:
+            x = standardize(x, present)
+        elif layout and leaf.pixels:
+            x = x.astype(FLOAT32) * (1 / 255)
+        encoded = [as_image(x, leaf, layout)] if layout else _vectors(x, leaf)
+        return [*encoded, _fourier_features(encoded[0], frequencies)] if frequencies else encoded
+
+    def _encode_rows(self, i: int, x: Tensor, present: Tensor) -> list[Tensor]:
+        encoded = unfold(self._encode(i, fold(x), fold(present)), len(x))
+        return [where(along(present, y), y, 0) for y in encoded]
 
 
 def _fourier_features(x: Tensor, frequencies: tuple[int, ...]) -> Tensor:

@@ -1,13 +1,16 @@
 """Checks what users pass to an agent, and converts it to arrays."""
 
+import functools
+
 import numpy as np
 
-from rl_toolkit.agents.base import AgentSpec, BaseAgent, codec_of
+from rl_toolkit.agents.base import AgentSpec, BaseAgent, codec_of, indexer_of
 from rl_toolkit.autodiff.tensor import Tensor, as_tensor
 from rl_toolkit.autodiff.trees import Tree, map_leaves
 from rl_toolkit.datasets.columns import Column
 from rl_toolkit.datasets.labels import label_indices
-from rl_toolkit.envs.spaces import MASK_KEY
+from rl_toolkit.envs.sets import Padder, n_items
+from rl_toolkit.envs.spaces import MASK_KEY, Space
 from rl_toolkit.envs.types import Raw
 from rl_toolkit.errors import InputError, short_repr
 from rl_toolkit.program.ir import Array, numbers_in
@@ -25,6 +28,18 @@ def _array(name: str, value: Raw) -> Array:
     return array.astype(np.float32) if array.dtype == np.float16 else array
 
 
+@functools.lru_cache(maxsize=32)
+def _padder(space: Space) -> Padder:
+    return Padder(space, grows=True)
+
+
+def _padded(space: Space, obs: Raw) -> tuple[Space, Raw]:
+    try:
+        return _padder(space)(obs)
+    except InputError as error:
+        raise InputError(f"Cannot use `obs`: {error}.") from None
+
+
 def observations(spec: AgentSpec, obs: Raw) -> tuple[list[Array], bool]:
     """Return the observation's arrays with a batch axis, and whether that axis was added."""
     space = spec.observations
@@ -32,7 +47,9 @@ def observations(spec: AgentSpec, obs: Raw) -> tuple[list[Array], bool]:
         array = _array("obs", obs).astype(np.float32)
         return [np.atleast_2d(array)], array.ndim <= 1
     obs = spec.table_schema.observation(obs) if spec.table_schema else obs
-    leaves = [leaf for _, leaf in space.leaves()]
+    if next(space.sets(), None):
+        space, obs = _padded(space, obs)
+    leaves = space.parts
     parts = [_array("obs", part) for part in space.split(obs)]
     single = parts[0].shape == leaves[0].shape
     batch = () if single else parts[0].shape[:1]
@@ -60,6 +77,8 @@ def _mask(agent: BaseAgent, obs: Raw, given: Raw, *batch: int) -> Raw:
         return given
     if agent.spec.spaces is None:
         return _array("mask", given).astype(bool)
+    if agent.spec.chooses_items:
+        actions = indexer_of(agent, *_array("mask", given).shape[-1:])
     booleans = isinstance(given, np.ndarray) and given.dtype == bool
     if booleans and given.shape == (*batch, actions.n) and not actions.shape:
         return given
@@ -79,6 +98,18 @@ def mask(agent: BaseAgent, obs: Raw, given: Raw, size: int, single: bool) -> Arr
     if not legal.any(-1).all():
         raise InputError("The mask allows no action.")
     return legal
+
+
+def by_action(spec: AgentSpec, parts: list[Array], values: Array, single: bool) -> Raw:
+    """Return values of shape (batch, actions, ...) as the user gets them, for these observations.
+
+    One observation has no batch axis, and no values for the padding of a Sequence.
+    """
+    if not single:
+        return values
+    if (space := spec.observations) and space.action_set is not None:
+        return values[0, : n_items(space, space.join(x[0] for x in parts))]
+    return values[0]
 
 
 def action(spec: AgentSpec, given: Raw) -> Tree:

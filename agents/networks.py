@@ -1,38 +1,27 @@
-"""The built-in Q-networks, and the layers that all built-in networks are made of.
+"""The built-in Q-networks. They are ordinary modules, as a user's own network would be."""
 
-They are ordinary modules, as a user's own network would be.
-"""
-
-import itertools
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
-from rl_toolkit import nn, resources
+from rl_toolkit import nn
 from rl_toolkit.agents.config import DQNConfig
 from rl_toolkit.agents.convolutions import convolutions
 from rl_toolkit.agents.encoders import Encoded, InputShapes, is_large
 from rl_toolkit.agents.heads import head_of
+from rl_toolkit.agents.layers import LinearLayers
 from rl_toolkit.agents.recurrent import CoreState, RecurrentCore
+from rl_toolkit.agents.set_features import SetFeatures, sets_among
 from rl_toolkit.aliases import released_names
 from rl_toolkit.autodiff.functions import concatenate
 from rl_toolkit.autodiff.tensor import Tensor, arange, tensor
 from rl_toolkit.errors import InputError
-from rl_toolkit.nn.activations import ExactGELU
 from rl_toolkit.nn.module import inference
 from rl_toolkit.program.ir import Shape
 
-ACTIVATIONS: dict[str, Callable[[], nn.Module]] = {
-    "relu": nn.ReLU,
-    "tanh": nn.Tanh,
-    "elu": nn.ELU,
-    "gelu": nn.GELU,
-    "gelu_exact": ExactGELU,
-    "silu": nn.SiLU,
-    "leaky_relu": nn.LeakyReLU,
-}
 # Maps the input's shape, or a dict of shapes, to a module that returns (batch, width).
 Features = Callable[[Any], nn.Module]
 MAX_PARAMETERS = 500_000_000
@@ -52,13 +41,17 @@ class DictFeatures(nn.Module):
 
 
 def built_in_features(
-    shapes: InputShapes, for_image: Callable[[Shape], tuple[nn.Module, int]]
+    shapes: InputShapes, for_image: Callable[[Shape], tuple[nn.Module, int]], linear: LinearLayers
 ) -> tuple[nn.Module, int]:
     """Return a feature extractor and its width. `for_image` makes the two for one image."""
+    sets, others = sets_among(shapes)
+    if sets:
+        features = SetFeatures(sets, *built_in_features(others, for_image, linear), linear)
+        return features, features.width
     if isinstance(shapes, dict):
-        parts = (built_in_features(x, for_image) for x in shapes.values())
-        modules, widths = zip(*parts, strict=True)
-        return DictFeatures(dict(zip(shapes, modules, strict=True))), sum(widths)
+        parts = [built_in_features(x, for_image, linear) for x in shapes.values()]
+        branches = {key: module for key, (module, _) in zip(shapes, parts, strict=True)}
+        return DictFeatures(branches), sum(width for _, width in parts)
     return for_image(shapes) if len(shapes) == 3 else (nn.Identity(), shapes[0])
 
 
@@ -85,44 +78,6 @@ def _default_widths(images: Sequence[Shape], config: DQNConfig) -> tuple[int, ..
     if not images:
         return 64, 64
     return (512,) if config.cnn == "nature" and any(map(is_large, images)) else (128,)
-
-
-class LinearLayers:
-    """Creates a network's dense layers, and refuses one that would exceed the limit on weights."""
-
-    def __init__(self, config: DQNConfig, max_parameters: int) -> None:
-        self._config, self._limit, self._weights = config, max_parameters, 0
-
-    def reserve(self, inputs: int, outputs: int) -> None:
-        self._weights += inputs * outputs
-        if self._weights > self._limit:
-            raise InputError(
-                f"A layer of {inputs:,} by {outputs:,} makes the network too large. Lower "
-                "`net_arch`."
-            )
-        # Four bytes for each weight, and for each of the default optimizer's two moments.
-        what = f"A network with a layer of {inputs:,} by {outputs:,}"
-        resources.require_memory(12 * self._weights, what, "Lower `net_arch`.")
-
-    def reserve_convolutions(self, images: Sequence[Shape]) -> None:
-        kernel, filters = self._config.conv_kernel, self._config.conv_filters
-        for channels, *sides in itertools.filterfalse(is_large, images):
-            self.reserve(channels * min(kernel, *sides) ** 2, filters)
-
-    def make(self, inputs: int, outputs: int, noisy: bool) -> nn.Module:
-        self.reserve(inputs, outputs)
-        if noisy:
-            return nn.NoisyLinear(inputs, outputs, self._config.noisy_sigma)
-        return nn.Linear(inputs, outputs)
-
-    def stack(self, widths: list[int], noisy: bool) -> nn.Module:
-        layers = []
-        for inputs, outputs in itertools.pairwise(widths):
-            layers.append(self.make(inputs, outputs, noisy))
-            if self._config.layer_norm:
-                layers.append(nn.LayerNorm(outputs))
-            layers.append(ACTIVATIONS[self._config.activation]())
-        return nn.Sequential(*layers)
 
 
 class BuiltInNetwork(nn.Module):
@@ -154,7 +109,8 @@ class QNetwork(BuiltInNetwork):
             width = output_width(self.features, shapes)
         else:
             linear.reserve_convolutions(images)
-            self.features, width = built_in_features(shapes, lambda x: convolutions(x, config))
+            for_image = functools.partial(convolutions, config=config)
+            self.features, width = built_in_features(shapes, for_image, linear)
             usual = _default_widths(images, config)
         widths = [width, *(usual if config.net_arch is None else config.net_arch)]
         # On plain vectors, the first layer stands in for features: it has no noise, and it comes

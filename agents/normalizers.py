@@ -5,6 +5,7 @@ import math
 import numpy as np
 
 from rl_toolkit.agents.config import DQNConfig
+from rl_toolkit.agents.rows import along
 from rl_toolkit.autodiff.functions import maximum, minimum
 from rl_toolkit.autodiff.tensor import Tensor, where
 from rl_toolkit.autodiff.variable import Variable
@@ -16,17 +17,20 @@ _MAX_FLOAT32_OFFSET = 1000  # Up to this many deviations from 0, float32 resolve
 
 
 class Standardizer(Module):
-    """Standardises each element by its running mean and variance."""
+    """Standardises each element by its running mean and variance.
+
+    With `present`, one boolean for each row of the batch, the other rows are not counted.
+    """
 
     def __init__(self, shape: Shape) -> None:
         self.count = Variable(0, FLOAT64)
         self.mean = Variable(np.zeros(shape))
         self.var = Variable(np.ones(shape))
 
-    def forward(self, x: Tensor) -> Tensor:
+    def forward(self, x: Tensor, present: Tensor | None = None) -> Tensor:
         x = x.astype(FLOAT64)
         if self.training:
-            self._accumulate(len(x), x.mean(0), x.var(0))
+            self._accumulate(x, (0,), present)
         return ((x - self.mean) / (self.var + 1e-8).sqrt()).clip(-10, 10)
 
     def needs_float64(self) -> bool:
@@ -34,8 +38,16 @@ class Standardizer(Module):
         mean, spread = self.mean.numpy(), np.sqrt(self.var.numpy())
         return bool(((spread > 0) & (abs(mean) > _MAX_FLOAT32_OFFSET * spread)).any())
 
-    def _accumulate(self, count: int, mean: Tensor, var: Tensor) -> None:
-        share, shift = count / (self.count + count), mean - self.mean
+    def _accumulate(self, x: Tensor, axes: tuple[int, ...], present: Tensor | None) -> None:
+        count: Tensor | int = len(x)
+        if present is None:
+            mean, var = x.mean(axes, keepdims=True)[0], x.var(axes, keepdims=True)[0]
+        else:
+            count, weights = present.sum(), along(present, x).astype(FLOAT64).broadcast_to(x.shape)
+            weights = weights / weights.sum(axes, keepdims=True).clip(min=1)
+            mean = (weights * x).sum(axes, keepdims=True)[0]
+            var = (weights * (x - mean) ** 2).sum(axes, keepdims=True)[0]
+        share, shift = count / (self.count + count).clip(min=1), mean - self.mean
         self.var.assign((1 - share) * (self.var + share * shift**2) + share * var)
         self.mean.assign(self.mean + share * shift)
         self.count.assign(self.count + count)
@@ -53,24 +65,24 @@ class UnitFreeStandardizer(Standardizer):
         self.low = Variable(np.full(shape, math.inf))
         self.high = Variable(np.full(shape, -math.inf))
 
-    def forward(self, x: Tensor) -> Tensor:
+    def forward(self, x: Tensor, present: Tensor | None = None) -> Tensor:
         x = x if x.dtype == FLOAT64 else x.astype(FLOAT32)
         if self.training:
-            self._observe(x)
+            self._observe(x.astype(FLOAT64), present)
         farthest = maximum(self.high - self.mean, self.mean - self.low)
         spread = maximum(self.var.sqrt(), farthest / _MAX_DEVIATIONS)
         factor = where(self.high > self.low, 1 / spread, where(self.count > 0, 0, 1))
         return ((x - self.mean.astype(x.dtype)) * factor.astype(x.dtype)).clip(-10, 10)
 
-    def _observe(self, x: Tensor) -> None:
+    def _observe(self, x: Tensor, present: Tensor | None) -> None:
         axes = (0, *(i for i, n in enumerate(self.mean.shape, 1) if n == 1))
-        mean, var, low, high = (
-            figure(x.astype(FLOAT64), axes, keepdims=True)[0]
-            for figure in (Tensor.mean, Tensor.var, Tensor.min, Tensor.max)
+        self._accumulate(x, axes, present)
+        low, high = (
+            x if present is None else where(along(present, x), x, absent)
+            for absent in (math.inf, -math.inf)
         )
-        self._accumulate(len(x), mean, var)
-        self.low.assign(minimum(self.low, low))
-        self.high.assign(maximum(self.high, high))
+        self.low.assign(minimum(self.low, low.min(axes, keepdims=True)[0]))
+        self.high.assign(maximum(self.high, high.max(axes, keepdims=True)[0]))
 
 
 _WINDOW = 1000  # The statistics of the returns average over about this many updates.

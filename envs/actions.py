@@ -3,17 +3,19 @@
 import functools
 import math
 from collections.abc import Callable
+from typing import cast
 
 import numpy as np
 from gymnasium import spaces
-from gymnasium.vector import VectorEnv
+from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv, VectorEnv
 
 from rl_toolkit import shell
 from rl_toolkit.aliases import released_names
 from rl_toolkit.envs.codecs.base import MAX_ACTIONS, ActionCodec
 from rl_toolkit.envs.codecs.continuous import ContinuousCodec
 from rl_toolkit.envs.codecs.discrete import ActionIndexer, indexer_for, needs_branching
-from rl_toolkit.envs.spaces import OLD_GYM, Space, Spaces, is_old_gym
+from rl_toolkit.envs.sets import NO_SETS, SetSettings, sequences_in, with_sets
+from rl_toolkit.envs.spaces import OLD_GYM, Space, Spaces, is_old_gym, is_unusable
 from rl_toolkit.envs.types import AnyEnv, Env, Raw, TensorEnvLike
 from rl_toolkit.errors import InputError, UnsupportedEnvError, short_repr
 from rl_toolkit.program.ir import FLOAT64
@@ -124,9 +126,26 @@ def mask_method(env: Env) -> Callable[[], Raw] | None:
     return env.get_wrapper_attr("action_masks") if env.has_wrapper_attr("action_masks") else None
 
 
-def spaces_of(env: AnyEnv | TensorEnvLike) -> Spaces:
-    observations, actions = gymnasium_spaces(env)
-    return Spaces(actions=action_space_of(actions), observations=Space.of(observations))
+def spaces_of(env: AnyEnv | TensorEnvLike, sets: SetSettings = NO_SETS) -> Spaces:
+    """Describe an environment's spaces. A Sequence is left out, unless it is in `sets`.
+
+    Without `sets`, Sequences that cannot be left out are sets all the same.
+    """
+    observations, given = gymnasium_spaces(env)
+    actions = action_space_of(given)
+    if not sets.set_obs and is_unusable(observations):
+        sets = sets._replace(set_obs=sequences_in(observations))
+    if not sets.set_obs:
+        return Spaces(Space.of(observations), actions)
+    return Spaces(with_sets(own_observation_space(env), actions, sets), actions)
+
+
+def own_observation_space(env: AnyEnv | TensorEnvLike) -> spaces.Space[Raw]:
+    """Return one sub-environment's observation space, with the parts that `SubEnv` leaves out."""
+    name = "own_observation_space"
+    if isinstance(env, SyncVectorEnv | AsyncVectorEnv) and env.call("has_wrapper_attr", name)[0]:
+        return cast(spaces.Space[Raw], env.get_attr(name)[0])
+    return gymnasium_spaces(env)[0]
 
 
 def gymnasium_spaces(env: AnyEnv | TensorEnvLike) -> tuple[spaces.Space[Raw], spaces.Space[Raw]]:

@@ -9,8 +9,9 @@ from gymnasium.envs.registration import EnvSpec
 from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv, VectorEnv
 from gymnasium.wrappers.utils import RunningMeanStd
 
+from rl_toolkit.envs.actions import own_observation_space
 from rl_toolkit.envs.snapshot import EpisodeRecorder, plain_attributes, set_attributes
-from rl_toolkit.envs.spaces import ignored_parts
+from rl_toolkit.envs.spaces import Space, ignored_parts
 from rl_toolkit.envs.tensor.adapters import TensorVectorEnv
 from rl_toolkit.envs.types import AnyEnv, wrapper_stack
 from rl_toolkit.errors import logger
@@ -44,19 +45,16 @@ def stack_size(env: AnyEnv) -> int:
     )
 
 
-def warn_of_ignored_parts(env: AnyEnv) -> None:
-    """Warn about the parts of the observations that no network can take."""
-    if not isinstance(env, VectorEnv):
-        parts = list(ignored_parts(env.observation_space))
-    elif isinstance(env, SyncVectorEnv | AsyncVectorEnv) and _sub_envs_have(env, "ignored_parts"):
-        parts = env.get_attr("ignored_parts")[0]
-    else:
-        parts = list(ignored_parts(env.single_observation_space))
+def warn_of_ignored_parts(env: AnyEnv, seen: Space) -> None:
+    """Warn about the parts of the observations that are not in the space `seen`."""
+    parts = list(ignored_parts(own_observation_space(env), seen))
     if parts:
+        is_set = not seen.players and any(x.endswith("(Sequence)") for x in parts)
         logger.warning(
-            "The agent will not see %s, which a network cannot take. To use it, turn it into "
+            "The agent will not see %s, which a network cannot take. To use it, %sturn it into "
             "numbers in an ObservationWrapper.",
             ", ".join(parts),
+            "name a Sequence in `set_obs`, or " if is_set else "",
         )
 
 

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Iterable, Iterator
-from dataclasses import asdict, dataclass
-from typing import ClassVar, NamedTuple
+from dataclasses import asdict, dataclass, replace
+from typing import ClassVar, NamedTuple, cast
 
 import numpy as np
 from gymnasium import spaces
@@ -20,6 +21,12 @@ from rl_toolkit.storage.archive import Document
 MASK_KEY = "action_mask"
 ACHIEVED_GOAL, DESIRED_GOAL = "achieved_goal", "desired_goal"
 Key = str | int
+Path = tuple[Key, ...]
+# The roles of a space whose rows are an unordered set. Each row of an action set is an action.
+SET, ACTION_SET = "set", "action set"
+ITEMS, PRESENT = "items", "present"  # The keys of a padded Sequence.
+_DESCRIBED = "rl_toolkit_space"  # The attribute in which a Gymnasium space keeps its players.
+_OPTIONAL = "low", "high", "role", "players"
 # A value that is past a bound by this fraction is the bound itself in another precision.
 BOUND_TOLERANCE = 1e-6
 OLD_GYM = (
@@ -38,6 +45,8 @@ class Space:
         children: The parts by position, or sorted by key: the order of a Dict's keys is ignored.
         low: The lower bound of each component of a Box of actions. Observations have no bounds.
         high: The upper bounds, likewise.
+        role: `SET` or `ACTION_SET` if the first axis of each leaf is the rows of a set.
+        players: For the stacked space of a team, the name and the own space of each player.
         treedef: How the leaves nest. It is derived from `children`, and is not a field.
     """
 
@@ -50,6 +59,8 @@ class Space:
     children: tuple[tuple[Key, Space], ...] = ()
     low: tuple[float, ...] = ()
     high: tuple[float, ...] = ()
+    role: str = ""
+    players: tuple[tuple[Key, Space], ...] = ()
 
     treedef: ClassVar[trees.TreeDef]
 
@@ -65,6 +76,8 @@ class Space:
 
     @staticmethod
     def of(space: object) -> Space:
+        if described := getattr(space, _DESCRIBED, None):
+            return cast(Space, described)
         if isinstance(space, spaces.Box):
             dtype = np.dtype(space.dtype if space.dtype in DTYPES else np.float32)
             pixels = dtype == np.uint8 and bool((space.high == 255).all())
@@ -85,12 +98,16 @@ class Space:
             raise UnsupportedEnvError(f"The space {short_repr(space)} is one {OLD_GYM}")
         raise UnsupportedEnvError(
             f"The space {short_repr(space)} is not supported. Use Box, Discrete, MultiDiscrete, "
-            "MultiBinary, or a Tuple or Dict of those, for example through "
-            "gymnasium.wrappers.TransformObservation."
+            "MultiBinary, a Sequence with `set_obs`, or a Tuple or Dict of those, for example "
+            "through gymnasium.wrappers.TransformObservation."
         )
 
     def to_gymnasium(self) -> spaces.Space[Raw]:
         """Return the Gymnasium space of the stored values. Unknown bounds are the widest."""
+        if self.players:
+            stacked = replace(self, players=()).to_gymnasium()
+            setattr(stacked, _DESCRIBED, self)
+            return stacked
         parts = {key: child.to_gymnasium() for key, child in self.children}
         if self.kind == "dict":
             return spaces.Dict(parts)  # type: ignore[arg-type]
@@ -117,22 +134,30 @@ class Space:
         return limits.min, limits.max if self.pixels else limits.max - 1
 
     def to_json(self) -> Document:
-        """Leave out empty bounds, since the digests of stored datasets were made without them."""
+        """Leave out some empty fields, which the digests of stored datasets were made without."""
 
-        def without_empty_bounds(fields: list[tuple[str, object]]) -> Document:
-            return {name: x for name, x in fields if x or name not in ("low", "high")}
+        def without_empty(fields: list[tuple[str, object]]) -> Document:
+            return {name: x for name, x in fields if x or name not in _OPTIONAL}
 
-        return asdict(self, dict_factory=without_empty_bounds)
+        return asdict(self, dict_factory=without_empty)
 
     @staticmethod
     def from_json(data: Document) -> Space:
         shape, sizes, starts = (tuple(map(int, data[x])) for x in ("shape", "sizes", "starts"))
-        children = tuple((key, Space.from_json(child)) for key, child in data["children"])
+        children, players = (
+            tuple((key, Space.from_json(part)) for key, part in parts)
+            for parts in (data["children"], data.get("players", ()))
+        )
         low, high = (tuple(map(float, data.get(x, ()))) for x in ("low", "high"))
         kind, dtype, pixels = data["kind"], data["dtype"], data["pixels"]
-        return Space(kind, shape, dtype, sizes, starts, pixels, children, low, high)
+        role = data.get("role", "")
+        return Space(kind, shape, dtype, sizes, starts, pixels, children, low, high, role, players)
 
     def __str__(self) -> str:
+        if self.players:
+            return f"Team({', '.join(f'{name!r}: {x}' for name, x in self.players)})"
+        if self.role:
+            return f"Set({dict(self.row.children)[ITEMS] if self.children else self.row})"
         if self.children:
             return f"{self.kind.title()}({', '.join(f'{k!r}: {x}' for k, x in self.children)})"
         if self.low:
@@ -148,13 +173,15 @@ class Space:
     def accepts(self, other: Space) -> bool:
         """Return whether an agent for this space works in `other`.
 
-        Precision may differ, and `other` may allow a wider range of actions.
+        Precision and the sizes of sets may differ, and `other` may allow a wider range of actions.
         """
 
         def essence(x: Space) -> object:
+            if x.role:
+                return x.role, essence(x.row)
             family = "uint8" if x.dtype == "uint8" else x.dtype[:3]
             own = x.kind, x.shape, x.sizes, x.starts, x.kind == "box" and family
-            return own, [(key, essence(child)) for key, child in x.children]
+            return own, [(key, essence(child)) for key, child in x.players or x.children]
 
         return essence(self) == essence(other) and all(
             theirs.holds(np.reshape(bound, ours.shape), BOUND_TOLERANCE).all()
@@ -201,7 +228,50 @@ class Space:
             return None
         return desired if achieved.shape == desired.shape else None
 
-    def leaves(self, path: tuple[Key, ...] = ()) -> Iterator[tuple[tuple[Key, ...], Space]]:
+    def with_part(self, path: Path, part: Space) -> Space:
+        """Return this space with another part at `path`."""
+        if not path:
+            return part
+        children = dict(self.children)
+        children[path[0]] = children[path[0]].with_part(path[1:], part)
+        return replace(self, children=tuple(children.items()))
+
+    def stacked(self, rows: int) -> Space:
+        """Return the space of so many observations, along a new first axis of each leaf."""
+        if self.children:
+            return replace(self, children=tuple((k, x.stacked(rows)) for k, x in self.children))
+        sizes, starts = self.sizes * rows, self.starts * rows
+        return replace(self, shape=(rows, *self.shape), sizes=sizes, starts=starts)
+
+    @functools.cached_property
+    def row(self) -> Space:
+        """The space of one row, which undoes `stacked`."""
+        if self.children:
+            return Space(self.kind, children=tuple((key, x.row) for key, x in self.children))
+        size = math.prod(shape := self.shape[1:])
+        sizes, starts = self.sizes[:size], self.starts[:size]
+        return Space(self.kind, shape, self.dtype, sizes, starts, self.pixels)
+
+    @property
+    def n_rows(self) -> int:
+        return self.parts[0].shape[0]
+
+    def sets(self, path: Path = ()) -> Iterator[tuple[Path, Space]]:
+        if self.role:
+            yield path, self
+        for key, child in self.children:
+            yield from child.sets((*path, key))
+
+    @functools.cached_property
+    def has_sets(self) -> bool:
+        return any(self.sets())
+
+    @functools.cached_property
+    def action_set(self) -> Path | None:
+        """The path of the set whose rows are the actions, if there is one."""
+        return next((path for path, x in self.sets() if x.role == ACTION_SET), None)
+
+    def leaves(self, path: Path = ()) -> Iterator[tuple[Path, Space]]:
         if not self.children:
             yield path, self
         for key, child in self.children:
@@ -256,13 +326,23 @@ def is_unusable(space: object) -> bool:
     return isinstance(space, spaces.Space) and not isinstance(space, usable)
 
 
-def ignored_parts(space: object, path: str = "obs") -> Iterator[str]:
-    """Yield a description of each part of a Dict that `Space.of` leaves out."""
-    if is_unusable(space):
-        yield f"{path} ({type(space).__name__})"
-    elif isinstance(space, spaces.Dict | spaces.Tuple):
-        for key, part in space.items() if isinstance(space, spaces.Dict) else enumerate(space):
-            yield from ignored_parts(part, f"{path}[{key!r}]")
+def parts_of(space: object) -> list[tuple[Key, object]]:
+    """Return the keys and parts of a Gymnasium Dict or Tuple. Other spaces have none."""
+    if isinstance(space, spaces.Dict):
+        return list(space.items())
+    return list(enumerate(space)) if isinstance(space, spaces.Tuple) else []
+
+
+def ignored_parts(space: object, seen: Space | None, name: str = "obs") -> Iterator[str]:
+    """Yield a description of each part of a Gymnasium space that `seen` leaves out."""
+    if seen is None:
+        yield f"{name} ({type(space).__name__})"
+        return
+    kept = dict(seen.players or seen.children)
+    if isinstance(space, spaces.Sequence):
+        yield from ignored_parts(space.feature_space, kept[ITEMS], f"{name}[i]")
+    for key, part in parts_of(space):
+        yield from ignored_parts(part, kept.get(key), f"{name}[{key!r}]")
 
 
 class Spaces(NamedTuple):
@@ -272,7 +352,12 @@ class Spaces(NamedTuple):
     actions: Space
 
     def accepts(self, other: Spaces) -> bool:
-        return self.observations.accepts(other.observations) and self.actions.accepts(other.actions)
+        observations, actions = other
+        if self.observations.action_set is not None:  # There may then be any number of actions.
+            actions = replace(actions, sizes=self.actions.sizes)
+            if observations.mask_space and (mask := self.observations.mask_space):
+                observations = observations.with_part((MASK_KEY,), mask)
+        return self.observations.accepts(observations) and self.actions.accepts(actions)
 
     def __str__(self) -> str:
         return f"observations {self.observations} and actions {self.actions}"

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
 import math
 import numbers
@@ -14,7 +15,9 @@ from typing import NoReturn
 import gymnasium as gym
 import numpy as np
 
+from rl_toolkit.autodiff.tensor import tensor
 from rl_toolkit.envs.actions import action_codec, mask_method, spaces_of
+from rl_toolkit.envs.sets import Padder, has_sequences, legal_in
 from rl_toolkit.envs.spaces import MASK_KEY, Key, Space, Spaces
 from rl_toolkit.envs.types import AnyEnv, Env, Info, Raw, Wrapper, wrapper_stack
 from rl_toolkit.errors import EnvError, InputError, short_repr
@@ -190,9 +193,16 @@ class Stepper(ABC):
 
     def choices(self) -> Array | None:
         """Return the mask with shape (n_envs, actions). An ended episode allows every action."""
-        if self.mask is None:
-            return None
-        return np.atleast_2d(self.mask | ~self.mask.any(-1, keepdims=True))
+        mask = self.mask
+        mask = None if mask is None else np.atleast_2d(mask | ~mask.any(-1, keepdims=True))
+        if self.space.action_set is None:
+            return mask
+        obs = self.space.join(map(tensor, self.batched_obs()))
+        return np.array(legal_in(self.spaces, obs, None if mask is None else tensor(mask)))
+
+    def batched_obs(self) -> list[Array]:
+        """Return `obs` with a batch axis."""
+        return self.obs
 
     def _refuse(self, error: Exception, resetting: bool = False) -> NoReturn:
         """Raise an `EnvError` that names the step, or `error` itself if it is the user's bug."""
@@ -219,7 +229,8 @@ class Stepper(ABC):
 class SingleStepper(Stepper):
     """Steps one environment, which may be sub-environment `env_index` of `n_envs`.
 
-    `spaces` take the place of the environment's own.
+    `spaces` take the place of the environment's own. With `any_size`, their sets may have any
+    number of items.
     """
 
     def __init__(
@@ -230,10 +241,11 @@ class SingleStepper(Stepper):
         n_envs: int = 1,
         *,
         spaces: Spaces | None = None,
+        any_size: bool = False,
     ) -> None:
         super().__init__(spaces or spaces_of(env), branching, n_envs)
         self.env, self._which_env = env, f" of environment {env_index}" if n_envs > 1 else ""
-        self._read = self._read_next = observation_reader(self.space)
+        self._read = self._read_next = observation_reader(self.space, any_size=any_size)
         self._method = mask_method(env)
         self._reset = with_full_reset(env).reset
         self.raw: Raw = None  # The observation as the environment gave it.
@@ -268,6 +280,9 @@ class SingleStepper(Stepper):
         self.count += self.n_envs
         return reward, terminated, truncated
 
+    def batched_obs(self) -> list[Array]:
+        return [x[None] for x in self.obs]
+
     def info(self, env_index: int = 0) -> Info:
         copy: Info = copy_arrays(self._info) if self._info else {}
         return copy
@@ -293,11 +308,24 @@ def _is_short_vector(shape: Shape, dtype: DType) -> bool:
     return len(shape) == 1 and shape[0] <= 64 and dtype.kind == "f"
 
 
-def observation_reader(space: Space, *batch: int) -> Reader:
+def observation_reader(space: Space, *batch: int, any_size: bool = False) -> Reader:
     """Return a function that checks an observation against `space`, and copies it into arrays.
 
     The function returns one array for each leaf of the space, with `batch` as its leading axes.
+    It pads each Sequence, which may exceed the rows of `space` only with `any_size`.
     """
+    if not has_sequences(space):
+        return _array_reader(space, batch)
+    pad, reader_for = Padder(space, any_size), functools.cache(_array_reader)
+
+    def read(obs: Raw) -> list[Array]:
+        padded_space, padded = pad(obs)
+        return reader_for(padded_space, batch)(padded)
+
+    return read
+
+
+def _array_reader(space: Space, batch: Shape) -> Reader:
     readers = [_leaf_reader(path, leaf, batch) for path, leaf in space.leaves()]
     shape, dtype = batch + space.shape, space.storage if not space.children else None
 

@@ -7,6 +7,7 @@ import numpy as np
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
 
 from rl_toolkit.envs.actions import spaces_of
+from rl_toolkit.envs.sets import has_sequences
 from rl_toolkit.envs.snapshot import EpisodeRecorder
 from rl_toolkit.envs.spaces import MASK_KEY, Spaces
 from rl_toolkit.envs.stepping import (
@@ -71,6 +72,11 @@ class VectorStepper(Stepper):
         self, env: AnyVectorEnv, branching: bool | None = None, *, spaces: Spaces | None = None
     ) -> None:
         super().__init__(spaces or spaces_of(env), branching, env.num_envs)
+        if has_sequences(self.space):
+            raise UnsupportedEnvError(
+                "A vector environment cannot batch a Sequence, whose size varies. Pass a function "
+                "that makes one environment, and set `n_envs`, but not `vectorization` async."
+            )
         self.env, inner = env, env.unwrapped
         # Some environments share one metadata dict, so their own attribute comes first.
         declared = env.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP)
@@ -223,6 +229,7 @@ class VectorStepper(Stepper):
 def stepper_for(
     env: AnyEnv, branching: bool | None, spaces: Spaces
 ) -> SingleStepper | VectorStepper:
+    """Return a stepper for playing, in which a set may have any size."""
     if isinstance(env, VectorEnv):
         return VectorStepper(env, branching, spaces=spaces)
-    return SingleStepper(env, branching, spaces=spaces)
+    return SingleStepper(env, branching, spaces=spaces, any_size=True)

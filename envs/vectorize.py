@@ -18,7 +18,7 @@ from rl_toolkit.envs.codecs.continuous import discrete_part
 from rl_toolkit.envs.factory import EnvFactory
 from rl_toolkit.envs.games import GameEnv
 from rl_toolkit.envs.snapshot import EpisodeRecorder
-from rl_toolkit.envs.spaces import MASK_KEY, ignored_parts
+from rl_toolkit.envs.spaces import MASK_KEY
 from rl_toolkit.envs.stepping import as_env_error, copy_arrays, observation_reader
 from rl_toolkit.envs.tensor.adapters import TensorVectorEnv, tensor_task_of
 from rl_toolkit.envs.types import AnyEnv, AnyVectorEnv, Env, Info, Raw
@@ -121,7 +121,7 @@ class SubEnv(EpisodeRecorder):
         self.observation_space = self._space.to_gymnasium()
         self._usual_array = self.observation_space.shape, self.observation_space.dtype
         self._is_one_state = isinstance(self.observation_space, gym.spaces.Discrete)
-        self.ignored_parts = list(ignored_parts(env.observation_space))
+        self.own_observation_space = env.observation_space
         self.metadata = dict(env.metadata)  # A vector environment writes to it.
 
     def reset(self, *, seed: int | None = None, options: Info | None = None) -> tuple[Raw, Info]:
@@ -210,3 +210,8 @@ def game_envs_in(env: AnyEnv) -> list[GameEnv]:
     """Return the sub-environments that are games."""
     sub_envs = env.sub_envs if isinstance(env, SequentialVectorEnv) else [env]
     return [x for x in sub_envs if isinstance(x, GameEnv)]
+
+
+def first_of(env: AnyEnv) -> AnyEnv:
+    """Return the first sub-environment if it can be stepped alone, or else `env` itself."""
+    return env.sub_envs[0] if isinstance(env, SequentialVectorEnv) else env

@@ -10,10 +10,10 @@ from rl_toolkit.agents.config import DQNConfig
 from rl_toolkit.agents.convolutions import convolutions
 from rl_toolkit.agents.encoders import InputShapes
 from rl_toolkit.agents.heads import head_of
+from rl_toolkit.agents.layers import LinearLayers
 from rl_toolkit.agents.networks import (
     BuiltInNetwork,
     Features,
-    LinearLayers,
     built_in_features,
     images_among,
     output_width,
@@ -104,7 +104,7 @@ class ActorCriticNetwork(BuiltInNetwork):
             width = output_width(self.features, shapes)
         else:
             linear.reserve_convolutions(images_among(shapes))
-            self.features, width = built_in_features(shapes, for_image)
+            self.features, width = built_in_features(shapes, for_image, linear)
         action_width = actions.size + actions.n
         if config.embedding_size:
             self.embeddings = Embeddings(width, action_width, config.embedding_size, linear)

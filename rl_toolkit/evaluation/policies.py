@@ -19,6 +19,7 @@ from rl_toolkit.agents.recurrent import zero_rnn_state
 from rl_toolkit.envs.actions import gymnasium_spaces, is_continuous, spaces_of
 from rl_toolkit.envs.codecs.base import ActionCodec, ArrayOrTensor
 from rl_toolkit.envs.games import GameEnv, Turn
+from rl_toolkit.envs.sets import SetSettings
 from rl_toolkit.envs.spaces import Space, Spaces, is_old_gym
 from rl_toolkit.envs.stepping import SingleStepper, Stepper
 from rl_toolkit.envs.types import AnyEnv, Info, Raw
@@ -46,11 +47,11 @@ def with_spaces(agent: Agent, spaces: Spaces) -> Agent:
     return agent
 
 
-def spaces_for(policy: PolicyLike | None, env: AnyEnv, epsilon: float) -> Spaces:
+def spaces_for(policy: PolicyLike | None, env: AnyEnv, epsilon: float, sets: SetSettings) -> Spaces:
     """Return the spaces to step `env` with. A function that never explores may act in any space."""
     observations, actions = gymnasium_spaces(env)
     try:
-        return spaces_of(env)
+        return spaces_of(env, sets)
     except InputError:
         if policy is None or isinstance(policy, Agent) or epsilon or is_old_gym(actions):
             raise
@@ -98,7 +99,8 @@ class PolicyRunner:
         self.rnn_state = zero_rnn_state(self._agent.model, stepper.n_envs) if self._agent else None
         self._generators: list[np.random.Generator] = []
         # An agent may keep to a narrower range of actions than the environment allows.
-        self._actions = codec_of(self._agent) if self._agent else stepper.actions
+        has_own = self._agent and not self._agent.spec.chooses_items
+        self._actions = codec_of(cast(Agent, self._agent)) if has_own else stepper.actions
         self._converts = (
             is_continuous(self._actions.space) and self._actions.space != stepper.spaces.actions
         )
@@ -122,9 +124,8 @@ class PolicyRunner:
             index = exploration.action
         elif self._agent and self._policy:
             require_masks(self._agent, stepper.mask is not None)
-            obs, mask = stepper.obs, stepper.mask
-            if isinstance(stepper, SingleStepper):
-                obs, mask = [x[None] for x in obs], None if mask is None else mask[None]
+            obs, mask = stepper.batched_obs(), stepper.mask
+            mask = None if mask is None else mask.reshape(stepper.n_envs, -1)
             index, self.rnn_state, _ = self._policy(obs, mask, self.rnn_state, exploration)
         else:
             return self._call_function(exploration), False

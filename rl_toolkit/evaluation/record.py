@@ -48,9 +48,21 @@ def record(
     recorder = EpisodeRecorder()
     with opened_env(env) as made:
         spaces = spaces_of(made)
+        require_fixed_columns(policy, spaces, "A dataset")
         arguments = policy, made, episodes, seed, max_steps
         evaluate(*arguments, epsilon=epsilon, on_step=recorder.add, progress=progress)
     return dataset_of(recorder.episodes(spaces, branching_of(policy)))
+
+
+def require_fixed_columns(policy: PolicyLike, spaces: Spaces | None, what: str) -> None:
+    """Raise for a team or a set, in which a position does not always mean the same."""
+    own = policy.spec.spaces if isinstance(policy, Agent) else None
+    for space in (x.observations for x in (own, spaces) if x):
+        if space.players or space.has_sets:
+            kind = (
+                "are those of a team" if space.players else "have a set, whose rows have no order"
+            )
+            raise InputError(f"{what} needs observations of fixed columns, but these {kind}.")
 
 
 class EpisodeRecorder:

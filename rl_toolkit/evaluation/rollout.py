@@ -11,10 +11,12 @@ import numpy as np
 from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
 
 from rl_toolkit.agents.agent import Agent
+from rl_toolkit.agents.base import sets_of
 from rl_toolkit.datasets.conversion import refuse_labels
 from rl_toolkit.envs.actions import spaces_of
 from rl_toolkit.envs.atari import StallDetector, is_atari
 from rl_toolkit.envs.inspection import preserving_statistics, time_limit
+from rl_toolkit.envs.sets import NO_SETS, SetSettings, unpadded
 from rl_toolkit.envs.spaces import Space
 from rl_toolkit.envs.stepping import SingleStepper, copy_arrays
 from rl_toolkit.envs.tensor.adapters import TensorTask, TensorVectorEnv, tensor_task_of
@@ -73,7 +75,7 @@ def step_of(one: Transition, space: Space, info: Info, time: int, env_index: int
     """Convert one sub-environment's transition to a `Step`."""
 
     def joined(parts: Sequence[Array]) -> Raw:
-        return space.join(part.copy()[()] for part in parts)
+        return unpadded(space, space.join(part.copy()[()] for part in parts))
 
     return Step(
         obs=joined(one.obs),
@@ -106,6 +108,7 @@ class Rollouts:
         spare_seeds: Further episodes, which are played only while `steps` is below `min_steps`.
         seconds: The time after which no further episode begins.
         opponent: The other player in a game, or None for random play. An agent shares `epsilon`.
+        like: For random play, an agent whose sets tell which actions there are.
     """
 
     seeds: Sequence[int]
@@ -117,6 +120,7 @@ class Rollouts:
     before_step: Callable[[], None] | None = None
     on_step: Callable[[Step], None] | None = None
     opponent: PolicyLike | None = None
+    like: Agent | None = None
     episodes: int = 0
     steps: int = 0
 
@@ -129,11 +133,14 @@ class Rollouts:
         """Play the episodes with `policy`, or with random actions if it is None."""
         refuse_labels(policy.spec.table_schema if isinstance(policy, Agent) else None)
         cap, task = self.max_steps or time_limit(env) or MAX_EPISODE_STEPS, tensor_task_of(env)
-        if task and isinstance(policy, Agent) and not (self.on_step or env.render_mode):
-            agent = with_spaces(policy, spaces_of(env))
+        owner = policy if isinstance(policy, Agent) else self.like
+        sets = sets_of(owner.config) if owner else NO_SETS
+        needs_python = self.on_step or env.render_mode or sets.item_actions
+        if task and isinstance(policy, Agent) and not needs_python:
+            agent = with_spaces(policy, spaces_of(env, sets))
             n_envs, play = BATCH_EPISODES, self._compiled(agent, task, cap)
         else:
-            n_envs, play = num_envs_of(env), self._in_python(policy, env, cap)
+            n_envs, play = num_envs_of(env), self._in_python(policy, env, cap, sets)
         deadline, played = time.perf_counter() + self.seconds, list[EpisodeResult]()
         every = [*self.seeds, *self.spare_seeds]
         if game_envs_in(env):  # A seed's last bit is the seat.
@@ -167,8 +174,11 @@ class Rollouts:
 
         return play
 
-    def _in_python(self, policy: PolicyLike | None, env: AnyEnv, cap: int) -> _PlayEpisodes:
-        stepper = stepper_for(env, branching_of(policy), spaces_for(policy, env, self.epsilon))
+    def _in_python(
+        self, policy: PolicyLike | None, env: AnyEnv, cap: int, sets: SetSettings
+    ) -> _PlayEpisodes:
+        spaces = spaces_for(policy, env, self.epsilon, sets)
+        stepper = stepper_for(env, branching_of(policy), spaces)
         runner = PolicyRunner(policy, stepper, self.epsilon)
         may_stall = is_atari(env) and policy is not None and not self.epsilon
 

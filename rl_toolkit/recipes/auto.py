@@ -11,6 +11,7 @@ from rl_toolkit.agents.config import DQNConfig
 from rl_toolkit.agents.encoders import image_shapes, is_large
 from rl_toolkit.envs.actions import is_continuous
 from rl_toolkit.envs.codecs.discrete import needs_branching, sizes_of
+from rl_toolkit.envs.sets import NO_SETS, SetSettings
 from rl_toolkit.envs.spaces import MASK_KEY, Space, Spaces
 from rl_toolkit.errors import logger
 from rl_toolkit.recipes.config import RunConfig, TrainConfig
@@ -124,6 +125,7 @@ class TaskInfo(NamedTuple):
     is_game: bool
     dataset: DatasetInfo | None = None
     can_relabel: bool = False
+    sets: SetSettings = NO_SETS
 
 
 def auto_settings(task: TaskInfo | None, preset: Document, chosen: Document) -> Document:

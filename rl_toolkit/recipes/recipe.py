@@ -10,17 +10,21 @@ from pathlib import Path
 from typing import Any, cast
 
 import tomli_w
+from gymnasium.vector import VectorEnv
 
+from rl_toolkit.agents.base import sets_of
 from rl_toolkit.agents.config import DQNConfig
 from rl_toolkit.datasets.conversion import convert_to_spaces
 from rl_toolkit.datasets.dataset import Dataset, episodes_of
 from rl_toolkit.datasets.episodes import EpisodeData
-from rl_toolkit.envs.actions import action_space_of, is_continuous, spaces_of
+from rl_toolkit.envs.actions import action_space_of, is_continuous, own_observation_space, spaces_of
 from rl_toolkit.envs.factory import factory_of, opened_env
 from rl_toolkit.envs.goals import goals_of
+from rl_toolkit.envs.probing import completed_sets
+from rl_toolkit.envs.sets import NO_SETS, SetSettings, sequences_in
 from rl_toolkit.envs.spaces import Space, Spaces
 from rl_toolkit.envs.types import AnyEnv, EnvLike
-from rl_toolkit.envs.vectorize import game_envs_in
+from rl_toolkit.envs.vectorize import first_of, game_envs_in
 from rl_toolkit.errors import InputError, UnsupportedEnvError, logger, short_repr
 from rl_toolkit.names import name_of
 from rl_toolkit.recipes import zoo
@@ -300,7 +304,9 @@ def fitted(recipe: Recipe, env: AnyEnv | None, episodes: EpisodeData | None) -> 
     sources = sources_of(recipe)
     if sources.task:
         return recipe
-    task = TaskInfo(training_spaces(env, episodes), env is not None and bool(game_envs_in(env)))
+    sets = NO_SETS if env is None else _sets_for(recipe, env)
+    is_game = env is not None and bool(game_envs_in(env))
+    task = TaskInfo(training_spaces(env, episodes, sets), is_game, sets=sets)
     continuous = is_continuous(task.spaces.actions)
     if not sources.uses_auto and not continuous:
         return recipe
@@ -320,6 +326,16 @@ def fitted(recipe: Recipe, env: AnyEnv | None, episodes: EpisodeData | None) -> 
         info = DatasetInfo(len(episodes), termination_rate, narrowness, gamma, holdout)
         task = task._replace(dataset=info)
     return _with_sources(recipe, task=task)
+
+
+def _sets_for(recipe: Recipe, env: AnyEnv) -> SetSettings:
+    """Complete the settings of sets. The auto recipe takes each Sequence that the run can use."""
+    sources, sets = sources_of(recipe), sets_of(recipe.agent_config)
+    ruled_out = "set_obs" in sources.chosen or recipe.model or recipe.features or recipe.dataset
+    ruled_out = ruled_out or isinstance(first_of(env), VectorEnv) or game_envs_in(env)
+    if sources.uses_auto and not (ruled_out or sets.item_actions):
+        sets = sets._replace(set_obs=sequences_in(own_observation_space(env)))
+    return completed_sets(env, sets)
 
 
 def _can_relabel(env: AnyEnv, spaces: Spaces, has_dataset: bool) -> bool:
@@ -354,10 +370,10 @@ def has_environment(recipe: Recipe) -> bool:
     return recipe.env is not None or vars(recipe)["_env"] is not None
 
 
-def training_spaces(env: AnyEnv | None, episodes: EpisodeData | None) -> Spaces:
+def training_spaces(env: AnyEnv | None, episodes: EpisodeData | None, sets: SetSettings) -> Spaces:
     """Return the environment's spaces, or else the dataset's as Gymnasium would describe them."""
     if env is not None:
-        return spaces_of(env)
+        return spaces_of(env, sets)
     observations, actions = (x.to_gymnasium() for x in cast(EpisodeData, episodes).spaces)
     return Spaces(Space.of(observations), action_space_of(actions))
 

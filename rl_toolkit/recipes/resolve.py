@@ -86,6 +86,7 @@ def layers_of(sources: Sources) -> dict[str, Document]:
         recipe |= {} if chosen["algo"] in ACTOR_CRITICS else WITH_DEMONSTRATIONS
     if sources.uses_auto:
         recipe |= WITH_OWN_LOSS if chosen.get("loss_fn") else {}
+        recipe |= sources.task.sets._asdict() if sources.task else {}
         if chosen["algo"] in ACTOR_CRITICS:
             recipe = (
                 actor_critic_settings(sources.task, recipe | chosen, sources.names_algo) | recipe

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from rl_toolkit.envs.factory import factory_of, opened_env
-from rl_toolkit.errors import logger
+from rl_toolkit.errors import InputError, logger
 from rl_toolkit.evaluation.evaluate import REPORT_SEEDS, derive_seeds
-from rl_toolkit.evaluation.record import record_video
+from rl_toolkit.evaluation.record import record_video, require_fixed_columns
 from rl_toolkit.reports.page import Block, Clip, Code, Section, drawn
 from rl_toolkit.reports.subject import Subject
 from rl_toolkit.workflows.explanation.explain import explain, explain_states
@@ -29,6 +29,11 @@ def _explanation(run: Subject, names: Sequence[str] | None) -> Explanation | Non
 
 
 def explanation_sections(run: Subject, names: Sequence[str] | None) -> list[Section]:
+    if run.agent:
+        try:
+            require_fixed_columns(run.agent, None, "An explanation")
+        except InputError as error:
+            return [Section("What the choices rest on", [str(error)])]
     found = _explanation(run, names)
     if run.obstacle:
         lacks = "no clip, and no score for its rules" if found else "no explanation and no clip"

@@ -61,7 +61,7 @@ class Subject(NamedTuple):
         if self.env is None:
             return None
         first, *spare = derive_seeds(_EPISODES, self.recipe.seed, REPORT_SEEDS)
-        rollouts = Rollouts(seeds=[first], spare_seeds=spare, min_steps=self.steps)
+        rollouts = Rollouts(seeds=[first], spare_seeds=spare, min_steps=self.steps, like=self.agent)
         rollouts.max_steps, rollouts.epsilon = self.recipe.eval_max_steps, self.recipe.eval_epsilon
         with opened_env(self.env) as env:
             return play(agent, env, rollouts)
@@ -102,15 +102,15 @@ def open_subject(folder: Path, given: Given) -> Subject:
         obstacle = str(error)
     if env is None and data is None and not obstacle:
         obstacle = "The run's dataset is not at hand. Pass it as --dataset, or in Python as `env`."
-    return Subject(folder, recipe, agent, env, data, _steps_to_play(env), obstacle)
+    return Subject(folder, recipe, agent, env, data, _steps_to_play(env, agent), obstacle)
 
 
-def _steps_to_play(env: EnvLike | None) -> int:
+def _steps_to_play(env: EnvLike | None, agent: Agent | None) -> int:
     """Time some random steps, and return the largest sample that the environment is quick for."""
     times: list[float] = []
     if env is not None:
         first, *spare = range(_TIMED_STEPS)
-        rollouts = Rollouts(seeds=[first], spare_seeds=spare, min_steps=_TIMED_STEPS)
+        rollouts = Rollouts(seeds=[first], spare_seeds=spare, min_steps=_TIMED_STEPS, like=agent)
         rollouts.max_steps = _TIMED_STEPS
         rollouts.before_step = lambda: times.append(time.perf_counter())
         with opened_env(env) as made:

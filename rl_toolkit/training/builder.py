@@ -293,14 +293,19 @@ class Builder(ABC):
     def _bind(self, env: AnyEnv | None, playable: bool) -> None:
         """Check the agent against the environment's spaces, and convert the dataset to them."""
         agent, episodes = self.agent, self.episodes
-        spaces = agent.spec.spaces if env is None else spaces_of(env)
+        if agent.config.set_obs and (episodes or (env is not None and game_envs_in(env))):
+            reason = "self-play and datasets take observations of fixed columns."
+            raise conflict(reason, set_obs=agent.config.set_obs)
+        spaces = agent.spec.spaces if env is None else spaces_of(env, self.policy.sets)
         spaces = spaces or cast(EpisodeData, episodes).spaces
         is_new = agent.spec.spaces is None
         if is_new:
             if env is not None:
-                warn_of_ignored_parts(env)
+                warn_of_ignored_parts(env, spaces.observations)
             check_layouts(spaces.observations, agent.config)
         bind_spaces(agent, spaces)
+        if agent.config.set_obs:  # Replay holds sets of this environment's size.
+            agent.spec = replace(agent.spec, spaces=spaces)
         if not self.config.offline:
             require_same_actions(agent, spaces.actions)
         if episodes:

@@ -18,7 +18,7 @@ from rl_toolkit.agents.action_selection import (
     epsilon_greedy,
     select_actions,
 )
-from rl_toolkit.agents.base import BaseActorCritic, BaseAgent
+from rl_toolkit.agents.base import BaseActorCritic, BaseAgent, sets_of
 from rl_toolkit.agents.recurrent import zero_rnn_state
 from rl_toolkit.autodiff.prepared import Execution, PreparedCall, call, execution_on
 from rl_toolkit.autodiff.routines import LoopSteps
@@ -51,7 +51,7 @@ def policy_spec(agent: BaseAgent, config: TrainConfig) -> PolicySpec:
     extras |= {LIVES: Type((), FLOAT32)} if config.terminal_on_life_loss else {}
     if (rnn_state := zero_rnn_state(agent.model, 1)) is not None:
         extras[RNN_STATE] = Type((rnn_state.size,), FLOAT32)
-    return PolicySpec(agent.config.branching, extras)
+    return PolicySpec(agent.config.branching, extras, sets_of(agent.config))
 
 
 class Explorer(Stateful):
@@ -142,6 +142,7 @@ class Explorer(Stateful):
         best, _, extras = call(select_actions, self._agent, obs, mask, rnn_state, None, Mode.NOISY)
         q = extras[Q_VALUES].numpy()
         legal = np.ones(q.shape, bool) if mask is None else mask.numpy()
+        q = np.pad(q, [(0, 0), (0, legal.shape[1] - q.shape[1])])  # A set may have fewer rows.
         generator = np.random.default_rng([self.noise.seed, current.step, 1])
         chosen = np.asarray(self.rule(q, legal.copy(), current.step, generator))
         ends = np.cumsum(branches)

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from rl_toolkit.agents.agent import Agent
+from rl_toolkit.agents.base import sets_of
 from rl_toolkit.agents.builder import bind_spaces
 from rl_toolkit.envs import infos
 from rl_toolkit.envs.actions import spaces_of
@@ -57,7 +58,7 @@ class Selector:
         self.rollouts: Rollouts | None = None
         self.extra_metrics: MetricsRow = {}
         if env is not None:
-            bind_spaces(agent, spaces_of(env))
+            bind_spaces(agent, spaces_of(env, sets_of(agent.config)))
         elif config.target_return is not None:
             raise InputError("`target_return` needs evaluations, so `eval_every` cannot be 0.")
 

@@ -14,6 +14,7 @@ from rl_toolkit.autodiff.trees import Tree, map_leaves
 from rl_toolkit.autodiff.variable import Variable
 from rl_toolkit.devices.base import Device
 from rl_toolkit.envs.actions import action_codec
+from rl_toolkit.envs.sets import NO_SETS, SetSettings, legal_in
 from rl_toolkit.envs.spaces import Spaces
 from rl_toolkit.envs.types import Info
 from rl_toolkit.errors import EnvError, InputError
@@ -72,10 +73,13 @@ class StepCounter(Stateful):
 
 @dataclass(frozen=True)
 class PolicySpec:
-    """What a collector must know of the policy: its encoding of actions, and its extra columns."""
+    """What a collector must know of the policy: its encoding of actions, its extra columns, and
+    which observations it takes as sets.
+    """
 
     branching: bool | None = None
     extras: Mapping[str, Type] = field(default_factory=dict)
+    sets: SetSettings = NO_SETS
 
     def schema(self, spaces: Spaces, masked: bool) -> RowSchema:
         """Return the schema of the rows that this policy produces in an environment."""
@@ -105,7 +109,7 @@ class StepState(StepCounter):
 
     def __init__(self, spaces: Spaces, n_envs: int, masked: bool, policy: PolicySpec) -> None:
         super().__init__()
-        self.space, self.n_envs = spaces.observations, n_envs
+        self.spaces, self.space, self.n_envs = spaces, spaces.observations, n_envs
         self.schema = policy.schema(spaces, masked)
         self.actions = action_codec(spaces.actions, policy.branching)
 
@@ -124,7 +128,8 @@ class StepState(StepCounter):
 
     def legal_actions(self) -> Tensor | None:
         """Return the mask. A sub-environment that waits for its reset may take any action."""
-        return None if self.mask is None else self.mask | ~self.mask.any(1, keepdims=True)
+        mask = None if self.mask is None else self.mask | ~self.mask.any(1, keepdims=True)
+        return legal_in(self.spaces, self.space.join(self.obs), mask)
 
     def info_columns(self) -> dict[str, Variable]:
         """Return the extra columns that store entries of a step's `info`, by their keys."""

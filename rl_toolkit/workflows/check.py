@@ -12,11 +12,14 @@ from gymnasium.vector import AutoresetMode, SyncVectorEnv, VectorEnv
 from rl_toolkit.agents.encoders import guessed_layouts
 from rl_toolkit.autodiff.prepared import PreparedCall
 from rl_toolkit.envs import infos
+from rl_toolkit.envs.actions import own_observation_space, spaces_of
 from rl_toolkit.envs.codecs.discrete import ActionIndexer
 from rl_toolkit.envs.factory import opened_env
 from rl_toolkit.envs.inspection import preserving_statistics, time_limit, warn_of_ignored_parts
+from rl_toolkit.envs.probing import completed_sets
+from rl_toolkit.envs.sets import SetSettings, sequences_in
 from rl_toolkit.envs.spaces import MASK_KEY, Space
-from rl_toolkit.envs.types import AnyEnv, AnyVectorEnv, EnvLike
+from rl_toolkit.envs.types import AnyEnv, EnvLike
 from rl_toolkit.envs.vectorize import SubEnv
 from rl_toolkit.errors import InputError, format_number, pluralize
 from rl_toolkit.progress import Status, show_progress
@@ -126,15 +129,16 @@ def check(
     steps, seed = parse_number("steps", steps, int, 1), as_seed(seed)
     first, again, vectorized = plays = [_RandomRollout(x, steps) for x in _PURPOSES]
     with opened_env(env) as made, show_progress(lambda: _status(plays), progress):
-        warn_of_ignored_parts(made)
+        policy = PolicySpec(sets=_sets_of(made))
+        warn_of_ignored_parts(made, spaces_of(made, policy.sets).observations)
         with preserving_statistics(made):
-            current = first.play(_collector_for(made, seed), seed, MAX_SECONDS).current
+            current = first.play(_collector_for(made, seed, policy), seed, MAX_SECONDS).current
         affordable = math.ceil(MAX_SECONDS / 4 * first.taken / first.seconds)
         again.steps = vectorized.steps = min(first.taken, affordable, _COMPARED_STEPS)
         with preserving_statistics(made):
-            again.play(_collector_for(made, seed), seed)
+            again.play(_collector_for(made, seed, policy), seed)
         with preserving_statistics(made):
-            collector = VectorCollector(_as_vector_env(made), seed, PolicySpec())
+            collector = _resumable_collector(made, seed, policy)
             resumes_exactly = _is_restored(vectorized.play(collector, seed))
     actions = current.actions
     returns = [episode.total_reward for episode in first.episodes]
@@ -208,17 +212,26 @@ def _status(plays: list[_RandomRollout]) -> Status:
     return Status(min(play.taken / play.steps, 1), text)
 
 
-def _collector_for(env: AnyEnv, seed: int) -> GymnasiumCollector:
-    if isinstance(env, VectorEnv):
-        return VectorCollector(env, seed, PolicySpec())
-    return SyncCollector(env, seed, PolicySpec(), recorded=False)
+def _sets_of(env: AnyEnv) -> SetSettings:
+    """Take each Sequence as a set, as the auto recipe does."""
+    names = () if isinstance(env, VectorEnv) else sequences_in(own_observation_space(env))
+    return completed_sets(env, SetSettings(names))
 
 
-def _as_vector_env(env: AnyEnv) -> AnyVectorEnv:
-    """Wrap `env` as a vector of one, which tests the vector path without a second simulator."""
+def _collector_for(env: AnyEnv, seed: int, policy: PolicySpec) -> GymnasiumCollector:
     if isinstance(env, VectorEnv):
-        return env
-    return SyncVectorEnv([lambda: SubEnv(env)], autoreset_mode=AutoresetMode.SAME_STEP)
+        return VectorCollector(env, seed, policy)
+    return SyncCollector(env, seed, policy, recorded=False)
+
+
+def _resumable_collector(env: AnyEnv, seed: int, policy: PolicySpec) -> GymnasiumCollector:
+    """Step `env` as a vector of one, which tests the vector path without a second simulator."""
+    if isinstance(env, VectorEnv):
+        return VectorCollector(env, seed, policy)
+    if policy.sets.set_obs:  # A vector cannot batch a Sequence.
+        return SyncCollector(env, seed, policy, recorded=True)
+    vector = SyncVectorEnv([lambda: SubEnv(env)], autoreset_mode=AutoresetMode.SAME_STEP)
+    return VectorCollector(vector, seed, policy)
 
 
 def _is_restored(collector: Collector) -> bool:

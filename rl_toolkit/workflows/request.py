@@ -118,6 +118,8 @@ def make_request(
         recipe = with_implied(recipe, {"head": DQNConfig.head})  # A recipe may choose another.
     if custom.model is not None and is_recurrent(custom.model) and sources_of(recipe).has_recipe:
         recipe = with_implied(recipe, {"recurrent": "gru"})  # For the recipe's recurrent settings.
+    if (custom.model is not None or custom.features) and sources_of(recipe).uses_auto:
+        recipe = with_implied(recipe, {"set_obs": ()})  # The user's network may expect no set.
     if custom.optimizer is not None and sources_of(recipe).uses_auto:
         recipe = with_implied(recipe, {"final_learning_rate": None})
     if custom.loss_fn and sources_of(recipe).uses_auto:

@@ -9,8 +9,8 @@ from typing import Any
 
 from rl_toolkit.agents.actor_critic.agent import ActorCriticAgent
 from rl_toolkit.agents.agent import Agent
-from rl_toolkit.agents.base import AgentSpec, LossFunction
-from rl_toolkit.agents.builder import bind_spaces, build_agent, require_same_actions
+from rl_toolkit.agents.base import AgentSpec, LossFunction, sets_of
+from rl_toolkit.agents.builder import bind_spaces, build_agent, completed, require_same_actions
 from rl_toolkit.agents.config import ENCODER_SETTINGS, HEAD_SETTINGS, NETWORK_SETTINGS
 from rl_toolkit.agents.dqn import DQNAgent
 from rl_toolkit.agents.encoders import check_layouts
@@ -62,6 +62,8 @@ _ARCHITECTURE = (
     *_VALUE_SETTINGS,
     "recurrent",
     "max_entropy",
+    "set_obs",
+    "item_actions",
 )
 
 
@@ -262,10 +264,11 @@ def _warn_of_unused(request: Request, agent: Agent, env: AnyEnv | None) -> None:
 
 
 def _make_agent(request: Request, env: AnyEnv | None) -> Agent:
-    recipe, spaces = request.recipe, training_spaces(env, request.episodes)
-    config, custom = recipe.agent_config, request.custom
+    recipe, custom = request.recipe, request.custom
+    config = recipe.agent_config if env is None else completed(recipe.agent_config, env)
+    spaces = training_spaces(env, request.episodes, sets_of(config))
     if env is not None:
-        warn_of_ignored_parts(env)
+        warn_of_ignored_parts(env, spaces.observations)
     if not request.continues:
         check_layouts(spaces.observations, config)
     origin = {"algo": recipe.algo, "model": recipe.model}
@@ -284,6 +287,7 @@ def _start_from(saved: SavedAgent, agent: Agent) -> None:
     try:
         if saved.spec.spaces:
             bind_spaces(agent, saved.spec.spaces)
+        if saved.spec.spaces and not saved.spec.chooses_items:
             require_same_actions(agent, saved.spec.spaces.actions)
         agent.load_state_dict(state)
     except InputError as error:
@@ -305,7 +309,7 @@ def _score(trainer: Trainer, envs: Environments, seeds: list[int], options: Opti
 
     def score(policy: Agent | None, seeds: list[int], verb: str) -> Evaluation:
         rollouts = Rollouts(
-            seeds=seeds, max_steps=config.eval_max_steps, epsilon=config.eval_epsilon
+            seeds=seeds, max_steps=config.eval_max_steps, epsilon=config.eval_epsilon, like=kept
         )
         rollouts.seconds = PAUSED_SCORING_SECONDS if paused else math.inf
         progress = show_progress(lambda: rollouts.status(verb), options.progress)

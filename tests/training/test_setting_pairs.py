@@ -40,13 +40,14 @@ SWITCHING = {
     "max_grad_norm": [None, 1.0],
     "reward_clip": [None, 0.5],
 }
-# These have test_offline.py, test_hindsight.py and test_lives.py.
+# These have test_offline.py, test_hindsight.py, test_lives.py and test_sets.py.
 NEED_THEIR_OWN_TASK = (
     "offline",
     "her",
     "absorbing_failures",
     "goal_difference",
     "terminal_on_life_loss",
+    "item_actions",
 )
 
 

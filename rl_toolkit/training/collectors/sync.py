@@ -4,6 +4,7 @@ from typing import cast
 
 import numpy as np
 
+from rl_toolkit.envs.actions import spaces_of
 from rl_toolkit.envs.snapshot import NOT_REPRODUCIBLE, EpisodeRecorder
 from rl_toolkit.envs.stepping import SingleStepper, observation_reader
 from rl_toolkit.envs.types import AnyEnv, Env, Info
@@ -31,7 +32,9 @@ class SyncCollector(GymnasiumCollector):
         sub_envs = env.sub_envs if isinstance(env, SequentialVectorEnv) else [cast(Env, env)]
         self._recorders = [EpisodeRecorder(x, i) for i, x in enumerate(sub_envs) if recorded]
         self._steppers = steppers = [
-            SingleStepper(x, policy.branching, env_index, len(sub_envs))
+            SingleStepper(
+                x, policy.branching, env_index, len(sub_envs), spaces=spaces_of(x, policy.sets)
+            )
             for env_index, x in enumerate(self._recorders or sub_envs)
         ]
         for env_index, stepper in enumerate(steppers):

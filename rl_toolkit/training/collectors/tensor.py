@@ -12,6 +12,7 @@ from rl_toolkit.autodiff.tensor import Tensor, host_array, where
 from rl_toolkit.autodiff.trees import Tree
 from rl_toolkit.autodiff.variable import Variable, lazy_zeros
 from rl_toolkit.devices import Device
+from rl_toolkit.envs.actions import spaces_of
 from rl_toolkit.envs.snapshot import plain_attributes, set_attributes
 from rl_toolkit.envs.tensor.adapters import TensorTask
 from rl_toolkit.envs.tensor.purity import require_pure
@@ -114,8 +115,8 @@ class TensorCollector(Collector):
     ) -> None:
         simulation = Simulation(task.env, n_envs, task.limit)
         _, mask = simulation.observe(simulation.state)
-        current = StepState(simulation.spaces, n_envs, mask is not None, policy)
-        super().__init__(simulation.spaces, current)
+        current = StepState(spaces_of(task.env, policy.sets), n_envs, mask is not None, policy)
+        super().__init__(current.spaces, current)
         self._env, self._steps = task.env, _TensorSteps(agent, simulation, current)
         self._seed = seed
         self._begin(seed)

@@ -2,6 +2,7 @@
 
 from gymnasium.vector import AsyncVectorEnv
 
+from rl_toolkit.envs.actions import spaces_of
 from rl_toolkit.envs.snapshot import plain_attributes, set_attributes
 from rl_toolkit.envs.types import AnyVectorEnv, Info, wrapper_stack
 from rl_toolkit.envs.vector import VectorStepper
@@ -12,7 +13,8 @@ from rl_toolkit.training.step_state import PolicySpec
 
 class VectorCollector(GymnasiumCollector):
     def __init__(self, env: AnyVectorEnv, seed: int, policy: PolicySpec) -> None:
-        self._stepper = stepper = VectorStepper(env, policy.branching)
+        spaces = spaces_of(env, policy.sets)
+        self._stepper = stepper = VectorStepper(env, policy.branching, spaces=spaces)
         stepper.reset(seed)
         super().__init__(env, stepper, seed, policy)
         self._copy_observations(stepper, slice(None))

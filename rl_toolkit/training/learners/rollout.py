@@ -12,7 +12,7 @@ import numpy as np
 
 from rl_toolkit.agents.action_selection import forward, next_rnn_state
 from rl_toolkit.agents.agent import Agent
-from rl_toolkit.agents.base import indexer_of
+from rl_toolkit.agents.base import indexer_of, legal_actions
 from rl_toolkit.agents.dqn_loss import discount_of
 from rl_toolkit.agents.losses import greedy_policy, lambda_returns
 from rl_toolkit.agents.update import UpdateTensors, to_device, update_from_replay
@@ -160,6 +160,7 @@ def _max_next_q(agent: Agent, steps: Batch) -> Tensor:
         _, state = forward(agent, space.split(steps.obs), rnn_state)
         rnn_state = next_rnn_state(agent, state, actions.encode(steps.action))
     q = forward(agent, space.split(steps.next_obs), rnn_state)[0].q
-    weights = actions.merge_branches(greedy_policy(*actions.split_branches(q, steps.next_mask)))
+    mask = legal_actions(agent, steps.next_obs, steps.next_mask, len(q))
+    weights = actions.merge_branches(greedy_policy(*actions.split_branches(q, mask)))
     agent.units.observe_rewards(steps.reward, discount_of(agent, steps))
     return agent.units.bound(agent.units.denormalize_target((weights * q).sum(1)))

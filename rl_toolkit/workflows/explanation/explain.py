@@ -23,7 +23,7 @@ from rl_toolkit.evaluation.evaluate import (
     play,
 )
 from rl_toolkit.evaluation.policies import PolicyLike, branching_of, with_spaces
-from rl_toolkit.evaluation.record import EpisodeRecorder
+from rl_toolkit.evaluation.record import EpisodeRecorder, require_fixed_columns
 from rl_toolkit.evaluation.rollout import Rollouts
 from rl_toolkit.settings import as_seed, parse_number
 from rl_toolkit.workflows.explanation import figures
@@ -61,6 +61,7 @@ def explain(
         seed: The seed of the episodes.
     """
     expect_instance("agent", agent, Agent)
+    require_fixed_columns(agent, None, "An explanation")
     import_optional("sklearn", "report", "An explanation")
     max_leaves = parse_number("max_leaves", max_leaves, int, 1, 256)
     steps, seed = parse_number("steps", steps, int, 1, 10**6), as_seed(seed)
