@@ -92,7 +92,8 @@ class Actor(RenamedAttributes):
         legal = inputs.mask(agent, obs, mask, len(leaves[0]), single)
         exploration = np.array(epsilon) if epsilon else None
         index, self._rnn_state, _ = self._policy(leaves, legal, self._rnn_state, exploration)
-        return (to_user_action if single else to_user_actions)(agent, index)
+        action = (to_user_action if single else to_user_actions)(agent, index)
+        return inputs.as_answer(agent.spec, obs, action)
 
     def q_values(self, obs: Raw) -> Array:
         """Return the Q-values for `obs`, shape (actions,) or (n, actions). The state is kept."""
@@ -102,7 +103,7 @@ class Actor(RenamedAttributes):
             )
         leaves, single = self._observations(obs)
         values = call(q_values, self._agent, leaves, self._rnn_state).numpy()
-        q: Array = inputs.by_action(self._agent.spec, leaves, values, single)
+        q: Array = inputs.by_action(self._agent.spec, obs, leaves, values, single)
         return q
 
     def reset(self, lanes: ArrayLike | None = None) -> None:

@@ -134,7 +134,8 @@ class Agent(BaseAgent):
         """Choose an epsilon-greedy action.
 
         Args:
-            obs: One observation, or a batch of them.
+            obs: One observation, or a batch of them. For a team, a dict by player, as `mask` and
+                the result then are.
             epsilon: The probability of a random legal action instead of the best one.
             mask: One boolean per action, true where it is legal. It is required if the agent was
                 trained with masks that are not part of the observation.
@@ -154,7 +155,8 @@ class Agent(BaseAgent):
         if single:
             if actor is None or actor.layout != layout_of(parts, legal):
                 actor = self._local.actor = SingleActor(self, parts, legal)
-            return actor.act(parts if legal is None else [*parts, legal], epsilon)
+            action = actor.act(parts if legal is None else [*parts, legal], epsilon)
+            return inputs.as_answer(self.spec, obs, action)
         exploration = np.array(epsilon) if epsilon else None
         index = call(select_actions, self, parts, legal, None, exploration).action
         return to_user_actions(self, index.numpy())

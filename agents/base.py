@@ -26,6 +26,7 @@ from rl_toolkit.envs.codecs.base import ActionCodec
 from rl_toolkit.envs.codecs.discrete import ActionIndexer, JointIndexer
 from rl_toolkit.envs.sets import MAX_ITEMS, SetSettings, item_mask
 from rl_toolkit.envs.spaces import Space, Spaces
+from rl_toolkit.envs.teams import Team, team_of
 from rl_toolkit.envs.types import Raw
 from rl_toolkit.program.ir import Array
 from rl_toolkit.storage.archive import Document
@@ -68,6 +69,10 @@ class AgentSpec(RenamedAttributes):
     @property
     def actions(self) -> Space | None:
         return self.spaces.actions if self.spaces else None
+
+    @property
+    def team(self) -> Team | None:
+        return team_of(self.spaces) if self.spaces and self.spaces.actions.players else None
 
     @property
     def chooses_items(self) -> bool:
@@ -147,11 +152,16 @@ def sets_of(config: DQNConfig) -> SetSettings:
     return SetSettings(config.set_obs, config.max_items, config.item_actions)
 
 
+def plain_indexer(n: int) -> ActionIndexer:
+    """Return the indexer of the actions 0 to `n` - 1."""
+    return JointIndexer(Space("discrete", (), "int64", (n,), (0,)))
+
+
 def indexer_of(agent: BaseAgent, n_outputs: int | None = None) -> ActionIndexer:
     """Return a DQN's action indexer. Without spaces or with a set, it has `n_outputs` actions."""
     space = agent.spec.actions
     if space is None:
-        return JointIndexer(Space("discrete", (), "int64", (n_outputs or 2**62,), (0,)))
+        return plain_indexer(n_outputs or 2**62)
     if agent.spec.chooses_items and n_outputs:
         space = replace(space, sizes=(n_outputs,))
     return action_indexer(space, agent.config.branching)

@@ -8,7 +8,14 @@ from typing import Literal, TypeVar, cast
 
 from rl_toolkit import nn, optim
 from rl_toolkit.agents.action_selection import q_values
-from rl_toolkit.agents.base import AgentSpec, BaseActorCritic, BaseAgent, LossFunction, sets_of
+from rl_toolkit.agents.base import (
+    AgentSpec,
+    BaseActorCritic,
+    BaseAgent,
+    LossFunction,
+    plain_indexer,
+    sets_of,
+)
 from rl_toolkit.agents.config import (
     ENCODER_SETTINGS,
     HEAD_SETTINGS,
@@ -27,6 +34,7 @@ from rl_toolkit.agents.networks import (
 )
 from rl_toolkit.agents.normalizers import return_normalizer_for
 from rl_toolkit.agents.recurrent import RecurrentCore, is_recurrent, zero_rnn_state
+from rl_toolkit.agents.team_network import TeamNetwork, for_one_player, for_team, is_built_in
 from rl_toolkit.autodiff.prepared import as_tensors
 from rl_toolkit.autodiff.random import seeded
 from rl_toolkit.autodiff.stateful import members_in
@@ -85,10 +93,13 @@ def build_agent(
     """Return a new agent of class `kind` that fits `spec`."""
     if spec.spaces:
         require_suitable(kind, spec.spaces.actions)
+    sizes = spec.actions.sizes if spec.actions and spec.actions.players else None
+    config = replace(config, branching=True) if sizes else config
     with seeded(seed):
         model = custom.model
         if model is None:
             model = build_network(spec.spaces, config, custom, max_parameters)
+        model = for_team(model, sizes) if sizes else model
         create: Callable[..., SomeAgent] = kind
         agent = create(model, custom.optimizer, device, config, seed=seed, loss_fn=custom.loss_fn)
     agent.spec = replace(spec, spaces=None)
@@ -118,6 +129,8 @@ def build_network(
         raise InputError("The agent has no spaces to give a factory. Use rl.load with `model=`.")
     shapes: InputShapes = Encoder(spaces.observations, config).shapes
     actions = action_codec(spaces.actions, config.branching)
+    if spaces.actions.players:  # They share one network, with enough outputs for each.
+        actions = plain_indexer(max(spaces.actions.sizes))
     if custom.model_factory is None and (path := spaces.observations.action_set) is not None:
         if custom.features:
             reason = "`features` gives one vector, and each row needs its own. Pass `model=`."
@@ -160,6 +173,8 @@ def bind_spaces(agent: BaseAgent, spaces: Spaces) -> None:
             raise InputError(f"The agent was made for {mine}, but this environment has {spaces}.")
         return
     require_suitable(type(agent), spaces.actions)
+    if spaces.actions.players and not isinstance(agent.model, TeamNetwork):
+        raise InputError("Make an agent for a team with `DQNAgent.for_env(env, model=...)`.")
     trial = copy.copy(agent)
     trial.spec = replace(agent.spec, spaces=spaces)
     trial.encoder = Encoder(spaces.observations, agent.config).to(agent.device)
@@ -222,7 +237,7 @@ def refuse_network_settings(model: nn.Module, config: DQNConfig) -> None:
     given = [name for name in NETWORK_SETTINGS if getattr(config, name) != getattr(DQNConfig, name)]
     if has_noise(model):
         given = [name for name in given if name != "noisy"]
-    if given and not isinstance(model, BuiltInNetwork):
+    if given and not is_built_in(model):
         usual = ", ".join(f"{name}={getattr(DQNConfig, name)}" for name in given)
         raise conflict(
             f"your own model is the whole network. Set {usual}, or pass `features=` to put your "
@@ -242,7 +257,7 @@ def reconfigure(agent: BaseAgent, config: object) -> None:
             "as before. Build a new agent; for another optimizer, set `agent.optimizer`."
         )
     check_settings(agent, config)
-    is_custom = not isinstance(agent.model, BuiltInNetwork)
+    is_custom = not is_built_in(agent.model)
     if is_custom and agent.spec.spaces and set(changed) & set(HEAD_SETTINGS):
         trial = copy.copy(agent)
         vars(trial)["config"] = config
@@ -257,7 +272,7 @@ def reconfigure(agent: BaseAgent, config: object) -> None:
 
 def _can_change(agent: BaseAgent, config: DQNConfig, name: str) -> bool:
     """Return whether the new value of a setting would build the parts that already exist."""
-    model, spaces = agent.model, agent.spec.spaces
+    model, spaces = for_one_player(agent.model), agent.spec.spaces
     if name == "optimizer":
         return type(agent.optimizer) is OPTIMIZERS[config.optimizer]
     if name == "optimizer_eps":

@@ -43,10 +43,12 @@ class DQNAgent(Agent):
 
         `obs` is one observation or a batch. With `branching`, the columns are the choices of each
         component in turn, and an action's value is the mean over its components. With
-        `item_actions`, there is one value for each row of the set.
+        `item_actions`, there is one value for each row of the set. A team gets a dict by player.
         """
         parts, single = inputs.observations(self.spec, obs)
-        q: Array = inputs.by_action(self.spec, parts, call(q_values, self, parts).numpy(), single)
+        q: Array = inputs.by_action(
+            self.spec, obs, parts, call(q_values, self, parts).numpy(), single
+        )
         return q
 
     def q_by_action(self, obs: Raw) -> dict[Any, Any]:
@@ -55,6 +57,8 @@ class DQNAgent(Agent):
         A value is a float for one `obs`, and has shape (batch,) for a batch or a table. Numbers
         that a dataset's actions skip are left out.
         """
+        if self.spec.team:
+            raise InputError("A team's Q-values are by player. Use `q_values`.")
         q = self.q_values(obs)
         actions, support = indexer_of(self, q.shape[-1]), self.spec.support
         if actions.shape:
@@ -88,7 +92,7 @@ class DQNAgent(Agent):
             )
         parts, single = inputs.observations(self.spec, obs)
         found = (x.numpy() for x in call(distribution, self, parts))
-        returns, probabilities = (inputs.by_action(self.spec, parts, x, single) for x in found)
+        returns, probabilities = (inputs.by_action(self.spec, obs, parts, x, single) for x in found)
         return returns, probabilities
 
     def __setstate__(self, state: dict[str, Any]) -> None:

@@ -1,20 +1,24 @@
 """The DQN loss, for every head and every kind of target."""
 
 import functools
+from collections.abc import Callable
 from dataclasses import replace
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 from rl_toolkit.agents import losses
-from rl_toolkit.agents.base import BaseAgent, indexer_of, legal_actions
+from rl_toolkit.agents.base import BaseAgent, indexer_of, legal_actions, plain_indexer
 from rl_toolkit.agents.heads import Prediction, head_of
+from rl_toolkit.agents.independent import Forward, PlayerForward, player_batch
 from rl_toolkit.agents.recurrent import is_recurrent
+from rl_toolkit.agents.rows import masked_mean, unfold
 from rl_toolkit.agents.unroll import SequenceForward
 from rl_toolkit.autodiff.random import RandomStream
 from rl_toolkit.autodiff.tensor import Tensor, full, where
 from rl_toolkit.envs.codecs.base import expect_shape
-from rl_toolkit.envs.codecs.discrete import ActionIndexer
+from rl_toolkit.envs.codecs.discrete import ActionIndexer, BranchedIndexer
 from rl_toolkit.nn import Module
 from rl_toolkit.nn.module import inference
+from rl_toolkit.program.ir import BOOL
 from rl_toolkit.replay.batch import Batch
 
 
@@ -48,9 +52,6 @@ class BatchForward:
         return self._head.predict(model, self._encoded("next_obs"), stream)
 
 
-Forward = BatchForward | SequenceForward
-
-
 @functools.singledispatch
 def td_loss(agent: BaseAgent, batch: Batch, target: BaseAgent) -> Loss:
     """Return the built-in temporal-difference `Loss`. A custom `loss_fn` may build on it.
@@ -66,15 +67,40 @@ def td_loss(agent: BaseAgent, batch: Batch, target: BaseAgent) -> Loss:
     For an `ActorCriticAgent`, the policy chooses a', and the value is the sum of the critics'
     losses. Its gradient also holds that of the policy's loss.
 
+    For a team, Q(s, a) is the mean over the players. If `batch.reward` has a column for each
+    player, each one's own value is fitted to its own target instead.
+
     Args:
         agent: The agent that is being trained.
         batch: The transitions, as a `Batch` of tensors.
         target: The agent whose network is bootstrapped from.
     """
-    head, normalizer = head_of(agent.config), agent.units
     forward = (SequenceForward if is_recurrent(agent.model) else BatchForward)(agent, batch)
+    if not (agent.spec.team and batch.reward.ndim == 2):
+        return _loss(agent, batch, target, forward, functools.partial(indexer_of, agent))
+    team = cast(BranchedIndexer, indexer_of(agent))
+    rows, forward_by_row = player_batch(batch, team), PlayerForward(forward, team)
+    value, *each = _loss(agent, rows, target, forward_by_row, plain_indexer)
+    acted = (
+        full((len(rows.reward),), True, BOOL, value.device)
+        if rows.weight is None
+        else rows.weight > 0
+    )
+    size = len(batch.reward)
+    return Loss(value, *(masked_mean(*unfold((x, acted), size)) for x in each))
+
+
+def _loss(
+    agent: BaseAgent,
+    batch: Batch,
+    target: BaseAgent,
+    forward: Forward,
+    indexer: Callable[[int], ActionIndexer],
+) -> Loss:
+    """Return `td_loss`. `indexer` numbers the actions, given how many columns Q has."""
+    head, normalizer = head_of(agent.config), agent.units
     prediction = forward.current(agent.model, agent.stream)
-    q, actions = prediction.q, indexer_of(agent, prediction.q.shape[1])
+    q, actions = prediction.q, indexer(prediction.q.shape[1])
     action = actions.encode(batch.action)
     expect_rows(batch, action, len(q))
     taken = actions.weights(action, q)
@@ -85,7 +111,7 @@ def td_loss(agent: BaseAgent, batch: Batch, target: BaseAgent) -> Loss:
     if batch.next_obs is not None:
         normalizer.observe_rewards(batch.reward, discount_of(agent, batch))
     with inference():
-        returns, probabilities = _targets(agent, batch, target, forward, action)
+        returns, probabilities = _targets(agent, batch, target, forward, actions, action)
 
     expected = (returns * probabilities).sum(1)
     normalizer.update(expected)
@@ -135,7 +161,12 @@ def discount_of(agent: BaseAgent, batch: Batch) -> Tensor:
 
 
 def _targets(
-    agent: BaseAgent, batch: Batch, target: BaseAgent, forward: Forward, action: Tensor
+    agent: BaseAgent,
+    batch: Batch,
+    target: BaseAgent,
+    forward: Forward,
+    branches: ActionIndexer,
+    action: Tensor,
 ) -> tuple[Tensor, Tensor]:
     """Return the target distribution: its returns and their probabilities, each (batch, width)."""
     config, head = agent.config, head_of(agent.config)
@@ -148,7 +179,6 @@ def _targets(
     q_next = forward.next(agent.model, agent.stream).q if config.double else following.q
     discount = discount_of(agent, batch)
 
-    branches = indexer_of(agent)
     rows_next = branches.split_branches(q_next, batch.next_mask)
     if config.munchausen:
         temperature = config.munchausen_temperature

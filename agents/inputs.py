@@ -1,6 +1,7 @@
 """Checks what users pass to an agent, and converts it to arrays."""
 
 import functools
+from collections.abc import Mapping
 
 import numpy as np
 
@@ -10,7 +11,8 @@ from rl_toolkit.autodiff.trees import Tree, map_leaves
 from rl_toolkit.datasets.columns import Column
 from rl_toolkit.datasets.labels import label_indices
 from rl_toolkit.envs.sets import Padder, n_items
-from rl_toolkit.envs.spaces import MASK_KEY, Space
+from rl_toolkit.envs.spaces import MASK_KEY, Key, Space
+from rl_toolkit.envs.teams import by_player
 from rl_toolkit.envs.types import Raw
 from rl_toolkit.errors import InputError, short_repr
 from rl_toolkit.program.ir import Array, numbers_in
@@ -33,9 +35,12 @@ def _padder(space: Space) -> Padder:
     return Padder(space, grows=True)
 
 
-def _padded(space: Space, obs: Raw) -> tuple[Space, Raw]:
+def _as_arrays(spec: AgentSpec, space: Space, obs: Raw) -> tuple[Space, Raw]:
+    """Pad an observation's sets, or stack its players. Also return the space that it is then in."""
     try:
-        return _padder(space)(obs)
+        if team := spec.team:
+            return space, team.stack_observations(by_player(obs))
+        return _padder(space)(obs) if space.has_sets else (space, obs)
     except InputError as error:
         raise InputError(f"Cannot use `obs`: {error}.") from None
 
@@ -47,8 +52,7 @@ def observations(spec: AgentSpec, obs: Raw) -> tuple[list[Array], bool]:
         array = _array("obs", obs).astype(np.float32)
         return [np.atleast_2d(array)], array.ndim <= 1
     obs = spec.table_schema.observation(obs) if spec.table_schema else obs
-    if next(space.sets(), None):
-        space, obs = _padded(space, obs)
+    space, obs = _as_arrays(spec, space, obs)
     leaves = space.parts
     parts = [_array("obs", part) for part in space.split(obs)]
     single = parts[0].shape == leaves[0].shape
@@ -86,6 +90,9 @@ def _mask(agent: BaseAgent, obs: Raw, given: Raw, *batch: int) -> Raw:
 
 
 def mask(agent: BaseAgent, obs: Raw, given: Raw, size: int, single: bool) -> Array | None:
+    if team := agent.spec.team:
+        masks = team.masks_in(by_player(obs)) if given is None else by_player(given)
+        given = team.stack_masks(masks) if masks else None
     found = _mask(agent, obs, given, *(() if single else (size,)))
     if found is None:
         if agent.spec.masked:
@@ -100,13 +107,28 @@ def mask(agent: BaseAgent, obs: Raw, given: Raw, size: int, single: bool) -> Arr
     return legal
 
 
-def by_action(spec: AgentSpec, parts: list[Array], values: Array, single: bool) -> Raw:
+def as_answer(spec: AgentSpec, obs: Raw, action: Raw) -> Raw:
+    """Return a team's stacked action by player, in the form of `obs`, and any other as it is."""
+    if not (team := spec.team):
+        return action
+    actions = {name: team.action_of(name, action) for name in by_player(obs)}
+    return _like(obs, map_leaves(lambda x: x.item() if isinstance(x, np.generic) else x, actions))
+
+
+def _like(obs: Raw, values: dict[Key, Raw]) -> Raw:
+    return values if isinstance(obs, Mapping) else tuple(values.values())
+
+
+def by_action(spec: AgentSpec, obs: Raw, parts: list[Array], values: Array, single: bool) -> Raw:
     """Return values of shape (batch, actions, ...) as the user gets them, for these observations.
 
-    One observation has no batch axis, and no values for the padding of a Sequence.
+    One observation has no batch axis, and no values for the padding of a Sequence. A team's
+    values are by player.
     """
     if not single:
         return values
+    if team := spec.team:
+        return _like(obs, team.columns_by_player(values[0], by_player(obs)))
     if (space := spec.observations) and space.action_set is not None:
         return values[0, : n_items(space, space.join(x[0] for x in parts))]
     return values[0]

@@ -178,9 +178,11 @@ def lambda_returns(
     """Return Peng's Q(λ) returns, as PQN uses them (Gallici et al., 2025).
 
     The tensors have shape (steps,). `following` is the index of the step that continues each one's
-    episode, or -1. No episode has more than `longest` of the steps.
+    episode, or -1. No episode has more than `longest` of the steps. The three values may also
+    have a column for each player.
     """
-    factor = where(following >= 0, discount * q_lambda, 0)
+    continues = (following >= 0).reshape(-1, *[1] * (reward.ndim - 1))
+    factor = where(continues, discount * q_lambda, 0)
     returns, following = reward + (discount - factor) * value_next, following.clip(min=0)
     for _ in range(longest.bit_length()):  # Each pass doubles how far every return reaches.
         returns = returns + factor * take_rows(returns, following)

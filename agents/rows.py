@@ -11,11 +11,15 @@ from rl_toolkit.autodiff.tensor import Tensor, where
 from rl_toolkit.autodiff.trees import Tree, map_leaves
 from rl_toolkit.envs.sets import present_rows
 from rl_toolkit.envs.spaces import Path, Space
+from rl_toolkit.envs.teams import PLAYER, has_parts
 from rl_toolkit.envs.types import Raw
 
 
 class RowLeaf(NamedTuple):
-    """A leaf of an observation. In a set, `space` is that of one row, and `owner` is the set."""
+    """A leaf of an observation. In a set or a team, `space` is that of one row.
+
+    `owner` is the path of the set that it is in, if any.
+    """
 
     path: Path
     space: Space
@@ -26,11 +30,13 @@ def row_leaves(space: Space) -> Iterator[RowLeaf]:
     sets = [path for path, _ in space.sets()]
     for path, leaf in space.leaves():
         owner = next((x for x in sets if path[: len(x)] == x), None)
-        yield RowLeaf(path, leaf if owner is None else leaf.row, owner)
+        yield RowLeaf(path, leaf.row if space.players or owner is not None else leaf, owner)
 
 
 def presence(space: Space, obs: Raw) -> list[Tensor | None]:
     """Return for each leaf which rows are present, shape (batch, rows), or None if it has none."""
+    if space.players:
+        return [(obs[PLAYER] >= 0) & x for x in has_parts(space)]
     owners = (x.owner for x in row_leaves(space))
     return [None if x is None else present_rows(space, obs, x) for x in owners]
 

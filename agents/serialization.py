@@ -4,7 +4,7 @@ from dataclasses import asdict, replace
 from pathlib import Path
 
 from rl_toolkit.agents.base import BaseActorCritic, BaseAgent
-from rl_toolkit.agents.networks import BuiltInNetwork
+from rl_toolkit.agents.team_network import is_built_in
 from rl_toolkit.autodiff.stateful import members_in
 from rl_toolkit.errors import InputError
 from rl_toolkit.nn import Parameter
@@ -24,7 +24,7 @@ def save_agent(agent: BaseAgent, path: PathLike) -> None:
     if Path(path).is_dir():
         raise InputError(f"'{path}' is a folder. Name a file, such as '{Path(path, AGENT_FILE)}'.")
     spec = agent.spec
-    if not isinstance(agent.model, BuiltInNetwork):  # It may have been replaced.
+    if not is_built_in(agent.model):  # It may have been replaced.
         spec = replace(spec, network="model")
     document = spec.to_document() | {
         "actor_critic": isinstance(agent, BaseActorCritic),

@@ -1,5 +1,7 @@
 """Runs a recurrent model for one step, or along sequences."""
 
+import functools
+
 from rl_toolkit.agents.base import BaseAgent, indexer_of
 from rl_toolkit.agents.encoders import Encoded
 from rl_toolkit.agents.heads import Prediction, head_of
@@ -40,6 +42,7 @@ def step_model(model: Module, x: Encoded, state: Tree, *fractions: Tensor) -> tu
     return result[0], trees.unflatten(treedef, typed)
 
 
+@functools.singledispatch
 def with_last_action(model: Module, state: Tree, action_index: Tensor) -> Tree:
     """Store the action that was taken in the state, if the model is the built-in one."""
     if isinstance(model, RecurrentQNetwork):
@@ -51,6 +54,7 @@ def _by_time(x: Tree, length: int) -> Tree:
     return trees.map_leaves(lambda y: y.reshape(length, len(y) // length, *y.shape[1:]), x)
 
 
+@functools.singledispatch
 def unroll_model(
     model: Module, x: Encoded, state: Tree, action_index: Tensor, *fractions: Tensor
 ) -> Tensor:
@@ -70,6 +74,7 @@ def unroll_model(
     return flat
 
 
+@functools.singledispatch
 def burn_in_model(
     model: Module, x: Encoded, state: Tree, action_index: Tensor, valid: Tensor, *fractions: Tensor
 ) -> Tree:

@@ -13,7 +13,12 @@ from rl_toolkit import shell
 from rl_toolkit.aliases import released_names
 from rl_toolkit.envs.codecs.base import MAX_ACTIONS, ActionCodec
 from rl_toolkit.envs.codecs.continuous import ContinuousCodec
-from rl_toolkit.envs.codecs.discrete import ActionIndexer, indexer_for, needs_branching
+from rl_toolkit.envs.codecs.discrete import (
+    ActionIndexer,
+    BranchedIndexer,
+    indexer_for,
+    needs_branching,
+)
 from rl_toolkit.envs.sets import NO_SETS, SetSettings, sequences_in, with_sets
 from rl_toolkit.envs.spaces import OLD_GYM, Space, Spaces, is_old_gym, is_unusable
 from rl_toolkit.envs.types import AnyEnv, Env, Raw, TensorEnvLike
@@ -97,6 +102,8 @@ def action_indexer(space: Space, branching: bool | None) -> ActionIndexer:
             "discrete actions. Leave `algo` out or set it to td3 or sac, for an ActorCriticAgent. "
             f"{_how_to_discretize(space)}".rstrip()
         )
+    if space.players:
+        return BranchedIndexer(space)
     indexer = indexer_for(space, bool(branching) or needs_branching(space))
     if branching is False and needs_branching(space):
         raise InputError(
@@ -133,6 +140,11 @@ def spaces_of(env: AnyEnv | TensorEnvLike, sets: SetSettings = NO_SETS) -> Space
     """
     observations, given = gymnasium_spaces(env)
     actions = action_space_of(given)
+    if actions.players and sets != NO_SETS:
+        raise InputError(
+            "`set_obs`, `max_items` and `item_actions` are for one player, and this is a team. "
+            "Leave them out."
+        )
     if not sets.set_obs and is_unusable(observations):
         sets = sets._replace(set_obs=sequences_in(observations))
     if not sets.set_obs:
@@ -140,12 +152,16 @@ def spaces_of(env: AnyEnv | TensorEnvLike, sets: SetSettings = NO_SETS) -> Space
     return Spaces(with_sets(own_observation_space(env), actions, sets), actions)
 
 
+def is_team(env: AnyEnv) -> bool:
+    return bool(action_space_of(gymnasium_spaces(env)[1]).players)
+
+
 def own_observation_space(env: AnyEnv | TensorEnvLike) -> spaces.Space[Raw]:
-    """Return one sub-environment's observation space, with the parts that `SubEnv` leaves out."""
+    """Return one sub-environment's observation space, before our adapters leave anything out."""
     name = "own_observation_space"
     if isinstance(env, SyncVectorEnv | AsyncVectorEnv) and env.call("has_wrapper_attr", name)[0]:
         return cast(spaces.Space[Raw], env.get_attr(name)[0])
-    return gymnasium_spaces(env)[0]
+    return getattr(getattr(env, "unwrapped", env), name, gymnasium_spaces(env)[0])
 
 
 def gymnasium_spaces(env: AnyEnv | TensorEnvLike) -> tuple[spaces.Space[Raw], spaces.Space[Raw]]:

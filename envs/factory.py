@@ -15,9 +15,10 @@ from gymnasium.envs.registration import EnvSpec, load_env_creator
 from gymnasium.vector import VectorEnv
 
 from rl_toolkit.envs import atari, registry
-from rl_toolkit.envs.games import GameEnv, is_game
+from rl_toolkit.envs.games import GameEnv, from_pettingzoo, is_pettingzoo
 from rl_toolkit.envs.spaces import OLD_GYM, is_old_gym
 from rl_toolkit.envs.stepping import adapt_old_resets
+from rl_toolkit.envs.team_envs import ParallelTeamEnv, tuple_team
 from rl_toolkit.envs.tensor.adapters import as_gymnasium
 from rl_toolkit.envs.tensor.base import TensorEnv
 from rl_toolkit.envs.types import AnyEnv, Env, EnvLike
@@ -60,7 +61,7 @@ class EnvFactory:
             warnings.filterwarnings("ignore", ".*MinAtar.* is out of date")  # v1 is a variant.
             env = self._make(overrides)
         require_environment(env)
-        if self.wrappers and isinstance(env, GameEnv):
+        if self.wrappers and isinstance(env.unwrapped, GameEnv | ParallelTeamEnv):
             raise InputError(_NOT_FOR_GAMES.format("wrappers"))
         for wrapper in self.wrappers:
             ((name, kwargs),) = wrapper.items()
@@ -69,7 +70,7 @@ class EnvFactory:
             except (TypeError, ValueError, AssertionError) as error:
                 raise InputError(f"Cannot apply the wrapper {short_repr(name)}: {error}") from error
         adapt_old_resets(env)
-        return env
+        return tuple_team(env) or env
 
     def _make(self, overrides: Document) -> AnyEnv:
         try:
@@ -167,7 +168,7 @@ def require_environment(given: object) -> None:
         raise UnsupportedEnvError(
             "Expected a Gymnasium environment, a vector environment, an id, or a class or function "
             f"that makes one, but got {short_repr(given)}. Environments must derive from "
-            "gymnasium.Env, rl.envs.TensorEnv or pettingzoo.AECEnv."
+            "gymnasium.Env, rl.envs.TensorEnv, pettingzoo.AECEnv or pettingzoo.ParallelEnv."
         )
 
 
@@ -197,9 +198,9 @@ def _create(creator: Creator, kwargs: Document) -> AnyEnv:
     made = creator(**kwargs)
     if isinstance(made, TensorEnv):
         return as_gymnasium(made, extra.get("max_episode_steps"), extra.get("render_mode"))
-    if is_game(made) and extra.get("max_episode_steps") not in (None, -1):
+    env: AnyEnv = from_pettingzoo(made) if is_pettingzoo(made) else made
+    if isinstance(env, GameEnv) and extra.get("max_episode_steps") not in (None, -1):
         raise InputError(_NOT_FOR_GAMES.format("max_episode_steps"))
-    env: AnyEnv = GameEnv(made) if is_game(made) else made
     require_environment(env)
     if "render_mode" in extra:
         env.unwrapped.render_mode = extra["render_mode"]
@@ -304,7 +305,7 @@ def factory_of(source: EnvLike) -> EnvFactory | None:
     """Return the factory for an id, class or function, or None for an environment instance."""
     if isinstance(source, EnvFactory):
         return source
-    if isinstance(source, gym.Env | VectorEnv) or is_game(source):
+    if isinstance(source, gym.Env | VectorEnv) or is_pettingzoo(source):
         return None
     if isinstance(source, TensorEnv):  # It holds no episode, so all can share it.
         return EnvFactory(lambda: source)
@@ -314,8 +315,8 @@ def factory_of(source: EnvLike) -> EnvFactory | None:
 
 
 def as_env(env: EnvLike) -> AnyEnv:
-    """Return a user's environment instance, wrapping a PettingZoo game as one of its seats."""
-    return GameEnv(env) if is_game(env) else cast(AnyEnv, env)
+    """Return a user's environment instance, or the adapter of a game or a team."""
+    return from_pettingzoo(env) if is_pettingzoo(env) else tuple_team(env) or cast(AnyEnv, env)
 
 
 def open_env(source: EnvLike) -> AnyEnv:

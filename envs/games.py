@@ -1,6 +1,8 @@
 """One seat of a two-player PettingZoo game, as a Gymnasium environment."""
 
 import functools
+import importlib
+import itertools
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -10,10 +12,13 @@ import gymnasium as gym
 import numpy as np
 
 from rl_toolkit.autodiff.trees import leaves_of
+from rl_toolkit.envs.random_play import PROBED_STEPS, random_infos
 from rl_toolkit.envs.spaces import MASK_KEY, Space
 from rl_toolkit.envs.stepping import SingleStepper, as_reward, copy_arrays
+from rl_toolkit.envs.team_envs import ParallelTeamEnv
 from rl_toolkit.envs.types import Info, Raw
 from rl_toolkit.errors import EnvError, UnsupportedEnvError, logger, short_repr
+from rl_toolkit.players import REWARDS_KEY
 
 SEATS = "first", "second"  # In the order of the game's `possible_agents`.
 # A game's last `info` holds the agent's seat, and its return minus the opponent's.
@@ -44,17 +49,19 @@ class OpponentLike(Protocol):
         """Return the opponent's action, or None if the game is over for it."""
 
 
-def is_game(value: object) -> bool:
+def is_pettingzoo(value: object) -> bool:
     return any(kind.__module__.startswith("pettingzoo.") for kind in type(value).__mro__)
+
+
+def from_pettingzoo(env: Game) -> gym.Env[Any, Any]:
+    """Return one seat of an AEC environment, or the team of a parallel one."""
+    return GameEnv(env) if hasattr(env, "agent_iter") else ParallelTeamEnv(env)
 
 
 def _players_of(game: Game) -> list[Any]:
     name, players = short_repr(str(game)), list(getattr(game, "possible_agents", ()))
-    if not hasattr(game, "agent_iter"):
-        raise UnsupportedEnvError(
-            f"In {name}, players move at once. Self-play needs a game of turns: use its `env`, and "
-            "not `parallel_env`."
-        )
+    if _wraps_parallel(game) or getattr(game, "metadata", {}).get("is_parallelizable"):
+        _refuse_team(game, name, len(players))
     if len(players) != 2:
         raise UnsupportedEnvError(f"Self-play is for two players, but {name} has {len(players)}.")
     for kind in "observation_space", "action_space":
@@ -65,6 +72,34 @@ def _players_of(game: Game) -> list[Any]:
                 f"{short_repr(first)} and {short_repr(second)}."
             )
     return players
+
+
+def _wraps_parallel(game: Game) -> bool:
+    return not hasattr(game.unwrapped, "agent_iter")
+
+
+def _refuse_team(game: Game, name: str, n_players: int) -> None:
+    """Raise for a game whose players move at once, unless it is a contest of two."""
+    advice = (
+        f"In {name}, the players move at once. To train them as a team, pass its parallel "
+        "environment (`parallel_env`), and not the AEC form."
+    )
+    if n_players != 2 or _gain_and_lose_together(game):
+        raise UnsupportedEnvError(f"{advice} Self-play is for two players who compete.")
+    if _wraps_parallel(game):
+        logger.warning("%s As it is, it is played as a contest, by self-play.", advice)
+
+
+def _gain_and_lose_together(game: Game) -> bool:
+    """Return whether random play paid or charged the two players, and always both at once."""
+    aec_to_parallel = importlib.import_module("pettingzoo.utils").aec_to_parallel
+    try:
+        parallel = game.unwrapped if _wraps_parallel(game) else aec_to_parallel(game)
+        infos = random_infos(SingleStepper(ParallelTeamEnv(parallel)))
+        signs = np.sign([x[REWARDS_KEY] for x in itertools.islice(infos, PROBED_STEPS)])
+    except (ValueError, AssertionError):  # It does not keep to the parallel API after all.
+        return False
+    return bool(signs.any() and (signs[:, 0] == signs[:, 1]).all())
 
 
 class _Ledger:

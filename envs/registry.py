@@ -22,6 +22,8 @@ _PACKAGES = (
     (r"(highway|merge|roundabout|intersection|racetrack)-", "highway_env", "highway-env"),
     (r"popgym-", "popgym", "popgym"),
     (r"(stocks|forex)-v", "gym_anytrading", "gym-anytrading"),
+    (r"mpe/", "mpe2", "mpe2"),
+    (r"Foraging-", "lbforaging", "lbforaging"),
 )
 _GAME_NAMESPACES = ("atari/", "butterfly/", "classic/", "sisl/")
 _NEEDS_NO_IMPORT = ("gymnasium", "rl_toolkit", "ale_py", "minatar")
@@ -34,19 +36,23 @@ def find(name: str) -> EnvSpec | None:
 
 
 def game_creator(name: str) -> Callable[..., object] | None:
-    """Return a function that makes the game with this id in PettingZoo's registry, or None."""
+    """Return a function that makes the environment with this id in PettingZoo's registry, or None.
+
+    It is the parallel form if there is one, except for the classic games, which are contests.
+    """
     if name.startswith(_GAME_NAMESPACES):
         import_optional("pettingzoo", "games", f"The game {name}")
-    pettingzoo = sys.modules.get("pettingzoo")
     # PettingZoo takes both name-v3 and name_v3.
-    if pettingzoo and re.sub(r"_(v\d+)$", r"-\1", name) in getattr(pettingzoo, "aec_registry", ()):
-        return functools.partial(_make_game, pettingzoo, name)
+    pettingzoo, key = sys.modules.get("pettingzoo"), re.sub(r"_(v\d+)$", r"-\1", name)
+    for form in ["aec"] if name.startswith("classic/") else ["parallel", "aec"]:
+        if pettingzoo and key in getattr(pettingzoo, f"{form}_registry", ()):
+            return functools.partial(_make_game, pettingzoo, form, name)
     return None
 
 
-def _make_game(pettingzoo: ModuleType, name: str, /, **arguments: object) -> object:
+def _make_game(pettingzoo: ModuleType, form: str, name: str, /, **arguments: object) -> object:
     try:
-        return pettingzoo.make("aec", name, **arguments)
+        return pettingzoo.make(form, name, **arguments)
     except pettingzoo.env_registry.exceptions.FailedToImport as error:
         raise InputError(f"Cannot make the game {name!r}: {error}") from error
 

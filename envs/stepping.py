@@ -54,7 +54,7 @@ def unpack_step(result: Raw) -> tuple[Raw, float, bool, bool, Info]:
 
 def as_float(value: Raw) -> float | None:
     """Return a number, a boolean or an array of one element as a float, and None otherwise."""
-    if not isinstance(value, numbers.Number | np.bool):
+    if type(value) is not float and not isinstance(value, numbers.Number | np.bool):
         if not hasattr(value, "__array__") or np.size(value := np.asarray(value)) != 1:
             return None
         value = value.item()
@@ -66,7 +66,11 @@ def as_float(value: Raw) -> float | None:
 
 def as_reward(reward: Raw) -> float:
     if (found := as_float(reward)) is None:
-        raise EnvError(f"the reward is {short_repr(reward)}, which is not one number")
+        team = (
+            ". A team needs Tuples of spaces, with discrete actions, or PettingZoo's parallel API"
+        )
+        hint = team if isinstance(reward, list | tuple | dict) else ""
+        raise EnvError(f"the reward is {short_repr(reward)}, which is not one number{hint}")
     return found
 
 

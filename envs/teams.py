@@ -7,7 +7,7 @@ The stacked action has one component for each player, which is the index of its 
 """
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
 import numpy as np
@@ -28,9 +28,23 @@ def _without_mask(space: Space) -> Space:
     return replace(space, children=others) if others else space
 
 
+def _layout(seen: list[Space]) -> tuple[list[Space], list[range]]:
+    """Return the different spaces, and the leaves of the stacked observation for each player."""
+    kinds = list(dict.fromkeys(seen))
+    first = np.cumsum([0, *(len(x.parts) for x in kinds)])
+    return kinds, [range(first[k], first[k + 1]) for k in map(kinds.index, seen)]
+
+
+def has_parts(stacked: Space) -> list[Array]:
+    """Return for each leaf of a stacked observation which players' rows it holds."""
+    _, leaves = _layout([_without_mask(x) for _, x in stacked.players])
+    *own, _ = range(len(stacked.parts))
+    return [*(np.array([i in x for x in leaves]) for i in own), np.ones(len(leaves), bool)]
+
+
 def by_player(values: Raw) -> ByPlayer:
     """Return a dict as it is. A tuple or a list has the players 0, 1 and so on."""
-    if isinstance(values, tuple | list):
+    if isinstance(values, tuple | list | np.ndarray):
         return dict(enumerate(values))
     if not isinstance(values, Mapping):
         raise InputError(f"expected a dict by player, but got {short_repr(values)}")
@@ -45,7 +59,6 @@ class Team:
 
     Attributes:
         spaces: The spaces of the stacked observations and actions.
-        has_part: For each leaf of the stacked observation, which players' rows it holds.
     """
 
     def __init__(self, players: tuple[tuple[Key, Spaces], ...]) -> None:
@@ -53,14 +66,9 @@ class Team:
         self._own, self._index, n = own, {x: i for i, x in enumerate(self.names)}, len(players)
         self._codecs = [indexer_for(x.actions, branching=False) for x in own]
         self._offsets = np.cumsum([0, *(x.n for x in self._codecs)])
-        seen = [_without_mask(x.observations) for x in own]
-        kinds = list(dict.fromkeys(seen))
-        self._readers = [observation_reader(x) for x in seen]
-        first = np.cumsum([0, *(len(x.parts) for x in kinds)])
-        self._leaves = [range(first[k], first[k + 1]) for k in map(kinds.index, seen)]
-        self._seen = seen
-        self.has_part = [np.array([i in x for x in self._leaves]) for i in range(first[-1])]
-        self.has_part.append(np.ones(n, bool))
+        self._seen = [_without_mask(x.observations) for x in own]
+        kinds, self._leaves = _layout(self._seen)
+        self._readers = [observation_reader(x) for x in self._seen]
 
         obs = Space("tuple", children=tuple(enumerate(kinds))) if kinds[1:] else kinds[0]
         number = Space("discrete", (), "int64", (n + 1,), (-1,))
@@ -83,7 +91,8 @@ class Team:
         """Check the observations of the players who are present, and stack them."""
         leaves = [x.copy() for x in self._blank]
         for name, value in obs.items():
-            i = leaves[-1][self.index_of(name)] = self._index[name]
+            i = self.index_of(name)
+            leaves[-1][i] = i
             try:
                 parts = self._readers[i](value)
             except EnvError as error:
@@ -122,10 +131,32 @@ class Team:
         i = self._index[name]
         return self._codecs[i].lookup[stacked[i]]
 
+    def stack_actions(self, actions: Raw, names: ByPlayer) -> Array:
+        """Return the stacked action, in which each of `names` takes its own among `actions`."""
+        stacked, is_many = np.zeros(len(self.names), np.int64), isinstance(actions, Iterable)
+        given = by_player(actions) if is_many else {}
+        for name in names:
+            codec = self._codecs[i := self._index[name]]
+            action = given.get(name)
+            if action is None or not codec.contains(action):
+                raise InputError(
+                    f"A team's policy must give an action in {codec.space} for the player "
+                    f"{name!r}, but gave {short_repr(actions)}."
+                )
+            components = np.concatenate([np.ravel(x) for x in codec.space.split(action)])
+            stacked[i] = np.ravel_multi_index(
+                tuple(components.astype(int) - codec.starts), codec.sizes
+            )
+        return stacked
+
+    def first_legal(self, mask: Array | None) -> Array:
+        """Return the stacked action in which each player takes its first legal one."""
+        legal = self.stack_masks({}) if mask is None else mask
+        return np.array([x.argmax() for x in np.split(legal, self._offsets[1:-1])])
+
 
 @functools.lru_cache(maxsize=32)
-def team_of(spaces: Spaces) -> Team | None:
-    """Return the team whose stacked spaces these are, or None for those of one player."""
+def team_of(spaces: Spaces) -> Team:
+    """Return the team whose stacked spaces these are."""
     pairs = zip(spaces.observations.players, spaces.actions.players, strict=True)
-    players = tuple((name, Spaces(obs, actions)) for (name, obs), (_, actions) in pairs)
-    return Team(players) if players else None
+    return Team(tuple((name, Spaces(obs, actions)) for (name, obs), (_, actions) in pairs))

@@ -41,3 +41,9 @@ def wrapper_stack(env: AnyEnv) -> list[AnyEnv]:
 
 def num_envs_of(env: AnyEnv) -> int:
     return env.num_envs if isinstance(env, gym.vector.VectorEnv) else 1
+
+
+def innermost(env: AnyEnv) -> Any:
+    """Return the object that holds the episode, under all wrappers and a team's adapter."""
+    source = getattr(env.unwrapped, "players_env", None)
+    return env.unwrapped if source is None else source.unwrapped

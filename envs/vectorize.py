@@ -13,7 +13,7 @@ import numpy as np
 from gymnasium.envs.registration import EnvSpec, load_env_creator
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
 
-from rl_toolkit.envs.actions import action_codec, spaces_of
+from rl_toolkit.envs.actions import action_codec, own_observation_space, spaces_of
 from rl_toolkit.envs.codecs.continuous import discrete_part
 from rl_toolkit.envs.factory import EnvFactory
 from rl_toolkit.envs.games import GameEnv
@@ -121,7 +121,7 @@ class SubEnv(EpisodeRecorder):
         self.observation_space = self._space.to_gymnasium()
         self._usual_array = self.observation_space.shape, self.observation_space.dtype
         self._is_one_state = isinstance(self.observation_space, gym.spaces.Discrete)
-        self.own_observation_space = env.observation_space
+        self.own_observation_space = own_observation_space(env)
         self.metadata = dict(env.metadata)  # A vector environment writes to it.
 
     def reset(self, *, seed: int | None = None, options: Info | None = None) -> tuple[Raw, Info]:

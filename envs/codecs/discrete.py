@@ -201,25 +201,25 @@ class BranchedIndexer(ActionIndexer):
     def _index_of(self, choices: Tensor) -> Tensor:
         return choices + self.offsets
 
-    def _padded(self, x: ArrayOrTensor) -> ArrayOrTensor:
-        """Reshape (batch, n) to (batch, branches, width), repeating each branch's last column."""
+    def by_branch(self, x: ArrayOrTensor) -> ArrayOrTensor:
+        """Reshape (batch, n, ...) to (batch, branches, width, ...), repeating last columns."""
         x = x if self._is_choice.all() else x[:, self._columns.ravel()]
-        return x.reshape(len(x), *self._columns.shape)
+        return x.reshape(len(x), *self._columns.shape, *x.shape[2:])
 
     def sample(self, uniform: ArrayOrTensor, mask: ArrayOrTensor | None) -> ArrayOrTensor:
         if mask is None:
             return (uniform * np.array(self.sizes)).astype(INT64) + self.offsets
-        return _nth_legal(uniform, self._padded(mask) & self._is_choice) + self.offsets
+        return _nth_legal(uniform, self.by_branch(mask) & self._is_choice) + self.offsets
 
     def argmax(self, q: Tensor, mask: Tensor | None) -> Tensor:
         # The first of equal values wins, so padding never does.
-        return cast(Tensor, self._padded(masked_values(q, mask)).argmax(2) + self.offsets)
+        return cast(Tensor, self.by_branch(masked_values(q, mask)).argmax(2) + self.offsets)
 
     def split_branches(self, q: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor | None]:
         expect_shape(q.shape, mask=mask)
         legal = full(q.shape, True, bool, q.device) if mask is None else mask.astype(bool)
-        legal = self._padded(legal) & self._is_choice
-        return self._padded(q).reshape(-1, self._width), legal.reshape(-1, self._width)
+        legal = self.by_branch(legal) & self._is_choice
+        return self.by_branch(q).reshape(-1, self._width), legal.reshape(-1, self._width)
 
     def index_in_branch(self, index: Tensor) -> Tensor:
         return (index - self.offsets).reshape(-1)

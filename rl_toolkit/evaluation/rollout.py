@@ -17,8 +17,10 @@ from rl_toolkit.envs.actions import spaces_of
 from rl_toolkit.envs.atari import StallDetector, is_atari
 from rl_toolkit.envs.inspection import preserving_statistics, time_limit
 from rl_toolkit.envs.sets import NO_SETS, SetSettings, unpadded
-from rl_toolkit.envs.spaces import Space
+from rl_toolkit.envs.spaces import Space, Spaces
 from rl_toolkit.envs.stepping import SingleStepper, copy_arrays
+from rl_toolkit.envs.team_envs import TeamEnv
+from rl_toolkit.envs.teams import team_of
 from rl_toolkit.envs.tensor.adapters import TensorTask, TensorVectorEnv, tensor_task_of
 from rl_toolkit.envs.types import AnyEnv, Info, Raw, num_envs_of
 from rl_toolkit.envs.vector import VectorStepper, stepper_for
@@ -34,6 +36,7 @@ from rl_toolkit.evaluation.policies import (
     with_spaces,
 )
 from rl_toolkit.evaluation.tensor_rollout import BATCH_EPISODES, TensorRollouts
+from rl_toolkit.players import ABSENT, STATUS_KEY
 from rl_toolkit.program.ir import Array
 from rl_toolkit.progress import Status
 from rl_toolkit.recipes.config import MAX_EPISODE_STEPS
@@ -43,6 +46,8 @@ from rl_toolkit.replay.schema import MASK, NEXT_MASK, Transition
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Step:
     """One transition, as `on_step` receives it. Its arrays are copies, which may be kept.
+
+    In a team, the observations and the action are dicts by player.
 
     Attributes:
         obs: The observation in which the action was taken.
@@ -71,17 +76,23 @@ class Step:
     next_mask: Array | None = None
 
 
-def step_of(one: Transition, space: Space, info: Info, time: int, env_index: int = 0) -> Step:
+def step_of(one: Transition, spaces: Spaces, info: Info, time: int, env_index: int = 0) -> Step:
     """Convert one sub-environment's transition to a `Step`."""
-
-    def joined(parts: Sequence[Array]) -> Raw:
-        return unpadded(space, space.join(part.copy()[()] for part in parts))
-
+    space, action = spaces.observations, copy_arrays(one.action)
+    obs, next_obs = (
+        unpadded(space, space.join(part.copy()[()] for part in parts))
+        for parts in (one.obs, one.next_obs)
+    )
+    if space.players:
+        team = team_of(spaces)
+        obs, next_obs = map(team.observations_by_player, (obs, next_obs))
+        acted = np.array(team.names, object)[info[STATUS_KEY] != ABSENT]
+        action = {name: team.action_of(name, action) for name in acted}
     return Step(
-        obs=joined(one.obs),
-        action=copy_arrays(one.action),
+        obs=obs,
+        action=action,
         reward=float(one.reward),
-        next_obs=joined(one.next_obs),
+        next_obs=next_obs,
         terminated=bool(one.terminated),
         truncated=bool(one.truncated),
         info=info,
@@ -177,6 +188,8 @@ class Rollouts:
     def _in_python(
         self, policy: PolicyLike | None, env: AnyEnv, cap: int, sets: SetSettings
     ) -> _PlayEpisodes:
+        if isinstance(env.unwrapped, TeamEnv) and policy and not isinstance(policy, Agent):
+            policy = env.unwrapped.stacked_policy(policy)
         spaces = spaces_for(policy, env, self.epsilon, sets)
         stepper = stepper_for(env, branching_of(policy), spaces)
         runner = PolicyRunner(policy, stepper, self.epsilon)
@@ -211,7 +224,7 @@ class Rollouts:
             if self.on_step:
                 masks = {MASK: mask, NEXT_MASK: env.mask}
                 step = Transition(obs, taken, reward, env.obs, terminated, truncated, masks)
-                self.on_step(step_of(step, env.space, env.info(), length - 1))
+                self.on_step(step_of(step, env.spaces, env.info(), length - 1))
             if stalls and stalls[0].observe(env.obs[0], reward):
                 break
         return EpisodeResult(total, length, not ended, env.info())
@@ -240,7 +253,7 @@ class Rollouts:
                 masks = {MASK: mask, NEXT_MASK: next_mask}
                 steps = Transition(obs, actions, reward, next_obs, terminated, truncated, masks)
                 for i in active:
-                    self.on_step(step_of(steps.of_env(i), env.space, env.info(i), length - 1, i))
+                    self.on_step(step_of(steps.of_env(i), env.spaces, env.info(i), length - 1, i))
             done = ended | (length >= cap)
             for i in active if stalls else ():
                 done[i] |= stalls[i].observe(next_obs[0][i], reward[i])

@@ -90,6 +90,16 @@ _FOR_GAMES: Document = {
     "exploration_fraction": 0.05,
     "exploration_final_eps": 0.1,
 }
+_FOR_TEAMS: Document = {
+    "net_arch": [128, 128],
+    "prioritized": True,  # Rewards that need several players to act together are rare at first.
+    "learning_rate": 5e-4,
+    "train_freq": 4,
+    "target_update_interval": 1000,
+    "cut_traces": False,  # In most steps, some player explores.
+    "exploration_hold": 1,
+    "exploration_final_eps": 0.1,
+}
 _ON_A_BOARD: Document = {
     "image_layout": "channels_last",  # All of PettingZoo's boards have this layout.
     "conv_filters": 64,
@@ -126,11 +136,13 @@ class TaskInfo(NamedTuple):
     dataset: DatasetInfo | None = None
     can_relabel: bool = False
     sets: SetSettings = NO_SETS
+    shares_reward: bool = False
 
 
 def auto_settings(task: TaskInfo | None, preset: Document, chosen: Document) -> Document:
     """Return settings that suit the chosen ones. An unknown task is taken to have small vectors."""
     given, game = preset | chosen, bool(task and task.is_game)
+    team = task and task.spaces.actions.players
     offline, pqn = given.get("offline"), given.get("q_lambda") is not None
     from_data = _offline_settings(task.dataset, given) if task and task.dataset else {}
     steps = (from_data | given).get("steps", RunConfig.steps)
@@ -141,6 +153,8 @@ def auto_settings(task: TaskInfo | None, preset: Document, chosen: Document) -> 
     settings = _ALWAYS | {"conv_norm": kind != "vectors"} | network
     tables: list[tuple[object, Document]] = [  # A later row wins.
         (task and needs_branching(task.spaces.actions), {"branching": True}),
+        (team, {"branching": True}),
+        (task and task.shares_reward, {"team_reward": True}),
         (pqn, _WITH_ROLLOUTS),
         (
             not pqn,
@@ -149,6 +163,7 @@ def auto_settings(task: TaskInfo | None, preset: Document, chosen: Document) -> 
         (not pqn, {"target_update_interval": 1000 if kind == "large images" else 100}),
         (uses_compact_cnn(task, given), COMPACT_CNN),
         (not pqn and game, _FOR_GAMES),
+        (not pqn and team, _FOR_TEAMS),
         (not pqn and given.get("recurrent", "none") != "none", _RECURRENT),
         (offline, _OFFLINE | from_data),
         (not (pqn or game), horizon_settings(task, given)),
@@ -284,7 +299,7 @@ def replay_capacity(spaces: Spaces | None, steps: int) -> int:
 def suggest_branching(actions: Space, given: Document) -> None:
     """Suggest `branching` for many actions. The user decides, since masks may rule it out."""
     sizes = (0,) if is_continuous(actions) else sizes_of(actions)
-    if "branching" in given or len(sizes) == 1 or needs_branching(actions):
+    if "branching" in given or actions.players or len(sizes) == 1 or needs_branching(actions):
         return
     if math.prod(sizes) >= _MANY_ACTIONS:
         logger.warning(

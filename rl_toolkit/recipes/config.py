@@ -54,6 +54,7 @@ class TrainConfig(Settings):
     absorbing_failures: bool = setting(
         False, "With her, an episode that terminates away from the goal pays its last cost for ever"
     )
+    team_reward: bool = setting(False, "A team's players learn from the sum of their rewards (VDN)")
     sequence_length: int = setting(16, "Steps in a recurrent agent's training sequence", 1, 4096)
     burn_in: int = setting(
         0, "Steps before a sequence that only update the recurrent state", 0, 4096

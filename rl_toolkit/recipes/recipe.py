@@ -10,22 +10,24 @@ from pathlib import Path
 from typing import Any, cast
 
 import tomli_w
-from gymnasium.vector import VectorEnv
 
 from rl_toolkit.agents.base import sets_of
-from rl_toolkit.agents.config import DQNConfig
+from rl_toolkit.agents.config import SET_SETTINGS, DQNConfig
 from rl_toolkit.datasets.conversion import convert_to_spaces
 from rl_toolkit.datasets.dataset import Dataset, episodes_of
 from rl_toolkit.datasets.episodes import EpisodeData
-from rl_toolkit.envs.actions import action_space_of, is_continuous, own_observation_space, spaces_of
+from rl_toolkit.envs.actions import (
+    action_space_of,
+    is_continuous,
+    is_team,
+    spaces_of,
+)
 from rl_toolkit.envs.factory import factory_of, opened_env
-from rl_toolkit.envs.goals import goals_of
-from rl_toolkit.envs.probing import completed_sets
-from rl_toolkit.envs.sets import NO_SETS, SetSettings, sequences_in
+from rl_toolkit.envs.sets import NO_SETS, SetSettings
 from rl_toolkit.envs.spaces import Space, Spaces
 from rl_toolkit.envs.types import AnyEnv, EnvLike
-from rl_toolkit.envs.vectorize import first_of, game_envs_in
-from rl_toolkit.errors import InputError, UnsupportedEnvError, logger, short_repr
+from rl_toolkit.envs.vectorize import game_envs_in
+from rl_toolkit.errors import InputError, logger, short_repr
 from rl_toolkit.names import name_of
 from rl_toolkit.recipes import zoo
 from rl_toolkit.recipes.auto import DatasetInfo, TaskInfo, holdout_for, suggest_branching
@@ -33,6 +35,7 @@ from rl_toolkit.recipes.builtin import builtin_recipe
 from rl_toolkit.recipes.config import FIELDS, FUNCTIONS, MAY_CHANGE, NESTED, TrainConfig
 from rl_toolkit.recipes.coverage import narrowness_of
 from rl_toolkit.recipes.horizon import EpisodeRewards, offline_gamma
+from rl_toolkit.recipes.inspection import can_relabel, sets_for, shares_reward
 from rl_toolkit.recipes.parsing import MAX_BYTES, parse_document, read_document
 from rl_toolkit.recipes.resolve import Sources, layers_of, resolve
 from rl_toolkit.settings import (
@@ -270,7 +273,7 @@ def with_changes(recipe: Recipe, changes: Document) -> Recipe:
     env = None if "env" in changed else vars(recipe)["_env"]
     can_refit = env is not None or new.chosen["env"] or new.chosen.get("dataset")
     wraps = ["algo"] if old.builtin else []  # A built-in recipe may discretise for DQN alone.
-    if can_refit and changed & {"env", "dataset", "offline", *NESTED, *wraps}:
+    if can_refit and changed & {"env", "dataset", "offline", *SET_SETTINGS, *NESTED, *wraps}:
         new = replace(new, task=None)
     return make_recipe(new, env)
 
@@ -304,7 +307,7 @@ def fitted(recipe: Recipe, env: AnyEnv | None, episodes: EpisodeData | None) -> 
     sources = sources_of(recipe)
     if sources.task:
         return recipe
-    sets = NO_SETS if env is None else _sets_for(recipe, env)
+    sets = NO_SETS if env is None else sets_for(env, sets_of(recipe.agent_config), sources)
     is_game = env is not None and bool(game_envs_in(env))
     task = TaskInfo(training_spaces(env, episodes, sets), is_game, sets=sets)
     continuous = is_continuous(task.spaces.actions)
@@ -312,7 +315,14 @@ def fitted(recipe: Recipe, env: AnyEnv | None, episodes: EpisodeData | None) -> 
         return recipe
     suggest_branching(task.spaces.actions, sources.chosen)
     if sources.uses_auto and "her" not in sources.chosen and env is not None:
-        task = task._replace(can_relabel=_can_relabel(env, task.spaces, bool(episodes)))
+        task = task._replace(can_relabel=can_relabel(env, task.spaces, bool(episodes)))
+    if (
+        sources.uses_auto
+        and "team_reward" not in sources.chosen
+        and env is not None
+        and is_team(env)
+    ):
+        task = task._replace(shares_reward=shares_reward(env, recipe.steps))
     if episodes and recipe.offline:
         episodes, narrowness = convert_to_spaces(episodes, task.spaces, None), 0.0
         # Measuring it trains a small network.
@@ -326,28 +336,6 @@ def fitted(recipe: Recipe, env: AnyEnv | None, episodes: EpisodeData | None) -> 
         info = DatasetInfo(len(episodes), termination_rate, narrowness, gamma, holdout)
         task = task._replace(dataset=info)
     return _with_sources(recipe, task=task)
-
-
-def _sets_for(recipe: Recipe, env: AnyEnv) -> SetSettings:
-    """Complete the settings of sets. The auto recipe takes each Sequence that the run can use."""
-    sources, sets = sources_of(recipe), sets_of(recipe.agent_config)
-    ruled_out = "set_obs" in sources.chosen or recipe.model or recipe.features or recipe.dataset
-    ruled_out = ruled_out or isinstance(first_of(env), VectorEnv) or game_envs_in(env)
-    if sources.uses_auto and not (ruled_out or sets.item_actions):
-        sets = sets._replace(set_obs=sequences_in(own_observation_space(env)))
-    return completed_sets(env, sets)
-
-
-def _can_relabel(env: AnyEnv, spaces: Spaces, has_dataset: bool) -> bool:
-    """Return whether `her` suits the environment. If it has goals but does not suit, say why."""
-    if spaces.observations.goal_space is None:
-        return False
-    try:
-        needs_info = bool(goals_of(env).info_types)
-    except UnsupportedEnvError as error:
-        logger.warning("%s The auto recipe leaves it off.", error)
-        return False
-    return not (needs_info and has_dataset)
 
 
 def fit_by_name(recipe: Recipe) -> Recipe:

@@ -8,6 +8,7 @@ from rl_toolkit.agents.config import DQNConfig
 from rl_toolkit.agents.encoders import image_shapes, is_large
 from rl_toolkit.agents.recurrent import is_recurrent
 from rl_toolkit.envs.codecs.discrete import ActionIndexer
+from rl_toolkit.envs.sets import has_sequences
 from rl_toolkit.envs.types import AnyEnv
 from rl_toolkit.envs.vectorize import game_envs_in
 from rl_toolkit.errors import logger
@@ -103,6 +104,8 @@ def _agent_rules(agent: Agent) -> list[Rule]:
         (head != "scalar", "loss", "a distributional head has a loss of its own"),
         (head == "categorical" or config.loss == "mse", "huber_delta", "no Huber loss is used"),
         (not isinstance(agent.optimizer, AdamW), "weight_decay", "`optimizer` is not adamw"),
+        (not agent.spec.team, "team_reward", "the environment is not a team"),
+        (not (space and has_sequences(space)), "max_items", "no Sequence is taken as a set"),
         (not config.munchausen, _MUNCHAUSEN, "Munchausen targets are off"),
         (not config.noisy, "noisy_sigma", "the network has no noisy layers"),
         (not config.normalize_obs, "standardizer", "observations are not normalised"),

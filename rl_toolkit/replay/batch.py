@@ -52,7 +52,8 @@ class Batch:
     Args:
         obs: The observations, shape (batch, ...), or a dict or tuple of such arrays.
         action: The actions that were taken, shape (batch, ...).
-        reward: The rewards, shape (batch,). For an n-step transition, their discounted sum.
+        reward: The rewards, shape (batch,). For an n-step transition, their discounted sum. In a
+            team, shape (batch, players) makes each player learn from its own.
         next_obs: The observations to bootstrap from. None makes `reward` the whole target.
         terminated: Whether the episode ended in `next_obs`, shape (batch,). Truncation does not
             count.

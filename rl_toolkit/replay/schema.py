@@ -9,12 +9,15 @@ from dataclasses import dataclass
 from typing import Any
 
 from rl_toolkit.autodiff import trees
+from rl_toolkit.players import REWARDS_KEY, STATUS_KEY
 from rl_toolkit.program.ir import BOOL, DTYPES, FLOAT32, INT64, Array, Shape, Type
 
 # The extras that the toolkit itself uses. These names are keys in checkpoints.
 MASK, NEXT_MASK, RNN_STATE = "mask", "next_mask", "memory"
 LIVES = "lives"  # `info["lives"]` after the step. With this column, a lost life counts as terminal.
 INFO_PREFIX = "info."  # A column with this prefix holds the entry of that name in a step's `info`.
+# With these columns, each player of a team learns from its own rewards.
+PLAYER_REWARDS, PLAYER_STATUS = INFO_PREFIX + REWARDS_KEY, INFO_PREFIX + STATUS_KEY
 
 PerEnv = Any  # One value, or an array or tensor with a row for each sub-environment.
 

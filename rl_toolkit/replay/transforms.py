@@ -15,10 +15,11 @@ from rl_toolkit.autodiff.scan import scan
 from rl_toolkit.autodiff.tensor import Tensor, arange, full, where
 from rl_toolkit.autodiff.trees import Tree, leaves_of, map_leaves
 from rl_toolkit.errors import InputError
+from rl_toolkit.players import TRUNCATED
 from rl_toolkit.program.ir import BOOL, FLOAT32, INT64
 from rl_toolkit.replay.batch import ONE_STEP_OBS, Batch, History, SequenceSteps
 from rl_toolkit.replay.samplers import Sampler
-from rl_toolkit.replay.schema import LIVES, RNN_STATE
+from rl_toolkit.replay.schema import LIVES, PLAYER_STATUS, RNN_STATE
 from rl_toolkit.replay.storage import Storage
 
 Transform = Callable[[Batch, Storage, RandomStream], Batch]
@@ -52,11 +53,15 @@ def keep_one_step_obs(batch: Batch, storage: Storage, stream: RandomStream) -> B
 def next_in_return(storage: Storage, rows: Tensor, stop_at: str | None) -> Tensor:
     """Return the row that continues each multi-step return, or -1 where the return ends.
 
-    A return also ends after a lost life, and before a row whose extra column `stop_at` is true.
+    A return also ends after a lost life or a player's last step, and before a row whose extra
+    column `stop_at` is true.
     """
     following = storage.next_rows(rows)
     if storage.schema.extra(LIVES):
         following = where(storage.is_terminal(rows), -1, following)
+    if storage.schema.extra(PLAYER_STATUS):
+        leaves = storage.read(PLAYER_STATUS, rows) >= TRUNCATED
+        following = where(leaves.any(-1), -1, following)
     if stop_at:
         return where(storage.read(stop_at, following.clip(min=0)), -1, following)
     return following

@@ -1,6 +1,5 @@
 """Builds the components of a run. There is one builder for each regime of training."""
 
-import math
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, replace
 from typing import cast
@@ -39,7 +38,7 @@ from rl_toolkit.replay.schema import INFO_PREFIX, MASK, RowSchema
 from rl_toolkit.replay.storage import Storage
 from rl_toolkit.replay.sum_tree import Priorities
 from rl_toolkit.replay.transforms import BonusFunction
-from rl_toolkit.replay.writer import RewardScaling, SingleWriter, Writer
+from rl_toolkit.replay.writer import SingleWriter, Writer
 from rl_toolkit.settings import conflict
 from rl_toolkit.storage.archive import Document
 from rl_toolkit.training.collectors.base import Collector
@@ -52,7 +51,7 @@ from rl_toolkit.training.directed_exploration import DirectedExploration, obstac
 from rl_toolkit.training.environments import Environments
 from rl_toolkit.training.exploration import ExplorationRule, Explorer, policy_spec
 from rl_toolkit.training.gamma_tuner import GammaTuner
-from rl_toolkit.training.learners.base import Learner
+from rl_toolkit.training.learners.base import Learner, scaling_of
 from rl_toolkit.training.learners.demonstrations import DemonstrationLearner
 from rl_toolkit.training.learners.replay import ReplayLearner
 from rl_toolkit.training.learners.rollout import RolloutLearner
@@ -165,7 +164,7 @@ class Builder(ABC):
         self.length, self.policy = ScheduleLength(plan.steps), policy_spec(agent, plan.config)
         seeds = derive_seeds(4, plan.seed, TRAINING_SEEDS)
         self.env_seed, self.noise_seed, self.replay_seed, self.dataset_seed = seeds
-        self.rewards = RewardScaling(config.reward_scale, config.reward_clip or math.inf)
+        self.rewards = scaling_of(config)
         self.priorities = Priorities(config.priority_alpha) if config.prioritized else None
         self.dataset = DatasetCheckpoint()
         self.hindsight: HindsightRelabeling | None = None
@@ -298,6 +297,8 @@ class Builder(ABC):
             raise conflict(reason, set_obs=agent.config.set_obs)
         spaces = agent.spec.spaces if env is None else spaces_of(env, self.policy.sets)
         spaces = spaces or cast(EpisodeData, episodes).spaces
+        if spaces.actions.players and episodes:
+            raise InputError("A dataset holds the steps of one player, so a team cannot use it.")
         is_new = agent.spec.spaces is None
         if is_new:
             if env is not None:

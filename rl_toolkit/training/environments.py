@@ -4,10 +4,9 @@ from contextlib import ExitStack, suppress
 from typing import cast
 
 from rl_toolkit.envs.factory import EnvFactory, as_env, factory_of
-from rl_toolkit.envs.games import is_game
 from rl_toolkit.envs.identify import describe_by_spec, reproduces
 from rl_toolkit.envs.tensor.adapters import tensor_task_of
-from rl_toolkit.envs.types import AnyEnv, EnvLike, num_envs_of
+from rl_toolkit.envs.types import AnyEnv, EnvLike, innermost, num_envs_of
 from rl_toolkit.envs.vectorize import vectorize
 from rl_toolkit.errors import InputError, logger
 from rl_toolkit.recipes.config import TrainConfig
@@ -39,7 +38,7 @@ class Environments:
         resumed: PathLike | None = None,
     ) -> None:
         self.eval_env_given = eval_env is not None
-        eval_env = None if eval_env is env and is_game(env) else eval_env
+        eval_env = None if eval_env is env and env is not None and not factory_of(env) else eval_env
         self.factory = None if env is None else factory_of(env)
         self._eval_env, self._config, self._owned = eval_env, config, ExitStack()
         if config.eval_in_turns and eval_env is not None and eval_env is not env:
@@ -91,7 +90,7 @@ class Environments:
                 error,
             )
             env = training
-        self._takes_turns = training is not None and env.unwrapped is training.unwrapped
+        self._takes_turns = training is not None and innermost(env) is innermost(training)
         return self._own(env) if factory and not self._takes_turns else env
 
     def for_scoring(self) -> AnyEnv:

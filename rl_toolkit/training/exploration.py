@@ -33,7 +33,7 @@ from rl_toolkit.errors import InputError, short_repr
 from rl_toolkit.nn.module import Mode
 from rl_toolkit.program.ir import BOOL, FLOAT32, Array, Type
 from rl_toolkit.recipes.config import TrainConfig
-from rl_toolkit.replay.schema import LIVES, RNN_STATE
+from rl_toolkit.replay.schema import LIVES, PLAYER_REWARDS, PLAYER_STATUS, RNN_STATE
 from rl_toolkit.training.noise import ExplorationNoise
 from rl_toolkit.training.novelty import CELLS, CELLS_TYPE
 from rl_toolkit.training.novelty_seeker import USUAL_EPSILON, NoveltySeeker
@@ -49,6 +49,9 @@ def policy_spec(agent: BaseAgent, config: TrainConfig) -> PolicySpec:
     extras = {EXPLORED: Type((), BOOL)} if config.cut_traces else {}
     extras |= {CELLS: CELLS_TYPE} if config.explore or config.auto_explore else {}
     extras |= {LIVES: Type((), FLOAT32)} if config.terminal_on_life_loss else {}
+    if (team := agent.spec.team) and not config.team_reward:
+        each = (len(team.names),)
+        extras |= {PLAYER_REWARDS: Type(each, FLOAT32), PLAYER_STATUS: Type(each, FLOAT32)}
     if (rnn_state := zero_rnn_state(agent.model, 1)) is not None:
         extras[RNN_STATE] = Type((rnn_state.size,), FLOAT32)
     return PolicySpec(agent.config.branching, extras, sets_of(agent.config))

@@ -12,7 +12,7 @@ from gymnasium.vector import VectorEnv
 from rl_toolkit.agents.builder import OPTIMIZERS
 from rl_toolkit.agents.config import NETWORK_SETTINGS, OPTIMIZER_SETTINGS, DQNConfig
 from rl_toolkit.agents.encoders import Encoder
-from rl_toolkit.agents.networks import BuiltInNetwork
+from rl_toolkit.agents.team_network import is_built_in
 from rl_toolkit.envs.registry import is_versioned
 from rl_toolkit.envs.types import AnyEnv, num_envs_of
 from rl_toolkit.errors import InputError
@@ -96,7 +96,7 @@ class RunSettings:
             custom["the vector of environments"] = ("vectorization",)
         if envs.eval_env_given:
             custom["the environment to evaluate on"] = ()
-        whole = agent.spec.network == "model" or not isinstance(agent.model, BuiltInNetwork)
+        whole = agent.spec.network == "model" or not is_built_in(agent.model)
         if whole and not origin.get("model"):
             custom["the model"] = NETWORK_SETTINGS
         elif agent.spec.network == "features" and "features" not in origin:

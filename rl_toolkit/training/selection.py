@@ -12,7 +12,7 @@ from rl_toolkit.envs.actions import spaces_of
 from rl_toolkit.envs.games import MARGIN_KEY
 from rl_toolkit.envs.inspection import sharing_statistics
 from rl_toolkit.envs.tensor.adapters import tensor_task_of
-from rl_toolkit.envs.types import AnyEnv
+from rl_toolkit.envs.types import AnyEnv, innermost
 from rl_toolkit.errors import InputError
 from rl_toolkit.evaluation.evaluate import (
     SELECTION_SEEDS,
@@ -50,7 +50,7 @@ class Selector:
         self.env = env
         self.takes_turns = False
         if env is not None and training is not None and not tensor_task_of(training):
-            self.takes_turns = env.unwrapped is training.unwrapped
+            self.takes_turns = innermost(env) is innermost(training)
         self.best: Agent | None = None
         self._best_score = -math.inf, -math.inf  # Compared by `select_by`, then by return.
         self._highest_return = -math.inf

@@ -12,7 +12,7 @@ from gymnasium.vector import AutoresetMode, SyncVectorEnv, VectorEnv
 from rl_toolkit.agents.encoders import guessed_layouts
 from rl_toolkit.autodiff.prepared import PreparedCall
 from rl_toolkit.envs import infos
-from rl_toolkit.envs.actions import own_observation_space, spaces_of
+from rl_toolkit.envs.actions import is_team, own_observation_space, spaces_of
 from rl_toolkit.envs.codecs.discrete import ActionIndexer
 from rl_toolkit.envs.factory import opened_env
 from rl_toolkit.envs.inspection import preserving_statistics, time_limit, warn_of_ignored_parts
@@ -214,7 +214,11 @@ def _status(plays: list[_RandomRollout]) -> Status:
 
 def _sets_of(env: AnyEnv) -> SetSettings:
     """Take each Sequence as a set, as the auto recipe does."""
-    names = () if isinstance(env, VectorEnv) else sequences_in(own_observation_space(env))
+    names = (
+        ()
+        if isinstance(env, VectorEnv) or is_team(env)
+        else sequences_in(own_observation_space(env))
+    )
     return completed_sets(env, SetSettings(names))
 
 

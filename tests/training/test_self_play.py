@@ -139,7 +139,7 @@ def test_other_games_are_refused_with_the_reason():
     mistakes = {
         "has 3": changed(possible_agents="abc"),
         "differ in their action_space": changed(action_space=lambda _, x: spaces.Discrete(len(x))),
-        "move at once": pettingzoo.ParallelEnv,
+        "needs `possible_agents`": pettingzoo.ParallelEnv,
     }
     for cause, game in mistakes.items():
         with pytest.raises(rl.InputError, match=cause):

@@ -40,7 +40,7 @@ SWITCHING = {
     "max_grad_norm": [None, 1.0],
     "reward_clip": [None, 0.5],
 }
-# These have test_offline.py, test_hindsight.py, test_lives.py and test_sets.py.
+# These have test_offline.py, test_hindsight.py, test_lives.py, test_sets.py and test_teams.py.
 NEED_THEIR_OWN_TASK = (
     "offline",
     "her",
@@ -48,6 +48,7 @@ NEED_THEIR_OWN_TASK = (
     "goal_difference",
     "terminal_on_life_loss",
     "item_actions",
+    "team_reward",
 )
 
 

@@ -113,4 +113,4 @@ class Collector(ABC):
         steps, times = current.host_arrays(), current.lengths.tolist()
         valid = current.valid.numpy().nonzero()[0].tolist()
         each = {i: replace(steps.of_env(i), action=current.actions[steps.action[i]]) for i in valid}
-        return [step_of(step, current.space, infos[i], times[i], i) for i, step in each.items()]
+        return [step_of(step, self.spaces, infos[i], times[i], i) for i, step in each.items()]

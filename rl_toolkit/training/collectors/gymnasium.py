@@ -6,7 +6,7 @@ from abc import abstractmethod
 from rl_toolkit.autodiff.routines import LoopSteps
 from rl_toolkit.autodiff.tensor import host_array
 from rl_toolkit.envs.stepping import Stepper
-from rl_toolkit.envs.types import AnyEnv, Info, Raw
+from rl_toolkit.envs.types import AnyEnv, Info, Raw, innermost
 from rl_toolkit.errors import EnvError, short_repr
 from rl_toolkit.evaluation.evaluate import derive_seeds
 from rl_toolkit.replay.schema import MASK
@@ -157,7 +157,7 @@ class _UseDetector:
     """
 
     def __init__(self, env: AnyEnv) -> None:
-        self._env = env.unwrapped
+        self._env = innermost(env)
         self._patch: _PatchedMethods | None = None
 
     def arm(self) -> None:

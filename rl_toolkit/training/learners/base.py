@@ -1,5 +1,6 @@
 """What all learners have in common: their counters, their target network and their update."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from typing import Any, Self, TypeVar
@@ -20,6 +21,7 @@ from rl_toolkit.recipes.config import TrainConfig
 from rl_toolkit.replay.hindsight import HindsightRelabeling
 from rl_toolkit.replay.samplers import Sampler
 from rl_toolkit.replay.transforms import BonusFunction, Sequences
+from rl_toolkit.replay.writer import RewardScaling
 from rl_toolkit.storage.archive import Document
 
 OnUpdate = Callable[[UpdateResult], None] | None
@@ -33,6 +35,10 @@ def sequences_for(
     """Return the transform that samples sequences, if the agent is recurrent."""
     sequences = Sequences(config.sequence_length, config.burn_in, n_steps or config.n_steps)
     return sequences if is_recurrent(agent.model) else None
+
+
+def scaling_of(config: TrainConfig) -> RewardScaling:
+    return RewardScaling(config.reward_scale, config.reward_clip or math.inf)
 
 
 def trace_cutter(config: TrainConfig) -> str | None:

@@ -11,6 +11,7 @@ from rl_toolkit.program.ir import FLOAT32
 from rl_toolkit.recipes.config import TrainConfig
 from rl_toolkit.replay.batch import Batch
 from rl_toolkit.replay.hindsight import HindsightRelabeling
+from rl_toolkit.replay.players import with_own_returns
 from rl_toolkit.replay.samplers import Sampler
 from rl_toolkit.replay.transforms import (
     BonusFunction,
@@ -24,6 +25,7 @@ from rl_toolkit.training.learners.base import (
     Learner,
     OnUpdate,
     UpdateCounters,
+    scaling_of,
     sequences_for,
     trace_cutter,
 )
@@ -114,7 +116,8 @@ class ReplayLearner(Learner):
         if self.hindsight:
             weights = self._discounts(), self._failure_weight()
             return self.hindsight.relabel(batch, sampler.storage, sampler.stream, *weights)
-        return add_bonus(self.bonus, batch, sampler.storage, self._discounts())
+        batch = add_bonus(self.bonus, batch, sampler.storage, self._discounts())
+        return with_own_returns(batch, sampler.storage, self._discounts(), scaling_of(self.config))
 
     def _update(self, batch: Batch, with_policy: bool) -> UpdateTensors:
         result = update_from_replay(self.agent, batch, self.target, self.metrics, with_policy)

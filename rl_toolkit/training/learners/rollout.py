@@ -6,7 +6,7 @@ Gallici et al., "Simplifying deep temporal difference learning", 2025.
 import math
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -14,6 +14,7 @@ from rl_toolkit.agents.action_selection import forward, next_rnn_state
 from rl_toolkit.agents.agent import Agent
 from rl_toolkit.agents.base import indexer_of, legal_actions
 from rl_toolkit.agents.dqn_loss import discount_of
+from rl_toolkit.agents.independent import player_batch
 from rl_toolkit.agents.losses import greedy_policy, lambda_returns
 from rl_toolkit.agents.update import UpdateTensors, to_device, update_from_replay
 from rl_toolkit.autodiff.functions import maximum
@@ -23,11 +24,13 @@ from rl_toolkit.autodiff.routines import LoopStep, LoopSteps
 from rl_toolkit.autodiff.tensor import Tensor, arange, where
 from rl_toolkit.autodiff.variable import Variable
 from rl_toolkit.devices.control_flow import If, While
+from rl_toolkit.envs.codecs.discrete import BranchedIndexer
 from rl_toolkit.program.ir import FLOAT32, FLOAT64, INT64
 from rl_toolkit.recipes.config import TrainConfig, check_together
 from rl_toolkit.replay.batch import Batch
+from rl_toolkit.replay.players import with_own_returns
 from rl_toolkit.replay.samplers import Sampler
-from rl_toolkit.replay.schema import RNN_STATE
+from rl_toolkit.replay.schema import PLAYER_REWARDS, RNN_STATE
 from rl_toolkit.replay.storage import OLDEST, TOTAL
 from rl_toolkit.replay.transforms import BonusFunction, add_bonus, next_in_return, transformed_batch
 from rl_toolkit.storage.archive import Document
@@ -36,6 +39,7 @@ from rl_toolkit.training.learners.base import (
     Learner,
     OnUpdate,
     UpdateCounters,
+    scaling_of,
     sequences_for,
     trace_cutter,
 )
@@ -63,7 +67,9 @@ class RolloutLearner(Learner):
         self._longest, self._sequences = size // n_envs + 2, sequences_for(agent, config, 1)
         self.bonus = bonus
         self._epoch = size // config.batch_size, config.batch_size
-        self._returns = Variable(np.zeros(self._storage.capacity), FLOAT32)
+        players = self._storage.schema.extra(PLAYER_REWARDS)
+        shape = self._storage.capacity, *(players.shape if players else ())
+        self._returns = Variable(np.zeros(shape), FLOAT32)
         # One row of positions in the rollout for each update of each epoch.
         updates = config.n_epochs * self._epoch[0]
         self._order = Variable(np.zeros((updates, config.batch_size)), INT64)
@@ -102,13 +108,16 @@ class RolloutLearner(Learner):
         wrapped = arange(updates * size, device) % maximum(count, 1)
         self._order.assign(take_rows(order.T, wrapped).T.reshape(self._order.shape))
 
+    def _by_player(self, steps: Batch) -> Batch:
+        return with_own_returns(steps, self._storage, [1.0], scaling_of(self.config))
+
     def _begin_round(self) -> None:
         config, counters, storage, count = self.config, self.counters, self._storage, self._count()
         check_together(self.agent.config, config)  # The agent's config may have been replaced.
         positions = arange(storage.capacity, self.step.device)
         rows = self._rows(where(positions < count, positions, 0))  # Unused rows hold anything.
         steps = call(transformed_batch, self.sampler, rows, [])
-        steps = add_bonus(self.bonus, steps, storage, [1.0])
+        steps = self._by_player(add_bonus(self.bonus, steps, storage, [1.0]))
         following = next_in_return(storage, rows, trace_cutter(config))
         value_next = call(_max_next_q, self.agent, to_device(steps, self.agent))
         returns = lambda_returns(
@@ -131,7 +140,8 @@ class RolloutLearner(Learner):
         steps = call(transformed_batch, self.sampler, self._rows(positions), transforms)
         positions = (steps.index - self._storage.cursors[OLDEST]) % self._storage.capacity
         # With no `next_obs`, the returns are the whole target.
-        batch = replace(steps, reward=take_rows(self._returns, positions), next_obs=None)
+        returns = take_rows(self._returns, positions)
+        batch = replace(self._by_player(steps), reward=returns, next_obs=None)
         result = update_from_replay(self.agent, batch, self.agent, self.metrics, with_policy)
         self.counters.count_update()
         self._storage.clear_if(self.counters.owed == 0)
@@ -149,7 +159,7 @@ class RolloutLearner(Learner):
 
 
 def _max_next_q(agent: Agent, steps: Batch) -> Tensor:
-    """Return the largest legal Q(s', a) for each transition, shape (batch,).
+    """Return the largest legal Q(s', a) for each transition, in the shape of its reward.
 
     The stored recurrent states are still exact, since no update has happened during the rollout.
     """
@@ -161,6 +171,11 @@ def _max_next_q(agent: Agent, steps: Batch) -> Tensor:
         rnn_state = next_rnn_state(agent, state, actions.encode(steps.action))
     q = forward(agent, space.split(steps.next_obs), rnn_state)[0].q
     mask = legal_actions(agent, steps.next_obs, steps.next_mask, len(q))
-    weights = actions.merge_branches(greedy_policy(*actions.split_branches(q, mask)))
+    by_branch = actions.split_branches(q, mask)
+    if steps.reward.ndim == 2:  # Each player has its own value.
+        best = (greedy_policy(*by_branch) * by_branch[0]).sum(1).reshape(steps.reward.shape)
+        steps = player_batch(steps, cast(BranchedIndexer, actions))
+    else:
+        best = (actions.merge_branches(greedy_policy(*by_branch)) * q).sum(1)
     agent.units.observe_rewards(steps.reward, discount_of(agent, steps))
-    return agent.units.bound(agent.units.denormalize_target((weights * q).sum(1)))
+    return agent.units.bound(agent.units.denormalize_target(best))
