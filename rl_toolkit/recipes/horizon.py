@@ -8,7 +8,7 @@ from rl_toolkit.agents.config import DQNConfig
 from rl_toolkit.program.ir import Array
 
 _SHORTEST, _USUAL = 10, round(1 / (1 - DQNConfig.gamma))
-_SHARE_OF_LIMIT, _SHARE_WITH_HER = 0.4, 0.25
+_SHARE_OF_LIMIT, _SHORT_SHARE = 0.4, 0.25
 _LONGEST_OVER_DELAY = 3  # A reward at a third of the horizon keeps 72% of its value.
 _NEIGHBOURS = 10
 _FEW_EPISODES = 5
@@ -82,10 +82,19 @@ def first_gamma(episodes: EpisodeRewards, her: bool) -> float:
     """
     longest = episodes.lengths.max()
     if her:
-        return gamma_of(np.clip(_SHARE_WITH_HER * longest, _SHORTEST, _USUAL))
+        return gamma_of(np.clip(_SHORT_SHARE * longest, _SHORTEST, _USUAL))
     if longest < _USUAL and episodes.terminated.mean() <= 0.5:
         return gamma_of(max(_SHARE_OF_LIMIT * longest, _SHORTEST))
     return DQNConfig.gamma
+
+
+def team_gamma(episodes: EpisodeRewards) -> float:
+    """Return a team's first discount, whose horizon is short unless rewards come late.
+
+    One player's step changes the team's value only a little, and a long horizon drowns that.
+    """
+    horizon = max(_SHORT_SHARE * episodes.lengths.max(), _LONGEST_OVER_DELAY * episodes.delay())
+    return gamma_of(np.clip(horizon, _SHORTEST, _USUAL))
 
 
 def longer_gamma(gamma: float, length: float) -> float | None:

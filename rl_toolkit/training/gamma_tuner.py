@@ -21,7 +21,7 @@ from rl_toolkit.agents.base import BaseActorCritic
 from rl_toolkit.agents.config import DQNConfig
 from rl_toolkit.errors import logger
 from rl_toolkit.evaluation.evaluate import ReturnSample
-from rl_toolkit.recipes.horizon import EpisodeRewards, first_gamma, longer_gamma
+from rl_toolkit.recipes.horizon import EpisodeRewards, first_gamma, longer_gamma, team_gamma
 from rl_toolkit.replay.writer import Writer
 from rl_toolkit.runs.metrics import MetricsRow
 from rl_toolkit.storage.archive import Document
@@ -91,11 +91,13 @@ class GammaTuner:
             self._try_longer(episodes, float(episodes.lengths[is_new].mean()))
 
     def _start(self, episodes: EpisodeRewards) -> None:
-        if (gamma := first_gamma(episodes, self._learner.config.her)) != self._chosen:
+        her = self._learner.config.her
+        gamma = team_gamma(episodes) if self._agent.spec.team else first_gamma(episodes, her)
+        if gamma != self._chosen:
             self._set(gamma)
             longest = f"{episodes.lengths.max():,}"
             logger.warning("`gamma` is %g, to suit episodes of up to %s steps.", gamma, longest)
-        if self._learner.config.her:
+        if her:
             # The real returns stay flat while relabelled goals teach, which looks like a stall.
             self.due = math.inf
 

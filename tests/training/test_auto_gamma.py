@@ -7,7 +7,13 @@ import pytest
 from goal_envs import BitFlip
 
 import rl_toolkit as rl
-from rl_toolkit.recipes.horizon import EpisodeRewards, first_gamma, longer_gamma, offline_gamma
+from rl_toolkit.recipes.horizon import (
+    EpisodeRewards,
+    first_gamma,
+    longer_gamma,
+    offline_gamma,
+    team_gamma,
+)
 from rl_toolkit.training.tuners import stored_episodes
 
 
@@ -214,3 +220,11 @@ def test_no_longer_horizon_is_tried_with_her(her, count):
         lambda: NoisyGoal(3), steps=12_000, episodes=1, net_arch=[8], her=her, eval_every=1000
     )
     assert len(set(gammas(result)) - {0.99}) == count
+
+
+@pytest.mark.parametrize(
+    ("rewards", "gamma"),
+    [([0] * 20, 0.9), ([0] * 50, 0.92), ([0] * 1000, 0.99), ([0] * 20 + [1], 0.983)],
+)
+def test_a_team_starts_with_a_short_horizon_unless_its_reward_is_late(rewards, gamma):
+    assert team_gamma(episodes_of([np.array(rewards, float)] * 5, True)) == gamma
