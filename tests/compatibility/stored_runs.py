@@ -61,6 +61,9 @@ RUNS = {
     "offline_alone": {"env": None, "dataset": DATASET, "offline": True, "train_freq": 2},
     "demonstrations": {"auto": True, "dataset": DATASET, "pretrain_updates": 8},
     "self_play": {"auto": True, "env": "games:Nim", "opponents": 2, "n_envs": 2},
+    "set": {"auto": True, "env": "set_envs:AnyMarked"},
+    "item_actions": {"auto": True, "env": "set_envs:Routing", "item_actions": True},
+    "team": {"auto": True, "env": "team_envs:Cues", "team_reward": False, "recurrent": "gru"},
 }
 
 
@@ -82,6 +85,9 @@ class Switches(gym.Env):
 
 # What to ask an agent about, where Gymnasium cannot make its environment.
 OBSERVATIONS = {None: [0, 0.1, 0, 0], "games:Nim": 4, "compatibility.stored_runs:Switches": [1, 2]}
+OBSERVATIONS["set_envs:AnyMarked"] = [{"mark": 1, "size": 0.5}]
+OBSERVATIONS["set_envs:Routing"] = {"stops": [[0, 1], [1, 1]], "here": [0, 0], "depot": [1, 0]}
+OBSERVATIONS["team_envs:Cues"] = {"b": [1]}
 
 
 class Pause(rl.Callback):
@@ -112,7 +118,8 @@ def digest(*values):
 
 def q_values(agent, recipe):
     if recipe.env not in gym.registry:
-        return agent.actor().q_values(OBSERVATIONS[recipe.env]).tolist()
+        q = agent.actor().q_values(OBSERVATIONS[recipe.env])
+        return (q["b"] if isinstance(q, dict) else q).tolist()
     env = gym.make(recipe.env)
     for wrapper in recipe.wrappers:
         ((name, arguments),) = wrapper.items()

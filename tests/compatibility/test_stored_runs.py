@@ -17,7 +17,7 @@ FOLDERS = sorted(DATA.glob("v*/runs/*"))
 def folder(request):
     if RUNS[request.param.name].get("env") == "Taxi-v4" and "Taxi-v4" not in gym.registry:
         pytest.skip("The lowest Gymnasium that we allow has no Taxi-v4.")
-    if request.param.name == "self_play":
+    if request.param.name in ("self_play", "team"):
         pytest.importorskip("pettingzoo")
     return request.param
 
