@@ -50,6 +50,8 @@ nav:
       - tables.md
       - estimates.md
       - games.md
+      - teams.md
+      - sets.md
       - settings.md
       - experiments.md
       - exporting.md

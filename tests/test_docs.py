@@ -76,7 +76,8 @@ def test_other_examples_learn_on_the_compiled_path(name, capsys):
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 @pytest.mark.slow
 def test_pages(page, capsys, monkeypatch):
-    if needed := {"games.md": "pettingzoo", "reports.md": "sklearn"}.get(page.name):
+    needs = {"games.md": "pettingzoo", "teams.md": "mpe2", "reports.md": "sklearn"}
+    if needed := needs.get(page.name):
         pytest.importorskip(needed)
     if page.name == "tutorial.md":
         Path("bakery.py").write_text(blocks(page, "python")[0])
