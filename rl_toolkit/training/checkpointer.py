@@ -18,7 +18,7 @@ from rl_toolkit.runs.folder import LAST_FILE, METRICS_FILE, RECIPE_FILE, RunFold
 from rl_toolkit.runs.provenance import CodeFingerprint, PlatformInfo
 from rl_toolkit.storage.archive import Document
 from rl_toolkit.storage.atomic import as_bytes, write_text
-from rl_toolkit.training.builder import Components
+from rl_toolkit.training.components import Components
 from rl_toolkit.training.run_settings import RunSettings
 
 _OPTIONAL = ("vitals", "lull", "trainable", "code", "dataset")  # Older checkpoints may lack these.

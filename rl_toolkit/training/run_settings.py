@@ -22,7 +22,7 @@ from rl_toolkit.recipes.config import FIELDS, FUNCTIONS, MAY_CHANGE, NESTED, Tra
 from rl_toolkit.recipes.recipe import as_toml
 from rl_toolkit.runs.folder import RECIPE_FILE, RunFolder
 from rl_toolkit.storage.archive import Document
-from rl_toolkit.training.builder import Components
+from rl_toolkit.training.components import Components
 from rl_toolkit.training.environments import UNCONFIRMED
 from rl_toolkit.training.schedules import run_lr_schedule
 

@@ -17,9 +17,9 @@ from rl_toolkit.evaluation.evaluate import Evaluation
 from rl_toolkit.evaluation.rollout import Step
 from rl_toolkit.progress import Status
 from rl_toolkit.recipes.config import criterion_of
-from rl_toolkit.training.builder import Components
 from rl_toolkit.training.checkpointer import Checkpointer
 from rl_toolkit.training.collectors.base import Collector, Episode
+from rl_toolkit.training.components import Components
 from rl_toolkit.training.loop import LoopHooks, overlapped_loop, training_loop
 from rl_toolkit.training.overlap import UpdateThread
 

@@ -9,8 +9,8 @@ from pathlib import Path
 from rl_toolkit.runs.metrics import MetricsRow
 from rl_toolkit.runs.trackers import Outcome
 from rl_toolkit.runs.tracking import Tracking
-from rl_toolkit.training.builder import Components
 from rl_toolkit.training.callbacks import Callback
+from rl_toolkit.training.components import Components
 from rl_toolkit.training.run_settings import RunSettings
 
 
