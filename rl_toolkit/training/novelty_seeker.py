@@ -44,7 +44,7 @@ class NoveltySeeker(Stateful):
     def take_turns(self, current: StepState) -> Tensor:
         """Decide which agent acts in each sub-environment, and return its epsilon."""
         for_change, for_turn = self.noise.at(current.count)
-        remaining = (1 - current.count / self._length.steps).clip(min=0)
+        remaining = self._length.remaining(current.count)
         starts = current.lengths == 0
         changes = for_change < _TURN_RATE / (current.lengths.clip(max=_LATE) + _EARLY)
         self._has_turn.assign(

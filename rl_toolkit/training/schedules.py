@@ -34,6 +34,10 @@ class ScheduleLength(Stateful):
     def __init__(self, steps: int) -> None:
         self.steps = Variable(steps, FLOAT64)
 
+    def remaining(self, step: Tensor) -> Tensor:
+        """Return the share of the schedules that is left, which falls from 1 to 0."""
+        return (1 - step / self.steps).clip(min=0)
+
     def state_dict(self) -> Any:
         return int(self.steps)
 

@@ -97,10 +97,9 @@ class ReplayLearner(Learner):
         if not self.config.absorbing_failures:
             return 0.0
         gamma = self.agent.config.gamma
-        return gamma / max(1 - gamma, 1e-3) * (1 - self._remaining()).astype(FLOAT32)
-
-    def _remaining(self) -> Tensor:
-        return (1 - self.step / self._length.steps).clip(min=0)
+        return (
+            gamma / max(1 - gamma, 1e-3) * (1 - self._length.remaining(self.step)).astype(FLOAT32)
+        )
 
     def _transforms(self) -> list[Transform]:
         n_step = NStepReturns(self._discounts(), trace_cutter(self.config))
@@ -111,7 +110,7 @@ class ReplayLearner(Learner):
     def _sample(self, sampler: Sampler, size: int) -> Batch:
         beta = None
         if self.config.prioritized:  # Beta rises linearly to 1 over the run.
-            beta = 1 - (1 - self.config.priority_beta) * self._remaining()
+            beta = 1 - (1 - self.config.priority_beta) * self._length.remaining(self.step)
         batch: Batch = call(sample_batch, sampler, size, self._transforms(), beta)
         if self.hindsight:
             weights = self._discounts(), self._failure_weight()
