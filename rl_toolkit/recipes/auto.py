@@ -93,13 +93,13 @@ _FOR_GAMES: Document = {
 _FOR_TEAMS: Document = {
     "net_arch": [128, 128],
     "prioritized": True,  # Rewards that need several players to act together are rare at first.
-    "learning_rate": 5e-4,
-    "train_freq": 4,
-    "target_update_interval": 1000,
     "cut_traces": False,  # In most steps, some player explores.
     "exploration_hold": 1,
     "exploration_final_eps": 0.1,
 }
+# Slower learning averages out the other players' exploration, but a short run has no time for it.
+_LONG_RUN = 100_000
+_FOR_LONG_TEAM_RUNS = {"learning_rate": 5e-4, "train_freq": 4, "target_update_interval": 1000}
 _ON_A_BOARD: Document = {
     "image_layout": "channels_last",  # All of PettingZoo's boards have this layout.
     "conv_filters": 64,
@@ -164,6 +164,7 @@ def auto_settings(task: TaskInfo | None, preset: Document, chosen: Document) -> 
         (uses_compact_cnn(task, given), COMPACT_CNN),
         (not pqn and game, _FOR_GAMES),
         (not pqn and team, _FOR_TEAMS),
+        (not pqn and team and steps >= _LONG_RUN, _FOR_LONG_TEAM_RUNS),
         (not pqn and given.get("recurrent", "none") != "none", _RECURRENT),
         (offline, _OFFLINE | from_data),
         (not (pqn or game), horizon_settings(task, given)),
