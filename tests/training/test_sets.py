@@ -115,7 +115,9 @@ def test_an_empty_set_has_no_q_values_and_gets_action_zero(env, obs):
         *(pytest.param({x: True}, marks=slow) for x in ("overlap", "explore")),
         pytest.param({"n_envs": 3}, marks=slow),
         pytest.param(
-            {"exploration": lambda q, legal, *_: (legal * (q - q.min() + 1)).argmax(1)}, marks=slow
+            {"exploration": lambda q, legal, *_: (legal * (q - q.min() + 1)).argmax(1)},
+            marks=slow,
+            id="exploration",
         ),
     ],
     ids=str,
