@@ -8,7 +8,7 @@ import functools
 import statistics
 import sys
 
-from timing import report
+from timing import report_tasks
 
 # isort: split
 import gymnasium as gym
@@ -60,9 +60,4 @@ TASKS = {name: (functools.partial(normalised, task), 0.9) for name, task in IN_S
 }
 
 if __name__ == "__main__":
-    if unknown := set(sys.argv[1:]) - set(TASKS):
-        sys.exit(f"Unknown tasks: {sorted(unknown)}. Choose among {list(TASKS)}.")
-    for name in sys.argv[1:] or TASKS:
-        score, target = TASKS[name]
-        found = [score(seed) for seed in SEEDS]
-        report(name, statistics.fmean(found), target, ", ".join(f"{x:.3f}" for x in found))
+    report_tasks(TASKS, SEEDS, sys.argv[1:])

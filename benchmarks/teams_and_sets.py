@@ -9,7 +9,7 @@ import statistics
 import sys
 from pathlib import Path
 
-from timing import report
+from timing import report_tasks
 
 # isort: split
 from suite import sets, teams
@@ -76,9 +76,4 @@ TASKS = {
 }
 
 if __name__ == "__main__":
-    if unknown := set(sys.argv[1:]) - set(TASKS):
-        sys.exit(f"Unknown tasks: {sorted(unknown)}. Choose among {list(TASKS)}.")
-    for name in sys.argv[1:] or TASKS:
-        score, target = TASKS[name]
-        found = [score(seed) for seed in SEEDS]
-        report(name, statistics.fmean(found), target, ", ".join(f"{x:.3f}" for x in found))
+    report_tasks(TASKS, SEEDS, sys.argv[1:])

@@ -82,3 +82,13 @@ def run_named(benchmarks, names):
     for benchmark in benchmarks:
         if not names or benchmark.__name__ in names:
             benchmark()
+
+
+def report_tasks(tasks, seeds, names):
+    """Report the named tasks, or all. Each is a function from a seed to a score, and its target."""
+    if unknown := set(names) - set(tasks):
+        raise SystemExit(f"Unknown tasks: {sorted(unknown)}. Choose among {list(tasks)}.")
+    for name in names or tasks:
+        score, target = tasks[name]
+        found = [score(seed) for seed in seeds]
+        report(name, statistics.fmean(found), target, ", ".join(f"{x:.3f}" for x in found))
