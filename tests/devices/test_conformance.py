@@ -208,9 +208,10 @@ def test_products_that_are_made_in_blocks(sizes, dtype):
 
 
 @pytest.mark.parametrize("shape", [(4, 32), (5, 37), (8, 16), (19, 23), (3, 9, 11), (2, 64, 4)])
-@pytest.mark.parametrize("dtype", ["float32", "int32"])
+@pytest.mark.parametrize("dtype", ["float32", "int32", "uint8", "bool"])
 def test_transposed_copies_and_operands(shape, dtype):
-    x = np.arange(np.prod(shape), dtype=dtype).reshape(shape)
+    x = np.random.default_rng(0).permutation(np.prod(shape)).reshape(shape)
+    x = x % 2 == 0 if dtype == "bool" else x.astype(dtype)
     order = (*range(x.ndim - 2), -1, -2)
 
     def turned(x, y):
@@ -266,13 +267,14 @@ def test_slices_with_small_steps(dtype):
 
 
 @pytest.mark.parametrize("dtype", ["bool", "uint8", "int8"])
-def test_slices_of_scaled_bytes(device, dtype):
+def test_slices_and_rows_of_scaled_bytes(device, dtype):
     pixels = np.random.default_rng(0).integers(-128, 128, (2, 3, 9, 21)).astype(dtype)
 
     def function(pixels, scale):
         x = 3 / (pixels.astype("float32") * scale + 0.25)
         y = scale * pixels.astype("float32") / 7
         pooled = [pool(z) for pool in (nn.AvgPool2d(2), nn.MaxPool2d(3, 2)) for z in (x, y)]
-        return [*pooled, y[1, ::-1, 2:, ::3], y]
+        rows = y.transpose(0, 3, 1, 2).reshape(-1, 3, 9)[[40, 0, 0, 7]]
+        return [*pooled, y[1, ::-1, 2:, ::3], y[1, 2, 3, 4] + 1, rows, y]
 
     assert_agree(function, [pixels, np.float32(2)], device, 1e-5)

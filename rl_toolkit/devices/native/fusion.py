@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from rl_toolkit.program import elementwise
 from rl_toolkit.program.ir import Builder, Params, Primitive, Program, Shape, Symbol
-from rl_toolkit.program.shaping import concatenate, reshape, window
+from rl_toolkit.program.shaping import concatenate, reshape, take, transpose, window
 
 # The elementwise rule by which each reduction combines two elements.
 COMBINE = {"sum": "add", "max": "maximum", "min": "minimum"}
@@ -58,22 +58,22 @@ def fuse(program: Program) -> Fusion:
 
 def prepare_for_fusion(program: Program) -> Program:
     """Return an equivalent program in which more steps can share a loop."""
-    return _slice_before_widening(_fuse_stack_reductions(program))
+    return _move_before_widening(_fuse_stack_reductions(program))
 
 
-def _slice_before_widening(program: Program) -> Program:
-    """Move a slice of bytes before their cast and scaling, so that pooling reads the pixels."""
+def _move_before_widening(program: Program) -> Program:
+    """Slice and gather bytes before their cast and scaling, so that pooling reads the pixels."""
     builder, widened = Builder(), dict[int, tuple[Primitive, Sequence[Symbol], Params]]()
 
-    def sliced(x: Symbol, spans: Params) -> Symbol:
+    def moved(move: Primitive, x: Symbol, rows: Sequence[Symbol], how: Params) -> Symbol:
         if x.index not in widened:
-            return window(x, *spans) if x.shape else x
+            return builder.record(move, [x, *rows], how) if x.shape else x
         op, operands, params = widened[x.index]
-        return builder.record(op, [sliced(y, spans) for y in operands], params)
+        return apply(op, [moved(move, y, rows, how) for y in operands], params)
 
     def apply(op: Primitive, operands: Sequence[Symbol], params: Params) -> Symbol:
-        if op is window and operands[0].index in widened:
-            return sliced(operands[0], params)
+        if op in (window, take, reshape, transpose) and operands[0].index in widened:
+            return moved(op, operands[0], operands[1:], params)
         result, arrays = builder.record(op, operands, params), [x for x in operands if x.shape]
         widens = op.name == "cast" and arrays and arrays[0].dtype.itemsize == 1
         scales = op.name in ("mul", "div") and len(arrays) == 1 and arrays[0].index in widened

@@ -38,7 +38,8 @@ class Reduction(NamedTuple):
 
 def _transposition_axes(source: View, target: View) -> tuple[int, int] | None:
     """Return the contiguous axis of each view, if a `Transposition` is worthwhile, or None."""
-    fits = source.in_memory and source.dtype.itemsize == 4 and source.distinct == target.type.size
+    fits = source.in_memory and source.dtype.itemsize in (1, 4)
+    fits = fits and source.distinct == target.type.size
     if not (fits and target.type.size >= 128 and 1 in source.strides and 1 in target.strides):
         return None
     read, written = source.strides.index(1), target.strides.index(1)
