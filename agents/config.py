@@ -5,7 +5,7 @@ from typing import Literal
 
 from rl_toolkit.settings import Settings, conflict, setting
 
-_CONV_SETTINGS = ("cnn", "conv_norm", "conv_filters", "conv_kernel")
+_CONV_SETTINGS = ("cnn", "random_shift", "conv_norm", "conv_filters", "conv_kernel")
 _LAYER_SETTINGS = ("net_arch", "policy_arch", "embedding_size", "activation", "layer_norm")
 NETWORK_SETTINGS = (
     *_LAYER_SETTINGS,
@@ -45,6 +45,9 @@ class DQNConfig(Settings):
     layer_norm: bool = setting(False, "Apply LayerNorm in each hidden layer")
     cnn: Literal["nature", "compact"] = setting(
         "nature", "The convolutions for large images: the Nature CNN, or a small one for a CPU"
+    )
+    random_shift: int = setting(
+        0, "In updates, shift each large image at random by up to this many pixels", 0, 16
     )
     conv_norm: bool = setting(False, "Apply LayerNorm over channels after each convolution")
     conv_filters: int = setting(16, "Filters in the convolution for small images", 1, 4096)

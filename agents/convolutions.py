@@ -8,7 +8,9 @@ from rl_toolkit import nn
 from rl_toolkit.agents.config import DQNConfig
 from rl_toolkit.agents.encoders import is_large
 from rl_toolkit.autodiff.functions import concatenate, conv2d
-from rl_toolkit.autodiff.tensor import Tensor
+from rl_toolkit.autodiff.indexing import take_rows
+from rl_toolkit.autodiff.random import RandomStream
+from rl_toolkit.autodiff.tensor import Tensor, arange
 from rl_toolkit.program.ir import Shape
 
 
@@ -23,6 +25,34 @@ class ChannelNorm(nn.Module):
         centred = x - x.mean(1, keepdims=True)
         factor = 1 / ((centred * centred).mean(1, keepdims=True) + 1e-5).sqrt()
         return centred * factor * self.weight + self.bias
+
+
+class RandomShift(nn.Module):
+    """In train mode, moves each image by up to `pixels` along both axes, and repeats its border.
+
+    A network then cannot memorise the noise in each screen's return. This is the augmentation of
+    DrQ: Kostrikov, Yarats and Fergus, "Image augmentation is all you need", 2021. Targets are
+    computed in eval mode, so it adds no variance to them.
+    """
+
+    def __init__(self, pixels: int) -> None:
+        self.pixels = pixels
+        self.stream = RandomStream()
+
+    def forward(self, x: Tensor) -> Tensor:
+        if not self.training:
+            return x
+        down, across = self.stream.integers(-self.pixels, self.pixels + 1, (2, len(x), 1))
+        rows = _shifted(x.reshape(-1, *x.shape[2:]), down[:, None].broadcast_to((*x.shape[:2], 1)))
+        # Columns are moved as the rows of a transposed image, since long rows are copied fastest.
+        return _shifted(rows.reshape(x.shape).transpose(0, 3, 1, 2), across).transpose(0, 2, 3, 1)
+
+
+def _shifted(x: Tensor, by: Tensor) -> Tensor:
+    """Return `x[i, j + by[i]]` for all i and j. Past either end, the row at that end repeats."""
+    n, length, *rest = x.shape
+    rows = (arange(length, x.device) + by.reshape(n, 1)).clip(0, length - 1)
+    return take_rows(x.reshape(-1, *rest), arange(n, x.device)[:, None] * length + rows)
 
 
 class DifferenceConv2d(nn.Conv2d):
@@ -55,6 +85,8 @@ def convolutions(shape: Shape, config: DQNConfig) -> tuple[nn.Module, int]:
     channels, *sides = shape
     small = nn.Conv2d, config.conv_filters, min(config.conv_kernel, *sides), 1
     layers: list[nn.Module] = []
+    if is_large(shape) and config.random_shift:
+        layers.append(RandomShift(config.random_shift))
     if is_large(shape) and config.cnn == "compact":
         layers.append(nn.AvgPool2d(2))
         sides = [side // 2 for side in sides]

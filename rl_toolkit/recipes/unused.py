@@ -111,7 +111,7 @@ def _agent_rules(agent: Agent) -> list[Rule]:
         (not config.normalize_obs, "standardizer", "observations are not normalised"),
         (not config.normalize_returns, "return_normalizer", "returns are not normalised"),
         (not images and config.conv_norm, "conv_norm", "the built-in network has no convolution"),
-        (not any(map(is_large, images)), "cnn", "no large image is convolved"),
+        (not any(map(is_large, images)), "cnn random_shift", "no large image is convolved"),
         (all(map(is_large, images)), "conv_filters conv_kernel", "no small image is convolved"),
         (config.branching and one_component, "branching", _ONE_COMPONENT),
     ]

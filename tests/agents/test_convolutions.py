@@ -4,8 +4,8 @@ from gymnasium import spaces
 from helpers import Sampled, trained
 
 import rl_toolkit as rl
-from rl_toolkit.agents import ActorCriticAgent, DQNAgent, DQNConfig
-from rl_toolkit.agents.convolutions import DifferenceConv2d
+from rl_toolkit.agents import ActorCriticAgent, DQNAgent, DQNConfig, td_loss
+from rl_toolkit.agents.convolutions import DifferenceConv2d, RandomShift
 from rl_toolkit.autodiff.functions import conv2d
 
 
@@ -30,6 +30,32 @@ def test_differences_of_weights_act_as_differences_of_channels(channels):
     np.testing.assert_allclose(layer(rl.tensor(x)).numpy(), expected.numpy(), atol=16e-5)
 
 
+@pytest.mark.parametrize("compiled", [False, True])
+def test_each_image_gets_its_own_shift_which_its_channels_share(compiled):
+    rl.manual_seed(0)
+    image = np.arange(2 * 4 * 5, dtype="f").reshape(2, 4, 5)
+    padded = np.pad(image, [(0, 0), (1, 1), (1, 1)], mode="edge")
+    crops = {padded[:, i : i + 4, j : j + 5].tobytes() for i, j in np.ndindex(3, 3)}
+    layer, x = RandomShift(1), rl.tensor(np.stack([image] * 100))
+    shift = rl.jit(lambda layer, x: layer(x)) if compiled else lambda layer, x: layer(x)
+    first, second = shift(layer, x).numpy(), shift(layer, x).numpy()
+    assert {y.tobytes() for y in first} == crops
+    assert (first != second).any()
+
+
+@pytest.mark.parametrize("cnn", ["nature", "compact"])
+def test_random_shifts_change_the_values_that_are_trained_but_no_target_or_action(cnn):
+    env = Sampled(screens(2, 40, 40))
+    agent = DQNAgent.for_env(env, DQNConfig(cnn=cnn, random_shift=2, munchausen=True), seed=0)
+    obs = np.random.default_rng(0).integers(0, 256, (6, 2, 40, 40), np.uint8)
+    fields = obs, np.zeros(6, int), np.ones(6, "f"), obs[::-1].copy(), np.zeros(6, bool)
+    batch, target = rl.Batch(*map(rl.tensor, fields)), agent.clone()
+    first, second = (td_loss(agent, batch, target) for _ in range(2))
+    assert (first.q.numpy() != second.q.numpy()).any()
+    np.testing.assert_allclose(*((x.q + x.td_error).numpy() for x in (first, second)), atol=1e-6)
+    assert (agent.q_values(obs) == agent.q_values(obs)).all()
+
+
 @pytest.mark.parametrize(("cnn", "weights"), [("nature", 1_685_154), ("compact", 154_802)])
 def test_the_size_of_each_cnn(cnn, weights):
     agent = DQNAgent.for_env(Sampled(screens(4, 84, 84)), DQNConfig(cnn=cnn))
@@ -42,7 +68,7 @@ def test_the_size_of_each_cnn(cnn, weights):
 def test_the_compact_cnn_trains_and_saves_with_any_large_image(kind, shape):
     actions = spaces.Discrete(2) if kind is DQNAgent else spaces.Box(-1, 1, (1,))
     env = Sampled(screens(*shape), actions)
-    agent = kind.for_env(env, DQNConfig(cnn="compact", net_arch=(4,)), seed=0)
+    agent = kind.for_env(env, DQNConfig(cnn="compact", random_shift=2, net_arch=(4,)), seed=0)
     before = agent.clone()
     trained(env, 60, agent, batch_size=2).agent.save("agent.safetensors")
     obs, _ = env.reset(seed=0)

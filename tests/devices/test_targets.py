@@ -12,6 +12,7 @@ from operations import OPERATIONS, gradient_of, operands, scalar
 
 import rl_toolkit as rl
 from rl_toolkit.agents import DQNAgent, DQNConfig
+from rl_toolkit.agents.convolutions import RandomShift
 from rl_toolkit.devices import cpu
 from rl_toolkit.devices.llvm import engine, thread_pool
 from rl_toolkit.devices.native.kernels import VectorUnit
@@ -129,3 +130,16 @@ def test_pixels_are_scaled_and_pooled_in_one_loop():
     pool = rl.jit(lambda pixels: rl.nn.AvgPool2d(2)(pixels.astype("float32") / 255))
     task = pool.call_for(np.zeros((2, 4, 84, 84), np.uint8)).traced.task
     assert len(lower(task, MACHINES["AVX2"])[0].launches) == 1
+
+
+def test_pixels_are_shifted_as_bytes():
+    layer = RandomShift(1)
+    shift = rl.jit(lambda pixels: layer(pixels.astype("float32") / 255))
+    task = shift.call_for(np.zeros((2, 4, 84, 84), np.uint8)).traced.task
+    launches = lower(task, MACHINES["AVX2"])[0].launches
+    moves = [(type(kernel).__name__, views[0].dtype) for kernel, views in launches]
+    assert [x for x in moves if x[0] != "LoopKernel"][:3] == [
+        ("MoveRows", np.uint8),
+        ("Transposition", np.uint8),
+        ("MoveRows", np.uint8),
+    ]

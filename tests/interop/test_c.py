@@ -97,7 +97,8 @@ def test_every_head_on_images_and_vectors(settings):
 
 def test_the_compact_cnn():
     env = Sampled(spaces.Box(0, 255, (2, 37, 36), np.uint8))
-    assert_acts_alike(DQNAgent.for_env(env, DQNConfig(cnn="compact", net_arch=(8,))), env, 3)
+    config = DQNConfig(cnn="compact", random_shift=2, net_arch=(8,))
+    assert_acts_alike(DQNAgent.for_env(env, config), env, 3)
 
 
 @pytest.mark.parametrize("env", [Masked, lambda: Masked("obs"), Mixed])
