@@ -61,9 +61,10 @@ class DifferenceConv2d(nn.Conv2d):
     In a stack of frames these show what moves, and in a colour image they separate hue from
     brightness. Nothing is lost, but the network need not learn to cancel the background first.
     The differences are multiplied by `GAIN`, since those of a small, moving object are faint.
+    With a much larger gain, they would drown out the objects that stand still.
     """
 
-    GAIN = 16
+    GAIN = 4
 
     def forward(self, x: Tensor) -> Tensor:
         # Differences of the weights give the same result, and are far fewer than those of pixels.

@@ -25,9 +25,9 @@ def test_conv_norm_standardises_the_channels_of_each_pixel():
 def test_differences_of_weights_act_as_differences_of_channels(channels):
     x = np.random.default_rng(0).normal(size=(2, channels, 9, 8)).astype("f")
     layer = DifferenceConv2d(channels, 3, 4, 2)
-    differences = rl.tensor(np.concatenate([16 * np.diff(x, axis=1), x[:, -1:]], 1))
+    differences = rl.tensor(np.concatenate([4 * np.diff(x, axis=1), x[:, -1:]], 1))
     expected = conv2d(differences, layer.weight, (2, 2), (0, 0)) + layer.bias[:, None, None]
-    np.testing.assert_allclose(layer(rl.tensor(x)).numpy(), expected.numpy(), atol=16e-5)
+    np.testing.assert_allclose(layer(rl.tensor(x)).numpy(), expected.numpy(), atol=4e-5)
 
 
 @pytest.mark.parametrize("compiled", [False, True])
