@@ -1,6 +1,6 @@
 """Scores, speed and memory of the Atari recipe: python benchmarks/atari.py [PART or GAME ...]
 
-The recipe was tuned on seeds 1 to 3 and from 100 up, and never on Boxing.
+The recipe was tuned on seeds 1 to 5 and from 100 up, and never on Boxing.
 Needs: pip install stable-baselines3 ".[atari,box2d]"
 """
 
@@ -19,7 +19,7 @@ from rl_toolkit.agents import DQNAgent
 
 TARGETS = {"Pong": 18, "Boxing": 60, "Breakout": 40, "Freeway": 30}
 NAMED = [x for x in sys.argv[1:] if x in TARGETS]
-SEEDS = 4, 5
+SEEDS = 6, 7
 
 
 def report_scores(env, target):

@@ -40,6 +40,7 @@ _WITH_REPLAY: dict[str, Document] = {
 # These are from the Atari recipe. They do not suit the Nature CNN, which the user may choose.
 COMPACT_CNN: Document = {
     "cnn": "compact",
+    "random_shift": 1,
     "conv_norm": False,
     "optimizer": "adamw",
     "weight_decay": 0.1,

@@ -45,7 +45,10 @@ _LARGE_IMAGES: Document = {
     "train_freq": 2,
     "embedding_size": 0,
     "n_steps": 10,
+    "random_shift": 4,
     "auto_explore": False,
+    "auto_gamma": False,  # Returns stay flat at first, which a longer horizon would not mend.
+    "eval_episodes": 10,  # A step that draws an image is slow.
 }
 _MIXED: Document = {"exploration_initial_eps": 1.0, "exploration_final_eps": 0.05}
 _OFFLINE: Document = {"n_steps": 1, "conservative": 0.4, "pessimism": 1.0}

@@ -193,5 +193,6 @@ def test_large_images_get_the_compact_cnn_unless_another_is_chosen(actions):
     env = Sampled(spaces.Box(0, 255, (96, 96, 3), np.uint8), actions)
     compact, nature = rl.Recipe.auto(env), rl.Recipe.auto(env, cnn="nature")
     assert (compact.cnn, compact.optimizer, compact.batch_size) == ("compact", "adamw", 32)
-    assert (nature.cnn, nature.optimizer) == ("nature", "adam")
+    assert (nature.cnn, nature.optimizer, nature.random_shift) == ("nature", "adam", 0)
+    assert compact.random_shift == (1 if isinstance(actions, spaces.Discrete) else 4)
     assert rl.Recipe.auto(Sampled(spaces.Box(0, 255, (9, 9, 3), np.uint8), actions)).cnn == "nature"
