@@ -53,6 +53,7 @@ _RECURRENT = {
     "train_freq": 16,
     "target_update_interval": 400,
     "n_steps": 5,
+    "random_shift": 0,  # Each frame would get its own shift, which looks like movement.
 }
 _OFFLINE: Document = {"conservative": 0.03, "learning_rate": 1e-3, "target_update_interval": 50}
 _MOST_CONSERVATIVE = 0.3

@@ -188,6 +188,11 @@ def test_a_built_in_recipe_may_be_auto_with_its_own_wrappers(algo):
     assert found == rl.Recipe.auto("Pendulum-v1", algo, wrappers=found.wrappers, steps=10**6)
 
 
+def test_the_frames_of_a_recurrent_agent_are_not_shifted():
+    env = Sampled(spaces.Box(0, 255, (96, 96, 3), np.uint8))
+    assert rl.Recipe.auto(env, recurrent="gru").random_shift == 0
+
+
 @pytest.mark.parametrize("actions", [spaces.Discrete(3), spaces.Box(-1, 1, (3,))])
 def test_large_images_get_the_compact_cnn_unless_another_is_chosen(actions):
     env = Sampled(spaces.Box(0, 255, (96, 96, 3), np.uint8), actions)
