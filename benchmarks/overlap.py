@@ -1,12 +1,14 @@
-"""The gain from `overlap`: python benchmarks/overlap.py
+"""What `overlap` does to speed and scores: python benchmarks/overlap.py [speed] [scores]
 
-Each environment is timed as it is, and with a step that is padded to take as long as the updates.
-The padding is busy Python, which holds the GIL. Needs: pip install ".[atari,mujoco]"
+Needs: pip install ".[atari,mujoco]"
 """
 
+import math
+import statistics
+import sys
 import time
 
-from timing import alternate, microseconds, report
+from timing import alternate, microseconds, report, run_named
 
 # isort: split
 import gymnasium as gym
@@ -16,6 +18,8 @@ from rl_toolkit.agents import ActorCriticAgent, DQNAgent
 from rl_toolkit.envs.factory import EnvFactory
 
 TASKS = {"Hopper-v5": (ActorCriticAgent, 1000), "ALE/Pong-v5": (DQNAgent, 400)}
+SCORED = {"Hopper-v5": 100_000, "ALE/Breakout-v5": 100_000}
+SEEDS = 6, 7, 8
 
 
 class Padded(gym.Wrapper):
@@ -40,7 +44,11 @@ def training(name, padding=0.0, **settings):
     return lambda: trainer.run(steps) or steps
 
 
-if __name__ == "__main__":
+def speed():
+    """Time each task as it is, and with a step that is padded to take as long as the updates.
+
+    The padding is busy Python, which holds the GIL.
+    """
     for name in TASKS:
         times = alternate(
             plain=training(name, overlap=False),
@@ -54,3 +62,21 @@ if __name__ == "__main__":
             overlap=training(name, padding, overlap=True),
         )
         report(f"{name}, balanced", times.ratio("plain", "overlap"), 1.7, microseconds(times))
+
+
+def scores():
+    """Report by how many standard errors the mean score with `overlap` is below that without."""
+    for name, steps in SCORED.items():
+        usual = {"steps": steps, "episodes": 30}
+        plain, overlap = (
+            [rl.run(name, seed=seed, overlap=on, **usual).evaluation.mean for seed in SEEDS]
+            for on in (False, True)
+        )
+        error = math.sqrt((statistics.variance(plain) + statistics.variance(overlap)) / len(SEEDS))
+        lost = (statistics.fmean(plain) - statistics.fmean(overlap)) / error
+        each = [", ".join(f"{x:.1f}" for x in found) for found in (plain, overlap)]
+        report(f"{name}, standard errors lost", lost, 2, " against ".join(each), at_most=True)
+
+
+if __name__ == "__main__":
+    run_named([speed, scores], sys.argv[1:])
