@@ -28,7 +28,7 @@ class ChannelNorm(nn.Module):
 
 
 class RandomShift(nn.Module):
-    """In train mode, moves each image by up to `pixels` along both axes, and repeats its border.
+    """Moves each image by up to `pixels` along both axes in train mode, and repeats its border.
 
     A network then cannot memorise the noise in each screen's return. This is the augmentation of
     DrQ: Kostrikov, Yarats and Fergus, "Image augmentation is all you need", 2021. Targets are
