@@ -30,7 +30,7 @@ class ChannelNorm(nn.Module):
 class RandomShift(nn.Module):
     """Moves each image by up to `pixels` along both axes in train mode, and repeats its border.
 
-    A network then cannot memorise the noise in each screen's return. This is the augmentation of
+    A network then overfits less to the noise in each return. This is the data augmentation of
     DrQ: Kostrikov, Yarats and Fergus, "Image augmentation is all you need", 2021. Targets are
     computed in eval mode, so it adds no variance to them.
     """

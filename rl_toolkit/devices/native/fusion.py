@@ -62,7 +62,7 @@ def prepare_for_fusion(program: Program) -> Program:
 
 
 def _move_before_widening(program: Program) -> Program:
-    """Slice and gather bytes before their cast and scaling, so that pooling reads the pixels."""
+    """Rearrange bytes before their cast and scaling, so that shifts and pooling read the pixels."""
     builder, widened = Builder(), dict[int, tuple[Primitive, Sequence[Symbol], Params]]()
 
     def moved(move: Primitive, x: Symbol, rows: Sequence[Symbol], how: Params) -> Symbol:
