@@ -14,8 +14,9 @@ _DEEP, _BLOCK = 4096, 512
 def emit_contraction(f: Function, kernel: Contraction, cursors: list[Cursor]) -> None:
     lanes = f.machine.lanes(cursors[2].dtype)
     vectors = -(-min(kernel.columns.size, f.machine.panel(cursors[2].dtype)) // lanes)
-    # Each row's address takes a general register, so more than 8 would spill.
-    most = min((f.machine.registers - vectors - 1) // vectors, 8)
+    # Each row's address takes a general register, so more than 8 may spill. But a tile that
+    # is one vector wide gains more from further sums, which hide the latency of their additions.
+    most = min((f.machine.registers - vectors - 1) // vectors, 8 if vectors > 1 else 14)
     height = math.ceil(kernel.rows.size / math.ceil(kernel.rows.size / most))
     with f.nest(kernel.outer, cursors) as start:
         for at, rows, columns in _tiles(f, kernel, start, height, vectors * lanes):
