@@ -113,14 +113,20 @@ class Contraction(Kernel):
     by_rows: bool = False
     finish: tuple[Body, int] | None = None
 
+    @property
+    def _split(self) -> int:
+        """The place in `outer` of the first loop that is not summed over, or else its length."""
+        kept = (i for i, x in enumerate(self.outer) if x.strides[2] or x.size == 1)
+        return next(kept, len(self.outer))
+
     def divisible(self) -> tuple[Axis, float] | None:
         axes = (*self.outer, self.rows, self.columns, *self.depth)
-        return (axes[0], count(axes) / 24) if axes[0].strides[2] else None
+        return (axes[self._split], count(axes) / 24) if axes[self._split].strides[2] else None
 
     def shortened(self, size: int) -> Contraction:
-        if self.outer:
-            return replace(self, outer=(self.outer[0]._replace(size=size), *self.outer[1:]))
-        return replace(self, rows=self.rows._replace(size=size))
+        loops = [*self.outer, self.rows]
+        loops[self._split] = loops[self._split]._replace(size=size)
+        return replace(self, outer=tuple(loops[:-1]), rows=loops[-1])
 
 
 @dataclass(frozen=True)

@@ -210,10 +210,12 @@ def conv_weight(schedule: Schedule, out: Type, x: View, y: View, stride: Shape, 
     taps, weight_order = _tap_order(x)
     w = schedule.zeros(out, weight_order)
     axes = _conv_axes(x, w, y, stride, (0, 2, 1))
-    *outer, rows = merged(axes[name] for name in taps) or [axes["in"]]
+    # The longest loop gives a tile's rows, since each of them is a sum that runs in parallel.
+    loops = merged(axes[name] for name in taps) or [axes["in"]]
+    *outer, rows = sorted(loops, key=lambda axis: axis.size)
     # One image at a time keeps its cotangent in cache while every tap passes over it.
     kernel = Contraction(
-        outer=(*outer[:1], axes["image"], *outer[1:]),
+        outer=(axes["image"], *outer),
         rows=rows,
         columns=axes["out"],
         depth=tuple(merged([axes["row"], axes["column"]])),
