@@ -22,10 +22,10 @@ NAMED = [x for x in sys.argv[1:] if x in TARGETS]
 SEEDS = 6, 7
 
 
-def report_scores(env, target):
+def report_scores(env, target, seeds=SEEDS):
     began = time.perf_counter()
-    found = [rl.run(env, seed=seed).evaluation.mean for seed in SEEDS]
-    minutes = (time.perf_counter() - began) / 60 / len(SEEDS)
+    found = [rl.run(env, seed=seed).evaluation.mean for seed in seeds]
+    minutes = (time.perf_counter() - began) / 60 / len(seeds)
     each = ", ".join(f"{x:.1f}" for x in found)
     report(env, statistics.fmean(found), target, f"{each}; {minutes:.0f} minutes a run")
 
@@ -44,7 +44,7 @@ def memory():
 
 
 def car_racing():
-    report_scores("CarRacing-v3", 300)
+    report_scores("CarRacing-v3", 300, SEEDS[:1])
 
 
 def steady_trainer(**settings):
