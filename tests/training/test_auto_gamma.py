@@ -228,3 +228,14 @@ def test_no_longer_horizon_is_tried_with_her(her, count):
 )
 def test_a_team_starts_with_a_short_horizon_unless_its_reward_is_late(rewards, gamma):
     assert team_gamma(episodes_of([np.array(rewards, float)] * 5, True)) == gamma
+
+
+def test_the_chosen_gamma_reaches_the_updates_on_a_second_thread():
+    """A reward of 1 at every step is worth 10 with gamma 0.9, and 100 with the default."""
+
+    def paid():
+        return gym.wrappers.TransformReward(short(), lambda _: 1.0)
+
+    result = rl.run(paid, steps=12_000, overlap=True, eval_every=0, episodes=1)
+    assert result.agent.config.gamma == 0.9
+    assert result.agent.q_values(np.float32([0.4, 0])).max() == pytest.approx(10, rel=0.1)
