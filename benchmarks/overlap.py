@@ -19,7 +19,7 @@ from rl_toolkit.envs.factory import EnvFactory
 
 TASKS = {"Hopper-v5": (ActorCriticAgent, 1000), "ALE/Pong-v5": (DQNAgent, 400)}
 SCORED = {"Hopper-v5": 100_000, "ALE/Breakout-v5": 100_000}
-SEEDS = 6, 7, 8
+SEEDS = range(6, 12)
 
 
 class Padded(gym.Wrapper):
