@@ -115,7 +115,11 @@ class Contraction(Kernel):
 
     @property
     def _split(self) -> int:
-        """The place in `outer` of the first loop that is not summed over, or else its length."""
+        """The index of the loop that threads share, in `outer` followed by `rows`.
+
+        Loops that add into the same results are passed over. A loop of one step is not, since its
+        stride says nothing, and the loops after it may write results that overlap.
+        """
         kept = (i for i, x in enumerate(self.outer) if x.strides[2] or x.size == 1)
         return next(kept, len(self.outer))
 
