@@ -5,6 +5,7 @@ from collections import deque
 import numpy as np
 
 from rl_toolkit.agents.agent import Agent
+from rl_toolkit.agents.encoders import LeafEncoding
 from rl_toolkit.agents.losses import lambda_returns
 from rl_toolkit.autodiff.tensor import tensor
 from rl_toolkit.program.ir import Array
@@ -64,6 +65,7 @@ class Diagnostics:
             "midway": self._midway,
             "reward_size": float(paid.mean()) if len(paid) else None,
             "input_size": self._input_size(rows[-500:]),
+            "unscaled_inputs": any(map(_is_unscaled, self._agent.encoder.plan)),
         } | self._returns()
 
     def load_state_dict(self, state: Document | None) -> None:
@@ -75,10 +77,10 @@ class Diagnostics:
     def _input_size(self, rows: Array) -> float | None:
         """Return the largest magnitude that reaches the network. A normalised input counts as 1."""
         storage, sizes = self._storage, []
-        for i, (name, leaf, layout, standardized, _) in enumerate(self._agent.encoder.plan):
-            if name is None or not len(rows):
+        for i, leaf in enumerate(self._agent.encoder.plan):
+            if leaf.name is None or not len(rows):
                 continue
-            if leaf.kind != "box" or standardized or (layout and leaf.pixels):
+            if not _is_unscaled(leaf):
                 sizes.append(1.0)
                 continue
             values = storage.array(f"obs{i}")[rows]
@@ -116,3 +118,9 @@ class Diagnostics:
 def _widened(bounds: list[float], values: Array) -> list[float]:
     low, high = bounds
     return [min(low, float(values.min(initial=0))), max(high, float(values.max(initial=0)))]
+
+
+def _is_unscaled(leaf: LeafEncoding) -> bool:
+    """Return whether a part of the observation reaches the network in the environment's units."""
+    is_scaled = leaf.standardizer or (leaf.layout and leaf.space.pixels)
+    return leaf.name is not None and leaf.space.kind == "box" and not is_scaled

@@ -152,7 +152,7 @@ def _no_better_than_random(run: Evidence) -> Finding | None:
     settings = {"steps": 5 * run.steps} | _steadier(run)
     if random.variance == 0 and _could_explore(run):
         settings["explore"] = True
-    if not run.agent.normalize_obs:
+    if run.diagnostics.get("unscaled_inputs", not run.agent.normalize_obs):
         settings["normalize_obs"] = True
     if not 1e-5 <= run.agent.learning_rate <= 1e-2:
         settings["learning_rate"] = 1e-3

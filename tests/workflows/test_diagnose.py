@@ -126,3 +126,19 @@ def test_a_final_score_like_random_play_is_reported_despite_good_evaluations():
         random_score=[18.0, 25.0, 22.0, 20.0],
     )
     assert [x.name for x in findings_in(evidence)] == ["no_better_than_random"]
+
+
+@pytest.mark.parametrize(
+    ("space", "suggested"),
+    [
+        (gym.spaces.Box(0, 255, (3,)), True),
+        (gym.spaces.Box(0, 255, (1, 40, 40), np.uint8), False),
+        (gym.spaces.Discrete(3), False),
+    ],
+)
+def test_normalize_obs_is_suggested_only_for_inputs_that_it_would_scale(space, suggested):
+    env = gym.wrappers.TransformObservation(costs(), lambda _: space.sample(), space)
+    space.seed(0)
+    settings = UNGUARDED | {"steps": 1000, "learning_starts": 1000, "eval_every": 0}
+    finding = by_name(rl.run(env, episodes=2, **settings))["no_better_than_random"]
+    assert ("normalize_obs" in finding.settings) == suggested
