@@ -13,6 +13,7 @@ from operations import OPERATIONS, gradient_of, operands, scalar
 import rl_toolkit as rl
 from rl_toolkit.agents import DQNAgent, DQNConfig
 from rl_toolkit.agents.convolutions import RandomShift
+from rl_toolkit.autodiff.functions import conv2d
 from rl_toolkit.devices import cpu
 from rl_toolkit.devices.llvm import engine, thread_pool
 from rl_toolkit.devices.native.kernels import VectorUnit
@@ -124,6 +125,26 @@ def test_pooling_goes_along_rows_and_gathers_nothing(name, monkeypatch):
     compile_with(monkeypatch, compiler)
     rl.jit(rl.nn.MaxPool2d(2))(*operands([(8, 8, 40, 40)], "float32"))
     assert len(texts) == 1 and "gather" not in texts[0]
+
+
+def kernel_gradient(x, w):
+    return gradient_of(lambda w: conv2d(x, w, (2, 2), (0, 0)).sum())(w)
+
+
+@pytest.mark.parametrize(("n", "prefetches"), [(8, False), (130, True)])
+@pytest.mark.parametrize(
+    ("function", "shapes"),
+    [
+        (lambda x: x.T, lambda n: [(n, 1100)]),
+        (lambda a, b: a.T @ b, lambda n: [(n, 1100), (n, 32)]),
+        (kernel_gradient, lambda n: [(n, 3, 20, 20), (16, 3, 3, 3)]),
+    ],
+)
+def test_only_large_operands_are_prefetched(function, shapes, n, prefetches):
+    xs, compiled = [*map(rl.tensor, operands(shapes(n), "float32"))], rl.jit(function)
+    text = engine.text_of(compiled.call_for(*xs).traced.task, 1, engine.host())[0]
+    assert ("llvm.prefetch" in text) == prefetches
+    np.testing.assert_allclose(compiled(*xs).numpy(), function(*xs).numpy(), rtol=1e-3, atol=1e-3)
 
 
 def test_pixels_are_scaled_and_pooled_in_one_loop():

@@ -69,6 +69,8 @@ def _sums(
 ) -> list[Reg]:
     sums = [f.literal(0, at[2].dtype, width) for _ in range(rows) for width in widths]
     with f.nest(depth, at, sums) as (a, b, _):
+        if kernel.prefetch:
+            (a + kernel.prefetch).prefetch()
         right = [(b + j * widths[0]).load(width) for j, width in enumerate(widths)]
         for i in range(rows):
             left = (a + i * kernel.rows.strides[0]).load()

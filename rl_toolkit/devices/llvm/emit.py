@@ -200,6 +200,12 @@ class Pointer:
             name, places = self._spread(value.lanes, stride)
             self.f.line(self.f.intrinsic("void", f"masked.scatter.{name}", str(value), *places))
 
+    def prefetch(self) -> None:
+        """Ask the processor to bring this place into cache. It need not lie within any array."""
+        to_read, nearest_cache, data = "i32 0", "i32 3", "i32 1"
+        place = f"ptr {self.name}"
+        self.f.line(self.f.intrinsic("void", "prefetch.p0", place, to_read, nearest_cache, data))
+
     def _spread(self, lanes: int, stride: int) -> tuple[str, list[str]]:
         """Return the intrinsic's name suffix and the address arguments of a gather or scatter."""
         places = self + self.f.ramp(lanes, stride)

@@ -66,7 +66,10 @@ def emit_transposition(f: Function, kernel: Transposition, cursors: list[Cursor]
             for source, target in _squares(f, read, side, band):
                 rows = [(source + i * written.strides[0]).load(side) for i in range(side)]
                 for i, row in enumerate(_transposed(rows)):
-                    (target + i * read.strides[1]).store(row)
+                    place = target + i * read.strides[1]
+                    place.store(row)
+                    if kernel.prefetch:
+                        (place + kernel.prefetch).prefetch()
 
 
 def _squares(f: Function, axis: Axis, side: int, cursors: list[Cursor]) -> Iterator[list[Cursor]]:

@@ -103,6 +103,7 @@ class Contraction(Kernel):
         by_rows: Whether tiles advance along each band of rows instead of down each panel of
             columns.
         finish: An epilogue that computes `c`, and which of its loads is the sum.
+        prefetch: How many elements ahead of each read of `a` to prefetch, or 0 for no prefetching.
     """
 
     outer: tuple[Axis, ...]
@@ -112,6 +113,7 @@ class Contraction(Kernel):
     accumulate: bool = False
     by_rows: bool = False
     finish: tuple[Body, int] | None = None
+    prefetch: int = 0
 
     @property
     def _split(self) -> int:
@@ -135,11 +137,16 @@ class Contraction(Kernel):
 
 @dataclass(frozen=True)
 class Transposition(Kernel):
-    """A copy that reads along one axis and writes along another, a square at a time."""
+    """A copy that reads along one axis and writes along another, a square at a time.
+
+    Attributes:
+        prefetch: How many elements ahead of each write to prefetch, or 0 for no prefetching.
+    """
 
     outer: tuple[Axis, ...]
     read: Axis
     written: Axis
+    prefetch: int = 0
 
 
 @dataclass(frozen=True)

@@ -11,11 +11,11 @@ from dataclasses import replace
 from rl_toolkit.devices.native.fusion import length_of
 from rl_toolkit.devices.native.kernels import Axis, Body, BodyOp, Contraction, LoopKernel
 from rl_toolkit.devices.native.schedule import Launch, Reduction, Schedule
-from rl_toolkit.devices.native.views import View, merged
+from rl_toolkit.devices.native.views import CACHE_BYTES, View, merged
 from rl_toolkit.program.ir import Shape, Type
 
 _CHANNELS_LAST = (0, 2, 3, 1)
-_BLOCK_BYTES, _BLOCK_DEPTH = 256 << 10, 256  # Half of a small L2 cache.
+_BLOCK_BYTES, _BLOCK_DEPTH = CACHE_BYTES // 2, 256
 _TRANSPOSE_CYCLES = 0.5  # Cycles to transpose one element.
 _RAGGED_SLOWDOWN = 1.1
 
@@ -32,7 +32,7 @@ def _in_memory(schedule: Schedule, view: View) -> View:
 def _is_wide(a: View, b: View) -> bool:
     """Return whether `b` overflows the L2 cache, and is read often enough for that to matter."""
     (rows, depth), columns = a.shape[-2:], b.shape[-1]
-    large = depth * columns * b.dtype.itemsize >= 2 * _BLOCK_BYTES
+    large = depth * columns * b.dtype.itemsize >= CACHE_BYTES
     return large and a.shape == (rows, depth) and min(rows, depth, columns) >= 64
 
 
@@ -142,6 +142,8 @@ def _tiled(schedule: Schedule, a: View, b: View) -> View:
         depth=(Axis(a.shape[-1], (a.strides[-1], b.strides[-2], 0)),),
         # Where all of b stays in cache, c is written in the order that it lies in memory.
         by_rows=math.prod(b.shape[-2:]) <= 1 << 17,
+        # A transposed `a` is read in long jumps, and the next tiles read the elements beside those.
+        prefetch=a.per_cache_line if a.overflows_cache and a.strides[-2] == 1 else 0,
     )
     schedule.launch(kernel, [a, b, c])
     return c
@@ -220,6 +222,7 @@ def conv_weight(schedule: Schedule, out: Type, x: View, y: View, stride: Shape, 
         columns=axes["out"],
         depth=tuple(merged([axes["row"], axes["column"]])),
         accumulate=True,
+        prefetch=x.strides[0] if x.overflows_cache else 0,  # The same place in the next image.
     )
     schedule.launch(kernel, [x, y, w])
     return schedule.dense(w)

@@ -139,7 +139,9 @@ class Schedule:
             views = [source, target]
             outer = axes_of(views, [i for i in target.order() if i not in axes])
             (read,), (written,) = (axes_of(views, [axis]) for axis in axes)
-            self.launch(Transposition(tuple(outer), read, written), views)
+            # Each row of a square goes to another cache line, which the processor cannot foresee.
+            prefetch = target.per_cache_line if target.overflows_cache else 0
+            self.launch(Transposition(tuple(outer), read, written, prefetch), views)
         elif target.type.size:
             self.loop(target.shape, [source], [], [(0, target)])
         return target

@@ -10,6 +10,7 @@ from rl_toolkit.devices.native.kernels import Axis
 from rl_toolkit.program.ir import DType, Shape, Type
 
 IOTA = "iota"
+CACHE_BYTES, _LINE_BYTES = 512 << 10, 64  # A small L2 cache, and one of its lines.
 
 
 @dataclass(eq=False)
@@ -54,6 +55,14 @@ class View:
     def distinct(self) -> int:
         """The number of different elements, not counting those repeated by broadcasting."""
         return math.prod(n for n, stride in zip(self.shape, self.strides, strict=True) if stride)
+
+    @property
+    def overflows_cache(self) -> bool:
+        return self.distinct * self.dtype.itemsize > CACHE_BYTES
+
+    @property
+    def per_cache_line(self) -> int:
+        return _LINE_BYTES // self.dtype.itemsize
 
     def order(self) -> list[int]:
         return sorted(range(len(self.shape)), key=lambda axis: -abs(self.strides[axis] or math.inf))
