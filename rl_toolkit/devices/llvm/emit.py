@@ -187,8 +187,9 @@ class Pointer:
         return self.f.value(text, self._stored, lanes).cast(self.dtype)
 
     def _load_with_gaps(self, lanes: int, stride: int) -> Reg:
-        """Load two halves that overlap, since a vector of odd length is loaded piece by piece."""
-        span, half = (lanes - 1) * stride + 1, (lanes * stride + 1) // 2
+        """Load two halves that overlap, since only a power of two is loaded in one piece."""
+        span = (lanes - 1) * stride + 1
+        half = 1 << (span - 1).bit_length() - 1
         positions = [i if i < half else i + 2 * half - span for i in range(0, span, stride)]
         return self.load(half).mix((self + (span - half)).load(half), positions)
 
