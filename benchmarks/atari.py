@@ -1,6 +1,6 @@
 """Scores, speed and memory of the Atari recipe: python benchmarks/atari.py [PART or GAME ...]
 
-The recipe was tuned on seeds 1 to 5 and from 100 up, and never on Boxing.
+The recipe was tuned on seeds 1 to 5 and from 100 up, and never on Boxing or `other_games`.
 Needs: pip install stable-baselines3 ".[atari,box2d]"
 """
 
@@ -18,6 +18,7 @@ from rl_toolkit import nn
 from rl_toolkit.agents import DQNAgent
 
 TARGETS = {"Pong": 18, "Boxing": 60, "Breakout": 40, "Freeway": 30}
+HUMAN_SCORES = {"Assault": 742.0, "CrazyClimber": 35_829.4}
 NAMED = [x for x in sys.argv[1:] if x in TARGETS]
 SEEDS = 6, 7
 
@@ -33,6 +34,11 @@ def report_scores(env, target, seeds=SEEDS):
 def scores():
     for game in NAMED or TARGETS:
         report_scores(f"ALE/{game}-v5", TARGETS[game])
+
+
+def other_games():
+    for game, human in HUMAN_SCORES.items():
+        report_scores(f"ALE/{game}-v5", human, SEEDS[:1])
 
 
 def memory():
@@ -107,5 +113,6 @@ def arithmetic():
 
 if __name__ == "__main__":
     run_named(
-        [memory, speed, arithmetic, scores, car_racing], ["scores"] if NAMED else sys.argv[1:]
+        [memory, speed, arithmetic, scores, other_games, car_racing],
+        ["scores"] if NAMED else sys.argv[1:],
     )
